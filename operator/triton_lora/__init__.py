@@ -1,0 +1,1 @@
+"""Takes a LoRA adapter from a Kubernetes manifest to verified traffic on NVIDIA Triton."""

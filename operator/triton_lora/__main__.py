@@ -1,0 +1,3 @@
+from triton_lora.cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""Reduces every adapter layout to one list of weight updates, with NumPy alone."""

@@ -1,0 +1,53 @@
+"""Conditions in the form that kstatus, and so Flux, Helm and `kubectl wait`, understand."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from triton_lora.api.model import Model, Time
+
+READY = "Ready"
+AVAILABLE = "Available"
+RECONCILING = "Reconciling"
+STALLED = "Stalled"
+
+
+class Condition(Model):
+    type: str
+    """Ready, Available, Reconciling or Stalled."""
+    status: Literal["True", "False"]
+    """Whether the condition holds."""
+    reason: str
+    """The cause as one CamelCase word, for programs."""
+    message: str
+    """The cause and the fix, for people."""
+    observed_generation: int
+    """The generation of the spec that this condition describes."""
+    last_transition_time: Time
+    """When `status` last changed."""
+
+
+class Failure(Model):
+    reason: str
+    """The cause as one CamelCase word."""
+    message: str
+    """The cause and the fix."""
+
+
+class Status(Model):
+    # kstatus takes an object with no status for healthy, so a new one starts behind its spec.
+    observed_generation: int = -1
+    """The generation of the spec that this status describes."""
+    conditions: Annotated[
+        list[Condition],
+        Field(
+            json_schema_extra={
+                "x-kubernetes-list-type": "map",
+                "x-kubernetes-list-map-keys": ["type"],
+            }
+        ),
+    ] = []
+    """Ready, and while it is false either Reconciling or Stalled."""
+
+    def condition(self, type: str) -> Condition | None:
+        return next((each for each in self.conditions if each.type == type), None)

@@ -1,0 +1,77 @@
+"""What all resources share: camelCase on the wire, and the scalar types that need a schema."""
+
+import re
+from datetime import UTC, datetime, timedelta
+from typing import Annotated, Any
+
+from pydantic import BaseModel, ConfigDict, Field, PlainSerializer
+from pydantic.alias_generators import to_camel
+
+GROUP = "triton-lora.dev"
+VERSION = "v1alpha1"
+API_VERSION = f"{GROUP}/{VERSION}"
+
+RETRY_ANNOTATION = f"{GROUP}/retry"
+
+Json = dict[str, Any]
+
+
+class Model(BaseModel):
+    """Unknown fields are ignored, so that what a later release added still opens."""
+
+    model_config = ConfigDict(
+        alias_generator=to_camel,
+        validate_by_name=True,
+        frozen=True,
+        use_attribute_docstrings=True,
+        defer_build=True,
+    )
+
+    def to_json(self) -> Json:
+        return self.model_dump(mode="json", by_alias=True, exclude_none=True)
+
+
+def cel(*rules: tuple[str, str]) -> Json:
+    """Schema keywords for (rule, message) pairs that the API server enforces."""
+    return {"x-kubernetes-validations": [{"rule": rule, "message": text} for rule, text in rules]}
+
+
+def _format_time(time: datetime) -> str:
+    return time.astimezone(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+
+
+Time = Annotated[datetime, PlainSerializer(_format_time, when_used="json")]
+
+ObjectName = Annotated[
+    str,
+    Field(
+        max_length=253, pattern=r"^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$"
+    ),
+]
+
+# Kept as text: pydantic's timedelta refuses the `30s` that Kubernetes users write.
+Duration = Annotated[
+    str, Field(min_length=2, pattern=r"^([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$")
+]
+
+
+def parse_duration(text: Duration) -> timedelta:
+    seconds = {"h": 3600, "m": 60, "s": 1}
+    parts = re.findall(r"([0-9]+)([hms])", text)
+    return timedelta(seconds=sum(int(count) * seconds[unit] for count, unit in parts))
+
+
+class Metadata(Model):
+    name: str
+    namespace: str = "default"
+    uid: str = ""
+    generation: int = 1
+    resource_version: str = ""
+    deletion_timestamp: Time | None = None
+    annotations: dict[str, str] = {}
+    finalizers: list[str] = []
+
+
+class SecretRef(Model):
+    name: ObjectName
+    """Name of a Secret in this namespace."""

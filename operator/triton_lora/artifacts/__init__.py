@@ -1,0 +1,1 @@
+"""What the operator and its Jobs agree on: identity, the store, requests and results."""

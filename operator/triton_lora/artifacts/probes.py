@@ -1,0 +1,107 @@
+"""Inputs with known answers, and the verdict on what a replica answers to them.
+
+A fixed tolerance cannot do this job: the bare base is often within 1% of the adapted model. So the
+error is measured against the adapter's own effect, and against the noise of half precision.
+"""
+
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+from numpy.typing import NDArray
+
+from triton_lora.errors import Refusal
+
+Tensors = Mapping[str, NDArray[Any]]
+
+# A correct engine's error was 0.8 to 1.4 times the noise in a CPU simulation of half precision.
+# GPU kernels round differently, so leave as much again.
+NOISE_ALLOWANCE = 3.0
+EFFECT_ALLOWANCE = 0.02
+# Halfway between a correct engine (1) and the nearest common fault, half strength (0.5).
+STRENGTH_ALLOWANCE = 0.25
+# With more noise than this share of the effect, a missing adapter cannot be told from rounding.
+CONCLUSIVE_NOISE = 0.5
+
+
+@dataclass(frozen=True)
+class Probe:
+    """One request, with the fp32 answers of the model without and with the adapter."""
+
+    inputs: Tensors
+    base: Tensors
+    expected: Tensors
+
+
+@dataclass(frozen=True)
+class Probes:
+    requests: Sequence[Probe]
+    noise: Mapping[str, float]
+    """Per output, the L2 error over all requests that half precision or TF32 alone causes."""
+
+    def to_bytes(self) -> bytes:
+        tensors = {"noise": np.frombuffer(json.dumps(dict(self.noise)).encode(), np.uint8)}
+        for index, probe in enumerate(self.requests):
+            for part in ("inputs", "base", "expected"):
+                for name, tensor in getattr(probe, part).items():
+                    tensors[f"{index}/{part}/{name}"] = np.ascontiguousarray(tensor)
+        return safetensors.numpy.save(tensors)
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> "Probes":
+        tensors = safetensors.numpy.load(data)
+        noise = json.loads(tensors.pop("noise").tobytes())
+        requests: dict[int, dict[str, dict[str, NDArray[Any]]]] = {}
+        for key, tensor in tensors.items():
+            index, part, name = key.split("/", 2)
+            requests.setdefault(int(index), {}).setdefault(part, {})[name] = tensor
+        return cls([Probe(**requests[index]) for index in sorted(requests)], noise)
+
+
+@dataclass(frozen=True)
+class Verdict:
+    error: float
+    """The largest error of any output, as a share of the adapter's effect on it."""
+    conclusive: bool
+    """False where the answers fit, but the adapter is too weak to tell from rounding."""
+
+
+def judge(probes: Probes, answers: Sequence[Tensors]) -> Verdict:
+    """Refuses answers that are not those of the adapted model."""
+    shares = []
+    for name, noise in probes.noise.items():
+        for probe, answer in zip(probes.requests, answers, strict=True):
+            if name not in answer or answer[name].shape != probe.expected[name].shape:
+                raise _wrong(name, f"is missing or not of shape {probe.expected[name].shape}")
+        actual = _joined(answer[name] for answer in answers)
+        expected = _joined(probe.expected[name] for probe in probes.requests)
+        base = _joined(probe.base[name] for probe in probes.requests)
+        if not np.isfinite(actual).all():
+            raise _wrong(name, "holds NaN or infinity (if fp16 overflows, use fp32)")
+
+        effect = float(np.linalg.norm(expected - base))
+        error = float(np.linalg.norm(actual - expected))
+        limit = max(NOISE_ALLOWANCE * noise, EFFECT_ALLOWANCE * effect)
+        if error > limit:
+            raise _wrong(
+                name,
+                f"is off by {error:.3g}, where {limit:.3g} is allowed "
+                f"and the adapter's whole effect is {effect:.3g}",
+            )
+        if noise < CONCLUSIVE_NOISE * effect:
+            strength = float((actual - base) @ (expected - base)) / effect**2
+            if abs(strength - 1) > STRENGTH_ALLOWANCE:
+                raise _wrong(name, f"shows the adapter at {strength:.2f} times its strength")
+            shares.append(error / effect)
+    return Verdict(error=max(shares, default=0.0), conclusive=bool(shares))
+
+
+def _joined(tensors: Iterable[NDArray[Any]]) -> NDArray[np.float64]:
+    return np.concatenate([tensor.astype(np.float64).ravel() for tensor in tensors])
+
+
+def _wrong(output: str, finding: str) -> Refusal:
+    return Refusal("WrongAnswers", f"it gives wrong answers to its probes: {output} {finding}")

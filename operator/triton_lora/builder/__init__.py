@@ -1,0 +1,1 @@
+"""What runs in the Jobs: fetching, exporting, patching and building."""

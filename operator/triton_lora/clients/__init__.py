@@ -1,0 +1,1 @@
+"""Kubernetes, Triton and S3. Each client library is imported here and nowhere else."""

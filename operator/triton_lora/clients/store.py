@@ -1,0 +1,150 @@
+"""One S3 bucket, with deadlines, and errors sorted into those that pass and those that do not."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import boto3
+from boto3.exceptions import Boto3Error
+from boto3.s3.transfer import TransferConfig
+from botocore.config import Config
+from botocore.exceptions import BotoCoreError, ClientError
+
+from triton_lora.errors import Outage, TritonLoraError
+
+_MIB = 2**20
+_TRANSFER = TransferConfig(multipart_threshold=64 * _MIB, multipart_chunksize=32 * _MIB)
+# S3 copies up to 5 GiB in one call, but says nothing until it is done: stay inside the time-out.
+_COPY = TransferConfig(multipart_threshold=128 * _MIB, multipart_chunksize=128 * _MIB)
+_DENIED = {"403", "AccessDenied", "InvalidAccessKeyId", "SignatureDoesNotMatch", "ExpiredToken"}
+
+
+class StoreError(Outage):
+    """The server did not answer, or answered with a fault of its own."""
+
+
+class AccessDenied(StoreError):
+    pass
+
+
+class NotFound(StoreError):
+    pass
+
+
+@dataclass(frozen=True)
+class Connection:
+    """Without keys, boto3's own chain finds the pod's identity."""
+
+    endpoint: str | None = None
+    region: str | None = None
+    access_key_id: str | None = field(default=None, repr=False)
+    secret_access_key: str | None = field(default=None, repr=False)
+    session_token: str | None = field(default=None, repr=False)
+
+
+@dataclass(frozen=True)
+class StoredObject:
+    key: str
+    size: int
+    etag: str
+
+
+class Bucket:
+    """Every method blocks."""
+
+    def __init__(self, name: str, connection: Connection, read_timeout: float = 60) -> None:
+        self.name = name
+        self._s3 = boto3.Session(
+            aws_access_key_id=connection.access_key_id,
+            aws_secret_access_key=connection.secret_access_key,
+            aws_session_token=connection.session_token,
+            region_name=connection.region,
+        ).client(
+            "s3",
+            endpoint_url=connection.endpoint,
+            config=Config(
+                connect_timeout=3,
+                read_timeout=read_timeout,
+                retries={"mode": "standard", "total_max_attempts": 2},
+                max_pool_connections=32,
+                # Older S3-compatible servers reject the checksums that boto3 adds by default.
+                request_checksum_calculation="when_required",
+                response_checksum_validation="when_required",
+            ),
+        )
+
+    @property
+    def endpoint(self) -> str:
+        return self._s3.meta.endpoint_url
+
+    def create(self) -> None:
+        with self._translated(""):
+            self._s3.create_bucket(Bucket=self.name)
+
+    def read(self, key: str) -> bytes | None:
+        """None where the bucket has no such key."""
+        with self._translated(key):
+            try:
+                return self._s3.get_object(Bucket=self.name, Key=key)["Body"].read()
+            except self._s3.exceptions.NoSuchKey:
+                return None
+
+    def write(self, key: str, data: bytes) -> None:
+        with self._translated(key):
+            self._s3.put_object(Bucket=self.name, Key=key, Body=data)
+
+    def write_once(self, key: str, data: bytes) -> bool:
+        """False where another writer came first."""
+        with self._translated(key):
+            try:
+                self._s3.put_object(Bucket=self.name, Key=key, Body=data, IfNoneMatch="*")
+            except ClientError as error:
+                if error.response["Error"]["Code"] == "PreconditionFailed":
+                    return False
+                raise
+        return True
+
+    def upload(self, path: Path, key: str) -> None:
+        with self._translated(key):
+            self._s3.upload_file(str(path), self.name, key, Config=_TRANSFER)
+
+    def download(self, key: str, path: Path, on_bytes: Callable[[int], None] | None = None) -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with self._translated(key):
+            self._s3.download_file(self.name, key, str(path), Config=_TRANSFER, Callback=on_bytes)
+
+    def copy(self, source: str, key: str) -> None:
+        with self._translated(source):
+            self._s3.copy({"Bucket": self.name, "Key": source}, self.name, key, Config=_COPY)
+
+    def delete(self, key: str) -> None:
+        with self._translated(key):
+            self._s3.delete_object(Bucket=self.name, Key=key)
+
+    def objects(self, prefix: str) -> Iterator[StoredObject]:
+        pages = self._s3.get_paginator("list_objects_v2").paginate(Bucket=self.name, Prefix=prefix)
+        with self._translated(prefix):
+            for page in pages:
+                for entry in page.get("Contents", []):
+                    yield StoredObject(entry["Key"], entry["Size"], entry["ETag"])
+
+    @contextmanager
+    def _translated(self, key: str) -> Iterator[None]:
+        try:
+            yield
+        except (ClientError, BotoCoreError, Boto3Error) as error:
+            raise self._sorted(error, f"s3://{self.name}/{key} at {self.endpoint}") from error
+
+    @staticmethod
+    def _sorted(error: Exception, place: str) -> TritonLoraError:
+        # The transfer manager wraps the server's answer in an error of its own.
+        cause = error if isinstance(error, ClientError) else error.__context__
+        code = cause.response["Error"].get("Code", "") if isinstance(cause, ClientError) else ""
+        if code in _DENIED:
+            return AccessDenied(
+                "StoreUnreachable", f"Access to {place} is denied ({code}): check the credentials."
+            )
+        if code in ("404", "NoSuchKey", "NoSuchBucket"):
+            return NotFound("StoreUnreachable", f"{place} does not exist ({code}).")
+        return StoreError("StoreUnreachable", f"Cannot reach {place}: {error}")

@@ -1,0 +1,1 @@
+"""The running operator: it observes, asks `decide`, acts and writes status."""

@@ -1,0 +1,21 @@
+"""The two ways in which work fails. Which one decides whether it is tried again."""
+
+
+class TritonLoraError(Exception):
+    """A failure to show as it is: a CamelCase reason, and a message with the cause and the fix."""
+
+    def __init__(self, reason: str, message: str) -> None:
+        super().__init__(reason, message)
+        self.reason = reason
+        self.message = message
+
+    def __str__(self) -> str:
+        return self.message
+
+
+class Refusal(TritonLoraError):
+    """The input is wrong, so another try would fail in the same way."""
+
+
+class Outage(TritonLoraError):
+    """Something that we depend on did not answer, so another try may work."""

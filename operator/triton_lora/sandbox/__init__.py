@@ -1,0 +1,1 @@
+"""A local cluster of real programs that needs no root, Docker or GPU."""
