@@ -15,7 +15,7 @@ STALLED = "Stalled"
 class Condition(Model):
     type: str
     """Ready, Available, Reconciling or Stalled."""
-    status: Literal["True", "False"]
+    status: Literal["True", "False", "Unknown"]
     """Whether the condition holds."""
     reason: str
     """The cause as one CamelCase word, for programs."""

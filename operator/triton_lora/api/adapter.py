@@ -1,0 +1,193 @@
+"""LoraAdapter: an adapter to serve under a name."""
+
+import re
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from triton_lora.api.conditions import Failure, Status
+from triton_lora.api.model import Duration, Model, ObjectName, Time, cel
+from triton_lora.api.recipe import MergeOptions, Recipe, Target
+from triton_lora.api.resource import (
+    AGE_COLUMN,
+    MESSAGE_COLUMN,
+    PHASE_COLUMN,
+    READY_COLUMN,
+    Column,
+    Resource,
+)
+from triton_lora.api.sources import Source
+from triton_lora.errors import Refusal
+
+RESERVED_PREFIX = "triton-lora-"
+_NAME = r"^[a-z]([-a-z0-9]{0,38}[a-z0-9])?$"
+_NAME_RULE = (
+    "an adapter's name has at most 40 lower-case letters, digits and dashes, starts with a letter, "
+    f"ends with no dash, holds no '--' and does not start with '{RESERVED_PREFIX}'"
+)
+
+
+def check_name(name: str) -> None:
+    if not re.fullmatch(_NAME, name) or "--" in name or name.startswith(RESERVED_PREFIX):
+        raise Refusal("InvalidName", f"{name!r} cannot be served: {_NAME_RULE}.")
+
+
+class AdapterSource(Source):
+    interval: (
+        Annotated[
+            Duration,
+            Field(
+                max_length=18,
+                json_schema_extra=cel(
+                    ("duration(self) >= duration('10s')", "the interval must be at least 10s")
+                ),
+            ),
+        ]
+        | None
+    ) = None
+    """Follow a branch or prefix: look again this often, such as `10m`, and roll out new bytes."""
+
+
+class RolloutSpec(Model):
+    rollback_window: Duration = "5m"
+    """How long the previous revision stays loaded, so that going back to it takes no load."""
+
+
+class AdapterSpec(MergeOptions):
+    base_model: ObjectName
+    """The BaseModel in this namespace that the adapter was trained on."""
+    source: AdapterSource
+    """The adapter's files."""
+    rollout: RolloutSpec = RolloutSpec()
+    """How a new revision replaces the old one."""
+
+    @property
+    def merge_options(self) -> MergeOptions:
+        return MergeOptions(**{name: getattr(self, name) for name in MergeOptions.model_fields})
+
+
+class Build(Model):
+    target: Target
+    """What the engine is tied to."""
+    model: str | None = None
+    """The name of the Triton model that holds it."""
+    upload: str | None = None
+    """Which upload of the artifact that model is a copy of."""
+    failure: Failure | None = None
+    """Why there is no such model."""
+
+
+class Revision(Model):
+    id: str
+    """Short digest of the recipe."""
+    request: str
+    """Fingerprint of the settings that asked for this revision. A match needs no Job."""
+    source: str
+    """The address in the spec."""
+    resolved: str
+    """That address, pinned to a commit where it has one."""
+    recipe: Recipe
+    """Everything that determines the model's bytes."""
+    notes: list[str] = []
+    """What the merge had to assume."""
+    builds: list[Build] = []
+    """One for each kind of replica."""
+    serving_since: Time | None = None
+    """When it last took over on all replicas."""
+
+    def build_for(self, target: Target | None) -> Build | None:
+        return next((build for build in self.builds if build.target == target), None)
+
+    def model_for(self, target: Target | None) -> str | None:
+        build = self.build_for(target)
+        return build.model if build else None
+
+
+class Fault(Failure):
+    pod: str
+    """The pod on which a step failed."""
+    incarnation: str
+    """The pod's uid and restart count at the time."""
+    model: str
+    """The Triton model that the step was about."""
+    attempts: int
+    """Failures in a row, leaving out those that the store caused."""
+    retry_at: Time | None = None
+    """When the step is tried again. Absent where it would only fail again."""
+
+
+ReplicaState = Literal["Serving", "Loading", "AwaitingBuild", "Failed", "Unreachable"]
+
+
+class AdapterReplica(Model):
+    pod: str
+    """The pod's name."""
+    incarnation: str
+    """The pod's uid and restart count."""
+    address: str
+    """Where its Triton listens, for unloading after the pool is gone."""
+    state: ReplicaState
+    """Whether the pod answers to the adapter's name."""
+    revision: str | None = None
+    """The revision that answers, as Triton reports it."""
+
+
+class AdapterStatus(Status):
+    serving: str | None = None
+    """The revision that last took over on all replicas."""
+    target: str | None = None
+    """The revision that the spec asks for, once that is known."""
+    pods: str | None = None
+    """Replicas that serve the target, out of all."""
+    pool: str | None = None
+    """The TritonPool on which the adapter is loaded."""
+    attempt: str | None = None
+    """Changes with the spec, the base and the retry annotation, and with it failures are
+    forgotten."""
+    failure: Failure | None = None
+    """Why this attempt has stopped."""
+    resolved_at: Time | None = None
+    """When the source was last looked at."""
+    candidate: Revision | None = None
+    """The revision on its way to traffic."""
+    history: list[Revision] = []
+    """Revisions that have served, newest first."""
+    replicas: list[AdapterReplica] = []
+    """What each running pod of the pool serves."""
+    faults: list[Fault] = []
+    """Steps that failed on a pod."""
+
+    @property
+    def current(self) -> Revision | None:
+        return self.history[0] if self.history else None
+
+
+class LoraAdapter(Resource):
+    """A LoRA adapter, served on Triton as a model with this object's name."""
+
+    kind = "LoraAdapter"
+    plural = "loraadapters"
+    short_names = ("lora",)
+    name_rules = (
+        (
+            f"self.metadata.name.matches('{_NAME}') && !self.metadata.name.contains('--')"
+            f" && !self.metadata.name.startsWith('{RESERVED_PREFIX}')",
+            _NAME_RULE,
+        ),
+    )
+    columns = (
+        Column("Base", ".spec.baseModel"),
+        READY_COLUMN,
+        PHASE_COLUMN,
+        Column("Serving", ".status.serving"),
+        Column("Target", ".status.target"),
+        Column("Pods", ".status.pods"),
+        AGE_COLUMN,
+        Column("Digest", ".status.history[0].recipe.adapter", wide=True),
+        MESSAGE_COLUMN,
+    )
+
+    spec: AdapterSpec
+    """The adapter to serve."""
+    status: AdapterStatus = AdapterStatus()
+    """What Triton reports as serving, and how the rollout stands."""

@@ -1,0 +1,78 @@
+"""BaseModel: what to build, how, and with whose credentials."""
+
+from typing import Annotated
+
+from pydantic import Field
+
+from triton_lora.api.conditions import Failure, Status
+from triton_lora.api.model import Model, ObjectName
+from triton_lora.api.recipe import EngineSettings, Task
+from triton_lora.api.resource import (
+    AGE_COLUMN,
+    MESSAGE_COLUMN,
+    PHASE_COLUMN,
+    READY_COLUMN,
+    Column,
+    Resource,
+)
+from triton_lora.api.sources import AllowedSource, BaseSource
+
+
+class BuildSpec(Model):
+    service_account_name: ObjectName | None = None
+    """The service account of the Jobs, for a cloud identity. They get no API token."""
+
+
+class BaseModelSpec(Model):
+    pool: ObjectName
+    """The TritonPool in this namespace that serves this model's adapters."""
+    source: BaseSource
+    """The base model's files."""
+    task: Task | None = None
+    """What the model is built for. It is detected where base and adapter leave no doubt."""
+    engine: EngineSettings = EngineSettings()
+    """How the model is built. A change rebuilds every adapter of this base."""
+    allowed_sources: Annotated[list[AllowedSource], Field(max_length=64)] | None = None
+    """The only places that adapters may come from; the longest matching prefix gives the
+    credentials. The default is public hf:// repositories and s3:// outside the store."""
+    build: BuildSpec = BuildSpec()
+    """How the Jobs run."""
+
+
+class Snapshot(Model):
+    request: str
+    """Fingerprint of the source and the store that this snapshot was made for."""
+    resolved: str
+    """The source's address, pinned to a commit where it has one."""
+    digest: str
+    """Digest of the files."""
+
+
+class BaseModelStatus(Status):
+    attempt: str | None = None
+    """Changes with the spec and the retry annotation, and with it a failure is forgotten."""
+    failure: Failure | None = None
+    """Why this attempt has stopped."""
+    snapshots: list[Snapshot] = []
+    """Copies of the source in the store, newest first."""
+
+
+class BaseModel(Resource):
+    """A model that adapters are merged into. Writing it is an admin's right."""
+
+    kind = "BaseModel"
+    plural = "basemodels"
+    columns = (
+        Column("Pool", ".spec.pool"),
+        READY_COLUMN,
+        PHASE_COLUMN,
+        Column("Source", ".spec.source.uri"),
+        AGE_COLUMN,
+        Column("Digest", ".status.snapshots[0].digest", wide=True),
+        MESSAGE_COLUMN,
+    )
+
+    spec: BaseModelSpec
+    """What to build, how, and with whose credentials."""
+    status: BaseModelStatus = BaseModelStatus()
+    """The bytes that the source was resolved to."""

@@ -1,0 +1,63 @@
+"""What it takes to be a custom resource."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from triton_lora.api.conditions import Status
+from triton_lora.api.model import API_VERSION, RETRY_ANNOTATION, Json, Metadata, Model
+
+
+@dataclass(frozen=True)
+class Column:
+    name: str
+    path: str
+    type: str = "string"
+    wide: bool = False
+
+
+def ready_column(name: str, field: str, wide: bool = False) -> Column:
+    return Column(name, f'.status.conditions[?(@.type=="Ready")].{field}', wide=wide)
+
+
+READY_COLUMN = ready_column("Ready", "status")
+PHASE_COLUMN = ready_column("Phase", "reason")
+MESSAGE_COLUMN = ready_column("Message", "message", wide=True)
+AGE_COLUMN = Column("Age", ".metadata.creationTimestamp", type="date")
+
+
+class Resource(Model):
+    kind: ClassVar[str]
+    plural: ClassVar[str]
+    short_names: ClassVar[tuple[str, ...]] = ()
+    columns: ClassVar[tuple[Column, ...]]
+    # Names end up in the names and labels of Jobs.
+    name_rules: ClassVar[tuple[tuple[str, str], ...]] = (
+        (
+            "size(self.metadata.name) <= 63 && !self.metadata.name.contains('.')",
+            "the name must have at most 63 characters and no dot",
+        ),
+    )
+
+    metadata: Metadata
+    status: Status
+
+    @property
+    def name(self) -> str:
+        return self.metadata.name
+
+    @property
+    def namespace(self) -> str:
+        return self.metadata.namespace
+
+    @property
+    def retry_token(self) -> str:
+        return self.metadata.annotations.get(RETRY_ANNOTATION, "")
+
+    @property
+    def reference(self) -> Json:
+        return {
+            "apiVersion": API_VERSION,
+            "kind": self.kind,
+            "name": self.name,
+            "uid": self.metadata.uid,
+        }

@@ -1,0 +1,22 @@
+"""The names of our models inside Triton. An adapter's own name can collide with none of them."""
+
+import re
+
+from triton_lora.api.adapter import RESERVED_PREFIX
+
+MARKER = f"{RESERVED_PREFIX}ready"
+DIGEST_LENGTH = 12
+
+
+def revision_model(adapter: str, digest: str) -> str:
+    return f"{adapter}--{digest[:DIGEST_LENGTH]}"
+
+
+def scratch_front(adapter: str) -> str:
+    return f"{RESERVED_PREFIX}trial-{adapter}"
+
+
+def adapter_of(model: str) -> str:
+    """The adapter that a revision belongs to. Any other model stands for itself."""
+    match = re.fullmatch(rf"(.+)--[0-9a-f]{{{DIGEST_LENGTH}}}", model)
+    return match[1] if match else model

@@ -1,0 +1,69 @@
+"""Triton model configs, built as protobuf messages so that no name is ever pasted into text."""
+
+from typing import Any
+
+from google.protobuf import json_format, text_format
+from tritonclient.grpc import model_config_pb2 as schema
+
+from triton_lora.api.model import GROUP, Json
+from triton_lora.api.recipe import Backend
+from triton_lora.artifacts.signature import Signature, TensorSpec
+
+_FRONT_PARAMETER = f"{GROUP}/front"
+_FRONT_FORMAT = "1"
+
+# An ensemble needs a version folder. Sending one also keeps Triton from listing the store while
+# it holds the lock that every inference request needs.
+FRONT_FILES = {"file:1/.keep": b""}
+MARKER_FILES = {
+    "file:1/model.py": (
+        b"class TritonPythonModel:\n"
+        b"    def execute(self, requests):\n"
+        b"        raise RuntimeError('this model only marks the replica as filled')\n"
+    )
+}
+
+
+def model_config_text(name: str, backend: Backend, signature: Signature) -> str:
+    config = _config(name, signature)
+    config.backend = backend
+    config.dynamic_batching.SetInParent()
+    return text_format.MessageToString(config)
+
+
+def front_config(name: str, target: str, signature: Signature) -> str:
+    """A one-step ensemble that passes every tensor to and from `target`."""
+    config = _config(name, signature)
+    config.platform = "ensemble"
+    config.parameters[_FRONT_PARAMETER].string_value = _FRONT_FORMAT
+    step = config.ensemble_scheduling.step.add(model_name=target, model_version=-1)
+    step.input_map.update({tensor.name: tensor.name for tensor in signature.inputs})
+    step.output_map.update({tensor.name: tensor.name for tensor in signature.outputs})
+    return _as_json(config)
+
+
+def front_target(config: Json) -> str | None:
+    """None where the model is not one of our fronts."""
+    if _FRONT_PARAMETER not in config.get("parameters", {}):
+        return None
+    return str(config["ensemble_scheduling"]["step"][0]["model_name"])
+
+
+def marker_config(name: str) -> str:
+    flag = [TensorSpec(name="unused", datatype="BOOL", dims=[1])]
+    config = _config(name, Signature(inputs=flag, outputs=flag, max_batch_size=0))
+    config.backend = "python"
+    config.instance_group.add(kind=schema.ModelInstanceGroup.KIND_CPU, count=1)
+    return _as_json(config)
+
+
+def _config(name: str, signature: Signature) -> Any:
+    config = schema.ModelConfig(name=name, max_batch_size=signature.max_batch_size)
+    for tensors, specs in ((config.input, signature.inputs), (config.output, signature.outputs)):
+        for spec in specs:
+            tensors.add(name=spec.name, data_type=f"TYPE_{spec.datatype}", dims=spec.dims)
+    return config
+
+
+def _as_json(config: Any) -> str:
+    return json_format.MessageToJson(config, preserving_proto_field_name=True)

@@ -1,0 +1,142 @@
+"""Installs the sandbox's programs into the user's cache, once."""
+
+import asyncio
+import fcntl
+import hashlib
+import os
+import platform
+import re
+import shutil
+import subprocess
+import tempfile
+import zipfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from rich.console import Console
+from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn
+
+from triton_lora.errors import Outage, Refusal
+
+_CONDA_PACKAGES = (
+    "kubernetes-server=1.34.3",
+    "kubernetes-client=1.34.3",
+    "kubernetes-helm=4.2",
+    "etcd=3.4.16",
+    "minio-server=2025.01.20.14.49.07",
+    "python=3.11",
+    "pip",
+)
+# This build of Triton's python backend garbles every answer under NumPy 2.
+_BACKEND_PACKAGES = ("numpy==1.26.4", "onnxruntime==1.32.0")
+# The only build of NVIDIA's server that comes without a container image.
+_TRITON_WHEEL = "nvidia-pytriton==0.7.0"
+_TRITON_SHA256 = "21f063ff93bb426d0c06b7a55e7eb9efcfe62c0dddd9a908e9877e18710128df"
+_MINIMUM_GLIBC = (2, 35)
+
+
+@dataclass(frozen=True)
+class Toolchain:
+    root: Path
+
+    @property
+    def prefix(self) -> Path:
+        return self.root / "prefix"
+
+    @property
+    def bin(self) -> Path:
+        return self.prefix / "bin"
+
+    @property
+    def triton(self) -> Path:
+        return self.root / "triton" / "pytriton" / "tritonserver"
+
+
+def check_system() -> None:
+    system, machine, (libc, version) = platform.system(), platform.machine(), platform.libc_ver()
+    new_enough = libc == "glibc" and tuple(map(int, version.split(".")[:2])) >= _MINIMUM_GLIBC
+    if (system, machine) != ("Linux", "x86_64") or not new_enough:
+        found = f"{system} on {machine}" + (f" with {libc} {version}" if libc else "")
+        raise Refusal(
+            "UnsupportedSystem",
+            "The sandbox needs x86-64 Linux with glibc 2.35 or later (Ubuntu 22.04, Debian 12), "
+            f"because NVIDIA's Triton build does. This is {found}. Run it in such a VM, in WSL 2 "
+            "or in `docker run -it --platform linux/amd64 python:3.12 bash`; or install the chart "
+            "on a cluster that has Triton. `triton-lora merge` and `build` need no sandbox.",
+        )
+
+
+def install_toolchain() -> Toolchain:
+    check_system()
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "triton-lora"
+    pins = repr((_CONDA_PACKAGES, _BACKEND_PACKAGES, _TRITON_SHA256)).encode()
+    toolchain = Toolchain(cache / f"sandbox-{hashlib.sha256(pins).hexdigest()[:10]}")
+    cache.mkdir(parents=True, exist_ok=True)
+    with (cache / "sandbox.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        complete = toolchain.root / "complete"
+        if not complete.exists():
+            console = Console(stderr=True)
+            console.print(f"Installing Kubernetes, MinIO and Triton into {toolchain.root} (once)")
+            shutil.rmtree(toolchain.root, ignore_errors=True)
+            _install_programs(toolchain, cache / "downloads")
+            columns = (TextColumn("{task.description}"), BarColumn(), DownloadColumn())
+            with Progress(*columns, console=console) as progress:
+                _pip(toolchain, progress, "onnxruntime", "install", *_BACKEND_PACKAGES)
+                _install_triton(toolchain, progress)
+            complete.touch()
+    return toolchain
+
+
+def _install_programs(toolchain: Toolchain, downloads: Path) -> None:
+    import rattler
+
+    async def install() -> None:
+        records = await rattler.solve(
+            ["conda-forge"],
+            _CONDA_PACKAGES,
+            gateway=rattler.Gateway(cache_dir=downloads / "index"),
+            virtual_packages=rattler.VirtualPackage.detect(),
+        )
+        await rattler.install(records, toolchain.prefix, cache_dir=downloads / "packages")
+
+    try:
+        asyncio.run(install())
+    except Exception as error:  # rattler's errors have no common base class
+        raise Outage(
+            "InstallFailed",
+            f"Cannot install from conda-forge: {error}\nCheck the network and run this again.",
+        ) from error
+
+
+def _install_triton(toolchain: Toolchain, progress: Progress) -> None:
+    with tempfile.TemporaryDirectory(dir=toolchain.root) as folder:
+        _pip(toolchain, progress, "Triton", "download", "--no-deps", "-d", folder, _TRITON_WHEEL)
+        (wheel,) = Path(folder).glob("*.whl")
+        if hashlib.sha256(wheel.read_bytes()).hexdigest() != _TRITON_SHA256:
+            raise Refusal("InstallFailed", f"{wheel.name} is not NVIDIA's: check pip's index.")
+        with zipfile.ZipFile(wheel) as archive:
+            archive.extractall(toolchain.root / "triton")
+    stub = "triton_python_backend_stub"
+    backend = toolchain.triton / "backends" / "python"
+    shutil.copy(toolchain.triton / "python_backend_stubs" / "3.11" / stub, backend)
+    for program in (toolchain.triton / "bin" / "tritonserver", backend / stub):
+        program.chmod(0o755)
+
+
+def _pip(toolchain: Toolchain, progress: Progress, title: str, *arguments: str) -> None:
+    """Through pip, so that the user's mirror and proxy settings hold."""
+    task = progress.add_task(title, total=None)
+    command = [toolchain.bin / "python", "-I", "-m", "pip", *arguments, "--progress-bar=raw"]
+    output = []
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+    ) as pip:
+        for line in pip.stdout or ():
+            if match := re.fullmatch(r"Progress (\d+) of (\d+)\n", line):
+                progress.update(task, completed=int(match[1]), total=int(match[2]))
+            else:
+                output.append(line)
+    if pip.returncode:
+        raise Outage("InstallFailed", f"pip could not get {title}:\n{''.join(output[-10:])}")
+    progress.remove_task(task)
