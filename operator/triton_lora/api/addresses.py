@@ -1,8 +1,8 @@
 """Source addresses, parsed in one place so that what is allowed is exactly what is fetched."""
 
 import re
-from dataclasses import dataclass
-from urllib.parse import unquote
+from dataclasses import dataclass, field
+from urllib.parse import quote, unquote
 
 from triton_lora.errors import Refusal
 
@@ -11,16 +11,30 @@ _HUB = re.compile(
     rf"(?P<repo>{_HUB_NAME}(/{_HUB_NAME})?)(@(?P<revision>refs/pr/[0-9]+|[^/@]+))?(/(?P<path>.*))?"
 )
 _S3 = re.compile(r"(?P<bucket>[a-z0-9][a-z0-9.-]{1,61}[a-z0-9])(/(?P<path>.*))?")
+_PVC = re.compile(r"(?P<claim>[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?)(/(?P<path>.*))?")
+_HOST = (
+    r"(?P<host>[A-Za-z0-9]([A-Za-z0-9._-]{0,251}[A-Za-z0-9])?|\[[0-9A-Fa-f:.]{2,45}\])"
+    r"(:(?P<port>[0-9]{1,5}))?"
+)
+_HTTPS = re.compile(rf"{_HOST}(/(?P<path>[^?#]*))?(\?(?P<query>[^#]*))?(#.*)?")
+_OCI = re.compile(
+    rf"{_HOST}(/(?P<path>[a-z0-9][a-z0-9._/-]*)"
+    r"(:(?P<tag>[A-Za-z0-9_][A-Za-z0-9._-]{0,127}))?(@(?P<digest>sha256:[0-9a-f]{64}))?)?/?"
+)
+_SCHEMES = ("hf", "s3", "https", "pvc", "oci")
 
 
 @dataclass(frozen=True)
 class Address:
     scheme: str
     root: str
-    """The Hugging Face repository or the bucket."""
+    """The Hugging Face repository, the bucket, the claim, or the host with its port."""
     path: str = ""
-    """A file or folder below the root, with no slash at either end."""
+    """A file, folder or OCI repository below the root, with no slash at either end."""
     revision: str | None = None
+    """A Hugging Face branch, tag or commit, or an OCI tag or digest."""
+    query: str = field(default="", repr=False)
+    """Of an https:// address. It often holds a signature, so it is never shown."""
 
     @property
     def segments(self) -> tuple[str, ...]:
@@ -33,8 +47,35 @@ class Address:
             and other.revision in (None, self.revision)
         )
 
+    def __str__(self) -> str:
+        """Safe to show, and parses back to the same address but for the query."""
+        start, path = f"{self.scheme}://{self.root}", self.path and f"/{self.path}"
+        if not self.revision:
+            return start + path
+        if self.scheme == "oci":
+            return f"{start}{path}{'@' if ':' in self.revision else ':'}{self.revision}"
+        return f"{start}@{quote(self.revision, safe='')}{path}"
+
 
 def parse_address(uri: str) -> Address:
+    address = _parse(uri)
+    if address.scheme == "oci" and not address.path:
+        raise _invalid(uri, "add a repository, as in oci://registry/repository:tag")
+    return address
+
+
+def parse_prefix(prefix: str) -> Address:
+    """Like an address, but a bare scheme or registry stands for everything under it."""
+    scheme, separator, rest = prefix.partition("://")
+    if separator and not rest and scheme in _SCHEMES:
+        return Address(scheme, "")
+    address = _parse(prefix)
+    if address.query:
+        raise _invalid(prefix, "remove the query, which a prefix cannot restrict")
+    return address
+
+
+def _parse(uri: str) -> Address:
     scheme, _, rest = uri.partition("://")
     if not uri.isprintable() or "\\" in uri:
         raise _invalid(uri, "remove its control characters and backslashes")
@@ -42,27 +83,51 @@ def parse_address(uri: str) -> Address:
         if not (match := _HUB.fullmatch(rest)):
             raise _invalid(uri, "write hf://org/repo, then optionally @revision and /path")
         revision = match["revision"] and _plain_path(uri, unquote(match["revision"]))
-        return Address(scheme, match["repo"], _plain_path(uri, match["path"]), revision)
+        return Address(scheme, match["repo"], _plain_path(uri, match["path"]), revision or None)
     if scheme == "s3":
         if not (match := _S3.fullmatch(rest)):
             raise _invalid(uri, "write s3://bucket/path, with a valid bucket name")
         return Address(scheme, match["bucket"], _plain_path(uri, match["path"]))
-    raise _invalid(uri, "start it with hf:// or s3://")
+    if scheme == "pvc":
+        if not (match := _PVC.fullmatch(rest)):
+            raise _invalid(uri, "write pvc://claim/path, with a valid claim name")
+        return Address(scheme, match["claim"], _plain_path(uri, match["path"]))
+    if scheme == "https":
+        if not (match := _HTTPS.fullmatch(rest)):
+            raise _invalid(uri, "write https://host/path, and keep any password in a Secret")
+        path = _plain_path(uri, match["path"])
+        return Address(scheme, _host(uri, match), path, query=match["query"] or "")
+    if scheme == "oci":
+        if not (match := _OCI.fullmatch(rest)):
+            raise _invalid(
+                uri, "write oci://registry/repository, in lower case, then :tag or @digest"
+            )
+        path = _plain_path(uri, match["path"])
+        return Address(scheme, _host(uri, match), path, match["digest"] or match["tag"])
+    raise _invalid(uri, "start it with hf://, s3://, https://, pvc:// or oci://")
 
 
-def parse_prefix(prefix: str) -> Address:
-    """Like an address, but a bare scheme stands for everything under it."""
-    scheme, _, rest = prefix.partition("://")
-    return parse_address(prefix) if rest else Address(scheme, "")
+def _host(uri: str, match: re.Match[str]) -> str:
+    """One spelling for each server, so that prefixes compare as text."""
+    port = int(match["port"] or 443)
+    if not 0 < port < 2**16:
+        raise _invalid(uri, "give a port from 1 to 65535")
+    return match["host"].lower() + ("" if port == 443 else f":{port}")
 
 
 def _plain_path(uri: str, path: str | None) -> str:
     path = (path or "").removesuffix("/")
-    # A server may decode and then resolve dots, and so serve what lies outside an allowed prefix.
-    if path and {"", ".", ".."} & set(unquote(path).replace("\\", "/").split("/")):
+    # A server may decode (a proxy before it too), drop ";parameters" and then resolve dots, and so
+    # serve what lies outside an allowed prefix.
+    segments = unquote(unquote(path)).replace("\\", "/").split("/")
+    if path and {"", ".", ".."} & {segment.partition(";")[0] for segment in segments}:
         raise _invalid(uri, "remove its empty, '.' and '..' segments")
     return path
 
 
 def _invalid(uri: str, fix: str) -> Refusal:
-    return Refusal("InvalidSource", f"{uri!r} is not a valid source address: {fix}.")
+    shown = re.split(r"[?#]", uri)[0]
+    if not uri.startswith("hf://"):
+        # A password may hold any character, so all between its colon and the last @ goes.
+        shown = re.split(r"[?#]", re.sub(r"(?s)(?<=://)([^/@]*:.*|[^/]*)@", "", uri, count=1))[0]
+    return Refusal("InvalidSource", f"{shown!r} is not a valid source address: {fix}.")

@@ -90,6 +90,11 @@ class Bucket:
             except self._s3.exceptions.NoSuchKey:
                 return None
 
+    def stat(self, key: str) -> StoredObject:
+        with self._translated(key):
+            head = self._s3.head_object(Bucket=self.name, Key=key)
+        return StoredObject(key, head["ContentLength"], head["ETag"])
+
     def write(self, key: str, data: bytes) -> None:
         with self._translated(key):
             self._s3.put_object(Bucket=self.name, Key=key, Body=data)

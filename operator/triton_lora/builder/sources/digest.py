@@ -1,0 +1,25 @@
+"""The identity of a source.
+
+Artifact keys and users' manifests hold these digests, so the format never changes: it is the
+SHA-256 of what `sha256sum` prints for the files, in the order of their names.
+"""
+
+import hashlib
+from collections.abc import Mapping
+from pathlib import Path
+
+
+def digest_folder(folder: Path) -> str:
+    """Covers every file, so it equals `Fetched.digest` for a fetched folder or a copy of one."""
+    paths = (path for path in folder.rglob("*") if path.is_file())
+    return digest_files({path.relative_to(folder).as_posix(): path for path in paths})
+
+
+def digest_files(files: Mapping[str, Path]) -> str:
+    lines = "".join(f"{_sha256(files[name])}  {name}\n" for name in sorted(files))
+    return f"sha256:{hashlib.sha256(lines.encode()).hexdigest()}"
+
+
+def _sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

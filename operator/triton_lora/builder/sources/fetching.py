@@ -1,0 +1,114 @@
+"""The steps that every scheme shares: list, choose, download, unpack, name and digest."""
+
+import errno
+import tempfile
+from collections.abc import Callable
+from functools import cache, cached_property
+from pathlib import Path
+
+from triton_lora.api.addresses import Address, parse_address
+from triton_lora.builder.sources.access import Access
+from triton_lora.builder.sources.digest import digest_files
+from triton_lora.builder.sources.filetypes import ARCHIVES, file_type
+from triton_lora.builder.sources.folders import Folder, Scratch
+from triton_lora.builder.sources.limits import Kind
+from triton_lora.builder.sources.origin import Origin, Transfer, changed_meanwhile
+from triton_lora.builder.sources.selection import choose, named_by_content, sole_archive
+from triton_lora.errors import Outage, Refusal
+
+
+class Fetched:
+    def __init__(self, path: Path, resolved: str, digest: str | Callable[[], str]) -> None:
+        self.path = path
+        self.resolved = resolved
+        """The address, pinned to a commit or a digest where its scheme has them."""
+        self._digest = digest
+
+    @cached_property
+    def digest(self) -> str:
+        return self._digest if isinstance(self._digest, str) else self._digest()
+
+
+def fetch(
+    uri: str, into: Path, *, kind: Kind, access: Access, expected_digest: str | None = None
+) -> Fetched:
+    """Fills `into`, which must be new or empty, with the files that matter under stable names.
+
+    A failure leaves it empty. A local path counts as an address only under unrestricted access.
+    """
+    source = parse_address(uri) if "://" in uri or access.allowed is not None else Path(uri)
+    into.mkdir(parents=True, exist_ok=True)
+    if any(into.iterdir()):
+        raise FileExistsError(errno.EEXIST, "The folder to fetch into is not empty", str(into))
+    with tempfile.TemporaryDirectory(prefix=".", dir=into) as scratch:
+        files, pinned = gather(source, Transfer(str(source), kind, access, Path(scratch)))
+        digest = digest_files(files)
+        if expected_digest not in (None, digest):
+            raise Refusal(
+                "DigestMismatch",
+                f"The files at {source} have the digest {digest}, not {expected_digest}: "
+                "restore the files, or correct the digest.",
+            )
+        arrange(files, into)
+    return Fetched(into, pinned or uri, digest)
+
+
+def gather(source: Address | Path, transfer: Transfer) -> tuple[dict[str, Path], str | None]:
+    """The files that matter by stable name, in the transfer's scratch, and the pinned address."""
+    try:
+        origin = _open(source, transfer)
+        return named_by_content(_download(origin, transfer)), origin.pinned
+    except OSError as error:
+        raise Outage(
+            "StorageFailed",
+            f"Cannot copy {transfer.place} ({error.strerror}): "
+            "check the volumes, and that there is room for it.",
+        ) from error
+
+
+def arrange(files: dict[str, Path], folder: Path) -> None:
+    for name, path in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        path.rename(folder / name)
+
+
+def _open(source: Address | Path, transfer: Transfer) -> Origin:
+    if isinstance(source, Path):
+        return Folder(source, transfer)
+    if source.scheme == "hf":
+        from triton_lora.builder.sources.hub import HubFiles
+
+        return HubFiles(source, transfer)
+    from triton_lora.builder.sources.s3 import S3Objects
+
+    return S3Objects(source, transfer)
+
+
+def _download(origin: Origin, transfer: Transfer) -> dict[str, Path]:
+    get = cache(origin.get)
+    single = origin.named or sole_archive(origin.sizes)
+    if single:
+        origin.announce(origin.sizes if origin.named else [single], transfer)
+        if file_type(get(single)) in ARCHIVES:
+            _confirm(origin, [single], transfer)
+            return _unpack(get(single), transfer)
+    choice = choose(origin.sizes, single, transfer.kind, get, transfer.place)
+    if not single:
+        origin.announce(choice.values(), transfer)
+    files = {stable: get(name) for stable, name in choice.items()}
+    _confirm(origin, list(choice.values()), transfer)
+    return files
+
+
+def _unpack(archive: Path, transfer: Transfer) -> dict[str, Path]:
+    from triton_lora.builder.sources.archives import Unpacker
+
+    members = Scratch(Unpacker(transfer).unpack(archive))
+    archive.unlink()
+    choice = choose(members.sizes, None, transfer.kind, members.get, transfer.place)
+    return {stable: members.get(name) for stable, name in choice.items()}
+
+
+def _confirm(origin: Origin, names: list[str], transfer: Transfer) -> None:
+    if origin.changed(names):
+        raise changed_meanwhile(transfer.place)

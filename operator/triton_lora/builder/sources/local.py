@@ -1,0 +1,75 @@
+"""Sources for commands on the user's own machine: their files, their logins, their terminal."""
+
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from triton_lora.api.addresses import Address, parse_address
+from triton_lora.builder.sources.access import Access
+from triton_lora.builder.sources.digest import digest_files, digest_folder
+from triton_lora.builder.sources.fetching import Fetched, arrange, gather
+from triton_lora.builder.sources.filetypes import ARCHIVES, file_type
+from triton_lora.builder.sources.folders import list_path, unreadable
+from triton_lora.builder.sources.limits import LIMITS, Kind
+from triton_lora.builder.sources.origin import Transfer
+from triton_lora.builder.sources.selection import choose, named_by_content
+
+
+@contextmanager
+def local_copy(text: str, *, kind: Kind) -> Iterator[Fetched]:
+    """A plain file or folder is used where it is. Anything else lasts as long as the context."""
+    source = parse_address(text) if "://" in text else Path(text).expanduser()
+    if isinstance(source, Path) and _is_plain(source):
+        path = source
+        yield Fetched(path, text, lambda: _digest_in_place(path, kind))
+        return
+    with tempfile.TemporaryDirectory(prefix="triton-lora-") as scratch:
+        folder = Path(scratch, kind)
+        with _progress_bar(f"Fetching the {kind}") as show:
+            access = _own_access(source)
+            transfer = Transfer(
+                str(source), kind, access, Path(scratch), interactive=True, on_progress=show
+            )
+            files, pinned = gather(source, transfer)
+        arrange(files, folder)
+        yield Fetched(folder, pinned or text, lambda: digest_folder(folder))
+
+
+def _is_plain(path: Path) -> bool:
+    try:
+        return path.is_dir() or file_type(path) not in ARCHIVES
+    except OSError as error:
+        raise unreadable(error, str(path)) from error
+
+
+def _digest_in_place(path: Path, kind: Kind) -> str:
+    files, named = list_path(path, kind, LIMITS[kind], str(path))
+    sizes = {name: file.stat().st_size for name, file in files.items() if file.is_file()}
+    try:
+        choice = choose(sizes, named, kind, files.__getitem__, str(path))
+        return digest_files(named_by_content({k: files[name] for k, name in choice.items()}))
+    except OSError as error:
+        raise unreadable(error, error.filename or str(path)) from error
+
+
+def _own_access(source: Address | Path) -> Access:
+    return Access()
+
+
+@contextmanager
+def _progress_bar(description: str) -> Iterator[Callable[[int, int], None]]:
+    from rich import console, progress
+
+    terminal = console.Console(stderr=True)
+    with progress.Progress(
+        progress.TextColumn(description),
+        progress.BarColumn(),
+        progress.DownloadColumn(),
+        progress.TransferSpeedColumn(),
+        console=terminal,
+        transient=True,
+        disable=not terminal.is_terminal,
+    ) as bar:
+        task = bar.add_task(description, total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total or None)

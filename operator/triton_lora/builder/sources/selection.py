@@ -1,0 +1,250 @@
+"""Which files of a listing matter, and the stable name of each.
+
+The digest covers exactly these, so a change here gives existing sources a new identity.
+"""
+
+import json
+import re
+from collections.abc import Callable, Collection, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from triton_lora.builder.sources.filetypes import file_type
+from triton_lora.builder.sources.limits import MAX_JSON_BYTES, MIB, Kind
+from triton_lora.errors import Refusal
+
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+_TOKENIZER_FILES = (
+    "added_tokens.json",
+    "bpe.codes",
+    "chat_template.jinja",
+    "chat_template.json",
+    "merges.txt",
+    "sentencepiece.bpe.model",
+    "sentencepiece.model",
+    "special_tokens_map.json",
+    "spiece.model",
+    "spm.model",
+    "tekken.json",
+    "tokenizer.json",
+    "tokenizer.model",
+    "tokenizer_config.json",
+    "vocab.json",
+    "vocab.txt",
+)
+_MODEL_FILES = (
+    "config.json",
+    "generation_config.json",
+    "preprocessor_config.json",
+    "processor_config.json",
+    "scheduler_config.json",
+    *_TOKENIZER_FILES,
+)
+_PIPELINE_INDEX = "model_index.json"
+# Each row is a format and each format has these variants, both in order of preference.
+_BASE_WEIGHTS = (
+    ("safetensors", ("model", "diffusion_pytorch_model")),
+    ("bin", ("pytorch_model", "diffusion_pytorch_model")),
+)
+_VARIANTS = ("", ".fp16", ".bf16")
+_WEIGHTS_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt")
+_ARCHIVE_SUFFIXES = (".zip", ".tar.gz", ".tgz", ".tar")
+_TRAINER_STATE = re.compile(
+    r"(optimizer|scheduler|scaler|sampler|rng_state|training_args|dl_state_dict)(_[0-9]+)?\.\w+"
+    r"|.*_(optim|model)_states\.pt"
+)
+_CHECKPOINT = re.compile(r"checkpoint-([0-9]{1,18})")
+_PLAIN_NAME = re.compile(r"\w[\w.-]{0,200}", re.ASCII)
+
+Choice = dict[str, str]
+"""The name in the listing, by stable name."""
+
+
+def is_clutter(name: str) -> bool:
+    """Hidden files and folders, which include a store's private part, and what macOS adds."""
+    return any(part[:1] in ("", ".") or part == "__MACOSX" for part in name.split("/"))
+
+
+def companions(name: str, kind: Kind) -> tuple[str, ...]:
+    """The neighbours that belong to a file which an address names."""
+    if kind == "adapter" and name in ADAPTER_WEIGHTS:
+        return (ADAPTER_CONFIG, *_TOKENIZER_FILES)
+    return ()
+
+
+def sole_archive(names: Iterable[str]) -> str | None:
+    """The archive of a listing that has just one, and no weights outside it."""
+    suffixes = _ARCHIVE_SUFFIXES + _WEIGHTS_SUFFIXES
+    found = [name for name in names if name.endswith(suffixes) and not is_clutter(name)]
+    return found[0] if len(found) == 1 and found[0].endswith(_ARCHIVE_SUFFIXES) else None
+
+
+def choose(
+    sizes: Mapping[str, int], named: str | None, kind: Kind, get: Callable[[str], Path], place: str
+) -> Choice:
+    """`get` is called only for the small indexes that say what a base consists of."""
+    if named and kind == "base":
+        raise Refusal(
+            "SourceIncomplete",
+            f"{place} is a single file, but a base needs its config.json too: "
+            "name the folder, or an archive of it.",
+        )
+    if named:
+        return _adapter(sizes, named)
+    names = sorted(name for name in sizes if not is_clutter(name))
+    folder = _home(names, kind, place)
+    inside = {name.removeprefix(folder) for name in names if name.startswith(folder)}
+
+    def read(name: str) -> dict[str, Any]:
+        if sizes[folder + name] > MAX_JSON_BYTES:
+            raise Refusal(
+                "SourceTooLarge",
+                f"{name} in {place} is over {MAX_JSON_BYTES // MIB} MiB, so it is not an index: "
+                "save the model again.",
+            )
+        return _json_object(get(folder + name), f"{name} in {place}")
+
+    if kind == "adapter":
+        choice = _adapter(inside, _only_weights(inside, folder, place))
+    else:
+        choice = _base(inside, read, place)
+    return {stable: folder + name for stable, name in choice.items()}
+
+
+def named_by_content(files: Mapping[str, Path]) -> dict[str, Path]:
+    """Corrects the stable name of an adapter's weights, which a listing can only guess."""
+    names = dict(zip(("safetensors", "pickle"), ADAPTER_WEIGHTS, strict=True))
+    return {
+        names.get(file_type(path), name) if name in ADAPTER_WEIGHTS else name: path
+        for name, path in files.items()
+    }
+
+
+def _home(names: list[str], kind: Kind, place: str) -> str:
+    """The folder that holds the model: empty for the top, or else ending in a slash."""
+    marks = _is_weights if kind == "adapter" else ("config.json", _PIPELINE_INDEX).__contains__
+    split = (name.rpartition("/") for name in names)
+    folders = sorted({head + slash for head, slash, tail in split if marks(tail)})
+    if not folders:
+        wanted = "adapter weights" if kind == "adapter" else "config.json or model_index.json"
+        raise Refusal(
+            "SourceIncomplete",
+            f"{place} holds no {wanted} (it has {_some(names)}): "
+            f"name the folder that the {kind} was saved to.",
+        )
+    outermost: list[str] = []
+    for folder in folders:
+        if not (outermost and folder.startswith(outermost[-1])):
+            outermost.append(folder)
+    if len(outermost) == 1:
+        return outermost[0]
+    steps = {folder: _checkpoint(folder) for folder in outermost}
+    runs = {step and step[0] for step in steps.values()}
+    if kind == "adapter" and len(runs) == 1 and None not in runs:
+        return max(outermost, key=lambda folder: steps[folder] or ("", 0))
+    raise _ambiguous(place, f"{kind}s", outermost)
+
+
+def _checkpoint(folder: str) -> tuple[str, int] | None:
+    """The trainer's output folder and the step."""
+    run, _, name = folder.removesuffix("/").rpartition("/")
+    match = _CHECKPOINT.fullmatch(name)
+    return (run, int(match[1])) if match else None
+
+
+def _is_weights(name: str) -> bool:
+    return name.lower().endswith(_WEIGHTS_SUFFIXES) and not _TRAINER_STATE.fullmatch(name)
+
+
+def _only_weights(names: Collection[str], folder: str, place: str) -> str:
+    for name in ADAPTER_WEIGHTS:
+        if name in names:
+            return name
+    found = sorted(name for name in names if "/" not in name and _is_weights(name))
+    # A pickle beside a safetensors file of the same name is the same weights again.
+    safe = {name: f"{name.rpartition('.')[0]}.safetensors" for name in found}
+    found = [name for name in found if safe[name] == name or safe[name] not in names]
+    if len(found) > 1:
+        raise _ambiguous(place, "weights files", [folder + name for name in found])
+    return found[0]
+
+
+def _adapter(names: Collection[str], weights: str) -> Choice:
+    stable = ADAPTER_WEIGHTS[weights.lower().endswith(_WEIGHTS_SUFFIXES[1:])]
+    others = (ADAPTER_CONFIG, *_TOKENIZER_FILES)
+    return {name: name for name in others if name in names and name != weights} | {stable: weights}
+
+
+def _base(names: Collection[str], read: Callable[[str], dict[str, Any]], place: str) -> Choice:
+    choice: Choice = {}
+    folders = [""]
+    if _PIPELINE_INDEX in names:
+        choice[_PIPELINE_INDEX] = _PIPELINE_INDEX
+        # A component is [library, class], or [null, null] where the pipeline does without it.
+        index = read(_PIPELINE_INDEX).items()
+        folders = [f"{key}/" for key, value in index if isinstance(value, list) and any(value)]
+    weights: Choice = {}
+    for folder in folders:
+        choice |= {folder + name: folder + name for name in _MODEL_FILES if folder + name in names}
+        weights |= _base_weights(names, folder, read, place)
+    if not weights:
+        raise Refusal(
+            "SourceIncomplete",
+            f"{place} holds no PyTorch weights such as model.safetensors "
+            f"(it has {_some(sorted(names))}): name a folder that save_pretrained wrote.",
+        )
+    return choice | weights
+
+
+def _base_weights(
+    names: Collection[str], folder: str, read: Callable[[str], dict[str, Any]], place: str
+) -> Choice:
+    for suffix, stems in _BASE_WEIGHTS:
+        for variant in _VARIANTS:
+            for stem in stems:
+                stable = f"{folder}{stem}.{suffix}"
+                if (whole := f"{folder}{stem}{variant}.{suffix}") in names:
+                    return {stable: whole}
+                if (index := f"{stable}.index{variant}.json") in names:
+                    shards = _shards(read(index), names, folder, f"{index} in {place}")
+                    return {f"{stable}.index.json": index} | {name: name for name in shards}
+    return {}
+
+
+def _shards(index: dict[str, Any], names: Collection[str], folder: str, place: str) -> set[str]:
+    weight_map = index.get("weight_map")
+    shards = set(map(str, weight_map.values())) if isinstance(weight_map, dict) else set()
+    if not shards or not all(_PLAIN_NAME.fullmatch(s) and _is_weights(s) for s in shards):
+        raise Refusal(
+            "CorruptSource",
+            f"{place} does not map tensors to weights files beside it: save the model again.",
+        )
+    if missing := sorted(shard for shard in shards if folder + shard not in names):
+        raise Refusal(
+            "SourceIncomplete", f"{place} needs {_some(missing)}: upload the missing shards."
+        )
+    return {folder + shard for shard in shards}
+
+
+def _json_object(path: Path, place: str) -> dict[str, Any]:
+    try:
+        value = json.loads(path.read_bytes())
+    except (ValueError, RecursionError):
+        value = None
+    if not isinstance(value, dict):
+        raise Refusal("CorruptSource", f"{place} is not a JSON object: save the model again.")
+    return value
+
+
+def _ambiguous(place: str, what: str, candidates: list[str]) -> Refusal:
+    return Refusal(
+        "SourceAmbiguous",
+        f"{place} holds several {what} ({_some(candidates)}): "
+        "name one of them in the address, or publish it alone.",
+    )
+
+
+def _some(names: list[str], shown: int = 8) -> str:
+    text = ", ".join(repr(name[-120:]) for name in names[:shown]) or "no files"
+    return text + (f" and {len(names) - shown} more" if len(names) > shown else "")
