@@ -11,8 +11,19 @@ from pydantic import Field
 from triton_lora.api.model import Model
 
 Backend = Literal["tensorrt", "onnxruntime"]
+Component = Literal["unet", "transformer", "text_encoder", "text_encoder_2", "text_encoder_3"]
 Precision = Literal["fp32", "fp16"]
-Task = Literal["text-classification", "feature-extraction"]
+Task = Literal[
+    "text-classification",
+    "token-classification",
+    "feature-extraction",
+    "sentence-embedding",
+    "causal-lm",
+    "image-classification",
+    "clip-text",
+    "clip-text-with-projection",
+    "diffusion-unet",
+]
 
 
 class EngineSettings(Model):
@@ -23,12 +34,18 @@ class EngineSettings(Model):
     max_batch_size: Annotated[int, Field(ge=1, le=4096)] = 8
     """The largest batch that a request may hold."""
     max_sequence_length: Annotated[int, Field(ge=2, le=1048576)] | None = None
-    """The most tokens in a text input. The default comes from the model's config."""
+    """The most tokens in a text input. The default is the model's own limit, up to 1024."""
+    max_image_size: Annotated[int, Field(ge=128, le=8192)] | None = None
+    """The longest side, in pixels, of a UNet's image. The default is what it was trained on."""
 
 
 class MergeOptions(Model):
     scale: Annotated[float, Field(ge=-100, le=100)] = 1.0
     """The adapter's strength: 1 is as it was trained."""
+    alpha: Annotated[float, Field(gt=0, le=65536)] | None = None
+    """The alpha of training, for a file that does not record it. The default is the rank."""
+    skip_components: Annotated[list[Component], Field(max_length=5)] | None = None
+    """Parts of a diffusion adapter to leave out, such as `text_encoder` when the base is a UNet."""
 
 
 class Fit(Model):

@@ -1,0 +1,1 @@
+"""How each library spells its keys and stores its settings."""

@@ -1,0 +1,88 @@
+"""Finds the adapter among whatever else a trainer or an archive left in a folder."""
+
+import re
+from pathlib import Path
+from typing import NamedTuple, get_args
+
+from triton_lora.adapters.files import WEIGHTS_SUFFIXES
+from triton_lora.api.recipe import Component
+from triton_lora.errors import Refusal
+
+PEFT_CONFIG = "adapter_config.json"
+
+_USUAL_NAMES = (
+    "adapter_model.safetensors",
+    "adapter_model.bin",
+    "pytorch_lora_weights.safetensors",
+    "pytorch_lora_weights.bin",
+)
+_TRAINER_STATE = re.compile(r"training_args|optimizer|scheduler|scaler|rng_state|random_states")
+_CHECKPOINT = re.compile(r"checkpoint[-_]([0-9]+)")
+_KOHYA_SNAPSHOT = re.compile(r"-(?:[0-9]{6}|step[0-9]{8})$")
+_MAX_DEPTH = 4
+
+
+class AdapterFile(NamedTuple):
+    weights: Path
+    component: str | None = None
+    """Set where each component has a PEFT folder of its own."""
+
+
+def find_adapter(path: Path) -> list[AdapterFile]:
+    if not path.exists():
+        raise Refusal("AdapterNotFound", f"{path} does not exist. Name a file or a folder.")
+    if not path.is_dir() and path.name != PEFT_CONFIG:
+        return [AdapterFile(path)]
+    if found := _search(path if path.is_dir() else path.parent, _MAX_DEPTH):
+        return found
+    raise Refusal(
+        "AdapterNotFound",
+        f"The adapter's folder has no weights. It needs {_USUAL_NAMES[0]}, {_USUAL_NAMES[2]}, "
+        f"or one file that ends in {', '.join(WEIGHTS_SUFFIXES)}.",
+    )
+
+
+def _search(folder: Path, depth: int) -> list[AdapterFile]:
+    # Hidden files and __MACOSX hold what macOS adds to an archive, under the weights' own names.
+    entries = sorted(p for p in folder.iterdir() if not p.name.startswith((".", "__MACOSX")))
+    if weights := _weights_among(entries):
+        return [AdapterFile(weights)]
+    subfolders = [entry for entry in entries if entry.is_dir()] if depth else []
+    steps = {int(m[1]): p for p in subfolders if (m := _CHECKPOINT.fullmatch(p.name))}
+    found = {p.name: _search(p, depth - 1) for p in subfolders if p not in steps.values()}
+    found = {name: files for name, files in found.items() if files}
+    if found and set(found) <= set(get_args(Component)):
+        return [AdapterFile(file.weights, name) for name, files in found.items() for file in files]
+    if len(found) > 1:
+        raise _several(list(found))
+    if found:
+        return found.popitem()[1]
+    return _search(steps[max(steps)], depth - 1) if steps else []
+
+
+def _weights_among(entries: list[Path]) -> Path | None:
+    files = {
+        entry.name: entry
+        for entry in entries
+        if entry.suffix.lower() in WEIGHTS_SUFFIXES
+        and not entry.is_dir()
+        and not _TRAINER_STATE.match(entry.name)
+    }
+    for name in _USUAL_NAMES:
+        if name in files:
+            return files[name]
+    # kohya's last file has the bare name, beside one for each epoch. Pickles sort before it.
+    by_stem = {file.stem: file for file in files.values()}
+    runs = {_KOHYA_SNAPSHOT.sub("", stem) for stem in by_stem}
+    if len(runs) == 1 and (final := by_stem.get(runs.pop())):
+        return final
+    if len(by_stem) > 1:
+        raise _several(list(files))
+    return next(iter(by_stem.values()), None)
+
+
+def _several(names: list[str]) -> Refusal:
+    listed = ", ".join(names[:5]) + (", ..." if len(names) > 5 else "")
+    return Refusal(
+        "AmbiguousAdapter", f"The folder holds several adapters: {listed}. Name one of them."
+    )

@@ -1,0 +1,148 @@
+"""PEFT's LoraConfig, from adapter_config.json or from the header of a diffusers file."""
+
+import math
+import re
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
+
+from triton_lora.api.model import Json
+from triton_lora.errors import Refusal
+
+# Every other method, such as PiSSA or LoftQ, also changes the base before training.
+_INITS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal", "mica")
+
+_FEATURES_THAT_CANNOT_MERGE = {
+    "alora_invocation_tokens": "an activated LoRA (aLoRA) applies only after its trigger tokens",
+    "layer_replication": "replicated layers change the architecture",
+    "arrow_config": "Arrow chooses among several adapters for each token",
+    "enable_lora": "it is from the MergedLinear layers of the first PEFT releases",
+    "target_parameters": "LoRA on bare parameters, such as fused experts, is not supported",
+}
+
+# These only steer training, or say again what the tensors say.
+_FIELDS_WITHOUT_EFFECT = frozenset(
+    {
+        "ensure_weight_tying",
+        "eva_config",
+        "inference_mode",
+        "layers_pattern",
+        "lora_dropout",
+        "megatron_core",
+        "merge_weights",
+        "modules_to_tie",
+        "peft_type",
+        "peft_version",
+        "qalora_group_size",
+        "revision",
+        "runtime_config",
+        "target_modules_to_tie",
+    }
+)
+
+
+def _module_pattern(pattern: str) -> re.Pattern[str]:
+    return re.compile(rf"(.*\.)?({pattern})$")
+
+
+def _compiles(pattern: str) -> str:
+    try:
+        _module_pattern(pattern)
+    except (re.error, OverflowError) as error:
+        raise ValueError(f"not a regular expression: {error}") from error
+    return pattern
+
+
+_Pattern = Annotated[str, Field(max_length=1024), AfterValidator(_compiles)]
+_Rank = Annotated[int, Field(gt=0)]
+
+
+class PeftConfig(BaseModel):
+    # Strict, because PEFT reads the text "false" as true, and the user may have meant otherwise.
+    model_config = ConfigDict(
+        strict=True, frozen=True, extra="allow", allow_inf_nan=False, defer_build=True
+    )
+
+    r: _Rank | None = None
+    lora_alpha: float | None = None
+    rank_pattern: dict[_Pattern, _Rank] = {}
+    alpha_pattern: dict[_Pattern, float] = {}
+    use_rslora: bool = False
+    use_dora: bool = False
+    lora_bias: bool = False
+    bias: str = "none"
+    fan_in_fan_out: bool = False
+    init_lora_weights: bool | str = True
+    target_modules: list[str] | str = []
+    exclude_modules: list[str] | str = []
+    layers_to_transform: list[int] | int | None = None
+    modules_to_save: list[str] = []
+    trainable_token_indices: list[int] | dict[str, list[int]] = []
+    task_type: str | None = None
+    base_model_name_or_path: str | None = None
+    auto_mapping: dict[str, Any] = {}
+
+    def rank_of(self, module: str) -> int | None:
+        return next(_matches(self.rank_pattern, module), self.r)
+
+    def alpha_of(self, module: str) -> float | None:
+        return next(_matches(self.alpha_pattern, module), self.lora_alpha)
+
+    def divisor(self, rank: int) -> float:
+        return math.sqrt(rank) if self.use_rslora else rank
+
+    def saves_whole(self, parameter: str) -> bool:
+        # PEFT compares the ends of names, so `classifier` covers `pre_classifier` too.
+        return any(f"{module}." in parameter for module in self.modules_to_save)
+
+    def token_indices_of(self, module: str) -> list[int]:
+        indices = self.trainable_token_indices
+        if isinstance(indices, list):
+            return indices
+        return next((rows for name, rows in indices.items() if module.endswith(name)), [])
+
+    @property
+    def unknown_fields(self) -> list[str]:
+        extra = self.model_extra or {}
+        return [name for name in extra if extra[name] and name not in _FIELDS_WITHOUT_EFFECT]
+
+
+def _matches(patterns: dict[str, Any], module: str) -> Any:
+    return (value for key, value in patterns.items() if _module_pattern(key).match(module))
+
+
+def parse_peft_config(fields: Json, label: str) -> PeftConfig:
+    by_peft = "Merge it with PEFT where that can, and use the result as a base model."
+    if (kind := fields.get("peft_type") or "LORA") != "LORA":
+        raise Refusal("UnsupportedAdapter", f"{label} has peft_type {kind}, not LORA. {by_peft}")
+    try:
+        config = PeftConfig.model_validate({k: v for k, v in fields.items() if v is not None})
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise Refusal(
+            "CorruptAdapter",
+            f"{label} has {first['loc'][0]}: {first['input']!r:.80}. {first['msg']}. "
+            "Correct the field, or restore the config as PEFT saved it.",
+        ) from error
+
+    if (init := config.init_lora_weights) not in _INITS_THAT_KEEP_THE_BASE:
+        raise Refusal(
+            "UnsupportedAdapter",
+            f"{label} has init_lora_weights: {init}, which trains against altered base weights. "
+            "Save it as a plain LoRA, with save_pretrained(..., "
+            "path_initial_model_for_weight_conversion=...). If the base is that altered model, "
+            "set init_lora_weights to true.",
+        )
+    for name in config.unknown_fields:
+        if why := _FEATURES_THAT_CANNOT_MERGE.get(name):
+            raise Refusal(
+                "UnsupportedAdapter",
+                f"{label} sets {name}, which cannot be merged: {why}. Train it without {name}.",
+            )
+        # PEFT names the switch of each new variant in one of these two ways.
+        if name.startswith("use_") or name.endswith("_config"):
+            raise Refusal(
+                "UnsupportedAdapter",
+                f"{label} sets {name}, a variant of LoRA that is not supported. {by_peft}",
+            )
+    return config

@@ -1,0 +1,133 @@
+"""Checks an adapter against a base's index, and says what a merge would change."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from triton_lora.adapters import components, heads
+from triton_lora.adapters.adapter import Adapter, Part, read_adapter
+from triton_lora.adapters.checkpoint import BaseIndex
+from triton_lora.adapters.placement import Placement
+from triton_lora.adapters.ties import untie
+from triton_lora.adapters.updates import WeightUpdate
+from triton_lora.api.recipe import MergeOptions
+from triton_lora.errors import Refusal
+
+__all__ = ["MergePlan", "WeightUpdate", "plan_merge", "plan_pipeline_merge"]
+
+
+@dataclass(frozen=True)
+class MergePlan:
+    updates: list[WeightUpdate]
+    """They read the adapter's file when they are applied, so it has to stay where it is."""
+    config_changes: dict[str, int]
+    """`num_labels` if the adapter brings a head, a new `vocab_size`, `tie_word_embeddings`."""
+    task_type: str | None
+    """PEFT's, such as SEQ_CLS."""
+    model_class: str | None
+    """The class that PEFT wrapped, which it records where there is no task type."""
+    layout: str
+    ranks: list[int]
+    notes: list[str]
+    """Assumptions and choices to show to the user."""
+    folder: Path
+    """Where the weights are. A trainer leaves its tokenizer there too."""
+
+
+def plan_merge(adapter: Path, base: BaseIndex, options: MergeOptions) -> MergePlan:
+    """Makes every check that needs no base weights."""
+    contents = _read(adapter, options)
+    plan = _plan_part(contents, components.part_for(base, contents.parts), base, options)
+    _require_effect(contents, options)
+    return plan
+
+
+def plan_pipeline_merge(
+    adapter: Path, pipeline: Mapping[str, BaseIndex], options: MergeOptions
+) -> dict[str, MergePlan]:
+    """A plan for each component that the adapter changes."""
+    contents = _read(adapter, options)
+    parts = components.parts_for(pipeline, contents.parts)
+    plans = {name: _plan_part(contents, parts[name], pipeline[name], options) for name in parts}
+    _require_effect(contents, options)
+    return plans
+
+
+def _read(path: Path, options: MergeOptions) -> Adapter:
+    adapter = read_adapter(path, options.skip_components or ())
+    if not adapter.parts:
+        raise _no_effect("every component in it is skipped. Skip fewer")
+    unsaved = [m for part in adapter.parts for m in part.modules if m.rank and m.alpha is None]
+    if options.alpha is not None and not unsaved:
+        raise Refusal(
+            "InvalidOptions",
+            "The adapter records its own alpha. Leave alpha out, and set the strength with scale.",
+        )
+    if unsaved and options.alpha is None and adapter.layout == "peft":
+        raise Refusal(
+            "CorruptAdapter",
+            f"The alpha of {unsaved[0].key} is unknown: adapter_config.json is missing, or has no "
+            "lora_alpha. Put PEFT's config beside the weights, or give alpha.",
+        )
+    return adapter
+
+
+def _plan_part(adapter: Adapter, part: Part, base: BaseIndex, options: MergeOptions) -> MergePlan:
+    placement = Placement(part, base)
+    placement.place_all(options)
+    task = part.config.task_type if part.config else None
+    model_class = part.config.auto_mapping.get("base_model_class") if part.config else None
+    changes = heads.size_changes(placement.updates, base, task)
+    notes = [*adapter.notes, *assumptions(part, options)]
+    if untie(placement.ties, placement.updates, base):
+        changes["tie_word_embeddings"] = False
+        notes.append("The output head is no longer tied to the embedding.")
+    if "vocab_size" in changes:
+        notes.append(f"The vocabulary has {changes['vocab_size']} tokens. Use the new tokenizer.")
+    return MergePlan(
+        updates=list(placement.updates.values()),
+        config_changes=changes,
+        task_type=task,
+        model_class=model_class if isinstance(model_class, str) else None,
+        layout=adapter.layout,
+        ranks=part.ranks,
+        notes=notes,
+        folder=adapter.files[0].parent,
+    )
+
+
+def assumptions(part: Part, options: MergeOptions) -> list[str]:
+    notes = []
+    of_part = f" of {part.component}" if part.component else ""
+    if unsaved := sum(1 for module in part.modules if module.rank and module.alpha is None):
+        used = (
+            "Assumed that it equals the rank; give alpha if training used another."
+            if options.alpha is None
+            else f"Used the given alpha, {options.alpha:g}."
+        )
+        notes.append(f"No alpha was saved for {unsaved} modules{of_part}. {used}")
+    if options.scale != 1 and (part.whole_tensors or part.token_rows):
+        notes.append("The scale does not apply to tensors that the adapter replaces whole.")
+    if part.modules and all(module.delta.is_zero() for module in part.modules):
+        notes.append(f"The low-rank weights{of_part} are all zero, as they are before training.")
+    return notes
+
+
+def _require_effect(adapter: Adapter, options: MergeOptions) -> None:
+    for part in adapter.parts:
+        # PEFT also saves unchanged embeddings, so other whole tensors prove nothing.
+        trained_biases = part.config and part.config.bias != "none"
+        if part.token_rows or trained_biases or any(w.own_copy for w in part.whole_tensors):
+            return
+    if options.scale == 0:
+        raise _no_effect("its scale is 0. Give another scale")
+    modules = [module for part in adapter.parts for module in part.modules]
+    if all(module.alpha == 0 or (module.delta.is_zero() and not module.bias) for module in modules):
+        raise _no_effect(
+            f"the update of {adapter.parts[0].first_key} is zero, as are all others. "
+            "Check that it was trained, and that this is the save from after training"
+        )
+
+
+def _no_effect(why: str) -> Refusal:
+    return Refusal("AdapterHasNoEffect", f"The adapter would change nothing: {why}.")

@@ -1,0 +1,109 @@
+"""Tensors that are one parameter under several names, such as an embedding and the output head.
+
+An adapter changes each side by itself. Merging into the shared tensor would change both.
+"""
+
+import re
+from collections import defaultdict
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from triton_lora.adapters.checkpoint import BaseIndex
+from triton_lora.adapters.families import family_of
+from triton_lora.adapters.layouts.peft_config import PeftConfig
+from triton_lora.adapters.names import NameResolver
+from triton_lora.adapters.tensors import row_ranges
+from triton_lora.adapters.updates import WeightUpdate
+from triton_lora.errors import Refusal
+
+_BARE_CLASS = r"(?<!Head)(?<!Heads)Model$"
+_CLASS_OF_TASK = {
+    "CAUSAL_LM": r"(ForCausalLM|LMHeadModel|ForConditionalGeneration)$",
+    "SEQ_2_SEQ_LM": r"ForConditionalGeneration$",
+}
+_EMBEDDING = re.compile(r"(^|\.)(embed_tokens|wte|word_embeddings|tok_embeddings)\.weight$")
+
+
+@dataclass(frozen=True)
+class TiedGroup:
+    sides: tuple[str, ...]
+    stored: str
+    """A side that the checkpoint holds."""
+
+
+def find_ties(base: BaseIndex, config: PeftConfig | None) -> list[TiedGroup]:
+    """The ties of the class that the adapter was trained in."""
+    resolver = NameResolver(base.tensors, base.config)
+    # transformers leaves the flag out of config.json where it is true.
+    is_on = base.config.get(
+        "tie_word_embeddings", base.text_config.get("tie_word_embeddings", True)
+    )
+    followers = defaultdict(list)
+    for follower, source in _declared_ties(base, config).items():
+        stored = resolver.resolve(follower)
+        # An encoder and a decoder share their embedding whatever the flag says.
+        if is_on or (base.config.get("is_encoder_decoder") and _EMBEDDING.search(follower)):
+            followers[resolver.resolve(source) or source].append(stored or follower)
+    groups = []
+    for source, others in followers.items():
+        sides = tuple(dict.fromkeys([source, *others]))
+        if stored := next((side for side in sides if side in base.tensors), None):
+            groups.append(TiedGroup(sides, stored))
+    return groups
+
+
+def _declared_ties(base: BaseIndex, config: PeftConfig | None) -> dict[str, str]:
+    family = family_of(base.config)
+    task = config.task_type if config else None
+    trained_in = config.auto_mapping.get("base_model_class") if config else None
+    classes = [str(trained_in)] if trained_in else base.architectures
+    pattern = _CLASS_OF_TASK.get(task, _BARE_CLASS) if task else ""
+    if task:
+        classes = [name for name in [*classes, *family.ties] if re.search(pattern, name)]
+    for name in classes:
+        if name in family.ties:
+            return family.ties[name]
+    if family.known or not (task == "CAUSAL_LM" or any("LM" in name for name in classes)):
+        return {}
+    # Remote code declares its ties where we do not look, and nearly always has this one.
+    return {"lm_head.weight": name for name in base.tensors if _EMBEDDING.search(name)}
+
+
+def untie(groups: list[TiedGroup], updates: dict[str, WeightUpdate], base: BaseIndex) -> bool:
+    """Gives every side an update of its own if that is needed, and says whether it was."""
+    touched = [group for group in groups if not updates.keys().isdisjoint(group.sides)]
+    if not touched:
+        return False
+    if base.config.get("is_encoder_decoder"):
+        # There the flag also decides how logits are scaled, so it has to stay as it is.
+        for group in touched:
+            _keep_tied(group, updates, base)
+        return False
+    for group in groups:
+        for side in group.sides:
+            if side not in updates and side not in base.tensors:
+                updates[side] = WeightUpdate(side, base.tensors[group.stored].shape, group.stored)
+    return True
+
+
+def _keep_tied(group: TiedGroup, updates: dict[str, WeightUpdate], base: BaseIndex) -> None:
+    first = next(updates[side] for side in group.sides if side in updates)
+    for side in group.sides:
+        if side not in updates or not _same_result(first, updates[side]):
+            raise Refusal(
+                "UnsupportedAdapter",
+                f"The adapter changes {first.name} apart from {side}, which is tied to it, and an "
+                "encoder-decoder model cannot be untied. Train it without these modules.",
+            )
+        if side not in base.tensors:
+            del updates[side]
+
+
+def _same_result(one: WeightUpdate, other: WeightUpdate) -> bool:
+    left, right = one.replacement, other.replacement
+    if replace(other, name=one.name, source=one.source, replacement=left) != one:
+        return False
+    if left is None or right is None:
+        return left is right
+    return all(np.array_equal(left.rows(*r), right.rows(*r)) for r in row_ranges(one.shape))
