@@ -1,0 +1,11 @@
+"""One module per Triton backend, each with a `package` function of the same signature."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Packaged:
+    files: dict[str, Path]
+    """By their names in the model's version folder."""
+    toolchain: dict[str, str]

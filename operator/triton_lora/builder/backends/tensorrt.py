@@ -1,0 +1,107 @@
+"""Builds a TensorRT engine, with calls that TensorRT 10, 11 and TensorRT-RTX all have.
+
+The network is strongly typed: it computes in the types that the ONNX file names.
+"""
+
+import os
+import shutil
+from collections.abc import Sequence
+from importlib import import_module
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from triton_lora.api.recipe import EngineSettings
+from triton_lora.builder.backends import Packaged
+from triton_lora.builder.patch import MODEL_FILE
+from triton_lora.builder.tasks.definition import Input
+from triton_lora.errors import Outage, Refusal
+
+PLAN_FILE = "model.plan"
+RTX_VARIABLE = "TRITON_LORA_TENSORRT_RTX"
+
+
+def package(
+    onnx: dict[str, Path], inputs: Sequence[Input], engine: EngineSettings, out: Path
+) -> Packaged:
+    product, trt = import_tensorrt()
+    errors: list[str] = []
+    logger = _recording_logger(trt, errors)
+    try:
+        builder = trt.Builder(logger)
+    except (TypeError, RuntimeError) as error:  # the bindings' ways to say that it returned null
+        raise Outage(
+            "NoGpu",
+            f"TensorRT could not start: {errors[0] if errors else error}. "
+            "It needs an NVIDIA GPU and a driver that is new enough for it.",
+        ) from error
+    network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
+    parser = trt.OnnxParser(network, logger)
+    with TemporaryDirectory(dir=out) as folder:
+        for name, path in onnx.items():
+            _link(path, Path(folder, name))  # the parser looks for data beside the model
+        if not parser.parse_from_file(str(Path(folder, MODEL_FILE))):
+            errors += [str(parser.get_error(index)) for index in range(parser.num_errors)]
+            raise _failure("read the ONNX model", errors)
+        config = builder.create_builder_config()
+        config.add_optimization_profile(_profile(builder, inputs, engine.max_batch_size))
+        plan = builder.build_serialized_network(network, config)
+    if plan is None:
+        raise _failure("build the engine", errors)
+    (out / PLAN_FILE).write_bytes(plan)
+    return Packaged(files={PLAN_FILE: out / PLAN_FILE}, toolchain={product: trt.__version__})
+
+
+def import_tensorrt() -> tuple[str, Any]:
+    """The product's name and its Python module."""
+    try:
+        if os.environ.get(RTX_VARIABLE) == "1":
+            import_module("tensorrt_rtx_libs")  # loads the libraries that the bindings link to
+            return "tensorrt-rtx", import_module("tensorrt_rtx_bindings")
+        return "tensorrt", import_module("tensorrt")
+    except ImportError as error:
+        raise Refusal(
+            "TensorRtMissing",
+            f"TensorRT cannot be imported: {error}. Build in an image with the TensorRT version "
+            "of your Triton, or use the onnxruntime backend.",
+        ) from error
+
+
+def _recording_logger(trt: Any, errors: list[str]) -> Any:
+    """A failed call returns None or False, and tells only the logger why."""
+
+    class Logger(trt.ILogger):  # type: ignore[misc]
+        def log(self, severity: Any, message: str) -> None:
+            if int(severity) <= int(trt.ILogger.Severity.ERROR):
+                errors.append(message)
+
+    return Logger()
+
+
+def _profile(builder: Any, inputs: Sequence[Input], max_batch_size: int) -> Any:
+    profile = builder.create_optimization_profile()
+    for each in inputs:
+        profile.set_shape(
+            each.name,
+            each.shape(1, lambda axis: axis.smallest),
+            each.shape(max_batch_size, lambda axis: axis.typical),
+            each.shape(max_batch_size, lambda axis: axis.largest),
+        )
+    return profile
+
+
+def _failure(step: str, errors: Sequence[str]) -> Refusal:
+    # Later errors follow from the first, and may blame the driver for a fault in the graph.
+    first = errors[0].strip()[:600] if errors else "it gave no reason"
+    return Refusal(
+        "EngineBuildFailed",
+        f"TensorRT could not {step}: {first}. If it ran out of memory, lower the engine's "
+        "limits; otherwise try a newer TensorRT, or the onnxruntime backend.",
+    )
+
+
+def _link(source: Path, target: Path) -> None:
+    try:
+        target.hardlink_to(source)
+    except OSError:  # another file system
+        shutil.copyfile(source, target)

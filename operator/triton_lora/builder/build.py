@@ -1,0 +1,68 @@
+"""From an export and an adapter to the files that Triton loads, and their probes. No torch."""
+
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+
+from triton_lora.adapters.checkpoint import BaseIndex
+from triton_lora.adapters.plan import plan_merge
+from triton_lora.api.recipe import EngineSettings, MergeOptions
+from triton_lora.artifacts.probes import Probes
+from triton_lora.artifacts.signature import Signature, TensorSpec
+from triton_lora.builder.backends import onnxruntime, tensorrt
+from triton_lora.builder.description import read_description
+from triton_lora.builder.patch import match_updates
+from triton_lora.builder.probing import make_probes
+from triton_lora.builder.tasks import task_definition
+from triton_lora.builder.tasks.definition import Input
+
+_BACKENDS = {"onnxruntime": onnxruntime.package, "tensorrt": tensorrt.package}
+
+
+@dataclass(frozen=True)
+class BuiltModel:
+    files: dict[str, Path]
+    """By their names in Triton's version folder. One that is unchanged lies in the export."""
+    signature: Signature
+    probes: Probes
+    toolchain: dict[str, str]
+    """The versions of the libraries that made it."""
+
+
+def build_model(
+    export: Path,
+    base: BaseIndex,
+    adapter: Path,
+    options: MergeOptions,
+    engine: EngineSettings,
+    out: Path,
+) -> BuiltModel:
+    description = read_description(export)
+    if engine.backend is None or engine.precision != description.precision:
+        raise ValueError("the settings must name a backend, and the precision of the export")
+    inputs = task_definition(description.fit.task).inputs(description.config, engine)
+    patch = match_updates(export, description, plan_merge(adapter, base, options))
+
+    out.mkdir(parents=True, exist_ok=True)
+    onnx = patch.write_model(out)
+    # Before the engine, which takes minutes: this step can still refuse the adapter.
+    probes = make_probes(patch, inputs, engine.max_batch_size, out)
+    packaged = _BACKENDS[engine.backend](onnx, inputs, engine, out)
+    for path in set(onnx.values()) - set(packaged.files.values()):
+        if path.parent == out:
+            path.unlink()
+    return BuiltModel(
+        files=packaged.files,
+        signature=Signature(
+            inputs=[_input_spec(each) for each in inputs],
+            outputs=description.outputs,
+            max_batch_size=engine.max_batch_size,
+        ),
+        probes=probes,
+        toolchain=description.libraries | {"onnx": version("onnx")} | packaged.toolchain,
+    )
+
+
+def _input_spec(each: Input) -> TensorSpec:
+    _, *dims = each.shape(1, lambda axis: -1)
+    return TensorSpec(name=each.name, datatype=each.datatype, dims=dims)

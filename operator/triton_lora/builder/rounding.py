@@ -1,0 +1,67 @@
+"""Makes an fp32 graph round as a GPU does, to measure the error of half precision on a CPU.
+
+Running an fp16 graph would not do: onnxruntime computes most of it in fp32, and so reports less
+noise than a GPU makes. fp16 and TF32 both keep 11 significant bits, so one graph serves for both.
+"""
+
+from collections.abc import Collection
+
+import numpy as np
+import onnx_ir as ir
+from onnx_ir.passes.common import NameFixPass
+
+# The results that a half-precision engine writes to memory.
+_ROUNDED = {
+    "Add",
+    "Conv",
+    "Gemm",
+    "InstanceNormalization",
+    "LayerNormalization",
+    "MatMul",
+    "Mul",
+    "Softmax",
+}
+# Veltkamp's split: with c = x * (2**13 + 1), c - (c - x) is x rounded to 24 - 13 = 11 bits.
+# Unlike a cast it keeps fp32's range, as TF32 and a model's own fp32 islands do.
+_SPLITTER = 2.0**13 + 1
+# Attention masks hold fp32's lowest value, which the split would turn into NaN.
+_LARGEST = 1e30
+
+
+def add_rounding(model: ir.Model, weights: Collection[str]) -> None:
+    """Rounds, in place, the weights and whatever is computed from them."""
+    graph = model.graph
+    splitter = _constant(graph, "splitter", _SPLITTER)
+    bounds = [_constant(graph, "lowest", -_LARGEST), _constant(graph, "highest", _LARGEST)]
+    # What depends on no weight, such as rotary and timestep angles, is kept in fp32 by models.
+    learned = {value for value in graph.inputs if value.name in weights}
+    unrounded = set(learned)
+    for node in list(graph):
+        if node.op_type in ("Shape", "Size") or learned.isdisjoint(node.inputs):
+            continue
+        learned.update(node.outputs)
+        # A lookup reads a few rows, so rounding the whole table would be wasted.
+        if node.op_type != "Gather":
+            for index, value in enumerate(node.inputs):
+                if value in unrounded:
+                    half = ir.node("Cast", [value], {"to": ir.DataType.FLOAT16})
+                    full = ir.node("Cast", half.outputs, {"to": ir.DataType.FLOAT})
+                    graph.insert_before(node, [half, full])
+                    node.replace_input_with(index, full.outputs[0])
+        result = node.outputs[0]
+        if node.op_type in _ROUNDED and result.dtype == ir.DataType.FLOAT:
+            readers = list(result.uses())
+            bounded = ir.node("Clip", [result, *bounds])
+            scaled = ir.node("Mul", [bounded.outputs[0], splitter])
+            excess = ir.node("Sub", [scaled.outputs[0], bounded.outputs[0]])
+            rounded = ir.node("Sub", [scaled.outputs[0], excess.outputs[0]])
+            graph.insert_after(node, [bounded, scaled, excess, rounded])
+            for reader, index in readers:
+                reader.replace_input_with(index, rounded.outputs[0])
+    NameFixPass()(model)
+
+
+def _constant(graph: ir.Graph, name: str, number: float) -> ir.Value:
+    value = ir.val(f"rounding_{name}", const_value=ir.tensor(np.array(number, np.float32)))
+    graph.register_initializer(value)
+    return value

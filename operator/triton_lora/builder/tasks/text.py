@@ -1,0 +1,74 @@
+"""The inputs that all text tasks share."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from triton_lora.api.model import Json
+from triton_lora.api.recipe import EngineSettings
+from triton_lora.builder.tasks.definition import Axis, Input, Shape
+from triton_lora.errors import Refusal
+
+TEXT_MODEL = "an encoder-only or decoder-only text model"
+
+# TensorRT reserves memory for the largest shape, and attention grows with its square. A model
+# that advertises 131,072 positions would not build at its full length.
+_LONGEST_DEFAULT = 1024
+_TYPICAL_LENGTH = 128
+# These number their positions from just after the padding token's id, which is 1.
+_POSITIONS_START_AT_TWO = {"camembert", "data2vec-text", "mpnet", "roberta", "xlm-roberta"}
+
+
+def is_text_model(config: Json) -> bool:
+    is_speech = "conv_dim" in config or "num_mel_bins" in config  # these have vocabularies too
+    return "vocab_size" in config and not is_speech and not config.get("is_encoder_decoder")
+
+
+def text_inputs(config: Json, engine: EngineSettings) -> list[Input]:
+    sequence = sequence_axis(config, engine)
+    return [token_ids(config, sequence), Input("attention_mask", "INT64", (sequence,), _mask)]
+
+
+def sequence_axis(config: Json, engine: EngineSettings) -> Axis:
+    limit = config.get("max_position_embeddings") or config.get("n_positions")
+    if limit and config.get("model_type") in _POSITIONS_START_AT_TWO:
+        limit -= 2
+    longest = engine.max_sequence_length or min(limit or _LONGEST_DEFAULT, _LONGEST_DEFAULT)
+    if limit and longest > limit:
+        raise Refusal(
+            "SequenceTooLong",
+            f"maxSequenceLength is {longest}, but the base has positions for only {limit} tokens. "
+            f"Lower it, or leave it out.",
+        )
+    return Axis(
+        "sequence",
+        smallest=1,
+        typical=min(_TYPICAL_LENGTH, longest),
+        largest=longest,
+        probed=(min(8, longest), min(5, longest - 1)),
+        traced=min(7, longest),
+    )
+
+
+def token_ids(config: Json, sequence: Axis) -> Input:
+    vocabulary = config["vocab_size"]
+
+    def fill(random: "np.random.Generator", shape: Shape) -> NDArray[Any]:
+        # Special and unused tokens sit at either end of a vocabulary.
+        return random.integers(vocabulary // 10, vocabulary // 2 + 1, shape)
+
+    return Input("input_ids", "INT64", (sequence,), fill)
+
+
+def _mask(_: "np.random.Generator", shape: Shape) -> NDArray[Any]:
+    """Pads every second row, so that an engine which ignores the mask is found out."""
+    mask = np.ones(shape)
+    mask[1::2, max(1, shape[1] - 2) :] = 0
+    return mask
+
+
+def last_token(hidden: Any, mask: Any) -> Any:
+    """The hidden state of each row's last real token, on whichever side the padding is."""
+    is_last = mask * (mask.cumsum(1) == mask.sum(1, keepdim=True))
+    return (hidden * is_last[..., None].to(hidden.dtype)).sum(1)
