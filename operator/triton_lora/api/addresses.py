@@ -21,6 +21,7 @@ _OCI = re.compile(
     rf"{_HOST}(/(?P<path>[a-z0-9][a-z0-9._/-]*)"
     r"(:(?P<tag>[A-Za-z0-9_][A-Za-z0-9._-]{0,127}))?(@(?P<digest>sha256:[0-9a-f]{64}))?)?/?"
 )
+_LOGIN = re.compile(r"[^/]*@|[^/]*:(?![0-9]+/).*@", re.DOTALL)
 _SCHEMES = ("hf", "s3", "https", "pvc", "oci")
 
 
@@ -126,8 +127,8 @@ def _plain_path(uri: str, path: str | None) -> str:
 
 
 def _invalid(uri: str, fix: str) -> Refusal:
-    shown = re.split(r"[?#]", uri)[0]
-    if not uri.startswith("hf://"):
-        # A password may hold any character, so all between its colon and the last @ goes.
-        shown = re.split(r"[?#]", re.sub(r"(?s)(?<=://)([^/@]*:.*|[^/]*)@", "", uri, count=1))[0]
+    scheme, _, rest = uri.partition("://")
+    # A password may hold any character, so nothing can be shown of an address that has one.
+    has_login = scheme != "hf" and _LOGIN.match(rest)
+    shown = f"{scheme}://...@..." if has_login else re.split(r"[?#]", uri)[0]
     return Refusal("InvalidSource", f"{shown!r} is not a valid source address: {fix}.")

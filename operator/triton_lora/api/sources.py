@@ -9,21 +9,25 @@ from triton_lora.api.model import Model, SecretRef
 Endpoint = Annotated[str, Field(max_length=253, pattern=r"^https?://[-A-Za-z0-9._:\[\]]+/?$")]
 Region = Annotated[str, Field(max_length=63, pattern=r"^[A-Za-z0-9]([-A-Za-z0-9]*[A-Za-z0-9])?$")]
 Digest = Annotated[str, Field(pattern=r"^sha256:[0-9a-f]{64}$")]
-SourceUri = Annotated[str, Field(max_length=1024, pattern=r"^(hf|s3)://.+$")]
+_SCHEMES = "hf|s3|https|pvc|oci"
+SourceUri = Annotated[str, Field(max_length=1024, pattern=rf"^({_SCHEMES})://.+$")]
 
 
 class Source(Model):
     uri: SourceUri
-    """`hf://org/repo[@revision][/path]` or `s3://bucket/path`. A branch or prefix is resolved once
-    and pinned in status."""
+    """`hf://org/repo[@revision][/path]`, `s3://bucket/path`, `https://host/path`,
+    `pvc://claim/path` or `oci://registry/repo[:tag|@digest]`: a folder, a weights file, a `.zip` or
+    a `.tar.gz`. A branch, tag or prefix is resolved once and pinned in status."""
     digest: Digest | None = None
     """The digest that the files must have, as status and `triton-lora inspect` show it."""
 
 
 class SourceAccess(Model):
     secret_ref: SecretRef | None = None
-    """Credentials: the key `HF_TOKEN`, or `AWS_ACCESS_KEY_ID` and `AWS_SECRET_ACCESS_KEY`. Without
-    it, hf:// is read anonymously and s3:// as the pool's store is."""
+    """Credentials. For hf://, the key `HF_TOKEN` or `token`. For s3://, `AWS_ACCESS_KEY_ID`,
+    `AWS_SECRET_ACCESS_KEY` and optionally `AWS_SESSION_TOKEN`. For https:// and oci://, `token`, or
+    `username` and `password`. Without it, s3:// is read as the pool's store is, and the others
+    anonymously."""
     endpoint: Endpoint | None = None
     """The S3 or Hugging Face server, where it is not the store's or the public one."""
     region: Region | None = None
@@ -35,6 +39,6 @@ class BaseSource(Source, SourceAccess):
 
 
 class AllowedSource(SourceAccess):
-    prefix: Annotated[str, Field(max_length=1024, pattern=r"^(hf|s3)://.*$")]
+    prefix: Annotated[str, Field(max_length=1024, pattern=rf"^({_SCHEMES})://.*$")]
     """Addresses at or below this one are allowed. It matches whole path segments: `s3://a/b` allows
     `s3://a/b/c` and not `s3://a/bc`."""

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from triton_lora.api.addresses import Address
+from triton_lora.errors import Refusal
 
 if TYPE_CHECKING:
     from triton_lora.clients.store import Connection
@@ -26,3 +27,12 @@ class Access:
     def permits(self, place: Address, start: Address) -> bool:
         """Whether reading `start`, which the caller has already judged, may lead to `place`."""
         return self.allowed is None or any(place.is_within(p) for p in (start, *self.allowed))
+
+
+def plain_token(token: str | None) -> str | None:
+    """Fit for a header: HTTP clients quote a value that is not, and so would leak it."""
+    # A Secret made from a file ends in a newline.
+    token = (token or "").strip()
+    if not (token.isascii() and token.isprintable()):
+        raise Refusal("SourceDenied", "The token has characters that no token has: copy it again.")
+    return token or None

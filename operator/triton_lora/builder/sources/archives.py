@@ -96,6 +96,9 @@ class Unpacker:
                 elif not member.isdir() and not self._skip_links:
                     raise self._special(member.name)
                 metered.allowance += 3 * tarfile.BLOCKSIZE
+            has_end_marker = stream.tell() >= source.offset + tarfile.BLOCKSIZE
+            if not has_end_marker and not isinstance(stream, gzip.GzipFile):
+                raise self._corrupt("it ends early")
         # tarfile takes a damaged header for the end, and gzip checks its sum only at the end.
         while rest := metered.read(MIB):
             if any(rest):

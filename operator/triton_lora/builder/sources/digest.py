@@ -16,10 +16,10 @@ def digest_folder(folder: Path) -> str:
 
 
 def digest_files(files: Mapping[str, Path]) -> str:
-    lines = "".join(f"{_sha256(files[name])}  {name}\n" for name in sorted(files))
+    lines = "".join(f"{file_sha256(files[name])}  {name}\n" for name in sorted(files))
     return f"sha256:{hashlib.sha256(lines.encode()).hexdigest()}"
 
 
-def _sha256(path: Path) -> str:
+def file_sha256(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()

@@ -14,6 +14,7 @@ from triton_lora.builder.sources.folders import Folder, Scratch
 from triton_lora.builder.sources.limits import Kind
 from triton_lora.builder.sources.origin import Origin, Transfer, changed_meanwhile
 from triton_lora.builder.sources.selection import choose, named_by_content, sole_archive
+from triton_lora.builder.sources.volume import VolumeFolder
 from triton_lora.errors import Outage, Refusal
 
 
@@ -79,6 +80,16 @@ def _open(source: Address | Path, transfer: Transfer) -> Origin:
         from triton_lora.builder.sources.hub import HubFiles
 
         return HubFiles(source, transfer)
+    if source.scheme == "https":
+        from triton_lora.builder.sources.https import download_file
+
+        return download_file(source, transfer)
+    if source.scheme == "oci":
+        from triton_lora.builder.sources.oci import Artifact
+
+        return Artifact(source, transfer)
+    if source.scheme == "pvc":
+        return VolumeFolder(source, transfer)
     from triton_lora.builder.sources.s3 import S3Objects
 
     return S3Objects(source, transfer)

@@ -86,6 +86,11 @@ def list_path(
     return {file.name: file for file in files}, path.name
 
 
+def real_path(path: Path) -> Path:
+    """Unlike `Path.resolve`, it does not raise on a loop of links."""
+    return Path(os.path.realpath(path))
+
+
 def unreadable(error: OSError, place: str) -> Refusal:
     if isinstance(error, PermissionError):
         return Refusal("SourceDenied", f"{place} is not readable: give this user read access.")
@@ -97,7 +102,7 @@ def _walk(
 ) -> dict[str, Path]:
     files: dict[str, Path] = {}
     # Each folder comes with those above it, because a link to one of them would never end.
-    pending = deque([(top, frozenset([top.resolve()]))])
+    pending = deque([(top, frozenset([real_path(top)]))])
     count = 0
     while pending:
         folder, above = pending.popleft()
@@ -108,7 +113,7 @@ def _walk(
             limits.check_files(count := count + 1, place)
             if not os.path.isdir(path):
                 files[path.relative_to(top).as_posix()] = path
-            elif (real := path.resolve()) not in above and may_read(path):
+            elif (real := real_path(path)) not in above and may_read(path):
                 pending.append((path, above | {real}))
     return files
 

@@ -10,6 +10,7 @@ from huggingface_hub import HfApi, errors, hf_hub_download
 from huggingface_hub.utils.tqdm import tqdm
 
 from triton_lora.api.addresses import Address
+from triton_lora.builder.sources.access import plain_token
 from triton_lora.builder.sources.origin import Origin, Transfer
 from triton_lora.builder.sources.selection import companions
 from triton_lora.errors import Outage, Refusal, TritonLoraError
@@ -22,7 +23,9 @@ class HubFiles(Origin):
         self._address = address
         self._transfer = transfer
         # None makes the library look for a token in the environment and in its token file.
-        self._token = transfer.access.token or (None if transfer.interactive else False)
+        self._token = plain_token(transfer.access.token) or (
+            None if transfer.interactive else False
+        )
         self._api = HfApi(endpoint=transfer.access.endpoint, token=self._token)
         with self._translated():
             info = self._api.model_info(
@@ -34,7 +37,8 @@ class HubFiles(Origin):
             )
         # The Hub redirects the old name of a repository that has moved to another owner.
         self._repository = info.id
-        if not transfer.access.permits(replace(address, root=info.id), address):
+        moved = info.id.lower() != address.root.lower()
+        if moved and not transfer.access.permits(replace(address, root=info.id), address):
             raise Refusal(
                 "SourceNotAllowed",
                 f"{address} leads to hf://{info.id}, which is outside the allowed prefixes: "
@@ -65,21 +69,22 @@ class HubFiles(Origin):
 
     def get(self, name: str) -> Path:
         transfer = self._transfer
-        remaining = self.sizes[name]
+        size, reported = self.sizes[name], 0
 
-        def advance(count: int) -> None:
-            # The library reports some bytes twice, and cached ones not at all.
-            nonlocal remaining
-            count = min(count, remaining)
-            remaining -= count
-            transfer.advance(count)
+        def reach(count: int) -> None:
+            # The library may count one file on two bars, and a cached one on none.
+            nonlocal reported
+            step = max(min(count, size) - reported, 0)
+            reported += step
+            transfer.advance(step)
 
         class Reporter(tqdm):
             def __init__(self, *args: Any, **kwargs: Any) -> None:
                 super().__init__(*args, **kwargs | {"disable": True})  # type: ignore[no-untyped-call]
 
             def update(self, n: float | None = 1) -> None:
-                advance(int(n or 0))
+                self.n += n or 0
+                reach(int(self.n))
 
         with self._translated():
             path = hf_hub_download(
@@ -91,7 +96,7 @@ class HubFiles(Origin):
                 local_dir=None if transfer.interactive else transfer.new_folder(),
                 tqdm_class=Reporter,
             )
-        advance(remaining)
+        reach(size)
         if not transfer.interactive:
             return Path(path)
         # The caller moves what it gets, and the cache must keep its file.

@@ -12,6 +12,7 @@ from triton_lora.builder.sources.fetching import Fetched, arrange, gather
 from triton_lora.builder.sources.filetypes import ARCHIVES, file_type
 from triton_lora.builder.sources.folders import list_path, unreadable
 from triton_lora.builder.sources.limits import LIMITS, Kind
+from triton_lora.builder.sources.logins import own_access
 from triton_lora.builder.sources.origin import Transfer
 from triton_lora.builder.sources.selection import choose, named_by_content
 
@@ -27,7 +28,7 @@ def local_copy(text: str, *, kind: Kind) -> Iterator[Fetched]:
     with tempfile.TemporaryDirectory(prefix="triton-lora-") as scratch:
         folder = Path(scratch, kind)
         with _progress_bar(f"Fetching the {kind}") as show:
-            access = _own_access(source)
+            access = own_access(source) if isinstance(source, Address) else Access()
             transfer = Transfer(
                 str(source), kind, access, Path(scratch), interactive=True, on_progress=show
             )
@@ -51,10 +52,6 @@ def _digest_in_place(path: Path, kind: Kind) -> str:
         return digest_files(named_by_content({k: files[name] for k, name in choice.items()}))
     except OSError as error:
         raise unreadable(error, error.filename or str(path)) from error
-
-
-def _own_access(source: Address | Path) -> Access:
-    return Access()
 
 
 @contextmanager

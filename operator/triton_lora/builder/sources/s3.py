@@ -53,9 +53,9 @@ class S3Objects(Origin):
     def changed(self, names: Collection[str]) -> bool:
         # Asked after the last download: a condition on each one would still let through
         # the config of one upload with the weights of the next.
-        listed = [self._objects[name] for name in names]
         with self._translated():
-            return any(self._stat(entry.key) != entry for entry in listed)
+            now = self._named_object() if self.named else self._folder()
+        return any(now.get(name) != self._objects[name] for name in names)
 
     def _named_object(self) -> dict[str, StoredObject]:
         entry = self._stat(self._address.path) if self._address.path else None

@@ -42,12 +42,12 @@ _MODEL_FILES = (
     *_TOKENIZER_FILES,
 )
 _PIPELINE_INDEX = "model_index.json"
-# Each row is a format and each format has these variants, both in order of preference.
+# In the order of from_pretrained: the variant decides first, then the format.
+_VARIANTS = ("", ".fp32", ".fp16", ".bf16")
 _BASE_WEIGHTS = (
     ("safetensors", ("model", "diffusion_pytorch_model")),
     ("bin", ("pytorch_model", "diffusion_pytorch_model")),
 )
-_VARIANTS = ("", ".fp16", ".bf16")
 _WEIGHTS_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt")
 _ARCHIVE_SUFFIXES = (".zip", ".tar.gz", ".tgz", ".tar")
 _TRAINER_STATE = re.compile(
@@ -183,7 +183,8 @@ def _base(names: Collection[str], read: Callable[[str], dict[str, Any]], place: 
         choice[_PIPELINE_INDEX] = _PIPELINE_INDEX
         # A component is [library, class], or [null, null] where the pipeline does without it.
         index = read(_PIPELINE_INDEX).items()
-        folders = [f"{key}/" for key, value in index if isinstance(value, list) and any(value)]
+        used = (key for key, value in index if isinstance(value, list) and any(value))
+        folders = [f"{key}/" for key in used if _PLAIN_NAME.fullmatch(key)]
     weights: Choice = {}
     for folder in folders:
         choice |= {folder + name: folder + name for name in _MODEL_FILES if folder + name in names}
@@ -200,15 +201,16 @@ def _base(names: Collection[str], read: Callable[[str], dict[str, Any]], place: 
 def _base_weights(
     names: Collection[str], folder: str, read: Callable[[str], dict[str, Any]], place: str
 ) -> Choice:
-    for suffix, stems in _BASE_WEIGHTS:
-        for variant in _VARIANTS:
+    for variant in _VARIANTS:
+        for suffix, stems in _BASE_WEIGHTS:
             for stem in stems:
                 stable = f"{folder}{stem}.{suffix}"
                 if (whole := f"{folder}{stem}{variant}.{suffix}") in names:
                     return {stable: whole}
                 if (index := f"{stable}.index{variant}.json") in names:
                     shards = _shards(read(index), names, folder, f"{index} in {place}")
-                    return {f"{stable}.index.json": index} | {name: name for name in shards}
+                    # Not renamed: the index holds the names of its shards.
+                    return {name: name for name in (index, *shards)}
     return {}
 
 
