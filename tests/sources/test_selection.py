@@ -1,0 +1,137 @@
+import pytest
+
+from tests.sources.samples import ADAPTER, BASE, CLUTTER, as_json, fails, read, under, write
+
+
+@pytest.fixture
+def chosen(get, tmp_path):
+    """Each file holds its own name, so the result maps stable names to the source's names."""
+
+    def run(kind, names, indexes=None):
+        indexes = {name: as_json(index) for name, index in (indexes or {}).items()}
+        source = write(tmp_path / "source", {name: name.encode() for name in names} | indexes)
+        return {name: data.decode() for name, data in read(get(source, kind).path).items()}
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("names", "weights"),
+    [
+        ([*ADAPTER, *under("checkpoint-9", ADAPTER)], "adapter_model.safetensors"),
+        (
+            [*under("checkpoint-9", ADAPTER), *under("checkpoint-10", ADAPTER), *CLUTTER],
+            "checkpoint-10/adapter_model.safetensors",
+        ),
+        (
+            [*under("run/checkpoint-9", ADAPTER), "run/checkpoint-10/optimizer.pt"],
+            "run/checkpoint-9/adapter_model.safetensors",
+        ),
+        (["lora.safetensors", "lora.bin", "sample.png"], "lora.safetensors"),
+        ([*ADAPTER, "pytorch_model.bin"], "adapter_model.safetensors"),
+    ],
+)
+def test_an_adapter_is_found_in_a_trainers_output(chosen, names, weights):
+    assert chosen("adapter", names)["adapter_model.safetensors"] == weights
+
+
+def test_an_adapter_brings_its_tokenizer(chosen):
+    names = {*ADAPTER, "tokenizer.json", "added_tokens.json"}
+    assert set(chosen("adapter", [*names, "config.json"])) == names
+
+
+@pytest.mark.parametrize(
+    ("kind", "names", "reason", "message"),
+    [
+        ("adapter", ["a.safetensors", "b.pt"], "SourceAmbiguous", "'a.safetensors', 'b.pt'"),
+        ("adapter", ["v1/a.bin", "v2/a.bin"], "SourceAmbiguous", "'v1/', 'v2/'"),
+        ("adapter", ["a/checkpoint-1/x.pt", "b/checkpoint-2/x.pt"], "SourceAmbiguous", "a/check"),
+        ("adapter", ["adapter_config.json"], "SourceIncomplete", "no adapter weights"),
+        ("base", ["unet/config.json", "vae/config.json"], "SourceAmbiguous", "'unet/', 'vae/'"),
+        ("base", ["config.json", "tf_model.h5"], "SourceIncomplete", "tf_model.h5"),
+        ("base", ["model.safetensors"], "SourceIncomplete", "no config.json"),
+        ("base", ["model_index.json"], "CorruptSource", "not a JSON object"),
+    ],
+)
+def test_a_refusal_says_what_was_found(chosen, kind, names, reason, message):
+    with fails(reason, message):
+        chosen(kind, names)
+
+
+def test_a_single_file_is_not_a_base(get, tmp_path):
+    with fails("SourceIncomplete", "name the folder"):
+        get(write(tmp_path, BASE) / "model.safetensors", "base")
+
+
+@pytest.mark.parametrize(
+    ("weights", "expected"),
+    [
+        (
+            ["model.safetensors", "model.fp16.safetensors", "pytorch_model.bin"],
+            {"model.safetensors": "model.safetensors"},
+        ),
+        (
+            ["model.fp16.safetensors", "pytorch_model.fp16.bin"],
+            {"model.safetensors": "model.fp16.safetensors"},
+        ),
+        (
+            ["model.fp16.safetensors", "pytorch_model.bin"],
+            {"pytorch_model.bin": "pytorch_model.bin"},
+        ),
+    ],
+)
+def test_a_base_has_one_set_of_weights(chosen, weights, expected):
+    others = ["tf_model.h5", "flax_model.msgpack", "onnx/config.json", "openvino_model.bin", "a.py"]
+    files = chosen("base", ["config.json", *weights, *others])
+    assert files == {"config.json": "config.json"} | expected
+
+
+@pytest.mark.parametrize("variant", ["", ".fp16"])
+def test_the_index_says_which_shards_count(chosen, variant):
+    index = f"model.safetensors.index{variant}.json"
+    shards = [f"model{variant}-0000{n}-of-00002.safetensors" for n in (1, 2)]
+    names = ["config.json", *shards, "model-00001-of-00003.safetensors", "consolidated.safetensors"]
+    files = chosen("base", names, {index: {"weight_map": dict(enumerate(shards))}})
+    assert set(files) == {"config.json", index, *shards}
+
+
+@pytest.mark.parametrize(
+    ("weight_map", "reason"),
+    [
+        ({"a": "missing.safetensors"}, "SourceIncomplete"),
+        ({"a": "../outside.safetensors"}, "CorruptSource"),
+        ({"a": ["a list"]}, "CorruptSource"),
+        (None, "CorruptSource"),
+    ],
+)
+def test_a_bad_index_is_refused(chosen, weight_map, reason):
+    with fails(reason, "index.json"):
+        chosen(
+            "base", ["config.json"], {"model.safetensors.index.json": {"weight_map": weight_map}}
+        )
+
+
+def test_a_pipeline_brings_the_components_that_it_uses(chosen):
+    wanted = [
+        "unet/config.json",
+        "unet/diffusion_pytorch_model.safetensors",
+        "scheduler/scheduler_config.json",
+        "tokenizer/merges.txt",
+    ]
+    others = ["whole.ckpt", "unet/model.onnx", *under("safety_checker", BASE), *under("old", BASE)]
+    index = {name: ["library", "Class"] for name in ("unet", "scheduler", "tokenizer", "..")}
+    index |= {"safety_checker": [None, None], "_class_name": "StableDiffusionPipeline"}
+    files = chosen("base", wanted + others, {"model_index.json": index})
+    assert set(files) == {"model_index.json", *wanted}
+
+
+def test_only_the_chosen_files_count_against_the_byte_limit(get, tmp_path, small_limits):
+    source = write(tmp_path / "source", ADAPTER | {"optimizer.pt": bytes(6000)})
+    assert read(get(source).path) == ADAPTER
+    with fails("SourceTooLarge", "GiB"):
+        get(write(source, {"tokenizer.json": bytes(6000)}))
+
+
+def test_every_file_counts_against_the_file_limit(chosen, small_limits):
+    with fails("SourceTooLarge", "20 files"):
+        chosen("adapter", [*ADAPTER, *map(str, range(20))])
