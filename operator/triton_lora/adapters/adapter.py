@@ -85,7 +85,7 @@ def read_adapter(path: Path, skip: Collection[str] = ()) -> Adapter:
             notes.append(f"Read {file.weights.relative_to(path)}.")
         contents = open_weights(file.weights, "CorruptAdapter")
         config = _config_beside(file.weights, contents)
-        for component, entries in _by_component(file, contents, config is None).items():
+        for component, entries in _by_component(file, contents, config is not None).items():
             layouts |= {"peft"} if config else {_layout_of(key) for key, _ in entries}
             if component in skip:
                 notes.append(f"Skipped {len(entries)} tensors for {component}.")
@@ -110,9 +110,10 @@ def _layout_of(key: Key) -> str:
 def _config_beside(weights: Path, contents: TensorFile) -> PeftConfig | None:
     """A config describes PEFT's file, and not another adapter that lies in the same folder."""
     path = weights.with_name(PEFT_CONFIG)
-    keys = (parse_key(name, has_components=True) for name in contents.tensors)
-    if path.exists() and (
-        weights.stem == "adapter_model" or any(key.layout == "peft" for key in keys)
+    is_named_so = weights.stem == "adapter_model"
+    keys = map(parse_key, contents.tensors)
+    if path.exists() and any(
+        key.layout == "peft" or (is_named_so and not key.flat) for key in keys
     ):
         return parse_peft_config(read_json(path, "CorruptAdapter"), PEFT_CONFIG)
     return None
@@ -128,7 +129,7 @@ def _config_in_header(contents: TensorFile, component: str | None) -> PeftConfig
 
 
 def _by_component(
-    file: AdapterFile, contents: TensorFile, has_components: bool
+    file: AdapterFile, contents: TensorFile, from_peft: bool
 ) -> dict[str | None, list[tuple[Key, StoredTensor]]]:
     if not contents.tensors:
         raise Refusal(
@@ -138,7 +139,7 @@ def _by_component(
         )
     entries = defaultdict(list)
     for name, tensor in contents.tensors.items():
-        key = parse_key(name, has_components=has_components)
+        key = parse_key(name, from_peft=from_peft)
         entries[key.component or file.component].append((key, tensor))
     # Early diffusers files give the text encoder's keys a prefix, and the UNet's none.
     if None in entries and len(entries) > 1:

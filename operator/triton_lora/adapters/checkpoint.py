@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from triton_lora.adapters.dtypes import Floats
@@ -55,7 +56,7 @@ class Checkpoint:
     config: Json
     tensors: dict[str, StoredTensor]
 
-    @property
+    @cached_property
     def index(self) -> BaseIndex:
         tensors = {n: TensorInfo(shape=t.shape, dtype=t.dtype) for n, t in self.tensors.items()}
         name = self.folder.absolute().name

@@ -76,5 +76,5 @@ def _left_over(parts: list[Part], why: str) -> Refusal:
         "AdapterMismatch",
         f"The adapter also changes {_names(parts)}, starting with {parts[0].first_key}, and the "
         f"base {why}. Merge into the whole pipeline, or leave that out with "
-        f"--skip {' --skip '.join(names)} (in a LoraAdapter, skipComponents: [{', '.join(names)}]).",
+        f"--skip {' --skip '.join(names)} (in a manifest, skipComponents: [{', '.join(names)}]).",
     )

@@ -6,7 +6,7 @@ without the bare model's prefix. Adapters and exported graphs use whichever thei
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 
 from triton_lora.adapters.families import Renames, family_of
@@ -14,6 +14,8 @@ from triton_lora.api.model import Json
 
 # A nested model's renames start at its own root, as deep as `model.vision_tower.vision_model.`.
 _MAX_NESTING = 3
+# CLIP and its kin have two models with the same layer names, and each drops its prefix when alone.
+_TOWER = re.compile(r"text_model|vision_model")
 
 
 class NameResolver:
@@ -25,24 +27,32 @@ class NameResolver:
     def __init__(self, names: Iterable[str], config: Json) -> None:
         self._names = frozenset(names)
         self._family = family_of(config)
+        self._model_type = str(config.get("model_type"))
 
     def resolve(self, name: str) -> str | None:
         """None where no tensor has this name, or where it could mean several."""
         if name in self._names:
             return name
-        if prefixed := self._names.intersection(self._with_other_prefixes(name)):
-            return min(prefixed) if len(prefixed) == 1 else None
-        renamed = self._renamed(name)
-        for candidates in (renamed, self.spellings(name)):
-            owners = {owner for spelling in candidates for owner in self._owners.get(spelling, ())}
-            if owners:
-                return owners.pop() if len(owners) == 1 else None
+        tower = self._tower_of(name)
+        for candidates in self._candidates(name):
+            if found := [n for n in candidates if not tower or self._tower_of(n) in (tower, None)]:
+                return found[0] if len(found) == 1 else None
         return None
 
     def spellings(self, name: str) -> set[str]:
         """The name itself, what transformers renames it to, and those under other prefixes."""
         renamed = self._renamed(name)
         return renamed.union(*map(self._with_other_prefixes, renamed))
+
+    def _candidates(self, name: str) -> Iterator[frozenset[str]]:
+        """From the closest kind of match to the loosest."""
+        yield self._names.intersection(self._with_other_prefixes(name))
+        for spell in (self._renamed, self.spellings):
+            yield frozenset(owner for each in spell(name) for owner in self._owners.get(each, ()))
+
+    def _tower_of(self, name: str) -> str | None:
+        match = _TOWER.search(name) or _TOWER.search(self._model_type)
+        return match[0] if match else None
 
     @cached_property
     def _owners(self) -> dict[str, set[str]]:

@@ -57,6 +57,14 @@ class Placement:
         )
         return min(names) if len(names) == 1 else None
 
+    def missing_prefix(self) -> str:
+        """`bert.` where the adapter was trained under a head and the checkpoint is a bare model."""
+        for prefix in (f"{name}." for name in self._family.prefixes):
+            is_used = any(module.path.startswith(prefix) for module in self._part.modules)
+            if is_used and not any(name.startswith(prefix) for name in self._base.tensors):
+                return prefix
+        return ""
+
     def _find(self, name: str) -> str | None:
         return self._resolver.resolve(name) or (name if name in self.updates else None)
 

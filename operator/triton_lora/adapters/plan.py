@@ -26,6 +26,8 @@ class MergePlan:
     """PEFT's, such as SEQ_CLS."""
     model_class: str | None
     """The class that PEFT wrapped, which it records where there is no task type."""
+    missing_prefix: str
+    """What the checkpoint's names lack to stand beside a head, such as `bert.`. Mostly empty."""
     layout: str
     ranks: list[int]
     notes: list[str]
@@ -89,6 +91,7 @@ def _plan_part(adapter: Adapter, part: Part, base: BaseIndex, options: MergeOpti
         config_changes=changes,
         task_type=task,
         model_class=model_class if isinstance(model_class, str) else None,
+        missing_prefix=placement.missing_prefix(),
         layout=adapter.layout,
         ranks=part.ranks,
         notes=notes,

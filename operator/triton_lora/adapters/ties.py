@@ -67,7 +67,8 @@ def _declared_ties(base: BaseIndex, config: PeftConfig | None) -> dict[str, str]
     if family.known or not (task == "CAUSAL_LM" or any("LM" in name for name in classes)):
         return {}
     # Remote code declares its ties where we do not look, and nearly always has this one.
-    return {"lm_head.weight": name for name in base.tensors if _EMBEDDING.search(name)}
+    embedding = next(filter(_EMBEDDING.search, base.tensors), None)
+    return {"lm_head.weight": embedding} if embedding else {}
 
 
 def untie(groups: list[TiedGroup], updates: dict[str, WeightUpdate], base: BaseIndex) -> bool:

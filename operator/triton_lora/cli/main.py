@@ -4,6 +4,9 @@ import sys
 
 import typer
 
+from triton_lora.cli.build import build
+from triton_lora.cli.inspect import inspect
+from triton_lora.cli.merge import merge
 from triton_lora.errors import TritonLoraError
 
 app = typer.Typer(
@@ -11,6 +14,9 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
+app.command()(merge)
+app.command()(build)
+app.command()(inspect)
 
 
 @app.callback()

@@ -11,6 +11,7 @@ _FLAT_PREFIXES = {
     "lora_te2_": "text_encoder_2",
     "lora_te3_": "text_encoder_3",
     "lycoris_": None,
+    "diffusion_model.": None,
 }
 _COMPONENT = re.compile(r"(unet|transformer|text_encoder(?:_[23])?)\.(.+)")
 
@@ -18,8 +19,9 @@ _COMPONENT = re.compile(r"(unet|transformer|text_encoder(?:_[23])?)\.(.+)")
 _WRAPPERS = re.compile(
     r"(?<![^.])(?:_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module|base_layer)\."
 )
-_DATA_PARALLEL = re.compile(r"^(?:module\.)+")
-_PEFT_ROOT = re.compile(r"^(?:base_model\.model\.)+")
+# What DistributedDataParallel, TRL's value head and sentence-transformers put before it.
+_OWNERS = re.compile(r"^(?:(?:module|pretrained_model|(?:0\.)?auto_model)\.)+")
+_PEFT_ROOT = re.compile(r"^(?:base_model\.(?:model\.)?)+")
 _SAVED_MODULE = re.compile(r"\.modules_to_save\.[^.]+(?=\.)")
 _PROCESSOR = re.compile(r"\.processor\.(\w+)_lora\.")
 _TEXT_PROCESSOR = re.compile(r"\.self_attn\.to_(q|k|v|out)_lora\.")
@@ -55,21 +57,22 @@ class Key(NamedTuple):
     """The key itself says that it is from one of PEFT's `modules_to_save`."""
 
 
-def parse_key(key: str, *, has_components: bool) -> Key:
-    """Without `has_components`, `transformer.` starts a module's path, as it does in GPT-2."""
+def parse_key(key: str, *, from_peft: bool = False) -> Key:
+    """In PEFT's own files, `transformer.` starts a module's path, as it does in GPT-2."""
     for prefix, component in _FLAT_PREFIXES.items():
         if key.startswith(prefix):
             path, role = _split_role(key.removeprefix(prefix))
-            return Key(component, path, role, "kohya" if component else "lycoris", flat=True)
+            layout = "lycoris" if prefix == "lycoris_" else "kohya"
+            return Key(component, path.replace(".", "_"), role, layout, flat=True)
 
     component, layout = None, "diffusers"
-    name = _DATA_PARALLEL.sub("", _WRAPPERS.sub("", key))
-    if has_components and (match := _COMPONENT.fullmatch(name)):
+    name = _OWNERS.sub("", _WRAPPERS.sub("", key))
+    if (match := _COMPONENT.fullmatch(name)) and not (from_peft and match[1] == "transformer"):
         component, name = match.groups()
     name, rooted = _PEFT_ROOT.subn("", name)
     if rooted and component is None:
         layout = "peft"
-    name, saved = _SAVED_MODULE.subn("", _DATA_PARALLEL.sub("", name))
+    name, saved = _SAVED_MODULE.subn("", _OWNERS.sub("", name))
     current = _PROCESSOR.sub(r".\1.lora.", name)
     if current != name:
         current, layout = current.replace(".to_out.lora.", ".to_out.0.lora."), "diffusers-early"

@@ -10,7 +10,7 @@ from triton_lora.api.model import Json
 from triton_lora.errors import Refusal
 
 # Every other method, such as PiSSA or LoftQ, also changes the base before training.
-_INITS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal", "mica")
+_INITS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
 
 _FEATURES_THAT_CANNOT_MERGE = {
     "alora_invocation_tokens": "an activated LoRA (aLoRA) applies only after its trigger tokens",

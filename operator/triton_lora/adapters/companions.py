@@ -1,0 +1,92 @@
+"""The files beside the merged weights: the config, the tokenizer and the like."""
+
+import copy
+import json
+import re
+import shutil
+from pathlib import Path
+
+from triton_lora.adapters.checkpoint import BaseIndex, Checkpoint
+from triton_lora.adapters.files import read_json
+from triton_lora.adapters.plan import MergePlan
+from triton_lora.api.model import Json
+
+_KEPT = re.compile(r"[^.].*\.(json|txt|model|jinja|py|tiktoken|codes|spm)|LICENSE.*")
+# With an adapter's config in the folder, transformers would apply the adapter a second time.
+_STALE = re.compile(r"adapter_config\.json|.*\.index(\.\w+)?\.json")
+_VOCABULARY = re.compile(r"(tokenizer|vocab|spiece|spm|sentencepiece(\.bpe)?)\.(json|txt|model)")
+_TOKENIZER = re.compile(
+    rf"{_VOCABULARY.pattern}|merges\.txt|(tokenizer_config|special_tokens_map|added_tokens)\.json"
+)
+_SENTENCE_TRANSFORMERS_MODULE = re.compile(r"[0-9]+_\w+")
+_HEAD_OF_TASK = {
+    "SEQ_CLS": "ForSequenceClassification",
+    "TOKEN_CLS": "ForTokenClassification",
+    "QUESTION_ANS": "ForQuestionAnswering",
+}
+
+
+def write_companions(base: Checkpoint, plan: MergePlan | None, out: Path) -> None:
+    files = {path.name: path for path in _small_files(base.folder)}
+    if plan and "model_type" in base.config:
+        trained = {path.name: path for path in _small_files(plan.folder)}
+        # Files of two tokenizers must not mix, so the adapter's replaces the base's as a whole.
+        if any(map(_VOCABULARY.fullmatch, trained)):
+            files = {name: path for name, path in files.items() if not _TOKENIZER.fullmatch(name)}
+        for name, path in trained.items():
+            if _TOKENIZER.fullmatch(name) or name.startswith("chat_template."):
+                files[name] = path
+    for name, path in files.items():
+        shutil.copyfile(path, out / name)
+    for folder in base.folder.iterdir():
+        if folder.is_dir() and _SENTENCE_TRANSFORMERS_MODULE.fullmatch(folder.name):
+            copy_folder(folder, out / folder.name)
+    config = _merged_config(base.index, plan) if plan else base.config
+    (out / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+
+
+def copy_folder(folder: Path, out: Path) -> None:
+    """Leaves modes behind: a read-only folder could not be removed after a failure."""
+    out.mkdir()
+    for path in folder.iterdir():
+        if path.is_file():
+            shutil.copyfile(path, out / path.name)
+
+
+def _small_files(folder: Path) -> list[Path]:
+    return [
+        path
+        for path in folder.iterdir()
+        if _KEPT.fullmatch(path.name) and not _STALE.fullmatch(path.name) and path.is_file()
+    ]
+
+
+def _merged_config(base: BaseIndex, plan: MergePlan) -> Json:
+    config, changes = copy.deepcopy(base.config), dict(plan.config_changes)
+    if labels := changes.pop("num_labels", None):
+        _set_labels(config, labels, plan)
+    config |= changes
+    if base.text_config is not base.config:
+        config["text_config"] |= changes
+    if any(update.name not in base.tensors for update in plan.updates):
+        if plan.model_class:
+            config["architectures"] = [plan.model_class]
+        elif head := _HEAD_OF_TASK.get(plan.task_type or ""):
+            stems = (re.sub(r"For[A-Z].*|(LMHead)?Model$", "", name) for name in base.architectures)
+            config["architectures"] = [stem + head for stem in stems]
+    return config
+
+
+def _set_labels(config: Json, count: int, plan: MergePlan) -> None:
+    """Names come from a config.json beside the adapter, then from the base, if they fit."""
+    beside = plan.folder / "config.json"
+    trained = read_json(beside, "CorruptAdapter") if beside.is_file() else {}
+    names = {str(index): f"LABEL_{index}" for index in range(count)}
+    problem_type = None
+    for source in (config, trained):
+        if isinstance(found := source.get("id2label"), dict) and len(found) == count:
+            names, problem_type = found, source.get("problem_type")
+    config.pop("num_labels", None)
+    config["id2label"] = names
+    config["label2id"] = {str(name): index for index, name in enumerate(names.values())}
+    config["problem_type"] = problem_type

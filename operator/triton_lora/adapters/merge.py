@@ -1,0 +1,102 @@
+"""Merges an adapter into a model or a whole pipeline, as a folder that its library loads."""
+
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from triton_lora.adapters.checkpoint import (
+    PIPELINE_INDEX,
+    Checkpoint,
+    open_checkpoint,
+    pipeline_components,
+)
+from triton_lora.adapters.companions import copy_folder, write_companions
+from triton_lora.adapters.files import read_json
+from triton_lora.adapters.plan import MergePlan, plan_merge, plan_pipeline_merge
+from triton_lora.adapters.writing import MergedWeights
+from triton_lora.api.recipe import MergeOptions
+from triton_lora.errors import Outage, Refusal
+
+Progress = Callable[[int, int], None]
+"""Is told the bytes that are written so far, and the bytes in all."""
+
+
+@dataclass(frozen=True)
+class Merge:
+    base: Path
+    checkpoints: dict[str, Checkpoint]
+    """By subfolder. That of a base which is not a pipeline is the empty string."""
+    plans: dict[str, MergePlan]
+    """For the checkpoints that change."""
+
+    @property
+    def notes(self) -> list[str]:
+        return list(dict.fromkeys(note for plan in self.plans.values() for note in plan.notes))
+
+    def write(self, out: Path, progress: Progress = lambda done, total: None) -> None:
+        """`out` appears complete or not at all."""
+        weights = {n: MergedWeights(c, self.plans.get(n)) for n, c in self.checkpoints.items()}
+        done, total = 0, sum(component.nbytes for component in weights.values())
+
+        def advance(count: int) -> None:
+            nonlocal done
+            done += count
+            progress(done, total)
+
+        with _staged(out) as folder:
+            for name, component in weights.items():
+                (folder / name).mkdir(exist_ok=True)
+                write_companions(self.checkpoints[name], self.plans.get(name), folder / name)
+                component.write(folder / name, advance)
+            if "" not in weights:
+                self._copy_rest_of_pipeline(folder)
+
+    def _copy_rest_of_pipeline(self, out: Path) -> None:
+        shutil.copyfile(self.base / PIPELINE_INDEX, out / PIPELINE_INDEX)
+        named = read_json(self.base / PIPELINE_INDEX, "CorruptBase")
+        for folder in self.base.iterdir():
+            if folder.is_dir() and folder.name in named and folder.name not in self.checkpoints:
+                copy_folder(folder, out / folder.name)
+
+
+def prepare_merge(base: Path, adapter: Path, options: MergeOptions) -> Merge:
+    """Checks all that can be checked before any weights of the base are read."""
+    if not (base / PIPELINE_INDEX).exists():
+        checkpoint = open_checkpoint(base)
+        return Merge(base, {"": checkpoint}, {"": plan_merge(adapter, checkpoint.index, options)})
+    # Components that do not change are rewritten too, so that all load without a `variant`.
+    checkpoints = {name: open_checkpoint(base / name) for name in pipeline_components(base)}
+    indexes = {name: checkpoint.index for name, checkpoint in checkpoints.items()}
+    return Merge(base, checkpoints, plan_pipeline_merge(adapter, indexes, options))
+
+
+def require_free(out: Path) -> None:
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise Refusal("OutputExists", f"{out} exists already. Remove it, or name a new folder.")
+
+
+@contextmanager
+def _staged(out: Path) -> Iterator[Path]:
+    require_free(out)
+    # An existing folder may be a mount point, which a rename can neither replace nor cross.
+    exists = out.exists()
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        parent = out if exists else out.parent
+        with tempfile.TemporaryDirectory(prefix=".merging-", dir=parent) as scratch:
+            folder = Path(scratch, "model")
+            folder.mkdir()
+            yield folder
+            if exists:
+                for path in folder.iterdir():
+                    path.rename(out / path.name)
+            else:
+                folder.rename(out)
+    except OSError as error:
+        raise Outage(
+            "StorageFailed",
+            f"Cannot write {out}: {error}. Check that it is writable and has room for the base.",
+        ) from error

@@ -1,0 +1,97 @@
+"""What `triton-lora inspect` says about an adapter."""
+
+import re
+from collections import Counter
+from pathlib import Path
+
+from triton_lora.adapters.adapter import AdaptedModule, Part, read_adapter
+from triton_lora.adapters.deltas import Hadamard, Kronecker, LowRank
+from triton_lora.adapters.merge import prepare_merge
+from triton_lora.adapters.plan import assumptions
+from triton_lora.api.model import Model
+from triton_lora.api.recipe import MergeOptions
+from triton_lora.errors import Refusal
+
+
+class PartReport(Model):
+    component: str | None
+    methods: list[str]
+    ranks: list[int]
+    alphas: list[float]
+    """Those that were saved."""
+    modules: list[str]
+    replaced: list[str]
+    """Tensors that the adapter holds whole, or some rows of."""
+    task_type: str | None
+    trained_on: str | None
+
+    @property
+    def module_counts(self) -> Counter[str]:
+        """By the end of the path, after the last layer number."""
+        return Counter(re.sub(r".*[._][0-9]+[._]", "", path) for path in self.modules)
+
+
+class FitReport(Model):
+    fits: bool
+    changed_tensors: int | None = None
+    config_changes: dict[str, bool | int] | None = None
+    reason: str | None = None
+    message: str | None = None
+
+
+class Report(Model):
+    layout: str
+    digest: str | None = None
+    parts: list[PartReport]
+    notes: list[str]
+    base: FitReport | None = None
+
+
+def describe(path: Path, base: Path | None, options: MergeOptions) -> Report:
+    """An adapter that is unusable with any base is refused. A misfit is only reported."""
+    adapter = read_adapter(path, options.skip_components or ())
+    notes = adapter.notes + [note for part in adapter.parts for note in assumptions(part, options)]
+    fit = None
+    if base is not None:
+        try:
+            merge = prepare_merge(base, path, options)
+        except Refusal as refusal:
+            fit = FitReport(fits=False, reason=refusal.reason, message=refusal.message)
+        else:
+            notes, plans = merge.notes, merge.plans.values()
+            fit = FitReport(
+                fits=True,
+                changed_tensors=sum(len(plan.updates) for plan in plans),
+                config_changes={k: v for plan in plans for k, v in plan.config_changes.items()},
+            )
+    parts = [_describe_part(part) for part in adapter.parts]
+    return Report(layout=adapter.layout, parts=parts, notes=notes, base=fit)
+
+
+def _describe_part(part: Part) -> PartReport:
+    methods = {_method(module) for module in part.modules}
+    if any(module.magnitude or module.dora_scale for module in part.modules):
+        methods.add("DoRA")
+    if part.config and part.config.use_rslora:
+        methods.add("rsLoRA")
+    return PartReport(
+        component=part.component,
+        methods=sorted(methods),
+        ranks=part.ranks,
+        alphas=sorted({module.alpha for module in part.modules if module.alpha is not None}),
+        modules=[module.path for module in part.modules],
+        replaced=[whole.name for whole in part.whole_tensors] + list(part.token_rows),
+        task_type=part.config.task_type if part.config else None,
+        trained_on=part.config.base_model_name_or_path if part.config else None,
+    )
+
+
+def _method(module: AdaptedModule) -> str:
+    match module.delta:
+        case Hadamard():
+            return "LoHa"
+        case Kronecker():
+            return "LoKr"
+        case LowRank(core=core) if core:
+            return "Tucker"
+    return "LoRA"

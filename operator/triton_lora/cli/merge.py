@@ -1,0 +1,107 @@
+"""`triton-lora merge`: a merged checkpoint, with no cluster and no torch."""
+
+import os
+import signal
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from triton_lora.errors import Refusal
+
+if TYPE_CHECKING:
+    from triton_lora.api.recipe import MergeOptions
+
+Scale = Annotated[float, typer.Option(help="The adapter's strength: 1 is as it was trained.")]
+Alpha = Annotated[
+    float | None,
+    typer.Option(help="The alpha of training, for a file that does not record it."),
+]
+Skip = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="COMPONENT",
+        help="Leave out the adapter's part for a component, such as text_encoder. Repeatable.",
+    ),
+]
+
+
+def merge(
+    base: Annotated[str, typer.Option(help="A model or a whole pipeline: a folder or an address.")],
+    adapter: Annotated[str, typer.Option(help="A file, a folder, an archive or an address.")],
+    out: Annotated[Path, typer.Option(help="The folder to write. It must be new or empty.")],
+    scale: Scale = 1.0,
+    alpha: Alpha = None,
+    skip: Skip = None,
+) -> None:
+    """Merge an adapter into its base, as a checkpoint that transformers or diffusers loads."""
+    # The products are too small to share out, and OpenBLAS's idle threads spin on every core.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    from triton_lora.adapters.merge import prepare_merge, require_free
+    from triton_lora.builder.sources import local_copy
+
+    options = merge_options(scale, alpha, skip)
+    require_free(out)
+    with (
+        _cleaning_up_when_terminated(),
+        local_copy(adapter, kind="adapter") as adapter_files,
+        local_copy(base, kind="base") as base_files,
+    ):
+        prepared = prepare_merge(base_files.path, adapter_files.path, options)
+        for note in prepared.notes:
+            print(f"note: {note}", file=sys.stderr)
+        with _progress_bar() as progress:
+            prepared.write(out, progress)
+    changed = (
+        f"{len(plan.updates)} tensors" + (f" of {name}" if name else "")
+        for name, plan in prepared.plans.items()
+    )
+    print(f"Wrote {out}, with {' and '.join(changed)} changed.")
+
+
+def merge_options(scale: float, alpha: float | None, skip: list[str] | None) -> "MergeOptions":
+    from pydantic import ValidationError
+
+    from triton_lora.api.recipe import MergeOptions
+
+    names = sorted({name.strip().replace("-", "_") for s in skip or () for name in s.split(",")})
+    try:
+        return MergeOptions.model_validate(
+            {"scale": scale, "alpha": alpha, "skipComponents": names or None}
+        )
+    except ValidationError as error:
+        first = error.errors()[0]
+        flag = str(first["loc"][0]).removesuffix("Components")
+        raise Refusal("InvalidOptions", f"--{flag} {first['input']}: {first['msg']}.") from error
+
+
+@contextmanager
+def _cleaning_up_when_terminated() -> Iterator[None]:
+    """By default SIGTERM runs no `finally`, and would leave gigabytes in a hidden folder."""
+    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+
+
+@contextmanager
+def _progress_bar() -> Iterator[Callable[[int, int], None]]:
+    if not sys.stderr.isatty():
+        yield lambda done, total: None
+        return
+    from rich import console, progress
+
+    with progress.Progress(
+        progress.TextColumn("Merging"),
+        progress.BarColumn(),
+        progress.DownloadColumn(binary_units=True),
+        progress.TimeRemainingColumn(),
+        console=console.Console(stderr=True),
+        transient=True,
+    ) as bar:
+        task = bar.add_task("", total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total)
