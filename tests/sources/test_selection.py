@@ -1,6 +1,10 @@
+from typing import get_args
+
 import pytest
 
 from tests.sources.samples import ADAPTER, BASE, CLUTTER, as_json, fails, read, under, write
+from triton_lora.adapters.layouts.folders import find_adapter
+from triton_lora.api.recipe import Component
 
 
 @pytest.fixture
@@ -23,16 +27,31 @@ def chosen(get, tmp_path):
             [*under("checkpoint-9", ADAPTER), *under("checkpoint-10", ADAPTER), *CLUTTER],
             "checkpoint-10/adapter_model.safetensors",
         ),
-        (
-            [*under("run/checkpoint-9", ADAPTER), "run/checkpoint-10/optimizer.pt"],
-            "run/checkpoint-9/adapter_model.safetensors",
-        ),
         (["lora.safetensors", "lora.bin", "sample.png"], "lora.safetensors"),
         ([*ADAPTER, "pytorch_model.bin"], "adapter_model.safetensors"),
+        ([*under("final", ADAPTER), "checkpoint_9/a.bin"], "final/adapter_model.safetensors"),
+        (["pytorch_lora_weights.safetensors", "emb.pt"], "pytorch_lora_weights.safetensors"),
+        (["style-000001.safetensors", "style.safetensors"], "style.safetensors"),
     ],
 )
-def test_an_adapter_is_found_in_a_trainers_output(chosen, names, weights):
+def test_an_adapter_is_found_in_a_trainers_output(chosen, tmp_path, names, weights):
     assert chosen("adapter", names)["adapter_model.safetensors"] == weights
+    # A local folder is merged in place, so the merge must read the file that the digest covers.
+    assert [file.weights for file in find_adapter(tmp_path / "source")] == [
+        tmp_path / "source" / weights
+    ]
+
+
+@pytest.mark.parametrize("components", [["unet"], get_args(Component)])
+def test_an_adapter_keeps_the_folder_of_each_component(chosen, components):
+    names = [f"{component}/{name}" for component in components for name in ADAPTER]
+    files = chosen("adapter", [f"out/checkpoint-{n}/{name}" for n in (1, 2) for name in names])
+    assert files == {name: f"out/checkpoint-2/{name}" for name in names}
+
+
+def test_a_checkpoint_without_weights_is_passed_over(chosen):
+    names = under("run/checkpoint-9", ADAPTER)
+    assert set(chosen("adapter", [*names, "run/checkpoint-10/optimizer.pt"]).values()) == set(names)
 
 
 def test_an_adapter_brings_its_tokenizer(chosen):

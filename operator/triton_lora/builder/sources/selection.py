@@ -51,10 +51,14 @@ _BASE_WEIGHTS = (
 _WEIGHTS_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt")
 _ARCHIVE_SUFFIXES = (".zip", ".tar.gz", ".tgz", ".tar")
 _TRAINER_STATE = re.compile(
-    r"(optimizer|scheduler|scaler|sampler|rng_state|training_args|dl_state_dict)(_[0-9]+)?\.\w+"
-    r"|.*_(optim|model)_states\.pt"
+    r"(optimizer|scheduler|scaler|sampler|rng_state|random_states|training_args|dl_state_dict)"
+    r"(_[0-9]+)?\.\w+|.*_(optim|model)_states\.pt"
 )
-_CHECKPOINT = re.compile(r"checkpoint-([0-9]{1,18})")
+_USUAL_WEIGHTS = (*ADAPTER_WEIGHTS, "pytorch_lora_weights.safetensors", "pytorch_lora_weights.bin")
+_KOHYA_EPOCH = re.compile(r"-([0-9]{6}|step[0-9]{8})$")
+_CHECKPOINT = re.compile(r"(?P<run>(.*/)?)checkpoint[-_](?P<step>[0-9]{1,18})/")
+# PEFT saves the adapter of a pipeline as one folder for each of these.
+_COMPONENTS = ("unet", "transformer", "text_encoder", "text_encoder_2", "text_encoder_3")
 _PLAIN_NAME = re.compile(r"\w[\w.-]{0,200}", re.ASCII)
 
 Choice = dict[str, str]
@@ -93,8 +97,12 @@ def choose(
     if named:
         return _adapter(sizes, named)
     names = sorted(name for name in sizes if not is_clutter(name))
-    folder = _home(names, kind, place)
-    inside = {name.removeprefix(folder) for name in names if name.startswith(folder)}
+    homes = _homes(names, kind, place)
+    if kind == "adapter":
+        return _adapter_in(names, _newest(homes), place)
+    if len(homes) > 1:
+        raise _ambiguous(place, "bases", homes)
+    (folder,) = homes
 
     def read(name: str) -> dict[str, Any]:
         if sizes[folder + name] > MAX_JSON_BYTES:
@@ -105,24 +113,28 @@ def choose(
             )
         return _json_object(get(folder + name), f"{name} in {place}")
 
-    if kind == "adapter":
-        choice = _adapter(inside, _only_weights(inside, folder, place))
-    else:
-        choice = _base(inside, read, place)
+    choice = _base(_inside(folder, names), read, place)
     return {stable: folder + name for stable, name in choice.items()}
 
 
 def named_by_content(files: Mapping[str, Path]) -> dict[str, Path]:
     """Corrects the stable name of an adapter's weights, which a listing can only guess."""
     names = dict(zip(("safetensors", "pickle"), ADAPTER_WEIGHTS, strict=True))
-    return {
-        names.get(file_type(path), name) if name in ADAPTER_WEIGHTS else name: path
-        for name, path in files.items()
-    }
+    renamed = {}
+    for name, path in files.items():
+        folder, slash, tail = name.rpartition("/")
+        if tail in ADAPTER_WEIGHTS:
+            tail = names.get(file_type(path), tail)
+        renamed[folder + slash + tail] = path
+    return renamed
 
 
-def _home(names: list[str], kind: Kind, place: str) -> str:
-    """The folder that holds the model: empty for the top, or else ending in a slash."""
+def _inside(folder: str, names: list[str]) -> set[str]:
+    return {name.removeprefix(folder) for name in names if name.startswith(folder)}
+
+
+def _homes(names: list[str], kind: Kind, place: str) -> list[str]:
+    """The outermost folders that hold a model: empty for the top, or else ending in a slash."""
     marks = _is_weights if kind == "adapter" else ("config.json", _PIPELINE_INDEX).__contains__
     split = (name.rpartition("/") for name in names)
     folders = sorted({head + slash for head, slash, tail in split if marks(tail)})
@@ -137,20 +149,36 @@ def _home(names: list[str], kind: Kind, place: str) -> str:
     for folder in folders:
         if not (outermost and folder.startswith(outermost[-1])):
             outermost.append(folder)
-    if len(outermost) == 1:
-        return outermost[0]
-    steps = {folder: _checkpoint(folder) for folder in outermost}
-    runs = {step and step[0] for step in steps.values()}
-    if kind == "adapter" and len(runs) == 1 and None not in runs:
-        return max(outermost, key=lambda folder: steps[folder] or ("", 0))
-    raise _ambiguous(place, f"{kind}s", outermost)
+    return outermost
 
 
-def _checkpoint(folder: str) -> tuple[str, int] | None:
-    """The trainer's output folder and the step."""
-    run, _, name = folder.removesuffix("/").rpartition("/")
-    match = _CHECKPOINT.fullmatch(name)
-    return (run, int(match[1])) if match else None
+def _newest(folders: list[str]) -> list[str]:
+    """Leaves, of each training run, what it saved at its end or else its last checkpoint."""
+    saves = {folder: match for folder in folders if (match := _CHECKPOINT.match(folder))}
+    finished = [folder for folder in folders if folder not in saves]
+    last: dict[str, int] = {}
+    for save in saves.values():
+        last[save["run"]] = max(int(save["step"]), last.get(save["run"], 0))
+    return finished + [
+        folder
+        for folder, save in saves.items()
+        if int(save["step"]) == last[save["run"]]
+        and not any(other.startswith(save["run"]) for other in finished)
+    ]
+
+
+def _adapter_in(names: list[str], folders: list[str], place: str) -> Choice:
+    split = {folder: folder.removesuffix("/").rpartition("/") for folder in folders}
+    parents = {parent for parent, _, _ in split.values()}
+    by_component = len(parents) == 1 and all(tail in _COMPONENTS for *_, tail in split.values())
+    if len(folders) > 1 and not by_component:
+        raise _ambiguous(place, "adapters", folders)
+    choice: Choice = {}
+    for folder, (*_, tail) in split.items():
+        inside, prefix = _inside(folder, names), f"{tail}/" if by_component else ""
+        files = _adapter(inside, _only_weights(inside, folder, place))
+        choice |= {prefix + stable: folder + name for stable, name in files.items()}
+    return choice
 
 
 def _is_weights(name: str) -> bool:
@@ -158,13 +186,19 @@ def _is_weights(name: str) -> bool:
 
 
 def _only_weights(names: Collection[str], folder: str, place: str) -> str:
-    for name in ADAPTER_WEIGHTS:
+    for name in _USUAL_WEIGHTS:
         if name in names:
             return name
     found = sorted(name for name in names if "/" not in name and _is_weights(name))
     # A pickle beside a safetensors file of the same name is the same weights again.
-    safe = {name: f"{name.rpartition('.')[0]}.safetensors" for name in found}
-    found = [name for name in found if safe[name] == name or safe[name] not in names]
+    stems = {name: name.rpartition(".")[0] for name in found}
+    found = [
+        n for n in found if n.endswith(".safetensors") or f"{stems[n]}.safetensors" not in names
+    ]
+    # kohya numbers the file of each epoch, and gives the last one the bare name.
+    runs = {_KOHYA_EPOCH.sub("", stems[name]) for name in found}
+    if len(runs) == 1:
+        found = [name for name in found if stems[name] in runs] or found
     if len(found) > 1:
         raise _ambiguous(place, "weights files", [folder + name for name in found])
     return found[0]
