@@ -1,7 +1,7 @@
 """Exports a base to ONNX, once, in a form into which any adapter can be patched without torch."""
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib.metadata import version
 from pathlib import Path
@@ -12,8 +12,9 @@ import onnx_ir as ir
 import torch
 
 from triton_lora.adapters.checkpoint import open_checkpoint
-from triton_lora.api.recipe import EngineSettings, Fit
+from triton_lora.api.recipe import EngineSettings, Fit, Precision
 from triton_lora.artifacts.export_settings import export_settings
+from triton_lora.artifacts.probes import Tensors
 from triton_lora.artifacts.signature import TensorSpec
 from triton_lora.builder.description import Description, Graph, Weight, aligned
 from triton_lora.builder.evaluation import Evaluator, mapped
@@ -26,8 +27,8 @@ from triton_lora.errors import Refusal, TritonLoraError
 
 _STORED_TYPES = {torch.float32: "F32", torch.float16: "F16"}
 _ROUNDING_FILE = "rounding.onnx"
-# Two fp32 runtimes differ by about 1e-6 of the output, and a wrong graph by far more than this.
-_TOLERANCE = 1e-3
+# As a share of the output. Rounding makes about 1e-6 in fp32 and 3e-3 in fp16.
+_TOLERANCE = {"fp32": 1e-3, "fp16": 1e-1}
 
 
 def export_base(base_folder: Path, fit: Fit, engine: EngineSettings, out: Path) -> None:
@@ -47,7 +48,8 @@ def export_base(base_folder: Path, fit: Fit, engine: EngineSettings, out: Path) 
         onnx, names = trace(served)
         stem = "base" if engine.precision == "fp32" else "reference"
         reference = _write_graph(onnx, names, served.model, out, stem)
-        _check_against_torch(served, reference, out)
+        known = _ask_torch(served)
+        _check(reference, "fp32", known, out)
         add_rounding(onnx, names)
         ir.save(onnx, out / _ROUNDING_FILE)
         description = Description(
@@ -71,6 +73,7 @@ def export_base(base_folder: Path, fit: Fit, engine: EngineSettings, out: Path) 
             # purpose, such as RMS norms and rotary angles.
             served = Served(load_model(base, fit, engine.precision).model, task, inputs)
             half = _write_graph(*trace(served), served.model, out, "base")
+            _check(half, engine.precision, known, out)
             description = description.model_copy(update={"served": half})
     description.write(out)
 
@@ -110,21 +113,29 @@ def _write_graph(onnx: ir.Model, names: Sequence[str], model: Any, out: Path, st
     return Graph(file=f"{stem}.onnx", data=f"{stem}.data", weights=weights)
 
 
-def _check_against_torch(served: Served, graph: Graph, out: Path) -> None:
-    """Probes come from this graph, so they cannot reveal a fault in it, such as a baked-in size."""
+def _ask_torch(served: Served) -> tuple[Tensors, Tensors]:
+    """A request of another shape than the traced one, and the model's own answer to it."""
     inputs = sample_inputs(served.inputs, 3, lambda axis: axis.probed[0], np.random.default_rng(1))
     with torch.no_grad():
-        expected: Mapping[str, Any] = served(*map(torch.from_numpy, inputs.values()))
+        outputs = served(*map(torch.from_numpy, inputs.values()))
+    return inputs, {name: tensor.numpy() for name, tensor in outputs.items()}
+
+
+def _check(graph: Graph, precision: Precision, known: tuple[Tensors, Tensors], out: Path) -> None:
+    """Probes come from the export, so they cannot reveal a fault in it, such as a baked-in size."""
+    inputs, expected = known
     actual = Evaluator(out / graph.file).run(inputs, mapped(graph.stored(out)))
-    for name, tensor in expected.items():
-        wanted = tensor.numpy()
-        if actual[name].shape != wanted.shape or not (
-            np.linalg.norm(actual[name] - wanted) <= _TOLERANCE * np.linalg.norm(wanted)
-        ):
+    for name, wanted in expected.items():
+        limit = _TOLERANCE[precision] * np.linalg.norm(wanted)
+        if actual[name].shape != wanted.shape or not np.linalg.norm(actual[name] - wanted) <= limit:
+            advice = (
+                "Check that its weights are finite; if so, it cannot be served through ONNX."
+                if precision == "fp32"
+                else "It probably overflows at this precision: use fp32."
+            )
             raise Refusal(
                 "ExportFailed",
-                f"The exported graph does not give the base's own {name}. Check that the base's "
-                "weights are finite; if they are, this model cannot be served through ONNX.",
+                f"In {precision}, the exported base does not give the right {name}. {advice}",
             )
 
 

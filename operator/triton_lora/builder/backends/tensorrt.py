@@ -14,7 +14,7 @@ from typing import Any
 from triton_lora.api.recipe import EngineSettings
 from triton_lora.builder.backends import Packaged
 from triton_lora.builder.patch import MODEL_FILE
-from triton_lora.builder.tasks.definition import Input
+from triton_lora.builder.tasks.definition import Input, Shape
 from triton_lora.errors import Outage, Refusal
 
 PLAN_FILE = "model.plan"
@@ -44,7 +44,10 @@ def package(
             errors += [str(parser.get_error(index)) for index in range(parser.num_errors)]
             raise _failure("read the ONNX model", errors)
         config = builder.create_builder_config()
-        config.add_optimization_profile(_profile(builder, inputs, engine.max_batch_size))
+        profile = builder.create_optimization_profile()
+        for each in inputs:
+            profile.set_shape(each.name, *shape_range(each, engine.max_batch_size))
+        config.add_optimization_profile(profile)
         plan = builder.build_serialized_network(network, config)
     if plan is None:
         raise _failure("build the engine", errors)
@@ -78,16 +81,13 @@ def _recording_logger(trt: Any, errors: list[str]) -> Any:
     return Logger()
 
 
-def _profile(builder: Any, inputs: Sequence[Input], max_batch_size: int) -> Any:
-    profile = builder.create_optimization_profile()
-    for each in inputs:
-        profile.set_shape(
-            each.name,
-            each.shape(1, lambda axis: axis.smallest),
-            each.shape(max_batch_size, lambda axis: axis.typical),
-            each.shape(max_batch_size, lambda axis: axis.largest),
-        )
-    return profile
+def shape_range(each: Input, max_batch_size: int) -> tuple[Shape, Shape, Shape]:
+    """The smallest shape that the engine takes, the one that it is tuned for, and the largest."""
+    return (
+        each.shape(1, lambda axis: axis.smallest),
+        each.shape(max_batch_size, lambda axis: axis.typical),
+        each.shape(max_batch_size, lambda axis: axis.largest),
+    )
 
 
 def _failure(step: str, errors: Sequence[str]) -> Refusal:

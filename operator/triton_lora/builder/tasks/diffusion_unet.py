@@ -77,13 +77,13 @@ def _forward(
     def cast(tensor: Any) -> Any:
         return None if tensor is None else tensor.to(model.dtype)
 
-    # Timesteps and time ids stay in fp32, in which the UNet computes their angles.
+    # The rest stays in fp32: the UNet computes angles in it, and joins text_embeds to those.
     noise = model(
         cast(sample),
         timestep[:, 0],
         cast(encoder_hidden_states),
         timestep_cond=cast(timestep_cond),
-        added_cond_kwargs={"text_embeds": cast(text_embeds), "time_ids": time_ids},
+        added_cond_kwargs={"text_embeds": text_embeds, "time_ids": time_ids},
     )
     return {"out_sample": noise.sample}  # ONNX lets no output share an input's name
 

@@ -1,0 +1,91 @@
+"""`triton-lora build`."""
+
+import shutil
+import subprocess
+import sys
+
+import pytest
+from typer.testing import CliRunner
+
+from tests.builder.workshop import assert_answers, open_model
+from triton_lora.cli.main import app
+
+WITHOUT_TORCH = (
+    "import sys; sys.modules['torch'] = None; from triton_lora.cli.main import main; main()"
+)
+MODEL = "image-classification"  # the quickest to export
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path_factory, monkeypatch):
+    folder = tmp_path_factory.getbasetemp() / "build-cache"
+    monkeypatch.setenv("XDG_CACHE_HOME", str(folder))
+    return folder
+
+
+def arguments(trained, repository, name="first"):
+    options = {"base": trained.base, "adapter": trained.adapter, "name": name, "out": repository}
+    return ["build", "--backend=onnxruntime", *(f"--{k}={v}" for k, v in options.items())]
+
+
+def build(trained, repository, *options, name="first"):
+    return CliRunner().invoke(app, [*arguments(trained, repository, name), *options])
+
+
+def contents(folder):
+    return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+
+
+def test_a_second_adapter_joins_the_repository_without_torch(workshop, tmp_path):
+    first, second = workshop.train(MODEL), workshop.train(MODEL, seed=2)
+    result = build(first, tmp_path, "--max-batch-size=4")
+    assert (result.exit_code, result.stdout) == (0, f"{tmp_path / 'first'}\n")
+    assert "image-classification" in result.stderr
+    assert "max_batch_size: 4" in (tmp_path / "first/config.pbtxt").read_text()
+    before = contents(tmp_path / "first")
+
+    command = [sys.executable, "-c", WITHOUT_TORCH, *arguments(second, tmp_path, "second")]
+    subprocess.run(command, check=True)
+
+    assert {path.name for path in tmp_path.iterdir()} == {"first", "second"}
+    assert contents(tmp_path / "first") == before
+    assert_answers(open_model(tmp_path / "first/1"), first.sample)
+    assert_answers(open_model(tmp_path / "second/1"), second.sample)
+    assert all(not p.is_symlink() and p.stat().st_nlink == 1 for p in tmp_path.glob("*/1/*"))
+
+
+def test_a_model_is_replaced_only_by_force_and_only_by_a_good_one(workshop, tmp_path):
+    first, second = workshop.train(MODEL), workshop.train(MODEL, seed=2)
+    build(first, tmp_path)
+    before = contents(tmp_path)
+
+    assert build(second, tmp_path).exception.reason == "ModelExists"
+    assert build(second, tmp_path, "--force", "--task=causal-lm").exception.reason == "WrongTask"
+    assert contents(tmp_path) == before
+    assert build(second, tmp_path, "--force").exit_code == 0
+    assert_answers(open_model(tmp_path / "first/1"), second.sample)
+
+
+def test_a_failure_leaves_not_even_the_repository(workshop, tmp_path):
+    trained = workshop.train(MODEL)
+    (trained.adapter / "adapter_model.safetensors").write_bytes(b"cut short")
+
+    assert build(trained, tmp_path / "new/repository").exception.reason == "CorruptAdapter"
+    assert not contents(tmp_path)
+
+
+def test_a_damaged_cache_is_only_a_miss(workshop, tmp_path, cache):
+    trained = workshop.train(MODEL)
+    build(trained, tmp_path)
+    shutil.rmtree(tmp_path / "first")
+    next(cache.rglob("base.data")).write_bytes(b"")
+
+    assert "Exporting" in build(trained, tmp_path).stderr
+    assert_answers(open_model(tmp_path / "first/1"), trained.sample)
+
+
+def test_bad_settings_are_named_before_any_work(workshop, tmp_path):
+    trained = workshop.train(MODEL)
+    assert build(trained, tmp_path, name="../up").exception.reason == "InvalidName"
+    assert "max-batch-size" in build(trained, tmp_path, "--max-batch-size=0").exception.message
+    assert not contents(tmp_path)

@@ -1,0 +1,73 @@
+"""Bases that are out of the ordinary."""
+
+import json
+from dataclasses import replace
+
+import pytest
+import safetensors.torch
+import torch
+import transformers as hf
+
+from tests.builder.tiny_models import TINY_MODELS, VOCABULARY
+from tests.builder.workshop import assert_answers
+from triton_lora.api.recipe import EngineSettings, Fit
+from triton_lora.artifacts.export_settings import export_settings
+from triton_lora.builder.export import export_base
+from triton_lora.errors import Refusal
+
+
+def test_only_the_precision_makes_another_export():
+    engine = EngineSettings(
+        backend="tensorrt",
+        precision="fp16",
+        max_batch_size=1,
+        max_sequence_length=9,
+        max_image_size=768,
+    )
+    assert export_settings(engine) == EngineSettings(precision="fp16")
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_decoder_with_no_padding_token_classifies_padded_batches(workshop):
+    sizes = {"n_embd": 32, "n_layer": 1, "n_head": 2, "vocab_size": VOCABULARY}
+    gpt2 = replace(
+        TINY_MODELS["text-classification"],
+        new_base=lambda: hf.GPT2LMHeadModel(hf.GPT2Config(**sizes)),
+        # Training scripts set the padding token in code, and so the base does not record it.
+        load=lambda base: hf.GPT2ForSequenceClassification.from_pretrained(base, pad_token_id=0),
+    )
+    trained = workshop.train(gpt2, target_modules=["c_attn"])
+    assert_answers(workshop.serve(workshop.build(trained)), trained.sample)
+
+
+def test_a_pickled_convolutional_base_keeps_its_batch_norms_apart(workshop):
+    def new_base():
+        config = hf.ResNetConfig(embedding_size=4, hidden_sizes=[8], depths=[1], layer_type="basic")
+        model = hf.ResNetForImageClassification(config)
+        model(torch.randn(4, 3, 32, 32))  # moves the running statistics off 0 and 1
+        return model
+
+    resnet = replace(
+        TINY_MODELS["image-classification"],
+        new_base=new_base,
+        inputs=lambda random: {"pixel_values": random.random((2, 3, 224, 224), "float32")},
+    )
+    trained = workshop.train(resnet, target_modules=["convolution"])
+    weights = trained.base / "model.safetensors"
+    torch.save(safetensors.torch.load_file(weights), trained.base / "pytorch_model.bin")
+    weights.unlink()
+
+    assert_answers(workshop.serve(workshop.build(trained)), trained.sample)
+
+
+def test_code_that_comes_with_a_base_is_not_run(tmp_path):
+    base = tmp_path / "base"
+    TINY_MODELS["sentence-embedding"].write_base(base)
+    (base / "custom.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    config = json.loads((base / "config.json").read_text())
+    config |= {"model_type": "homemade", "auto_map": {"AutoConfig": "custom.Config"}}
+    (base / "config.json").write_text(json.dumps(config))
+
+    with pytest.raises(Refusal, match="could not be loaded"):
+        export_base(base, Fit(task="feature-extraction"), EngineSettings(), tmp_path / "out")
+    assert not (tmp_path / "ran").exists()

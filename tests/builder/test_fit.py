@@ -1,0 +1,145 @@
+"""What is detected and refused from the base's index, before any export."""
+
+import json
+from dataclasses import replace
+from functools import partial
+
+import pytest
+import safetensors.numpy
+import transformers as hf
+
+from tests.builder.tiny_models import TEXT, TINY_MODELS
+from triton_lora.adapters.checkpoint import read_base_index
+from triton_lora.api.recipe import EngineSettings, Fit, MergeOptions
+from triton_lora.builder.fit import check_fit
+from triton_lora.errors import Refusal
+
+
+def fit_of(trained, task=None, config=None, **settings):
+    index = read_base_index(trained.base)
+    index = index.model_copy(update={"config": index.config | (config or {})})
+    return check_fit(index, trained.adapter, MergeOptions(), task, EngineSettings(**settings))
+
+
+def refusal_of(trained, task=None, **changes):
+    with pytest.raises(Refusal) as raised:
+        fit_of(trained, task, **changes)
+    return raised.value
+
+
+def edit_config(trained, **changes):
+    path = trained.adapter / "adapter_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+@pytest.mark.parametrize("name", sorted(TINY_MODELS.keys() - {"sentence-embedding"}))
+def test_the_task_is_detected(workshop, name):
+    trained = workshop.train(name)
+    assert fit_of(trained)[0].task == trained.task
+
+
+def test_an_embedding_model_gives_hidden_states_unless_told_otherwise(workshop):
+    assert fit_of(workshop.train("sentence-embedding"))[0].task == "feature-extraction"
+
+
+def test_a_new_head_sets_the_label_count(workshop):
+    fit, _ = fit_of(workshop.train("token-classification"))
+    assert fit == Fit(task="token-classification", graph={"num_labels": 5})
+
+
+def test_a_head_of_unknown_purpose_needs_a_task(workshop):
+    trained = workshop.train("text-classification")
+    edit_config(trained, task_type=None)
+
+    refusal = refusal_of(trained)
+    assert refusal.reason == "AmbiguousTask"
+    assert "text-classification, token-classification" in refusal.message
+    assert fit_of(trained, "text-classification")[0].graph == {"num_labels": 2}
+
+
+def test_the_class_that_peft_wrapped_settles_the_task(workshop):
+    trained = workshop.train("text-classification", task_type=None, modules_to_save=["classifier"])
+    assert fit_of(trained)[0].task == "text-classification"
+
+
+@pytest.mark.parametrize(
+    ("name", "task", "fragment"),
+    [
+        ("text-classification", "feature-extraction", "trained for SEQ_CLS"),
+        ("token-classification", "text-classification", "trained for TOKEN_CLS"),
+        ("text-classification", "image-classification", "needs a transformers vision model"),
+        ("feature-extraction", "causal-lm", "the base is a RobertaForMaskedLM"),
+    ],
+)
+def test_another_task_is_refused(workshop, name, task, fragment):
+    refusal = refusal_of(workshop.train(name), task)
+    assert refusal.reason == "WrongTask"
+    assert fragment in refusal.message
+
+
+def test_a_task_that_cannot_be_served_is_refused(workshop):
+    trained = workshop.train("sentence-embedding")
+    edit_config(trained, task_type="QUESTION_ANS")
+    assert "trained for QUESTION_ANS" in refusal_of(trained).message
+
+
+def test_a_head_that_nobody_brings_is_refused(workshop):
+    trained = workshop.train("sentence-embedding", task_type=None)
+    assert refusal_of(trained, "text-classification").reason == "MissingHead"
+
+
+def test_the_bases_head_serves_only_its_own_task(workshop):
+    tagger = replace(
+        TINY_MODELS["token-classification"],
+        new_base=lambda: hf.BertForTokenClassification(hf.BertConfig(**TEXT)),
+        load=hf.AutoModelForTokenClassification.from_pretrained,
+    )
+    trained = workshop.train(tagger, task_type=None, target_modules=["query"])
+
+    assert fit_of(trained)[0] == Fit(task="token-classification")
+    assert refusal_of(trained, "text-classification").reason == "MissingHead"
+
+
+def test_a_head_without_the_layer_before_it_is_refused(workshop):
+    distilbert = replace(
+        TINY_MODELS["token-classification"],
+        load=partial(hf.AutoModelForTokenClassification.from_pretrained, num_labels=2),
+    )
+    trained = workshop.train(distilbert, task_type=None, modules_to_save=["classifier"])
+    assert "pre_classifier" in refusal_of(trained, "text-classification").message
+
+
+def test_an_update_outside_the_graph_is_refused_unless_it_is_untrained(workshop):
+    trained = workshop.train("sentence-embedding", target_modules=["query", "pooler.dense"])
+    refusal = refusal_of(trained)
+    assert refusal.reason == "UpdateNotServed"
+    assert "pooler.dense.weight" in refusal.message
+
+    path = trained.adapter / "adapter_model.safetensors"
+    tensors = safetensors.numpy.load_file(path)
+    tensors["base_model.model.pooler.dense.lora_B.weight"] *= 0
+    safetensors.numpy.save_file(tensors, path)
+    assert "Left out pooler.dense.weight" in fit_of(trained)[1][0]
+
+
+@pytest.mark.parametrize(
+    ("config", "fragment"),
+    [
+        ({"model_type": "homemade"}, "never run"),
+        ({"is_encoder_decoder": True}, "no task can serve"),
+        ({"model_type": "wav2vec2", "conv_dim": [8]}, "no task can serve"),
+    ],
+)
+def test_an_unsupported_base_is_refused(workshop, config, fragment):
+    refusal = refusal_of(workshop.train("text-classification"), config=config)
+    assert refusal.reason == "UnsupportedBase"
+    assert fragment in refusal.message
+
+
+@pytest.mark.parametrize(
+    ("name", "limit"), [("text-classification", 40), ("feature-extraction", 38)]
+)
+def test_a_sequence_beyond_the_positions_is_refused(workshop, name, limit):
+    trained = workshop.train(name)
+    assert fit_of(trained, max_sequence_length=limit)[0].task == name
+    assert f"only {limit} tokens" in refusal_of(trained, max_sequence_length=limit + 1).message

@@ -1,0 +1,125 @@
+"""The probes of real builds, put to right and wrong models."""
+
+import numpy as np
+import peft
+import pytest
+import safetensors.numpy
+import torch
+
+from tests.builder.tiny_models import TINY_MODELS
+from triton_lora.artifacts.probes import Probes, judge
+from triton_lora.errors import Refusal
+
+NAMES = ["text-classification", "feature-extraction", "causal-lm", "diffusion-unet"]
+
+
+def answers_of(infer, probes):
+    return [infer(probe.inputs) for probe in probes.requests]
+
+
+def scale_tensors(trained, factor, fragment):
+    path = trained.adapter / "adapter_model.safetensors"
+    tensors = safetensors.numpy.load_file(path)
+    safetensors.numpy.save_file(
+        {name: tensor * factor if fragment in name else tensor for name, tensor in tensors.items()},
+        path,
+    )
+
+
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("scale", [1e-2, 0.5, 2], ids=["missing", "half", "double"])
+def test_a_wrong_strength_is_rejected(workshop, name, scale):
+    trained = workshop.train(name)
+    probes = workshop.build(trained).probes
+    wrong = workshop.serve(workshop.build(trained, scale=scale))
+
+    with pytest.raises(Refusal, match="wrong answers"):
+        judge(probes, answers_of(wrong, probes))
+
+
+@pytest.mark.parametrize(
+    ("spoil", "fragment"),
+    [(lambda logits: logits * np.nan, "NaN"), (lambda logits: logits[:, :1], "shape")],
+)
+def test_a_malformed_answer_is_rejected(workshop, spoil, fragment):
+    probes = workshop.build(workshop.train("text-classification")).probes
+    answers = [dict(probe.expected) for probe in probes.requests]
+    answers[-1]["logits"] = spoil(answers[-1]["logits"])
+
+    with pytest.raises(Refusal, match=fragment):
+        judge(probes, answers)
+
+
+@pytest.mark.parametrize("name", ["text-classification", "causal-lm", "image-classification"])
+@pytest.mark.parametrize("seed", range(4))
+def test_true_half_precision_arithmetic_passes(workshop, name, seed):
+    """torch rounds every intermediate result, which onnxruntime's CPU provider does not."""
+    trained, tiny = workshop.train(name, seed=seed), TINY_MODELS[name]
+    probes = workshop.build(trained).probes
+    model = peft.PeftModel.from_pretrained(tiny.load(trained.base), trained.adapter)
+    model = model.merge_and_unload().half().eval()
+
+    @torch.no_grad()
+    def infer(inputs):
+        outputs = tiny.answer(model, **{key: torch.tensor(value) for key, value in inputs.items()})
+        return {key: value.float().numpy() for key, value in outputs.items()}
+
+    verdict = judge(probes, answers_of(infer, probes))
+    assert verdict.conclusive
+    assert verdict.error > 0
+
+
+def test_an_adapter_weaker_than_the_noise_is_inconclusive_and_still_checked(workshop):
+    trained = workshop.train("text-classification")
+    weak = workshop.build(trained, scale=1e-3)
+    strong = workshop.serve(workshop.build(trained))
+
+    assert not judge(weak.probes, answers_of(workshop.serve(weak), weak.probes)).conclusive
+    with pytest.raises(Refusal):
+        judge(weak.probes, answers_of(strong, weak.probes))
+
+
+@pytest.mark.parametrize("max_batch_size", [1, 3, 64])
+def test_two_labels_get_enough_values_within_the_limits(workshop, max_batch_size):
+    trained = workshop.train("text-classification")
+    built = workshop.build(trained, max_batch_size=max_batch_size, max_sequence_length=4)
+    data = built.probes.to_bytes()
+    probes = Probes.from_bytes(data)
+    shapes = {probe.inputs["input_ids"].shape for probe in probes.requests}
+
+    assert len({length for _, length in shapes}) == 2
+    assert all(batch <= max_batch_size and length <= 4 for batch, length in shapes)
+    assert sum(probe.expected["logits"].size for probe in probes.requests) >= 32
+    assert probes.noise["logits"] > 0
+    assert len(data) < 10_000
+    assert judge(probes, answers_of(workshop.serve(built), probes)).conclusive
+
+
+def test_an_adapter_that_is_only_a_head_is_verified_by_it(workshop):
+    trained = workshop.train("text-classification")
+    scale_tensors(trained, 0, "lora_B")
+    built = workshop.build(trained)
+    assert judge(built.probes, answers_of(workshop.serve(built), built.probes)).conclusive
+
+
+def test_trained_tokens_appear_in_the_probes(workshop):
+    trained = workshop.train("sentence-embedding", trainable_token_indices=[90])
+    scale_tensors(trained, 0, "lora_B")
+    built = workshop.build(trained)
+
+    assert all(90 in probe.inputs["input_ids"] for probe in built.probes.requests)
+    assert judge(built.probes, answers_of(workshop.serve(built), built.probes)).conclusive
+
+
+def test_an_adapter_that_changes_no_output_is_refused(workshop):
+    trained = workshop.train("feature-extraction")
+    scale_tensors(trained, 1e-12, "lora_B")
+    with pytest.raises(Refusal, match="changes no output"):
+        workshop.build(trained)
+
+
+def test_an_adapter_that_overflows_fp32_is_refused(workshop):
+    trained = workshop.train("feature-extraction", target_modules=["query", "key"])
+    scale_tensors(trained, 1e30, "lora_B")
+    with pytest.raises(Refusal, match="NaN or infinity"):
+        workshop.build(trained)
