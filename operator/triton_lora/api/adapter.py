@@ -138,7 +138,7 @@ class AdapterStatus(Status):
     target: str | None = None
     """The revision that the spec asks for, once that is known."""
     pods: str | None = None
-    """Replicas that serve the target, out of all."""
+    """Replicas that answer with the serving revision, out of all."""
     pool: str | None = None
     """The TritonPool on which the adapter is loaded."""
     attempt: str | None = None

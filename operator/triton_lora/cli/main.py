@@ -4,6 +4,7 @@ import sys
 
 import typer
 
+from triton_lora.cli import cluster, sandbox
 from triton_lora.cli.build import build
 from triton_lora.cli.inspect import inspect
 from triton_lora.cli.merge import merge
@@ -17,11 +18,10 @@ app = typer.Typer(
 app.command()(merge)
 app.command()(build)
 app.command()(inspect)
-
-
-@app.callback()
-def _root() -> None:
-    pass
+app.command()(sandbox.demo)
+app.add_typer(sandbox.app, name="sandbox")
+for internal in (cluster.operator, cluster.job, cluster.crds):
+    app.command(hidden=True)(internal)
 
 
 def main() -> None:
@@ -29,4 +29,11 @@ def main() -> None:
         app()
     except TritonLoraError as error:
         print(f"error: {error}", file=sys.stderr)
+        sys.exit(1)
+    except ModuleNotFoundError as error:
+        print(
+            f"error: this command needs {error.name}, which is not installed: install "
+            "triton-lora-operator with the extra [sandbox], which brings everything.",
+            file=sys.stderr,
+        )
         sys.exit(1)

@@ -1,9 +1,10 @@
 """One S3 bucket, with deadlines, and errors sorted into those that pass and those that do not."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Self
 
 import boto3
 from boto3.exceptions import Boto3Error
@@ -11,7 +12,7 @@ from boto3.s3.transfer import TransferConfig
 from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
 
-from triton_lora.errors import Outage, TritonLoraError
+from triton_lora.errors import Outage, Refusal, TritonLoraError
 
 _MIB = 2**20
 _TRANSFER = TransferConfig(multipart_threshold=64 * _MIB, multipart_chunksize=32 * _MIB)
@@ -41,6 +42,23 @@ class Connection:
     access_key_id: str | None = field(default=None, repr=False)
     secret_access_key: str | None = field(default=None, repr=False)
     session_token: str | None = field(default=None, repr=False)
+
+    @classmethod
+    def from_secret(
+        cls, endpoint: str | None, region: str | None, name: str, values: Mapping[str, str]
+    ) -> Self:
+        # A Secret made from a file or by `echo | base64` ends in a newline.
+        key_id, key, token = (
+            values.get(f"AWS_{each}", "").strip() or None
+            for each in ("ACCESS_KEY_ID", "SECRET_ACCESS_KEY", "SESSION_TOKEN")
+        )
+        if not (key_id and key):
+            raise Refusal(
+                "CredentialsMissing",
+                f"The Secret {name} is missing or lacks AWS_ACCESS_KEY_ID and "
+                "AWS_SECRET_ACCESS_KEY: create it with both keys.",
+            )
+        return cls(endpoint, region, key_id, key, token)
 
 
 @dataclass(frozen=True)

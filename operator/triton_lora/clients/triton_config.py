@@ -67,3 +67,8 @@ def _config(name: str, signature: Signature) -> Any:
 
 def _as_json(config: Any) -> str:
     return json_format.MessageToJson(config, preserving_proto_field_name=True)
+
+
+def reloadable(config: Json) -> str:
+    """A config that was read back, in the form that a load takes."""
+    return _as_json(json_format.ParseDict(config, schema.ModelConfig()))

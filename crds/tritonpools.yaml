@@ -1,0 +1,235 @@
+# Generated from the models by `make generate`. Do not edit.
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: tritonpools.triton-lora.dev
+spec:
+  group: triton-lora.dev
+  scope: Namespaced
+  names:
+    kind: TritonPool
+    plural: tritonpools
+    singular: tritonpool
+    categories:
+    - triton-lora
+  versions:
+  - name: v1alpha1
+    served: true
+    storage: true
+    subresources:
+      status: {}
+    additionalPrinterColumns:
+    - name: Ready
+      type: string
+      jsonPath: .status.conditions[?(@.type=="Ready")].status
+      priority: 0
+    - name: Phase
+      type: string
+      jsonPath: .status.conditions[?(@.type=="Ready")].reason
+      priority: 0
+    - name: Pods
+      type: string
+      jsonPath: .status.pods
+      priority: 0
+    - name: Store
+      type: string
+      jsonPath: .spec.store.uri
+      priority: 0
+    - name: Age
+      type: date
+      jsonPath: .metadata.creationTimestamp
+      priority: 0
+    - name: Message
+      type: string
+      jsonPath: .status.conditions[?(@.type=="Ready")].message
+      priority: 1
+    schema:
+      openAPIV3Schema:
+        description: A set of Triton pods and the model store that they read. Writing it is an admin's
+          right.
+        properties:
+          apiVersion:
+            type: string
+            description: The API group and version.
+          kind:
+            type: string
+            description: The kind of this object.
+          metadata:
+            type: object
+          status:
+            properties:
+              observedGeneration:
+                default: -1
+                description: The generation of the spec that this status describes.
+                type: integer
+              conditions:
+                default: []
+                description: Ready, and while it is false either Reconciling or Stalled.
+                items:
+                  properties:
+                    type:
+                      description: Ready, Available, Reconciling or Stalled.
+                      type: string
+                    status:
+                      description: Whether the condition holds.
+                      enum:
+                      - 'True'
+                      - 'False'
+                      - Unknown
+                      type: string
+                    reason:
+                      description: The cause as one CamelCase word, for programs.
+                      type: string
+                    message:
+                      description: The cause and the fix, for people.
+                      type: string
+                    observedGeneration:
+                      description: The generation of the spec that this condition describes.
+                      type: integer
+                    lastTransitionTime:
+                      description: When `status` last changed.
+                      format: date-time
+                      type: string
+                  required:
+                  - type
+                  - status
+                  - reason
+                  - message
+                  - observedGeneration
+                  - lastTransitionTime
+                  type: object
+                type: array
+                x-kubernetes-list-map-keys:
+                - type
+                x-kubernetes-list-type: map
+              pods:
+                type: string
+                description: Ready replicas out of all that the selector matches.
+              replicas:
+                default: []
+                description: Each pod that the selector matches.
+                items:
+                  properties:
+                    pod:
+                      description: The pod's name.
+                      type: string
+                    state:
+                      description: Ready, Filling, Starting, Unreachable or Misconfigured.
+                      type: string
+                    message:
+                      type: string
+                      description: Why the replica is not ready.
+                  required:
+                  - pod
+                  - state
+                  type: object
+                type: array
+            type: object
+            default:
+              observedGeneration: -1
+              conditions: []
+              replicas: []
+            description: What the operator has read back from the pods and the store.
+          spec:
+            description: Which pods run Triton, and where they read models.
+            properties:
+              selector:
+                properties:
+                  matchLabels:
+                    additionalProperties:
+                      maxLength: 63
+                      pattern: ^([A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)?$
+                      type: string
+                    default: {}
+                    description: Labels that a pod must have.
+                    maxProperties: 32
+                    type: object
+                  matchExpressions:
+                    default: []
+                    description: Further requirements, all of which a pod must meet.
+                    items:
+                      properties:
+                        key:
+                          description: The label's key.
+                          maxLength: 317
+                          type: string
+                        operator:
+                          description: How the label relates to `values`.
+                          enum:
+                          - In
+                          - NotIn
+                          - Exists
+                          - DoesNotExist
+                          type: string
+                        values:
+                          default: []
+                          description: The values for In and NotIn.
+                          items:
+                            maxLength: 63
+                            pattern: ^([A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)?$
+                            type: string
+                          maxItems: 32
+                          type: array
+                      required:
+                      - key
+                      - operator
+                      type: object
+                      x-kubernetes-validations:
+                      - message: In and NotIn need values; Exists and DoesNotExist take none
+                        rule: (self.operator in ['In', 'NotIn']) == (size(self.values) > 0)
+                    maxItems: 32
+                    type: array
+                type: object
+                x-kubernetes-validations:
+                - message: 'an empty selector would match every pod: give the labels of the Triton pods'
+                  rule: size(self.matchLabels) + size(self.matchExpressions) > 0
+                description: Selects the Triton pods in this namespace.
+              store:
+                properties:
+                  uri:
+                    description: '`s3://bucket/prefix`: the same place as Triton''s `--model-repository`.'
+                    maxLength: 512
+                    pattern: ^s3://[a-z0-9][a-z0-9.-]{1,61}[a-z0-9](/[A-Za-z0-9_-][A-Za-z0-9._-]*)*/?$
+                    type: string
+                  endpoint:
+                    maxLength: 253
+                    pattern: ^https?://[-A-Za-z0-9._:\[\]]+/?$
+                    type: string
+                    description: The S3 server, such as `http://minio:9000`. The default is AWS.
+                  region:
+                    maxLength: 63
+                    pattern: ^[A-Za-z0-9]([-A-Za-z0-9]*[A-Za-z0-9])?$
+                    type: string
+                    description: The bucket's region.
+                  secretRef:
+                    properties:
+                      name:
+                        description: Name of a Secret in this namespace.
+                        maxLength: 253
+                        pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                        type: string
+                    required:
+                    - name
+                    type: object
+                    description: Holds `AWS_ACCESS_KEY_ID` and `AWS_SECRET_ACCESS_KEY`. Without it, the
+                      operator and the Jobs use their pods' own identities.
+                required:
+                - uri
+                type: object
+                description: The model store. The operator writes it and Triton reads it.
+              grpcPort:
+                default: 8001
+                description: Triton's gRPC port.
+                maximum: 65535
+                minimum: 1
+                type: integer
+            required:
+            - selector
+            - store
+            type: object
+        required:
+        - spec
+        type: object
+        x-kubernetes-validations:
+        - rule: size(self.metadata.name) <= 63 && !self.metadata.name.contains('.')
+          message: the name must have at most 63 characters and no dot

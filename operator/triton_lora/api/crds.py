@@ -1,0 +1,109 @@
+"""Generates the CRDs from the models.
+
+The API server takes a small dialect of JSON Schema and silently drops some of the rest, so a
+keyword that is not known here is an error.
+"""
+
+from typing import Any
+
+import yaml
+
+from triton_lora.api.adapter import LoraAdapter
+from triton_lora.api.base_model import BaseModel
+from triton_lora.api.model import GROUP, VERSION, Json, cel
+from triton_lora.api.pool import TritonPool
+from triton_lora.api.resource import Resource
+
+KINDS: tuple[type[Resource], ...] = (TritonPool, BaseModel, LoraAdapter)
+
+_KEPT = {
+    *("type", "format", "enum", "pattern", "required", "minimum", "maximum"),
+    *("minLength", "maxLength", "minItems", "maxItems", "maxProperties"),
+}
+
+
+def crd_files() -> dict[str, str]:
+    header = "# Generated from the models by `make generate`. Do not edit.\n"
+    return {
+        f"{kind.plural}.yaml": header + yaml.safe_dump(crd(kind), sort_keys=False, width=100)
+        for kind in KINDS
+    }
+
+
+def crd(kind: type[Resource]) -> Json:
+    source = kind.model_json_schema()
+    del source["properties"]["metadata"]
+    schema = _convert(source, source.pop("$defs"))
+    schema["required"] = ["spec"]
+    schema["properties"] = {
+        "apiVersion": {"type": "string", "description": "The API group and version."},
+        "kind": {"type": "string", "description": "The kind of this object."},
+        "metadata": {"type": "object"},
+        **schema["properties"],
+    }
+    columns = [
+        {"name": each.name, "type": each.type, "jsonPath": each.path, "priority": int(each.wide)}
+        for each in kind.columns
+    ]
+    return {
+        "apiVersion": "apiextensions.k8s.io/v1",
+        "kind": "CustomResourceDefinition",
+        "metadata": {"name": f"{kind.plural}.{GROUP}"},
+        "spec": {
+            "group": GROUP,
+            "scope": "Namespaced",
+            "names": {
+                "kind": kind.kind,
+                "plural": kind.plural,
+                "singular": kind.kind.lower(),
+                "categories": ["triton-lora"],
+                **({"shortNames": list(kind.short_names)} if kind.short_names else {}),
+            },
+            "versions": [
+                {
+                    "name": VERSION,
+                    "served": True,
+                    "storage": True,
+                    "subresources": {"status": {}},
+                    "additionalPrinterColumns": columns,
+                    "schema": {"openAPIV3Schema": schema | cel(*kind.name_rules)},
+                }
+            ],
+        },
+    }
+
+
+def _convert(source: Json, definitions: Json) -> Json:
+    source = dict(source)
+    if options := source.pop("anyOf", None):
+        (present,) = (option for option in options if option != {"type": "null"})
+        return _convert(present | source, definitions)
+    if reference := source.pop("$ref", None):
+        return _convert(definitions[reference.rpartition("/")[2]] | source, definitions)
+
+    schema: Json = {}
+    for keyword, value in source.items():
+        if keyword in _KEPT or keyword.startswith("x-kubernetes-"):
+            schema[keyword] = value
+        elif keyword == "description":
+            schema[keyword] = " ".join(value.split())
+        elif keyword == "exclusiveMinimum":
+            schema |= {"minimum": value, keyword: True}
+        elif keyword == "const":
+            schema["enum"] = [value]
+        elif keyword == "default":
+            if value is not None:
+                schema[keyword] = _without_nulls(value)
+        elif keyword == "properties":
+            schema[keyword] = {name: _convert(each, definitions) for name, each in value.items()}
+        elif keyword in ("items", "additionalProperties"):
+            schema[keyword] = _convert(value, definitions)
+        elif keyword != "title":
+            raise ValueError(f"No rule turns the schema keyword {keyword!r} into a CRD's.")
+    return schema
+
+
+def _without_nulls(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_nulls(each) for key, each in value.items() if each is not None}
+    return value

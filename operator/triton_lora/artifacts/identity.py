@@ -1,0 +1,33 @@
+"""Identity is content: these keys decide what is built again and what is found in the store."""
+
+import hashlib
+import json
+
+from triton_lora.api.model import Model
+from triton_lora.api.recipe import Recipe, Target
+from triton_lora.artifacts.export_settings import export_settings
+
+# Raise this only when the same inputs must give other bytes: it rebuilds everything.
+BUILD_FORMAT = 1
+
+
+def fingerprint(*parts: Model | str | int | None) -> str:
+    plain = [part.to_json() if isinstance(part, Model) else part for part in parts]
+    text = json.dumps(plain, sort_keys=True, separators=(",", ":"))
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+def short_fingerprint(*parts: Model | str | int | None) -> str:
+    return fingerprint(*parts)[:12]
+
+
+def revision_id(recipe: Recipe) -> str:
+    return short_fingerprint(BUILD_FORMAT, recipe)
+
+
+def artifact_key(recipe: Recipe, target: Target) -> str:
+    return fingerprint(BUILD_FORMAT, recipe, target)
+
+
+def export_key(recipe: Recipe) -> str:
+    return fingerprint(BUILD_FORMAT, recipe.base, recipe.fit, export_settings(recipe.engine))

@@ -1,0 +1,46 @@
+"""The credentials that a Job's pod was given, as its clients take them."""
+
+import os
+from pathlib import Path
+
+from triton_lora.api.addresses import parse_address, parse_prefix
+from triton_lora.api.pool import StoreSpec
+from triton_lora.artifacts import jobs
+from triton_lora.builder.sources import Access
+from triton_lora.clients.store import Connection
+
+
+def store_connection(store: StoreSpec) -> Connection:
+    if store.secret_ref is None:
+        return Connection(store.endpoint, store.region)
+    values = _secret(jobs.STORE_SECRET_PREFIX)
+    return Connection.from_secret(store.endpoint, store.region, store.secret_ref.name, values)
+
+
+def source_access(fetch: jobs.Fetch, store: StoreSpec) -> Access:
+    values, scheme = _secret(jobs.SOURCE_SECRET_PREFIX), parse_address(fetch.source.uri).scheme
+    volume = os.environ.get(jobs.SOURCE_VOLUME_VARIABLE)
+    return Access(
+        s3=_s3_connection(fetch, store, values) if scheme == "s3" else None,
+        endpoint=fetch.access.endpoint,
+        token=values.get("HF_TOKEN") or values.get("token"),
+        username=values.get("username"),
+        password=values.get("password"),
+        volume=Path(volume) if volume else None,
+        allowed=None if fetch.allowed is None else tuple(map(parse_prefix, fetch.allowed)),
+    )
+
+
+def _s3_connection(fetch: jobs.Fetch, store: StoreSpec, values: dict[str, str]) -> Connection:
+    access = fetch.access
+    endpoint, region = access.endpoint or store.endpoint, access.region or store.region
+    if access.secret_ref:
+        return Connection.from_secret(endpoint, region, access.secret_ref.name, values)
+    # The store's keys go to the store's server and to no other.
+    if endpoint == store.endpoint:
+        return store_connection(store.model_copy(update={"region": region}))
+    return Connection(endpoint, region)
+
+
+def _secret(prefix: str) -> dict[str, str]:
+    return {k.removeprefix(prefix): v for k, v in os.environ.items() if k.startswith(prefix)}

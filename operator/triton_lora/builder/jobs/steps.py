@@ -1,0 +1,128 @@
+"""The four steps. Each looks in the store first, so running one twice costs nothing."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+
+from triton_lora.adapters.checkpoint import BaseIndex, read_base_index
+from triton_lora.api.pool import StoreSpec
+from triton_lora.artifacts.identity import artifact_key, export_key
+from triton_lora.artifacts.jobs import (
+    BuildStep,
+    ExportStep,
+    Fetch,
+    InspectStep,
+    JobResult,
+    SnapshotStep,
+)
+from triton_lora.artifacts.manifests import Artifact, BaseBundle, Bundle
+from triton_lora.builder.fit import check_fit
+from triton_lora.builder.jobs.credentials import source_access
+from triton_lora.builder.sources import Fetched, Kind, fetch
+from triton_lora.clients.model_store import ModelStore
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Workshop:
+    spec: StoreSpec
+    store: ModelStore
+    scratch: Path
+
+    def fetch(self, request: Fetch, kind: Kind) -> Fetched:
+        log.info("Fetching the %s", kind)
+        return fetch(
+            request.source.uri,
+            self.scratch / kind,
+            kind=kind,
+            access=source_access(request, self.spec),
+            expected_digest=request.source.digest,
+        )
+
+    def base_index(self, digest: str) -> BaseIndex:
+        bundle = self.store.require("bases", digest, BaseBundle)
+        return BaseIndex.model_validate_json(self.store.read_file(bundle.index))
+
+
+def snapshot(step: SnapshotStep, shop: Workshop) -> JobResult:
+    fetched = shop.fetch(step.fetch, "base")
+    index = read_base_index(fetched.path)
+    if shop.store.find("bases", fetched.digest, Bundle) is None:
+        log.info("Storing %s", fetched.digest)
+        upload = shop.store.begin("bases", fetched.digest)
+        upload.commit(
+            BaseBundle(
+                upload=upload.name,
+                files=upload.add_folder(fetched.path),
+                index=upload.add_bytes("index.json", index.model_dump_json(by_alias=True).encode()),
+            )
+        )
+    return JobResult(digest=fetched.digest, resolved=fetched.resolved)
+
+
+def inspect(step: InspectStep, shop: Workshop) -> JobResult:
+    if step.pinned and (pinned := shop.store.find("adapters", step.pinned, Bundle)):
+        folder = shop.store.download(pinned, shop.scratch / "adapter")
+        digest, resolved = step.pinned, None
+    else:
+        fetched = shop.fetch(step.fetch, "adapter")
+        folder, digest, resolved = fetched.path, fetched.digest, fetched.resolved
+    log.info("Checking %s against the base", digest)
+    fit, notes = check_fit(shop.base_index(step.base), folder, step.options, step.task, step.engine)
+    if shop.store.find("adapters", digest, Bundle) is None:
+        upload = shop.store.begin("adapters", digest)
+        upload.commit(Bundle(upload=upload.name, files=upload.add_folder(folder)))
+    return JobResult(digest=digest, resolved=resolved, fit=fit, notes=notes)
+
+
+def export(step: ExportStep, shop: Workshop) -> JobResult:
+    from triton_lora.builder.export import export_base
+
+    recipe, store, out = step.recipe, shop.store, shop.scratch / "export"
+    if store.find("exports", export_key(recipe), Bundle) is None:
+        base = store.download(store.require("bases", recipe.base, Bundle), shop.scratch / "base")
+        log.info("Exporting %s for %s", recipe.base, recipe.fit.task)
+        export_base(base, recipe.fit, recipe.engine, out)
+        upload = store.begin("exports", export_key(recipe))
+        upload.commit(Bundle(upload=upload.name, files=upload.add_folder(out)))
+    return JobResult()
+
+
+def build(step: BuildStep, shop: Workshop) -> JobResult:
+    from triton_lora.builder.build import build_model
+
+    recipe, store, key = step.recipe, shop.store, artifact_key(step.recipe, step.target)
+    if store.find("artifacts", key, Bundle):
+        return JobResult()
+    log.info("Downloading the export and the adapter")
+    exported = store.require("exports", export_key(recipe), Bundle)
+    export_folder = store.download(exported, shop.scratch / "export")
+    adapter = store.download(
+        store.require("adapters", recipe.adapter, Bundle), shop.scratch / "adapter"
+    )
+    log.info("Building for %s in %s", recipe.engine.backend, recipe.engine.precision)
+    index, out = shop.base_index(recipe.base), shop.scratch / "model"
+    model = build_model(export_folder, index, adapter, recipe.options, recipe.engine, out)
+
+    log.info("Uploading")
+    # The base's unchanged bytes are referred to where they lie, and not sent again.
+    unchanged = {
+        name: exported.files[path.relative_to(export_folder).as_posix()]
+        for name, path in model.files.items()
+        if path.is_relative_to(export_folder)
+    }
+    upload = store.begin("artifacts", key)
+    new = upload.add_files({n: path for n, path in model.files.items() if n not in unchanged})
+    upload.commit(
+        Artifact(
+            upload=upload.name,
+            files=unchanged | new,
+            recipe=recipe,
+            target=step.target,
+            signature=model.signature,
+            probes=upload.add_bytes("probes.safetensors", model.probes.to_bytes()),
+            toolchain=model.toolchain,
+        )
+    )
+    return JobResult()

@@ -1,0 +1,41 @@
+"""`triton-lora sandbox` and `triton-lora demo`."""
+
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+app = typer.Typer(
+    help="A local cluster with real Triton. It needs no root, Docker or GPU.", no_args_is_help=True
+)
+
+Folder = Annotated[Path, typer.Option("--dir", help="Where the sandbox keeps its state and logs.")]
+_DEFAULT_FOLDER = Path(".sandbox")
+
+
+@app.command()
+def up(folder: Folder = _DEFAULT_FOLDER) -> None:
+    """Start the sandbox, and return when it is ready."""
+    from triton_lora.sandbox.lifecycle import start_detached
+
+    state = start_detached(folder)
+    print(f"The sandbox is up. To use it:\n\n  . {shlex.quote(str(state.env_file))}\n")
+
+
+@app.command()
+def down(folder: Folder = _DEFAULT_FOLDER) -> None:
+    """Stop the sandbox and delete its data. Its logs stay."""
+    from triton_lora.sandbox.lifecycle import stop
+
+    print("The sandbox is down." if stop(folder) else f"No sandbox runs in {folder}.")
+
+
+def demo() -> None:
+    """Roll out, update, break and revert an adapter on the sandbox, under traffic."""
+    from triton_lora.sandbox.install import check_system
+
+    check_system()
+    from triton_lora.demo.story import run_demo
+
+    raise typer.Exit(run_demo())

@@ -1,0 +1,157 @@
+"""The API server, spoken in plain dicts: the client's typed models cost 140 MB to import."""
+
+import json
+import os
+from collections.abc import AsyncIterator, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Self
+from urllib.parse import quote
+
+import aiohttp
+from kubernetes.aio import client, config
+
+from triton_lora.api.model import API_VERSION, Json
+from triton_lora.api.resource import Resource
+from triton_lora.errors import Outage
+
+_TIMEOUT_SECONDS = 30.0
+_WATCH_SECONDS = 600
+_JSON = "application/json"
+
+
+class ApiError(Outage):
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__("ApiError", message)
+        self.status = status
+
+
+class Conflict(ApiError):
+    """The object exists already, or has changed since it was read."""
+
+
+class Gone(ApiError):
+    pass
+
+
+@dataclass(frozen=True)
+class Kind:
+    api_version: str
+    plural: str
+
+    @classmethod
+    def of(cls, resource: type[Resource]) -> Self:
+        return cls(API_VERSION, resource.plural)
+
+    def path(self, namespace: str | None, *rest: str) -> str:
+        root = "apis" if "/" in self.api_version else "api"
+        scope = ("namespaces", namespace) if namespace else ()
+        segments = (quote(each, safe="") for each in (*scope, self.plural, *rest))
+        return f"/{root}/{self.api_version}/{'/'.join(segments)}"
+
+
+EVENTS = Kind("v1", "events")
+JOBS = Kind("batch/v1", "jobs")
+NODES = Kind("v1", "nodes")
+PODS = Kind("v1", "pods")
+SECRETS = Kind("v1", "secrets")
+
+
+class Kube:
+    def __init__(self, api: client.ApiClient) -> None:
+        self._api = api
+
+    @classmethod
+    async def connect(cls, kubeconfig: str | None = None) -> Self:
+        configuration = client.Configuration()
+        if kubeconfig is None and "KUBERNETES_SERVICE_HOST" in os.environ:
+            config.load_incluster_config(client_configuration=configuration)
+        else:
+            await config.load_kube_config(kubeconfig, client_configuration=configuration)
+        # A proxy set for downloads must not get between us and the API server.
+        configuration.proxy = None
+        configuration.client_session_kwargs = {"trust_env": False}
+        return cls(client.ApiClient(configuration))
+
+    async def close(self) -> None:
+        await self._api.close()
+
+    async def get(self, kind: Kind, namespace: str | None, name: str) -> Json | None:
+        try:
+            return await self.call("GET", kind.path(namespace, name))
+        except Gone:
+            return None
+
+    async def list(self, kind: Kind, namespace: str | None, labels: str = "") -> list[Json]:
+        query = {"labelSelector": labels} if labels else {}
+        items: list[Json] = (await self.call("GET", kind.path(namespace), query=query))["items"]
+        return items
+
+    async def create(self, kind: Kind, namespace: str | None, body: Json) -> Json:
+        return await self.call("POST", kind.path(namespace), body)
+
+    async def patch(
+        self, kind: Kind, namespace: str | None, name: str, body: Json, *subresource: str
+    ) -> Json:
+        path = kind.path(namespace, name, *subresource)
+        return await self.call("PATCH", path, body, content_type="application/merge-patch+json")
+
+    async def replace_status(self, kind: Kind, namespace: str, name: str, body: Json) -> Json:
+        return await self.call("PUT", kind.path(namespace, name, "status"), body)
+
+    async def delete(self, kind: Kind, namespace: str, name: str, options: Json) -> None:
+        await self.call("DELETE", kind.path(namespace, name), options)
+
+    async def watch(self, kind: Kind) -> AsyncIterator[Json]:
+        """Every object as an ADDED event, then the changes, until the server ends the watch."""
+        query = {"watch": "true", "timeoutSeconds": str(_WATCH_SECONDS)}
+        with _translated("GET", kind.plural):
+            response = await self._send(
+                "GET", kind.path(None), None, query, _JSON, _WATCH_SECONDS + 5
+            )
+            response.response.raise_for_status()
+            async for line in response.response.content:
+                yield json.loads(line)
+
+    async def call(
+        self,
+        method: str,
+        path: str,
+        body: Json | None = None,
+        query: dict[str, str] | None = None,
+        content_type: str = _JSON,
+    ) -> Json:
+        with _translated(method, path):
+            response = await self._send(method, path, body, query, content_type, _TIMEOUT_SECONDS)
+            answer: Json = json.loads(await response.read())
+        if response.status >= 400:
+            kind = {404: Gone, 409: Conflict}.get(response.status, ApiError)
+            raise kind(response.status, str(answer.get("message", answer)))
+        return answer
+
+    async def _send(
+        self,
+        method: str,
+        path: str,
+        body: Json | None,
+        query: dict[str, str] | None,
+        content_type: str,
+        seconds: float,
+    ) -> Any:
+        request = await self._api.param_serialize(
+            method,
+            path,
+            query_params=list((query or {}).items()),
+            header_params={"Accept": _JSON, "Content-Type": content_type},
+            body=body,
+            auth_settings=["BearerToken"],
+        )
+        return await self._api.call_api(*request, _request_timeout=float(seconds))
+
+
+@contextmanager
+def _translated(method: str, path: str) -> Iterator[None]:
+    try:
+        yield
+    except (aiohttp.ClientError, TimeoutError, ValueError) as error:
+        raise ApiError(0, f"The API server did not answer {method} {path}: {error!r}") from error

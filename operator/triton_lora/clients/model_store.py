@@ -1,0 +1,152 @@
+"""The model store: bundles of files behind manifests, and the model folders that Triton reads."""
+
+import hashlib
+import secrets
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import TypeVar
+
+from triton_lora.api.addresses import parse_address
+from triton_lora.artifacts import layout
+from triton_lora.artifacts.manifests import (
+    Artifact,
+    Bundle,
+    BundleKind,
+    Publication,
+    Record,
+    StoredFile,
+)
+from triton_lora.clients.store import Bucket, Connection, NotFound
+from triton_lora.errors import Refusal
+
+R = TypeVar("R", bound=Record)
+B = TypeVar("B", bound=Bundle)
+T = TypeVar("T")
+U = TypeVar("U")
+
+
+class ModelStore:
+    """Every method blocks."""
+
+    def __init__(self, uri: str, connection: Connection, read_timeout: float = 60) -> None:
+        address = parse_address(uri)
+        self.bucket = Bucket(address.root, connection, read_timeout)
+        self._prefix = f"{address.path}/" if address.path else ""
+
+    def check(self) -> None:
+        """Also leaves a first object, without which Triton refuses to start on the prefix."""
+        if self._read(layout.FORMAT_KEY, Record) is None:
+            self.bucket.write_once(self._prefix + layout.FORMAT_KEY, Record().to_bytes())
+
+    def find(self, kind: BundleKind, identity: str, model: type[B]) -> B | None:
+        return self._read(layout.manifest_key(kind, identity), model)
+
+    def require(self, kind: BundleKind, identity: str, model: type[B]) -> B:
+        if bundle := self.find(kind, identity, model):
+            return bundle
+        raise Refusal(
+            "StoreIncomplete",
+            f"{self._uri(layout.manifest_key(kind, identity))} was removed from the store: restore "
+            "it, or create the resource that it came from again.",
+        )
+
+    def begin(self, kind: BundleKind, identity: str) -> "Upload":
+        return Upload(self.bucket, self._prefix, kind, identity)
+
+    def read_file(self, file: StoredFile) -> bytes:
+        data = self.bucket.read(self._prefix + file.key)
+        if data is None or hashlib.sha256(data).hexdigest() != file.sha256:
+            raise self._damaged(file)
+        return data
+
+    def download(self, bundle: Bundle, folder: Path) -> Path:
+        def download_one(name: str) -> None:
+            file = bundle.files[name]
+            if not (folder / name).resolve().is_relative_to(folder.resolve()):
+                raise self._damaged(file)
+            try:
+                self.bucket.download(self._prefix + file.key, folder / name)
+            except NotFound as error:
+                raise self._damaged(file) from error
+            if _sha256(folder / name) != file.sha256:
+                raise self._damaged(file)
+
+        _in_parallel(download_one, bundle.files)
+        return folder
+
+    def publish(self, model: str, key: str, artifact: Artifact, config: str) -> None:
+        """Copies an artifact into a model's folder, unless that folder is already whole."""
+
+        def copy(name: str) -> None:
+            file = artifact.files[name]
+            try:
+                self.bucket.copy(
+                    self._prefix + file.key, self._prefix + layout.model_file_key(model, name)
+                )
+            except NotFound as error:
+                raise self._damaged(file) from error
+
+        if self._read(layout.publication_key(model), Publication):
+            return
+        _in_parallel(copy, artifact.files)
+        self.bucket.write(self._prefix + layout.config_key(model), config.encode())
+        record = Publication(artifact=key, upload=artifact.upload)
+        self.bucket.write_once(self._prefix + layout.publication_key(model), record.to_bytes())
+
+    def _read(self, key: str, model: type[R]) -> R | None:
+        data = self.bucket.read(self._prefix + key)
+        return None if data is None else model.from_bytes(data, self._uri(key))
+
+    def _uri(self, key: str) -> str:
+        return f"s3://{self.bucket.name}/{self._prefix}{key}"
+
+    def _damaged(self, file: StoredFile) -> Refusal:
+        folder = "/".join(file.key.split("/")[:3])
+        return Refusal(
+            "StoreCorrupt",
+            f"{self._uri(file.key)} is missing or not as it was written: delete "
+            f"{self._uri(folder)}/manifest.json and retry, so that it is made again.",
+        )
+
+
+class Upload:
+    """One try at storing a bundle. Nobody sees it before `commit`."""
+
+    def __init__(self, bucket: Bucket, prefix: str, kind: BundleKind, identity: str) -> None:
+        self.name = secrets.token_hex(6)
+        self._bucket = bucket
+        self._prefix = prefix
+        self._folder = layout.upload_folder(kind, identity, self.name)
+        self._manifest = layout.manifest_key(kind, identity)
+
+    def add_files(self, files: Mapping[str, Path]) -> dict[str, StoredFile]:
+        def add(name: str) -> StoredFile:
+            key, path = f"{self._folder}/files/{name}", files[name]
+            self._bucket.upload(path, self._prefix + key)
+            return StoredFile(key=key, size=path.stat().st_size, sha256=_sha256(path))
+
+        return dict(zip(files, _in_parallel(add, files), strict=True))
+
+    def add_folder(self, folder: Path) -> dict[str, StoredFile]:
+        paths = sorted(path for path in folder.rglob("*") if path.is_file())
+        return self.add_files({path.relative_to(folder).as_posix(): path for path in paths})
+
+    def add_bytes(self, name: str, data: bytes) -> StoredFile:
+        key = f"{self._folder}/{name}"
+        self._bucket.write(self._prefix + key, data)
+        return StoredFile(key=key, size=len(data), sha256=hashlib.sha256(data).hexdigest())
+
+    def commit(self, bundle: Bundle) -> None:
+        """Where another try came first, its bundle stands: it was made from the same inputs."""
+        self._bucket.write_once(self._prefix + self._manifest, bundle.to_bytes())
+
+
+def _sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _in_parallel(function: Callable[[T], U], items: Iterable[T]) -> list[U]:
+    with ThreadPoolExecutor(4) as pool:
+        return list(pool.map(function, items))

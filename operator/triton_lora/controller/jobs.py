@@ -1,0 +1,123 @@
+"""Keeps an owner's Jobs as decided.
+
+Several adapters may want the same export or build. Each claims the Job with a label and an owner
+reference, and the last one to lose interest deletes it.
+"""
+
+import asyncio
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+
+from triton_lora.api.model import GROUP, Json
+from triton_lora.api.resource import Resource
+from triton_lora.clients.kube import JOBS, PODS, ApiError, Conflict, Gone, Kube
+from triton_lora.controller.job_manifest import job_manifest
+from triton_lora.controller.settings import Settings
+from triton_lora.controller.status import StatusWriter
+from triton_lora.decide.actions import RunJob
+from triton_lora.decide.job_reading import job_end, read_job
+from triton_lora.decide.observation import JobView
+
+JOB_UID_LABEL = "batch.kubernetes.io/controller-uid"
+
+
+class Jobs:
+    def __init__(self, kube: Kube, settings: Settings, writer: StatusWriter) -> None:
+        self._kube = kube
+        self._settings = settings
+        self._writer = writer
+
+    async def observe(self, owner: Resource) -> dict[str, JobView]:
+        label = _claim_label(owner)
+        jobs = {
+            job["metadata"]["uid"]: job
+            for job in await self._kube.list(JOBS, owner.namespace, label)
+            if not job["metadata"].get("deletionTimestamp")
+        }
+        if not jobs:
+            return {}
+        pods = await self._kube.list(
+            PODS, owner.namespace, f"{JOB_UID_LABEL} in ({','.join(jobs)})"
+        )
+        views = (
+            read_job(
+                job,
+                [pod for pod in pods if pod["metadata"]["labels"][JOB_UID_LABEL] == uid],
+                job["metadata"]["labels"][label],
+            )
+            for uid, job in jobs.items()
+        )
+        return {view.name: view for view in views}
+
+    async def apply(
+        self, owner: Resource, attempt: str, wanted: Sequence[RunJob], seen: Mapping[str, JobView]
+    ) -> None:
+        names = {run.name for run in wanted}
+        for name, job in seen.items():
+            if name not in names and job.result is None:
+                await self._release(owner, name)
+        await asyncio.gather(
+            *(
+                self._claim(owner, attempt, run)
+                for run in wanted
+                if run.name not in seen or seen[run.name].claim != attempt
+            )
+        )
+
+    async def _claim(self, owner: Resource, attempt: str, run: RunJob) -> None:
+        claim = {_claim_label(owner): attempt}
+        job = await self._kube.get(JOBS, owner.namespace, run.name)
+        if job is None:
+            manifest = job_manifest(run, self._settings)
+            manifest["metadata"]["labels"] |= claim
+            manifest["metadata"]["ownerReferences"] = [owner.reference]
+            try:
+                await self._kube.create(JOBS, owner.namespace, manifest)
+            except Conflict:
+                raise
+            except ApiError as error:
+                self._writer.event(owner, "JobRejected", f"{run.name}: {error}", warning=True)
+                raise
+        elif job_end(job):
+            await self._delete(job)
+            raise Conflict(409, "The Job had ended, so the store must be read again.")
+        else:
+            await self._set_owners(job, claim, [*_other_owners(job, owner), owner.reference])
+
+    async def _release(self, owner: Resource, name: str) -> None:
+        job = await self._kube.get(JOBS, owner.namespace, name)
+        if job is None or job_end(job):
+            return
+        if others := _other_owners(job, owner):
+            await self._set_owners(job, {_claim_label(owner): None}, others)
+        else:
+            await self._delete(job)
+            self._writer.event(owner, "JobCancelled", f"Job {name} is no longer needed.")
+
+    async def _set_owners(self, job: Json, labels: Json, owners: list[Json]) -> None:
+        metadata = job["metadata"]
+        change = {
+            "resourceVersion": metadata["resourceVersion"],
+            "labels": labels,
+            "ownerReferences": owners,
+        }
+        await self._kube.patch(JOBS, metadata["namespace"], metadata["name"], {"metadata": change})
+
+    async def _delete(self, job: Json) -> None:
+        metadata = job["metadata"]
+        options = {
+            "propagationPolicy": "Background",
+            # Someone else may have claimed it since it was read.
+            "preconditions": {"resourceVersion": metadata["resourceVersion"]},
+        }
+        with suppress(Gone):
+            await self._kube.delete(JOBS, metadata["namespace"], metadata["name"], options)
+
+
+def _claim_label(owner: Resource) -> str:
+    return f"claims.{GROUP}/{owner.metadata.uid}"
+
+
+def _other_owners(job: Json, owner: Resource) -> list[Json]:
+    owners = job["metadata"].get("ownerReferences", [])
+    return [each for each in owners if each["uid"] != owner.metadata.uid]

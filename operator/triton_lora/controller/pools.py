@@ -1,0 +1,180 @@
+"""What is known of each pool, shared by all passes: its replicas and its store."""
+
+import asyncio
+import base64
+from collections import defaultdict
+from contextlib import suppress
+
+from triton_lora.api.adapter import LoraAdapter
+from triton_lora.api.conditions import Failure
+from triton_lora.api.model import Json
+from triton_lora.api.pool import StoreSpec, TritonPool
+from triton_lora.clients.kube import NODES, PODS, SECRETS, Kind, Kube
+from triton_lora.clients.model_store import ModelStore
+from triton_lora.clients.store import Connection
+from triton_lora.controller.pods import GPU_LABEL, is_replica, read_pod
+from triton_lora.controller.queue import Key, WorkQueue
+from triton_lora.controller.replica import Replica
+from triton_lora.controller.store_session import StoreSession
+from triton_lora.decide.observation import PoolView, ReplicaView
+from triton_lora.decide.pool import is_filling
+from triton_lora.decide.state import failure_of
+from triton_lora.errors import Refusal, TritonLoraError
+
+
+class Pool:
+    def __init__(self, resource: TritonPool, kube: Kube, queue: WorkQueue) -> None:
+        self.resource = resource
+        self.key = Key(resource.kind, resource.namespace, resource.name)
+        self.replicas: dict[str, Replica] = {}
+        self.store: StoreSession | None = None
+        self._kube = kube
+        self._queue = queue
+        self._pods: dict[str, ReplicaView] = {}
+        self._gpus: dict[str, str] = {}
+        self._opened_with: tuple[StoreSpec, Connection] | None = None
+        self._secret_problem: Failure | None = None
+        self._selector_problem: Failure | None = None
+
+    def view(self) -> PoolView:
+        return PoolView(
+            self.resource,
+            [
+                self.replicas[name].view() if name in self.replicas else pod
+                for name, pod in sorted(self._pods.items())
+            ],
+            self._secret_problem or (self.store.problem if self.store else None),
+            self._selector_problem,
+        )
+
+    def concerns(self, pod: Json) -> bool:
+        metadata = pod["metadata"]
+        selected = self.resource.spec.selector.matches(metadata.get("labels", {}))
+        return selected or metadata["name"] in self._pods
+
+    def wake_if_filling(self) -> None:
+        if any(is_filling(replica.view()) for replica in self.replicas.values()):
+            self._queue.wake(self.key)
+
+    async def sync(self, resource: TritonPool) -> None:
+        before = (self.resource.spec, dict(self._pods), self._secret_problem)
+        self.resource = resource
+        await self._sync_replicas()
+        await self._sync_store(resource.spec.store)
+        if before != (resource.spec, self._pods, self._secret_problem):
+            self._queue.wake_dependents(self.key)
+
+    async def close(self) -> None:
+        if self.store:
+            self.store.close()
+        replicas, self.replicas, self._pods = self.replicas, {}, {}
+        await asyncio.gather(*(replica.close() for replica in replicas.values()))
+
+    def _changed(self, adapters: set[str] | None = None) -> None:
+        if adapters is None:
+            self._queue.wake(self.key)
+            self._queue.wake_dependents(self.key)
+            return
+        self.wake_if_filling()
+        for name in adapters:
+            self._queue.wake(Key(LoraAdapter.kind, self.key.namespace, name))
+
+    async def _sync_replicas(self) -> None:
+        spec = self.resource.spec
+        try:
+            found = await self._kube.list(PODS, self.key.namespace, spec.selector.query())
+            self._selector_problem = None
+        except Refusal as refusal:
+            found, self._selector_problem = [], failure_of(refusal)
+        views = [
+            read_pod(pod, spec.grpc_port, await self._gpu_of(pod))
+            for pod in filter(is_replica, found)
+        ]
+
+        former, self.replicas = self.replicas, {}
+        self._pods = {view.pod: view for view in views}
+        for view in views:
+            known = former.get(view.pod)
+            if known and (known.pod.incarnation, known.pod.address) == (
+                view.incarnation,
+                view.address,
+            ):
+                known.pod = view
+                self.replicas[view.pod] = former.pop(view.pod)
+            elif view.address:
+                self.replicas[view.pod] = Replica(view, self._changed)
+        await asyncio.gather(*(replica.close() for replica in former.values()))
+
+    async def _gpu_of(self, pod: Json) -> str | None:
+        name = pod["spec"].get("nodeName")
+        # Only a found label is kept: GPU feature discovery may label a new node late.
+        if name and name not in self._gpus:
+            node = await self._kube.get(NODES, None, name)
+            if node and (gpu := node["metadata"].get("labels", {}).get(GPU_LABEL)):
+                self._gpus[name] = gpu
+        return self._gpus.get(name)
+
+    async def _sync_store(self, spec: StoreSpec) -> None:
+        try:
+            connection = await self._connection(spec)
+            self._secret_problem = None
+        except Refusal as refusal:
+            self._secret_problem = failure_of(refusal)
+            return
+        if (spec, connection) != self._opened_with:
+            store = await asyncio.to_thread(ModelStore, spec.uri, connection)
+            session = StoreSession(spec.uri, store, self._changed)
+            with suppress(TritonLoraError):
+                await session.check()
+            if self.store:
+                self.store.close()
+            self.store, self._opened_with = session, (spec, connection)
+            self._queue.wake_dependents(self.key)
+
+    async def _connection(self, spec: StoreSpec) -> Connection:
+        if spec.secret_ref is None:
+            return Connection(spec.endpoint, spec.region)
+        name = spec.secret_ref.name
+        secret = await self._kube.get(SECRETS, self.key.namespace, name) or {}
+        values = {
+            key: base64.b64decode(value).decode(errors="replace")
+            for key, value in secret.get("data", {}).items()
+        }
+        return Connection.from_secret(spec.endpoint, spec.region, name, values)
+
+
+class Pools:
+    def __init__(self, kube: Kube, queue: WorkQueue) -> None:
+        self._kube = kube
+        self._queue = queue
+        self._pools: dict[Key, Pool] = {}
+        self._readable: set[Key] = set()
+        self._locks: defaultdict[Key, asyncio.Lock] = defaultdict(asyncio.Lock)
+
+    def in_namespace(self, namespace: str) -> list[Pool]:
+        return [pool for key, pool in self._pools.items() if key.namespace == namespace]
+
+    async def get(self, asker: Key, name: str) -> Pool | None:
+        key = Key(TritonPool.kind, asker.namespace, name)
+        self._queue.depend(asker, on=key)
+        return self._pools[key] if key in self._readable else await self.sync(key)
+
+    async def sync(self, key: Key) -> Pool | None:
+        async with self._locks[key]:
+            found = await self._kube.get(Kind.of(TritonPool), key.namespace, key.name)
+            if found is None:
+                self._readable.discard(key)
+                if gone := self._pools.pop(key, None):
+                    await gone.close()
+                    self._queue.wake_dependents(key)
+                return None
+            resource = TritonPool.model_validate(found)
+            if key not in self._pools:
+                self._pools[key] = Pool(resource, self._kube, self._queue)
+            pool = self._pools[key]
+            await pool.sync(resource)
+            if key not in self._readable:
+                # Or a restarted operator would report every replica lost for a moment.
+                await asyncio.gather(*(each.first_read() for each in pool.replicas.values()))
+                self._readable.add(key)
+            return pool

@@ -1,0 +1,107 @@
+"""One pass per object at a time, however many events ask for one."""
+
+import asyncio
+import logging
+import random
+from collections import defaultdict
+from collections.abc import Awaitable, Callable
+from typing import NamedTuple
+
+from triton_lora.clients.kube import Conflict
+from triton_lora.errors import Outage
+
+log = logging.getLogger(__name__)
+
+# A watch that has to list anew loses deletions, so every object comes round unasked.
+RESYNC_SECONDS = 600.0
+
+_WORKERS = 32
+# Slow work runs beside the passes, so one that takes this long is stuck.
+_PASS_SECONDS = 120.0
+_LONGEST_BACKOFF_SECONDS = 30.0
+
+
+class Key(NamedTuple):
+    kind: str
+    namespace: str
+    name: str
+
+    def __str__(self) -> str:
+        return f"{self.kind} {self.namespace}/{self.name}"
+
+
+Reconcile = Callable[[Key], Awaitable[float | None]]
+"""Returns the seconds after which it wants another pass, or None once the object is gone."""
+
+
+class WorkQueue:
+    def __init__(self) -> None:
+        self._ready: asyncio.Queue[Key] = asyncio.Queue()
+        self._pending: set[Key] = set()
+        self._running: set[Key] = set()
+        self._timers: dict[Key, asyncio.TimerHandle] = {}
+        self._failures: dict[Key, int] = {}
+        self._dependents: defaultdict[Key, set[Key]] = defaultdict(set)
+        self._dependencies: defaultdict[Key, set[Key]] = defaultdict(set)
+
+    def wake(self, key: Key) -> None:
+        if key not in self._pending:
+            self._pending.add(key)
+            if key not in self._running:
+                self._ready.put_nowait(key)
+
+    def depend(self, key: Key, on: Key) -> None:
+        """Holds until the key's next pass. Call it before reading `on`, or a change is lost."""
+        self._dependents[on].add(key)
+        self._dependencies[key].add(on)
+
+    def wake_dependents(self, of: Key) -> None:
+        for key in self._dependents.get(of, ()):
+            self.wake(key)
+
+    async def run(self, reconcile: Reconcile) -> None:
+        async with asyncio.TaskGroup() as workers:
+            for _ in range(_WORKERS):
+                workers.create_task(self._work(reconcile))
+
+    async def _work(self, reconcile: Reconcile) -> None:
+        while True:
+            key = await self._ready.get()
+            self._pending.discard(key)
+            self._running.add(key)
+            self._forget(key)
+            delay = await self._attempt(reconcile, key)
+            self._running.discard(key)
+            if key in self._pending:
+                self._ready.put_nowait(key)
+            elif delay is not None:
+                self._timers[key] = asyncio.get_running_loop().call_later(delay, self.wake, key)
+
+    def _forget(self, key: Key) -> None:
+        if timer := self._timers.pop(key, None):
+            timer.cancel()
+        for dependency in self._dependencies.pop(key, ()):
+            self._dependents[dependency].discard(key)
+            if not self._dependents[dependency]:
+                del self._dependents[dependency]
+
+    async def _attempt(self, reconcile: Reconcile, key: Key) -> float | None:
+        try:
+            async with asyncio.timeout(_PASS_SECONDS):
+                delay = await reconcile(key)
+        except Conflict:
+            log.debug("%s changed during its pass", key)
+        except Outage as error:
+            log.warning("%s: %s", key, error)
+        except Exception:
+            log.exception("%s: the pass failed", key)
+        else:
+            self._failures.pop(key, None)
+            return delay
+        failures = self._failures[key] = self._failures.get(key, 0) + 1
+        return min(0.05 * 2.0 ** min(failures, 10), _LONGEST_BACKOFF_SECONDS)
+
+
+def jittered(seconds: float) -> float:
+    """Keeps objects that were created together from coming round together."""
+    return seconds * random.uniform(0.8, 1.2)

@@ -1,0 +1,132 @@
+"""One pass over a LoraAdapter: observe, decide, act, write status."""
+
+import asyncio
+from contextlib import suppress
+from datetime import UTC, datetime
+
+from triton_lora.api.adapter import LoraAdapter
+from triton_lora.api.base_model import BaseModel
+from triton_lora.api.conditions import Failure
+from triton_lora.api.model import GROUP
+from triton_lora.clients.kube import Kind, Kube
+from triton_lora.clients.store import StoreError
+from triton_lora.controller.jobs import Jobs
+from triton_lora.controller.pools import Pool, Pools
+from triton_lora.controller.queue import RESYNC_SECONDS, Key, WorkQueue, jittered
+from triton_lora.controller.removal import remove_everywhere
+from triton_lora.controller.status import StatusWriter
+from triton_lora.controller.steps import Steps
+from triton_lora.decide.adapter import decide_adapter
+from triton_lora.decide.builds import store_questions
+from triton_lora.decide.observation import AdapterObservation, Defaults
+
+FINALIZER = f"{GROUP}/unload"
+_DELETION_SECONDS = 30.0
+
+
+class AdapterReconciler:
+    def __init__(
+        self,
+        kube: Kube,
+        queue: WorkQueue,
+        pools: Pools,
+        jobs: Jobs,
+        writer: StatusWriter,
+        defaults: Defaults,
+    ) -> None:
+        self._kube = kube
+        self._queue = queue
+        self._pools = pools
+        self._jobs = jobs
+        self._writer = writer
+        self._defaults = defaults
+        self._steps = Steps(queue, writer)
+
+    async def __call__(self, key: Key) -> float | None:
+        found = await self._kube.get(Kind.of(LoraAdapter), key.namespace, key.name)
+        if found is None:
+            self._steps.acknowledge(key)
+            return None
+        adapter = LoraAdapter.model_validate(found)
+        finalizers = adapter.metadata.finalizers
+        if adapter.metadata.deletion_timestamp:
+            return await self._finalize(key, adapter) if FINALIZER in finalizers else None
+        if FINALIZER not in finalizers:
+            adapter = await self._set_finalizers(adapter, [*finalizers, FINALIZER])
+
+        seen, pool = await self._observe(key, adapter)
+        # Nothing is awaited from the look at the replicas until their steps have started.
+        now = datetime.now(UTC)
+        decision = decide_adapter(seen, now)
+        if pool and pool.store:
+            for step in decision.steps:
+                self._steps.start(adapter, pool.replicas[step.pod], pool.store, step)
+
+        # Before the Jobs, so that status says what is being tried even where one is rejected.
+        if await self._writer.write(adapter, decision.status, decision.state) and pool:
+            pool.wake_if_filling()
+        self._steps.acknowledge(key, len(seen.outcomes))
+        await self._jobs.apply(adapter, decision.status.attempt or "", decision.jobs, seen.jobs)
+
+        resync = jittered(RESYNC_SECONDS)
+        return min((decision.wake_at - now).total_seconds(), resync) if decision.wake_at else resync
+
+    async def _observe(
+        self, key: Key, adapter: LoraAdapter
+    ) -> tuple[AdapterObservation, Pool | None]:
+        base, jobs = await asyncio.gather(self._base_of(key, adapter), self._jobs.observe(adapter))
+        status, pool = adapter.status, None
+        if status.pool and (status.current or status.candidate):
+            pool = await self._pools.get(key, status.pool)
+        if pool is None and base:
+            pool = await self._pools.get(key, base.spec.pool)
+        if pool is None:
+            return AdapterObservation(adapter, base, None, jobs=jobs), None
+        uploads = await self._look_up(adapter, pool)
+        return AdapterObservation(
+            adapter,
+            base,
+            pool.view(),
+            {pod: replica.holding(adapter.name) for pod, replica in pool.replicas.items()},
+            jobs,
+            uploads,
+            self._steps.outcomes(key),
+            self._defaults,
+        ), pool
+
+    async def _base_of(self, key: Key, adapter: LoraAdapter) -> BaseModel | None:
+        name = adapter.spec.base_model
+        self._queue.depend(key, on=Key(BaseModel.kind, key.namespace, name))
+        found = await self._kube.get(Kind.of(BaseModel), key.namespace, name)
+        return BaseModel.model_validate(found) if found else None
+
+    async def _look_up(self, adapter: LoraAdapter, pool: Pool) -> dict[str, str | Failure | None]:
+        view, uploads = pool.view(), {}
+        if (store := pool.store) and not view.store_problem:
+            # The pool's view then carries the cause.
+            with suppress(StoreError):
+                for key, kind in store_questions(adapter.status, view, self._defaults).items():
+                    uploads[key] = await store.find_upload(kind, key)
+        return uploads
+
+    async def _finalize(self, key: Key, adapter: LoraAdapter) -> float | None:
+        pool = await self._pools.get(key, adapter.status.pool) if adapter.status.pool else None
+        if left := await remove_everywhere(self._kube, adapter, pool):
+            assert adapter.metadata.deletion_timestamp
+            waited = datetime.now(UTC) - adapter.metadata.deletion_timestamp
+            if waited.total_seconds() < _DELETION_SECONDS:
+                return 1.0
+            message = f"Gave up on {', '.join(left)}: the models may stay there until a restart."
+            self._writer.event(adapter, "UnloadSkipped", message, warning=True)
+        else:
+            self._writer.event(adapter, "Removed", "No replica holds the adapter any more.")
+        others = [each for each in adapter.metadata.finalizers if each != FINALIZER]
+        await self._set_finalizers(adapter, others)
+        return None
+
+    async def _set_finalizers(self, adapter: LoraAdapter, finalizers: list[str]) -> LoraAdapter:
+        change = {"resourceVersion": adapter.metadata.resource_version, "finalizers": finalizers}
+        patched = await self._kube.patch(
+            Kind.of(LoraAdapter), adapter.namespace, adapter.name, {"metadata": change}
+        )
+        return LoraAdapter.model_validate(patched)

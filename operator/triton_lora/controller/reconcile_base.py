@@ -1,0 +1,33 @@
+"""One pass over a BaseModel."""
+
+from datetime import UTC, datetime
+
+from triton_lora.api.base_model import BaseModel
+from triton_lora.clients.kube import Kind, Kube
+from triton_lora.controller.jobs import Jobs
+from triton_lora.controller.pools import Pools
+from triton_lora.controller.queue import RESYNC_SECONDS, Key, jittered
+from triton_lora.controller.status import StatusWriter
+from triton_lora.decide.base import decide_base
+from triton_lora.decide.observation import BaseObservation
+
+
+class BaseReconciler:
+    def __init__(self, kube: Kube, pools: Pools, jobs: Jobs, writer: StatusWriter) -> None:
+        self._kube = kube
+        self._pools = pools
+        self._jobs = jobs
+        self._writer = writer
+
+    async def __call__(self, key: Key) -> float | None:
+        found = await self._kube.get(Kind.of(BaseModel), key.namespace, key.name)
+        if found is None or found["metadata"].get("deletionTimestamp"):
+            return None
+        base = BaseModel.model_validate(found)
+        pool = await self._pools.get(key, base.spec.pool)
+        jobs = await self._jobs.observe(base)
+        seen = BaseObservation(base, pool.view() if pool else None, jobs)
+        decision = decide_base(seen, datetime.now(UTC))
+        await self._writer.write(base, decision.status, decision.state)
+        await self._jobs.apply(base, decision.status.attempt or "", decision.jobs, jobs)
+        return jittered(RESYNC_SECONDS)

@@ -1,0 +1,57 @@
+"""Takes a deleted adapter off the replicas. It needs neither the store nor the pool."""
+
+import asyncio
+
+from triton_lora.api.adapter import LoraAdapter
+from triton_lora.artifacts.names import adapter_of, scratch_front
+from triton_lora.clients.kube import PODS, Kube
+from triton_lora.clients.triton import Triton, TritonError, WrongControlMode
+from triton_lora.clients.triton_config import front_target
+from triton_lora.controller.pods import is_replica
+from triton_lora.controller.pools import Pool
+
+
+async def remove_everywhere(kube: Kube, adapter: LoraAdapter, pool: Pool | None) -> list[str]:
+    """Returns the pods that may still hold something."""
+    addresses = await _recorded_pods(kube, adapter)
+    for replica in pool.replicas.values() if pool else ():
+        replica.abandon(adapter.name)
+        view = replica.view()
+        # One that has never answered, and gets no traffic, was never given anything.
+        if view.address and (view.controllable or view.serves or view.pod_ready):
+            addresses[view.pod] = view.address
+    removed = await asyncio.gather(*(_remove(each, adapter) for each in addresses.values()))
+    return [pod for pod, done in zip(addresses, removed, strict=True) if not done]
+
+
+async def _recorded_pods(kube: Kube, adapter: LoraAdapter) -> dict[str, str]:
+    """Only pods that are still the same: an address may have gone to another Triton since."""
+    addresses = {}
+    for replica in adapter.status.replicas:
+        pod = await kube.get(PODS, adapter.namespace, replica.pod)
+        same = pod and is_replica(pod) and replica.incarnation.startswith(pod["metadata"]["uid"])
+        if same and replica.revision:
+            addresses[replica.pod] = replica.address
+    return addresses
+
+
+async def _remove(address: str, adapter: LoraAdapter) -> bool:
+    name, triton = adapter.name, Triton(address)
+    # Statistics leave out a model that is still loading, and an unload waits for that load.
+    revisions = (each for each in (adapter.status.candidate, adapter.status.current) if each)
+    models = {build.model for revision in revisions for build in revision.builds if build.model}
+    try:
+        loaded = await triton.request_counts()
+        config = await triton.config(name)
+        if config is None or front_target(config):
+            await triton.unload(name)
+        await triton.unload(scratch_front(name))
+        for model in models | {each for each in loaded if each != name == adapter_of(each)}:
+            await triton.unload(model)
+    except WrongControlMode:
+        return True
+    except TritonError:
+        return False
+    finally:
+        await triton.close()
+    return True

@@ -1,0 +1,148 @@
+"""One running Triton process: what it holds, read once for all adapters."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from datetime import datetime
+
+from triton_lora.api.conditions import Failure
+from triton_lora.artifacts.names import MARKER, adapter_of, scratch_front
+from triton_lora.clients.triton import Triton, TritonError, WrongControlMode
+from triton_lora.clients.triton_config import front_target
+from triton_lora.controller.tasks import spawn
+from triton_lora.decide.observation import FlipState, Holding, ReplicaView
+from triton_lora.decide.state import failure_of
+
+_POLL_SECONDS = 2.0
+_RECONNECT_SECONDS = 0.2
+# Triton has four load threads by default, and a flip must find one free.
+_PARALLEL_LOADS = 2
+
+
+@dataclass
+class Activity:
+    """What this operator process has done for one adapter on this replica."""
+
+    verified: set[str] = field(default_factory=set)
+    steps: dict[str, asyncio.Task[None]] = field(default_factory=dict)
+    flipping: str | None = None
+    flip_state: FlipState = "unknown"
+    flipped_at: datetime | None = None
+
+
+class Replica:
+    def __init__(self, pod: ReplicaView, on_change: Callable[[set[str] | None], None]) -> None:
+        """`on_change` gets the adapters concerned, or None for all."""
+        assert pod.address
+        self.pod = pod
+        self.triton = Triton(pod.address)
+        self.load_slots = asyncio.Semaphore(_PARALLEL_LOADS)
+        self.activity: defaultdict[str, Activity] = defaultdict(Activity)
+        self._on_change = on_change
+        self._reading = asyncio.Lock()
+        self._problem: Failure | None = Failure(
+            reason="ReplicaUnreachable", message="It has not answered yet."
+        )
+        self._was_read = asyncio.Event()
+        self._counts: dict[str, int] = {}
+        self._loaded: frozenset[str] = frozenset()
+        self._revisions: dict[str, set[str]] = {}
+        self._fronts: dict[str, str | None] = {}
+        self._poller = spawn(self._poll())
+
+    async def close(self) -> None:
+        self._poller.cancel()
+        for adapter in list(self.activity):
+            self.abandon(adapter)
+        await self.triton.close()
+
+    def abandon(self, adapter: str) -> None:
+        for step in self.activity.pop(adapter, Activity()).steps.values():
+            step.cancel()
+
+    async def first_read(self) -> None:
+        await self._was_read.wait()
+
+    def view(self) -> ReplicaView:
+        return replace(
+            self.pod, problem=self._problem, marked=MARKER in self._loaded, serves=self._loaded
+        )
+
+    def holding(self, adapter: str) -> Holding:
+        activity = self.activity.get(adapter, Activity())
+        return Holding(
+            front=self._fronts.get(adapter),
+            foreign=adapter in self._fronts and self._fronts[adapter] is None,
+            loaded=frozenset(self._revisions.get(adapter, ())),
+            verified=frozenset(activity.verified & self._loaded),
+            busy=frozenset(activity.steps),
+            flipping=activity.flipping,
+            flip_state=activity.flip_state,
+            flipped_at=activity.flipped_at,
+        )
+
+    async def refresh(self, flipped: str | None = None) -> None:
+        """Reads are made one after the other, so an older one never overwrites a newer."""
+        async with self._reading:
+            before = (self._problem, MARKER in self._loaded)
+            changed: set[str] = set()
+            try:
+                changed = await self._read(flipped)
+                self._problem = None
+            except TritonError as error:
+                self._note_problem(error)
+            self._was_read.set()
+        if before != (self._problem, MARKER in self._loaded):
+            self._on_change(None)
+        elif changed:
+            self._on_change(changed)
+
+    def _note_problem(self, error: TritonError) -> None:
+        failure = failure_of(error)
+        if not isinstance(error, WrongControlMode):
+            message = f"Triton does not answer at {self.pod.address}: {failure.message}."
+            failure = Failure(reason="ReplicaUnreachable", message=message)
+        # gRPC words one outage in many ways, and each new wording would be a status write.
+        same = self._problem and self._problem.reason == failure.reason
+        if not (same and self._was_read.is_set()):
+            self._problem = failure
+
+    async def _poll(self) -> None:
+        while True:
+            await self.refresh()
+            absent = self._problem and self._problem.reason == "ReplicaUnreachable"
+            await asyncio.sleep(_RECONNECT_SECONDS if absent else _POLL_SECONDS)
+
+    async def _read(self, flipped: str | None) -> set[str]:
+        counts = await self.triton.request_counts()
+        if self._problem:
+            # No call reports the control mode, but only `explicit` accepts an unload.
+            await self.triton.unload(scratch_front(""))
+
+        fronts = dict(self._fronts)
+        for name in {*counts, *fronts}:
+            flipping = name in self.activity and self.activity[name].flipping and name != flipped
+            if flipping or adapter_of(name) != name:
+                continue
+            # A front's count starts again when anyone points it elsewhere.
+            reloaded = counts.get(name, 0) < self._counts.get(name, 0)
+            if name not in counts:
+                del fronts[name]
+            elif name not in fronts or name == flipped or reloaded or self._problem:
+                if config := await self.triton.config(name):
+                    fronts[name] = front_target(config)
+                else:
+                    fronts.pop(name, None)
+
+        changed = {adapter_of(name) for name in self._loaded ^ counts.keys()}
+        changed |= {name for name, _ in self._fronts.items() ^ fronts.items()}
+        for name in self._loaded - counts.keys():
+            if activity := self.activity.get(adapter_of(name)):
+                activity.verified.discard(name)
+        self._counts, self._fronts, self._loaded = counts, fronts, frozenset(counts)
+        self._revisions = {}
+        for name in counts:
+            if adapter_of(name) != name:
+                self._revisions.setdefault(adapter_of(name), set()).add(name)
+        return changed

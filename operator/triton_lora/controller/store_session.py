@@ -1,0 +1,143 @@
+"""A pool's store, as the event loop uses it: off the loop, with deadlines, and watched."""
+
+import asyncio
+from collections import OrderedDict
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import TypeVar
+from urllib.parse import urlsplit
+from weakref import WeakValueDictionary
+
+from triton_lora.api.conditions import Failure
+from triton_lora.artifacts.identity import artifact_key
+from triton_lora.artifacts.layout import manifest_key
+from triton_lora.artifacts.manifests import Artifact, Bundle, BundleKind
+from triton_lora.artifacts.probes import Probes
+from triton_lora.clients.model_store import ModelStore
+from triton_lora.clients.store import StoreError
+from triton_lora.clients.triton_config import model_config_text
+from triton_lora.controller.tasks import spawn
+from triton_lora.decide.actions import ModelRef
+from triton_lora.decide.state import failure_of
+from triton_lora.errors import Refusal, TritonLoraError
+
+T = TypeVar("T")
+
+_READ_SECONDS = 10.0
+_COPY_SECONDS = 1800.0
+_WATCH_SECONDS = 10.0
+_RECHECK_SECONDS = 3.0
+_DELIVERIES_KEPT = 64
+
+
+class StaleModel(Exception):
+    """The upload that a model was named after has left the store."""
+
+
+@dataclass(frozen=True)
+class Delivery:
+    """What it takes to load a model and to tell whether it answers rightly."""
+
+    artifact: Artifact
+    probes: Probes
+    manifest_uri: str
+
+
+class StoreSession:
+    def __init__(self, uri: str, store: ModelStore, on_change: Callable[[], None]) -> None:
+        self.uri = uri.rstrip("/")
+        self.problem: Failure | None = None
+        self._store = store
+        self._on_change = on_change
+        self._deliveries: OrderedDict[str, Delivery] = OrderedDict()
+        self._publishing: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self._watcher = spawn(self._watch())
+
+    def close(self) -> None:
+        self._watcher.cancel()
+
+    async def check(self) -> None:
+        try:
+            await self._call(self._store.check)
+        except Refusal as refusal:
+            self._set_problem(refusal)
+            raise
+        self._set_problem(None)
+
+    async def find_upload(self, kind: BundleKind, key: str) -> str | Failure | None:
+        try:
+            bundle = await self._call(lambda: self._store.find(kind, key, Bundle))
+        except Refusal as refusal:
+            return failure_of(refusal)
+        return bundle.upload if bundle else None
+
+    async def publish(self, model: ModelRef) -> Delivery:
+        """Makes sure that the model's folder is whole, by the store and not by memory."""
+        self._deliveries.pop(model.name, None)
+        delivery = await self.delivery(model)
+        artifact, backend = delivery.artifact, model.recipe.engine.backend
+        assert backend, "a recipe names its backend"
+        config = model_config_text(model.name, backend, artifact.signature)
+        # A second copy would touch the files of a model that the first has let Triton load.
+        async with self._publishing.setdefault(model.name, asyncio.Lock()):
+            await self._call(
+                lambda: self._store.publish(model.name, _key(model), artifact, config),
+                _COPY_SECONDS,
+            )
+        return delivery
+
+    async def delivery(self, model: ModelRef) -> Delivery:
+        delivery = self._deliveries.pop(model.name, None) or await self._call(
+            lambda: self._read_delivery(model)
+        )
+        self._deliveries[model.name] = delivery
+        if len(self._deliveries) > _DELIVERIES_KEPT:
+            self._deliveries.popitem(last=False)
+        return delivery
+
+    def _read_delivery(self, model: ModelRef) -> Delivery:
+        artifact = self._store.find("artifacts", _key(model), Artifact)
+        if artifact is None or artifact.upload != model.build.upload:
+            raise StaleModel
+        probes = Probes.from_bytes(self._store.read_file(artifact.probes))
+        return Delivery(artifact, probes, f"{self.uri}/{manifest_key('artifacts', _key(model))}")
+
+    async def _call(self, call: Callable[[], T], seconds: float = _READ_SECONDS) -> T:
+        try:
+            try:
+                return await asyncio.wait_for(asyncio.to_thread(call), seconds)
+            except TimeoutError as error:
+                message = f"{self.uri} at {self._store.bucket.endpoint} gave no answer in time."
+                raise StoreError("StoreUnreachable", message) from error
+        except StoreError as error:
+            self._set_problem(error)
+            raise
+
+    def _set_problem(self, error: TritonLoraError | None) -> None:
+        # Only the first wording of an outage is kept, since each would be a status write.
+        if (error and error.reason) != (self.problem and self.problem.reason):
+            self.problem = failure_of(error) if error else None
+            self._on_change()
+
+    async def _watch(self) -> None:
+        while True:
+            await asyncio.sleep(_RECHECK_SECONDS if self.problem else _WATCH_SECONDS)
+            if self.problem or not await self._accepts_connections():
+                with suppress(TritonLoraError):
+                    await self.check()
+
+    async def _accepts_connections(self) -> bool:
+        """Notices a store that has gone, without a request to log or to pay for."""
+        url = urlsplit(self._store.bucket.endpoint)
+        port = url.port or (443 if url.scheme == "https" else 80)
+        try:
+            _, writer = await asyncio.wait_for(asyncio.open_connection(url.hostname, port), 3)
+        except (OSError, TimeoutError):
+            return False
+        writer.close()
+        return True
+
+
+def _key(model: ModelRef) -> str:
+    return artifact_key(model.recipe, model.build.target)

@@ -1,0 +1,74 @@
+"""kopf's watches, which only wake keys.
+
+With event handlers alone kopf writes nothing: no annotation, no finalizer, no status.
+"""
+
+from typing import Any
+
+import kopf
+
+from triton_lora.api.base_model import BaseModel
+from triton_lora.api.crds import KINDS
+from triton_lora.api.model import API_VERSION, GROUP, VERSION, Json
+from triton_lora.controller.jobs import JOB_UID_LABEL
+from triton_lora.controller.pods import JOB_LABEL
+from triton_lora.controller.pools import Pools
+from triton_lora.controller.queue import Key, WorkQueue
+
+
+async def watch(queue: WorkQueue, pools: Pools) -> None:
+    """Returns when the operator is told to stop."""
+    registry = kopf.OperatorRegistry()
+    job_owners: dict[str, list[Key]] = {}
+
+    async def on_resource(event: kopf.RawEvent, **_: Any) -> None:
+        body = event["object"]
+        key = Key(body["kind"], body["metadata"]["namespace"], body["metadata"]["name"])
+        queue.wake(key)
+        # A pool wakes its dependents itself, once it has read what changed.
+        if key.kind == BaseModel.kind:
+            queue.wake_dependents(key)
+
+    async def on_job(event: kopf.RawEvent, **_: Any) -> None:
+        metadata: Json = dict(event["object"]["metadata"])
+        owners = job_owners[metadata["uid"]] = [
+            Key(owner["kind"], metadata["namespace"], owner["name"])
+            for owner in metadata.get("ownerReferences", [])
+            if owner["apiVersion"] == API_VERSION
+        ]
+        if event["type"] == "DELETED":
+            del job_owners[metadata["uid"]]
+        for key in owners:
+            queue.wake(key)
+
+    async def on_pod(event: kopf.RawEvent, **_: Any) -> None:
+        pod: Json = dict(event["object"])
+        labels = pod["metadata"].get("labels", {})
+        if JOB_LABEL in labels:
+            keys = job_owners.get(labels.get(JOB_UID_LABEL), [])
+        else:
+            nearby = pools.in_namespace(pod["metadata"]["namespace"])
+            keys = [pool.key for pool in nearby if pool.concerns(pod)]
+        for key in keys:
+            queue.wake(key)
+
+    for kind in KINDS:
+        kopf.on.event(GROUP, VERSION, kind.plural, registry=registry)(on_resource)
+    kopf.on.event("batch", "v1", "jobs", registry=registry)(on_job)
+    kopf.on.event("", "v1", "pods", registry=registry)(on_pod)
+    kopf.on.login(registry=registry)(kopf.login_via_client)
+    await kopf.operator(registry=registry, settings=_settings(), standalone=True, clusterwide=True)
+
+
+def _settings() -> kopf.OperatorSettings:
+    settings = kopf.OperatorSettings()
+    settings.posting.enabled = False
+    # Scanning would need the right to list CRDs and namespaces.
+    settings.scanning.disabled = True
+    # By default a watch whose connection has died stays silent for ever.
+    settings.watching.server_timeout = 240
+    settings.watching.client_timeout = 270
+    settings.watching.connect_timeout = 10
+    settings.networking.request_timeout = 30
+    settings.watching.label_selectors["batch", "v1", "jobs"] = JOB_LABEL
+    return settings

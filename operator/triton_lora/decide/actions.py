@@ -1,0 +1,57 @@
+"""What a decision can ask for."""
+
+from dataclasses import dataclass
+
+from triton_lora.api.adapter import Build
+from triton_lora.api.base_model import BaseModel
+from triton_lora.api.recipe import Recipe
+from triton_lora.artifacts.jobs import JobRequest
+
+
+@dataclass(frozen=True)
+class RunJob:
+    """A Job that should exist. Any other unfinished Job of the same owner is given up."""
+
+    name: str
+    request: JobRequest
+    base: BaseModel
+
+
+@dataclass(frozen=True)
+class ModelRef:
+    name: str
+    recipe: Recipe
+    build: Build
+
+
+@dataclass(frozen=True)
+class Stage:
+    """Load a model beside what serves, and send it its probes."""
+
+    pod: str
+    model: ModelRef
+
+
+@dataclass(frozen=True)
+class Flip:
+    """Point the adapter's name at a staged model."""
+
+    pod: str
+    model: ModelRef
+
+
+@dataclass(frozen=True)
+class Unload:
+    pod: str
+    model: str
+
+
+@dataclass(frozen=True)
+class Withdraw:
+    """Take the adapter's name away, where there is nothing good to point it at."""
+
+    pod: str
+    model: str
+
+
+ReplicaAction = Stage | Flip | Unload | Withdraw

@@ -1,0 +1,77 @@
+"""One decision for one adapter: resolve the spec, provide the builds, swap, report."""
+
+from dataclasses import dataclass, replace
+from datetime import datetime
+
+from triton_lora.api.adapter import AdapterStatus
+from triton_lora.api.model import parse_duration
+from triton_lora.decide.actions import ReplicaAction, RunJob
+from triton_lora.decide.builds import provide_builds
+from triton_lora.decide.faults import record_outcomes
+from triton_lora.decide.observation import AdapterObservation
+from triton_lora.decide.report import availability, replica_statuses, rollout_state
+from triton_lora.decide.resolve import resolve
+from triton_lora.decide.seats import Seat, seats_of
+from triton_lora.decide.state import State, conditions_for
+from triton_lora.decide.swap import next_steps, settle_candidate, wake_times
+
+
+@dataclass(frozen=True)
+class AdapterDecision:
+    status: AdapterStatus
+    state: State
+    jobs: tuple[RunJob, ...] = ()
+    steps: tuple[ReplicaAction, ...] = ()
+    wake_at: datetime | None = None
+
+
+def decide_adapter(seen: AdapterObservation, now: datetime) -> AdapterDecision:
+    resolution = resolve(seen, now)
+    pool, status = seen.pool, resolution.status
+    if pool is None:
+        assert resolution.pending, "nothing resolves without a pool"
+        return _reported(seen, AdapterDecision(status, resolution.pending), None, now)
+
+    # What ended under an earlier attempt must not use up this one's budget.
+    if status.attempt != seen.adapter.status.attempt:
+        seen = replace(seen, outcomes=())
+    status = record_outcomes(seen, pool, status, now)
+    building = provide_builds(seen, pool, status)
+    seats = seats_of(seen, pool, building.status)
+    status = settle_candidate(seats, building.status, now)
+
+    window = parse_duration(seen.adapter.spec.rollout.rollback_window)
+    times = (resolution.wake_at, *wake_times(seats, status, window))
+    decision = AdapterDecision(
+        status=status,
+        state=resolution.pending or rollout_state(pool, seats, status, building.pending),
+        jobs=resolution.jobs + building.jobs,
+        steps=tuple(next_steps(seats, status, window, now)),
+        wake_at=min((time for time in times if time and time > now), default=None),
+    )
+    return _reported(seen, decision, seats, now, resolved=resolution.pending is None)
+
+
+def _reported(
+    seen: AdapterObservation,
+    decision: AdapterDecision,
+    seats: list[Seat] | None,
+    now: datetime,
+    resolved: bool = False,
+) -> AdapterDecision:
+    adapter, status = seen.adapter, decision.status
+    target = status.candidate or (status.current if resolved and not status.failure else None)
+    update = {
+        "observed_generation": adapter.metadata.generation,
+        "conditions": [
+            *conditions_for(adapter, decision.state, now),
+            availability(adapter, seats, now),
+        ],
+        "serving": status.current and status.current.id,
+        "target": target and target.id,
+        "pods": None,
+    }
+    if seats is not None:
+        serving = sum(seat.serves(status.current) for seat in seats)
+        update |= {"pods": f"{serving}/{len(seats)}", "replicas": replica_statuses(seats, status)}
+    return replace(decision, status=status.model_copy(update=update))

@@ -1,0 +1,73 @@
+"""The budget for steps that fail on a replica. It lives in status, so it survives a restart."""
+
+from datetime import datetime, timedelta
+
+from triton_lora.api.adapter import AdapterStatus, Fault
+from triton_lora.decide.builds import with_build
+from triton_lora.decide.observation import AdapterObservation, Outcome, PoolView
+
+# Tries at 0, 2, 6 and 14 s: enough for a blip, and quick to report a wrong --model-repository.
+ATTEMPTS = 4
+_LONGEST_PAUSE = timedelta(seconds=60)
+_STORE_PAUSE = timedelta(seconds=5)
+
+
+def is_spent(fault: Fault) -> bool:
+    return fault.retry_at is None or fault.attempts >= ATTEMPTS
+
+
+def record_outcomes(
+    seen: AdapterObservation, pool: PoolView, status: AdapterStatus, now: datetime
+) -> AdapterStatus:
+    faults = {(fault.pod, fault.model): fault for fault in status.faults}
+    for outcome in seen.outcomes:
+        before = faults.pop((outcome.pod, outcome.model), None)
+        if outcome.blame == "stale":
+            status = _forget_model(status, outcome.model)
+        elif fault := _fault(outcome, before, now):
+            faults[outcome.pod, outcome.model] = fault
+
+    revisions = (each for each in (status.candidate, status.current) if each)
+    models = {build.model for revision in revisions for build in revision.builds}
+    incarnations = {replica.pod: replica.incarnation for replica in pool.replicas}
+    kept = []
+    for fault in faults.values():
+        if fault.pod not in incarnations or fault.model not in models:
+            continue
+        if fault.incarnation == incarnations[fault.pod]:
+            kept.append(fault)
+        elif fault.retry_at:
+            # The count outlives a restart, because our load may be what crashed the server.
+            update = {"incarnation": incarnations[fault.pod], "retry_at": now}
+            kept.append(fault.model_copy(update=update))
+    return status.model_copy(update={"faults": kept})
+
+
+def _fault(outcome: Outcome, before: Fault | None, now: datetime) -> Fault | None:
+    if outcome.failure is None:
+        return None
+    attempts = (before.attempts if before else 0) + (outcome.blame != "store")
+    if outcome.blame == "artifact":
+        # Never again on this server: a failed TensorRT load leaks GPU memory.
+        retry_at = None
+    elif outcome.blame == "store":
+        retry_at = now + _STORE_PAUSE
+    else:
+        retry_at = now + min(timedelta(seconds=2 ** min(attempts, 6)), _LONGEST_PAUSE)
+    return Fault(
+        reason=outcome.failure.reason,
+        message=outcome.failure.message,
+        pod=outcome.pod,
+        incarnation=outcome.incarnation,
+        model=outcome.model,
+        attempts=attempts,
+        retry_at=retry_at,
+    )
+
+
+def _forget_model(status: AdapterStatus, model: str) -> AdapterStatus:
+    for revision in (status.candidate, *status.history):
+        for build in revision.builds if revision else ():
+            if revision and build.model == model:
+                return with_build(status, revision.recipe, build.target, None)
+    return status

@@ -1,0 +1,26 @@
+"""Names for Jobs, and how a running one is described."""
+
+from triton_lora.api.model import Model
+from triton_lora.artifacts.identity import short_fingerprint
+from triton_lora.decide.observation import JobView
+from triton_lora.decide.state import State
+
+_REASONS = {
+    "snapshot": ("Fetching", "is copying the base model into the store"),
+    "inspect": ("Inspecting", "is fetching the adapter and checking it against the base"),
+    "export": ("Exporting", "is exporting the base to ONNX, once for all its adapters"),
+    "build": ("Building", "is merging the adapter and building the model"),
+}
+
+
+def job_name(stem: str, step: str, *identity: Model | str | int | None) -> str:
+    """The same work gets the same name, so a repeated create is harmless."""
+    # 40 + "-snapshot-" + 12 stays within the 63 characters of the label on a Job's pods.
+    return f"{stem[:40].rstrip('-')}-{step}-{short_fingerprint(*identity)}"
+
+
+def job_state(name: str, step: str, job: JobView | None) -> State:
+    if job and job.waiting:
+        return State("progressing", "Queued", f"Job {name} is waiting: {job.waiting}")
+    reason, doing = _REASONS[step]
+    return State("progressing", reason, f"Job {name} {doing}.")

@@ -1,0 +1,125 @@
+"""What a pass has seen. Decisions depend on these and on the time, and on nothing else."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Literal
+
+from triton_lora.api.adapter import LoraAdapter
+from triton_lora.api.base_model import BaseModel
+from triton_lora.api.conditions import Failure
+from triton_lora.api.pool import TritonPool
+from triton_lora.api.recipe import Backend, Target
+from triton_lora.artifacts.jobs import JobResult
+
+
+@dataclass(frozen=True)
+class JobView:
+    name: str
+    claim: str
+    """The attempt of this owner that last asked for it."""
+    result: JobResult | None = None
+    """Set once it is final: a success, a refusal, or the last of the Job's tries."""
+    waiting: str | None = None
+    """Why its pod does not run."""
+
+
+@dataclass(frozen=True)
+class ReplicaView:
+    """One pod, whatever adapters it holds."""
+
+    pod: str
+    incarnation: str
+    address: str | None = None
+    """None until Triton's container runs."""
+    target: Target | None = None
+    """None until the pod is on a node."""
+    pod_ready: bool = False
+    problem: Failure | None = None
+    """Why its Triton cannot be read or controlled."""
+    marked: bool = False
+    serves: frozenset[str] = frozenset()
+    """The names of all that is loaded, as last read."""
+
+    @property
+    def controllable(self) -> bool:
+        return self.address is not None and self.problem is None
+
+    @property
+    def in_service(self) -> bool:
+        """It gets traffic, or is about to."""
+        return self.pod_ready or (self.marked and self.controllable)
+
+
+FlipState = Literal["settled", "unknown", "overdue"]
+
+
+@dataclass(frozen=True)
+class Holding:
+    """What one replica holds of one adapter."""
+
+    front: str | None = None
+    """The model that the adapter's name leads to."""
+    foreign: bool = False
+    """A model that we did not load has the adapter's name."""
+    loaded: frozenset[str] = frozenset()
+    verified: frozenset[str] = frozenset()
+    busy: frozenset[str] = frozenset()
+    """Models with a step under way."""
+    flipping: str | None = None
+    """The model that a flip is under way to. Until it ends, `front` stays as it was."""
+    flip_state: FlipState = "unknown"
+    """`overdue`: our last flip got no answer. `unknown`: we have made none since we started."""
+    flipped_at: datetime | None = None
+
+
+@dataclass(frozen=True)
+class PoolView:
+    resource: TritonPool
+    replicas: Sequence[ReplicaView] = ()
+    store_problem: Failure | None = None
+    selector_problem: Failure | None = None
+
+
+Blame = Literal["artifact", "unclear", "store", "stale"]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """How a step on a replica ended."""
+
+    pod: str
+    incarnation: str
+    model: str
+    failure: Failure | None = None
+    blame: Blame = "unclear"
+    """`stale`: the store no longer has the upload that the model was named after."""
+
+
+@dataclass(frozen=True)
+class Defaults:
+    backend: Backend = "tensorrt"
+    tensorrt_rtx: bool = False
+
+
+@dataclass(frozen=True)
+class BaseObservation:
+    base: BaseModel
+    pool: PoolView | None
+    jobs: Mapping[str, JobView] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class AdapterObservation:
+    adapter: LoraAdapter
+    base: BaseModel | None
+    pool: PoolView | None
+    """The pool that holds the adapter, or else its base's."""
+    holdings: Mapping[str, Holding] = field(default_factory=dict)
+    """By pod."""
+    jobs: Mapping[str, JobView] = field(default_factory=dict)
+    uploads: Mapping[str, str | Failure | None] = field(default_factory=dict)
+    """By artifact or export key: the upload in the store, why it is unreadable, or None where
+    there is none. A key that is absent was not looked up."""
+    outcomes: Sequence[Outcome] = ()
+    defaults: Defaults = field(default_factory=Defaults)

@@ -1,0 +1,112 @@
+"""A pool's health, and which new replicas may be let into the traffic.
+
+A restarted Triton is empty and calls itself ready. So its readiness probe asks for a marker
+model, which is loaded once the replica serves what the others serve.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import datetime
+
+from triton_lora.api.adapter import LoraAdapter
+from triton_lora.api.pool import PoolReplica, PoolStatus
+from triton_lora.decide.observation import PoolView, ReplicaView
+from triton_lora.decide.state import State, conditions_for
+
+
+@dataclass(frozen=True)
+class PoolDecision:
+    status: PoolStatus
+    state: State
+    admit: tuple[str, ...]
+    """The pods to load the marker on."""
+
+
+def is_filling(replica: ReplicaView) -> bool:
+    return replica.controllable and not replica.marked
+
+
+def decide_pool(pool: PoolView, adapters: Sequence[LoraAdapter], now: datetime) -> PoolDecision:
+    """`adapters` are those on this pool. They matter only while a replica is filling."""
+    missing = {
+        replica.pod: [each.name for each in adapters if _holds_back(each, replica, pool)]
+        for replica in pool.replicas
+        if is_filling(replica)
+    }
+    replicas = [_describe(replica, missing.get(replica.pod, [])) for replica in pool.replicas]
+    ready = sum(replica.state == "Ready" for replica in replicas)
+    state = _state(pool, ready)
+    status = PoolStatus(
+        observed_generation=pool.resource.metadata.generation,
+        conditions=conditions_for(pool.resource, state, now),
+        pods=f"{ready}/{len(replicas)}",
+        replicas=replicas,
+    )
+    return PoolDecision(status, state, tuple(pod for pod, names in missing.items() if not names))
+
+
+def _holds_back(adapter: LoraAdapter, replica: ReplicaView, pool: PoolView) -> bool:
+    if adapter.metadata.deletion_timestamp:
+        return False
+    served_elsewhere = any(
+        adapter.name in other.serves
+        for other in pool.replicas
+        if other.in_service and other.pod != replica.pod
+    )
+    if adapter.status.current is None and not served_elsewhere:
+        return False
+    # Only what the adapter's own pass has read back counts: a front alone may not be verified yet.
+    states = {each.incarnation: each.state for each in adapter.status.replicas}
+    state = states.get(replica.incarnation)
+    if state == "Serving" and adapter.name in replica.serves:
+        return False
+    # An adapter that is broken everywhere must not take the others down with it.
+    return served_elsewhere or state not in ("Failed", "AwaitingBuild")
+
+
+def _describe(replica: ReplicaView, missing: Sequence[str]) -> PoolReplica:
+    if replica.address is None:
+        return PoolReplica(pod=replica.pod, state="Starting")
+    if problem := replica.problem:
+        state = "Misconfigured" if problem.reason == "WrongControlMode" else "Unreachable"
+        return PoolReplica(pod=replica.pod, state=state, message=problem.message)
+    if replica.marked:
+        return PoolReplica(pod=replica.pod, state="Ready")
+    message = f"Waiting for the adapters {_some(missing)}." if missing else None
+    return PoolReplica(pod=replica.pod, state="Filling", message=message)
+
+
+def _state(pool: PoolView, ready: int) -> State:
+    problems = [State.stalled_by(pool.selector_problem)] if pool.selector_problem else []
+    for reason, stalls in (("WrongControlMode", True), ("ReplicaUnreachable", False)):
+        # A pod that is still starting is no fault while others serve.
+        faulty = {
+            replica.pod: replica.problem
+            for replica in pool.replicas
+            if replica.problem
+            and replica.problem.reason == reason
+            and (stalls or replica.in_service or not ready)
+        }
+        if faulty:
+            message = f"Pod {_some(list(faulty))}: {next(iter(faulty.values())).message}"
+            problems.append(State("stalled" if stalls else "troubled", reason, message))
+    if pool.store_problem:
+        problems.append(State.troubled_by(pool.store_problem))
+    if not pool.replicas and not pool.selector_problem:
+        selector, namespace = pool.resource.spec.selector.query(), pool.resource.namespace
+        message = (
+            f"The selector '{selector}' matches no pod in the namespace {namespace}: "
+            "start Triton, or fix spec.selector."
+        )
+        problems.append(State("troubled", "NoReplicas", message))
+
+    if problems:
+        return State(problems[0].kind, problems[0].reason, " ".join(p.message for p in problems))
+    if not ready:
+        return State("progressing", "Filling", "No replica is ready yet: see status.replicas.")
+    return State("ready", "Serving", "The store is reachable and Triton takes our loads.")
+
+
+def _some(names: Sequence[str]) -> str:
+    more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+    return ", ".join(names[:3]) + more

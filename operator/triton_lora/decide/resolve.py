@@ -1,0 +1,189 @@
+"""From a spec to a revision: found in the history, or worked out by an inspect Job."""
+
+from dataclasses import dataclass, replace
+from datetime import datetime
+
+from triton_lora.api.adapter import AdapterStatus, Revision
+from triton_lora.api.base_model import BaseModel
+from triton_lora.api.conditions import STALLED
+from triton_lora.api.model import parse_duration
+from triton_lora.api.recipe import Recipe
+from triton_lora.artifacts.identity import revision_id, short_fingerprint
+from triton_lora.artifacts.jobs import InspectStep, JobRequest, JobResult
+from triton_lora.decide.actions import RunJob
+from triton_lora.decide.allowed_sources import permitted_fetch
+from triton_lora.decide.base import snapshot_of
+from triton_lora.decide.jobs import job_name, job_state
+from triton_lora.decide.observation import AdapterObservation, PoolView
+from triton_lora.decide.state import State, pool_missing
+from triton_lora.errors import Refusal
+
+
+@dataclass(frozen=True)
+class Resolution:
+    status: AdapterStatus
+    pending: State | None = None
+    """Why it is not yet known what the spec asks for."""
+    jobs: tuple[RunJob, ...] = ()
+    wake_at: datetime | None = None
+
+
+def resolve(seen: AdapterObservation, now: datetime) -> Resolution:
+    adapter, base, pool = seen.adapter, seen.base, seen.pool
+    if base is None:
+        message = f"Waiting for the BaseModel {adapter.spec.base_model} to be created."
+        return _unresolved(seen, State("troubled", "BaseModelNotFound", message))
+    if pool is None:
+        return _unresolved(seen, pool_missing(base.spec.pool))
+    try:
+        _check_pool(base, pool)
+        step = _inspect_step(seen, base, pool)
+    except Refusal as refusal:
+        return _unresolved(seen, State.stalled_by(refusal))
+    if step is None:
+        return _unresolved(seen, _base_state(base))
+
+    store = pool.resource.spec.store
+    request = short_fingerprint(
+        step.fetch.source, step.base, step.options, step.task, step.engine, store.uri
+    )
+    # The base's generation counts, because it may have brought the credentials that were missing.
+    attempt = _attempt(seen, request, base.metadata.generation, short_fingerprint(store))
+    status = _begin(adapter.status, attempt, request, pool)
+    known = status.candidate or status.failure or _asks_for_current(status, request)
+
+    interval = adapter.spec.source.interval
+    due = status.resolved_at + parse_duration(interval) if interval and status.resolved_at else None
+    if known and (due is None or now < due):
+        return Resolution(status, wake_at=due)
+    if not known:
+        step = step.model_copy(update={"pinned": _pinned_digest(seen, status)})
+
+    checked = status.resolved_at.isoformat() if status.resolved_at else None
+    name = job_name(adapter.name, "inspect", attempt, checked)
+    job = seen.jobs.get(name)
+    if job and job.result:
+        status = _take_result(status, job.result, step, request)
+        status = status.model_copy(update={"resolved_at": now})
+        return Resolution(status, wake_at=now + parse_duration(interval) if interval else None)
+
+    if pool.store_problem and job is None:
+        resolution = Resolution(status, State.troubled_by(pool.store_problem))
+    else:
+        run = RunJob(name, JobRequest(store=store, step=step), base)
+        resolution = Resolution(status, job_state(name, "inspect", job), (run,))
+    # Looking again at a followed source is no news until the bytes turn out to differ.
+    return replace(resolution, pending=None) if known else resolution
+
+
+def _attempt(seen: AdapterObservation, *more: str | int) -> str:
+    metadata = seen.adapter.metadata
+    return short_fingerprint(metadata.uid, metadata.generation, seen.adapter.retry_token, *more)
+
+
+def _unresolved(seen: AdapterObservation, state: State) -> Resolution:
+    """What serves goes on serving, but what was on its way is given up."""
+    return Resolution(_begin(seen.adapter.status, _attempt(seen), None, seen.pool), state)
+
+
+def _check_pool(base: BaseModel, pool: PoolView) -> None:
+    if pool.resource.name != base.spec.pool:
+        raise Refusal(
+            "PoolChanged",
+            f"The adapter serves on the pool {pool.resource.name}, but the BaseModel {base.name} "
+            f"names {base.spec.pool}. To move it, delete it and create it again.",
+        )
+
+
+def _inspect_step(seen: AdapterObservation, base: BaseModel, pool: PoolView) -> InspectStep | None:
+    spec, store = seen.adapter.spec, pool.resource.spec.store
+    fetch = permitted_fetch(spec.source, base, store)
+    if (snapshot := snapshot_of(base, store)) is None:
+        return None
+    backend = base.spec.engine.backend or seen.defaults.backend
+    return InspectStep(
+        fetch=fetch,
+        base=snapshot.digest,
+        options=spec.merge_options,
+        task=base.spec.task,
+        engine=base.spec.engine.model_copy(update={"backend": backend}),
+    )
+
+
+def _base_state(base: BaseModel) -> State:
+    stalled = base.status.condition(STALLED)
+    if stalled and stalled.observed_generation == base.metadata.generation:
+        return State("stalled", "BaseModelStalled", f"BaseModel {base.name}: {stalled.message}")
+    return State(
+        "progressing", "WaitingForBase", f"Waiting for the BaseModel {base.name} to be ready."
+    )
+
+
+def _asks_for_current(status: AdapterStatus, request: str | None) -> bool:
+    return status.current is not None and status.current.request == request
+
+
+def _begin(
+    status: AdapterStatus, attempt: str, request: str | None, pool: PoolView | None
+) -> AdapterStatus:
+    """A new attempt forgets every failure, and takes what it can from the history."""
+    if pool and status.pool != pool.resource.name:
+        status = AdapterStatus(pool=pool.resource.name)
+    if attempt == status.attempt:
+        return status
+    history = [_without_failures(revision) for revision in status.history]
+    under_way = [status.candidate] if status.candidate and not status.failure else []
+    candidate = next((each for each in under_way + history if each.request == request), None)
+    if history and candidate is history[0]:
+        candidate = None
+    return status.model_copy(
+        update={
+            "attempt": attempt,
+            "failure": None,
+            "faults": [],
+            "history": history,
+            "candidate": candidate and _without_failures(candidate),
+        }
+    )
+
+
+def _without_failures(revision: Revision) -> Revision:
+    builds = [build for build in revision.builds if not build.failure]
+    return revision.model_copy(update={"builds": builds})
+
+
+def _pinned_digest(seen: AdapterObservation, status: AdapterStatus) -> str | None:
+    """A new scale or base must not bring in whatever a branch has moved to since."""
+    source = seen.adapter.spec.source
+    for revision in status.history:
+        if revision.source == source.uri and source.digest in (None, revision.recipe.adapter):
+            return revision.recipe.adapter
+    return None
+
+
+def _take_result(
+    status: AdapterStatus, result: JobResult, step: InspectStep, request: str
+) -> AdapterStatus:
+    if not (result.digest and result.fit):
+        return status.model_copy(update={"failure": result.failure, "candidate": None})
+    recipe = Recipe(
+        base=step.base,
+        adapter=result.digest,
+        options=step.options,
+        fit=result.fit,
+        engine=step.engine,
+    )
+    if status.candidate and status.candidate.recipe == recipe:
+        return status
+    if status.current and (status.current.request, status.current.recipe) == (request, recipe):
+        return status.model_copy(update={"failure": None, "candidate": None})
+    earlier = (each.resolved for each in status.history if each.recipe.adapter == result.digest)
+    candidate = Revision(
+        id=revision_id(recipe),
+        request=request,
+        source=step.fetch.source.uri,
+        resolved=result.resolved or next(earlier, step.fetch.source.uri),
+        recipe=recipe,
+        notes=result.notes,
+    )
+    return status.model_copy(update={"failure": None, "candidate": candidate})

@@ -1,0 +1,65 @@
+"""One state per object, and the conditions that it is shown as."""
+
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Literal, Self
+
+from triton_lora.api.conditions import READY, RECONCILING, STALLED, Condition, Failure
+from triton_lora.api.resource import Resource
+from triton_lora.errors import TritonLoraError
+
+_MESSAGE_LIMIT = 2000
+
+
+@dataclass(frozen=True)
+class State:
+    kind: Literal["ready", "progressing", "troubled", "stalled"]
+    """`troubled` is held up by a fault that may pass; `stalled` needs a person."""
+    reason: str
+    message: str
+
+    @classmethod
+    def stalled_by(cls, cause: Failure | TritonLoraError) -> Self:
+        return cls("stalled", cause.reason, cause.message)
+
+    @classmethod
+    def troubled_by(cls, cause: Failure | TritonLoraError) -> Self:
+        return cls("troubled", cause.reason, cause.message)
+
+
+def failure_of(error: TritonLoraError) -> Failure:
+    return Failure(reason=error.reason, message=error.message[:_MESSAGE_LIMIT])
+
+
+def conditions_for(resource: Resource, state: State, now: datetime) -> list[Condition]:
+    status: Literal["True", "False"] = "True" if state.kind == "ready" else "False"
+    conditions = [condition(resource, READY, status, state.reason, state.message, now)]
+    if state.kind != "ready":
+        type = STALLED if state.kind == "stalled" else RECONCILING
+        conditions.append(condition(resource, type, "True", state.reason, state.message, now))
+    return conditions
+
+
+def condition(
+    resource: Resource,
+    type: str,
+    status: Literal["True", "False", "Unknown"],
+    reason: str,
+    message: str,
+    now: datetime,
+) -> Condition:
+    before = resource.status.condition(type)
+    return Condition(
+        type=type,
+        status=status,
+        reason=reason,
+        message=message[:_MESSAGE_LIMIT],
+        observed_generation=resource.metadata.generation,
+        last_transition_time=before.last_transition_time
+        if before and before.status == status
+        else now,
+    )
+
+
+def pool_missing(name: str) -> State:
+    return State("troubled", "PoolNotFound", f"Waiting for the TritonPool {name} to be created.")

@@ -1,0 +1,121 @@
+"""Starts and stops a sandbox from outside."""
+
+import fcntl
+import json
+import os
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from rich.console import Console
+
+from triton_lora.errors import Outage, Refusal
+from triton_lora.sandbox.install import install_toolchain
+from triton_lora.sandbox.processes import kill_session, log_tail
+from triton_lora.sandbox.state import STATE_FILE, SandboxState
+
+DETACH = "detach"
+LOCK_FILE = "supervisor.pid"
+
+
+@contextmanager
+def running(folder: Path) -> Iterator[SandboxState]:
+    """A sandbox that ends with this block, or with this process."""
+    with _started(folder.resolve()) as (state, _):
+        yield state
+
+
+def start_detached(folder: Path) -> SandboxState:
+    folder = folder.resolve()
+    if _session(folder) and (folder / "env").exists():
+        return SandboxState.load(folder)
+    with _started(folder) as (state, supervisor):
+        assert supervisor.stdin
+        supervisor.stdin.write(DETACH)
+        supervisor.stdin.close()
+        return state
+
+
+def stop(folder: Path) -> bool:
+    """False where none was running."""
+    if not (folder / STATE_FILE).exists():
+        return False
+    state = SandboxState.load(folder).model_copy(update={"folder": folder})
+    if session := _session(folder):
+        kill_session(session, state.shared_memory_prefix)
+    state.env_file.unlink(missing_ok=True)
+    shutil.rmtree(state.data, ignore_errors=True)
+    return session is not None
+
+
+@contextmanager
+def _started(folder: Path) -> Iterator[tuple[SandboxState, "subprocess.Popen[str]"]]:
+    state = _prepare(folder)
+    with (state.logs / "supervisor.log").open("w") as log:
+        supervisor = subprocess.Popen(
+            [sys.executable, "-m", "triton_lora.sandbox.supervisor", folder],
+            cwd=folder,
+            env=os.environ | state.environment(),
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=log,
+            text=True,
+            start_new_session=True,
+        )
+    assert supervisor.stdin
+    try:
+        _follow_start(state, supervisor)
+        yield state, supervisor
+    finally:
+        if not supervisor.stdin.closed:
+            kill_session(supervisor.pid, state.shared_memory_prefix)
+            supervisor.communicate()
+            stop(folder)
+
+
+def _prepare(folder: Path) -> SandboxState:
+    if _session(folder):
+        raise Refusal("SandboxRunning", f"A sandbox already runs in {folder}.")
+    is_sandbox = (folder / STATE_FILE).exists()
+    if not is_sandbox and folder.exists() and (folder.is_file() or any(folder.iterdir())):
+        raise Refusal("FolderInUse", f"{folder} holds other files: name an empty or a new folder.")
+    state = SandboxState.draw(folder, install_toolchain())
+    stop(folder)
+    shutil.rmtree(state.logs, ignore_errors=True)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        state.save()
+    except OSError as error:
+        raise Refusal("FolderInUse", f"Cannot write to {folder}: {error.strerror}.") from error
+    state.data.mkdir(mode=0o700)
+    state.logs.mkdir(mode=0o700)
+    (folder / LOCK_FILE).touch()
+    return state
+
+
+def _follow_start(state: SandboxState, supervisor: "subprocess.Popen[str]") -> None:
+    console, problem = Console(stderr=True, highlight=False), None
+    with console.status("Starting the sandbox") as spinner:
+        for news in map(json.loads, supervisor.stdout or ()):
+            if news.get("ready"):
+                return
+            problem = news.get("error")
+            if stage := news.get("stage"):
+                (spinner.update if console.is_terminal else console.print)(stage)
+    problem = problem or log_tail(state.logs / "supervisor.log")
+    raise Outage("SandboxFailed", f"The sandbox did not start: {problem}\nSee {state.logs}.")
+
+
+def _session(folder: Path) -> int | None:
+    """By the lock and not the number alone, which another process may have been given since."""
+    if not (folder / LOCK_FILE).exists():
+        return None
+    with (folder / LOCK_FILE).open() as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return int(lock.read() or 0) or None
+    return None

@@ -1,0 +1,1 @@
+"""STAND-IN for a kubelet: it runs each pod's one container as a local process."""

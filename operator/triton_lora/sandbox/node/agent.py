@@ -1,0 +1,99 @@
+"""Registers the node, runs the pods that the scheduler binds, and serves `kubectl logs`."""
+
+import asyncio
+import itertools
+import logging
+from pathlib import Path
+
+from aiohttp import web
+
+from triton_lora.api.model import Json
+from triton_lora.clients.kube import NODES, PODS, ApiError, Kube
+from triton_lora.sandbox.node.pod import PodRunner, log_file
+from triton_lora.sandbox.pki import server_context
+from triton_lora.sandbox.state import SandboxState
+
+log = logging.getLogger(__name__)
+
+_NODE = "sandbox"
+
+
+class NodeAgent:
+    def __init__(self, kube: Kube, state: SandboxState) -> None:
+        self._kube = kube
+        self._state = state
+        self._runners: dict[str, PodRunner] = {}
+        self._hosts = itertools.cycle(range(2, 255))
+
+    async def register(self, pretend_gpus: int) -> None:
+        backends = self._state.data / "backends"
+        (backends / "onnxruntime").mkdir(parents=True)
+        (backends / "python").symlink_to(self._state.toolchain.triton / "backends" / "python")
+        stand_in = Path(__file__).parent.parent / "onnxruntime_backend.py"
+        (backends / "onnxruntime" / "model.py").write_bytes(stand_in.read_bytes())
+
+        room = {"cpu": "64", "memory": "256Gi", "pods": "250", "nvidia.com/gpu": str(pretend_gpus)}
+        status = {
+            "capacity": room,
+            "allocatable": room,
+            "conditions": [{"type": "Ready", "status": "True", "reason": "StandIn"}],
+            "addresses": [{"type": "InternalIP", "address": self._state.host}],
+            "daemonEndpoints": {"kubeletEndpoint": {"Port": self._state.ports["node"]}},
+            "nodeInfo": {"kubeletVersion": "stand-in"},
+        }
+        labels = {"kubernetes.io/hostname": _NODE, "kubernetes.io/os": "linux"}
+        node = {"metadata": {"name": _NODE, "labels": labels}, "status": status}
+        await self._kube.create(NODES, None, node)
+
+    async def run(self) -> None:
+        await self._serve_logs()
+        async with asyncio.TaskGroup() as pods:
+            while True:
+                try:
+                    async for event in self._kube.watch(PODS):
+                        if runner := self._handle(event["type"], event["object"]):
+                            pods.create_task(self._run_pod(runner))
+                except ApiError as error:
+                    log.warning("%s", error)
+                    await asyncio.sleep(1)
+
+    def _handle(self, change: str, pod: Json) -> PodRunner | None:
+        """Returns the runner of a pod that is new."""
+        if change == "ERROR" or not pod["spec"].get("nodeName"):
+            return None
+        uid, new = pod["metadata"]["uid"], None
+        if change == "DELETED":
+            if runner := self._runners.pop(uid, None):
+                runner.delete(0)
+            return None
+        if uid not in self._runners:
+            new = self._runners[uid] = PodRunner(self._kube, self._state, pod, self._free_address())
+        if "deletionTimestamp" in pod["metadata"]:
+            self._runners[uid].delete(pod["metadata"].get("deletionGracePeriodSeconds", 0))
+        return new
+
+    def _free_address(self) -> str:
+        taken = {runner.ip for runner in self._runners.values() if not runner.ended}
+        addresses = (f"{self._state.network}.{host}" for host in self._hosts)
+        return next(address for address in addresses if address not in taken)
+
+    @staticmethod
+    async def _run_pod(runner: PodRunner) -> None:
+        try:
+            await runner.run()
+        except Exception:  # one pod that cannot be run must not end the sandbox
+            log.exception("A pod could not be run")
+
+    async def _serve_logs(self) -> None:
+        async def logs(request: web.Request) -> web.Response:
+            path = log_file(self._state, request.match_info["namespace"], request.match_info["pod"])
+            lines = path.read_bytes().splitlines(keepends=True) if path.exists() else []
+            count = int(request.query.get("tailLines", len(lines)))
+            return web.Response(body=b"".join(lines[max(len(lines) - count, 0) :]))
+
+        app = web.Application()
+        app.router.add_get("/containerLogs/{namespace}/{pod}/{container}", logs)
+        runner = web.AppRunner(app, access_log=None)
+        await runner.setup()
+        port, tls = self._state.ports["node"], server_context(self._state)
+        await web.TCPSite(runner, self._state.host, port, ssl_context=tls).start()

@@ -1,0 +1,145 @@
+"""A sandbox's folder, and the addresses and keys that were drawn for it."""
+
+import errno
+import os
+import secrets
+import shlex
+import socket
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Self
+
+from pydantic import BaseModel
+
+from triton_lora.clients.store import Connection
+from triton_lora.errors import Refusal
+from triton_lora.sandbox.install import Toolchain
+
+STATE_FILE = "sandbox.json"
+TRITON_PORTS = (8000, 8001, 8002)
+REGION = "us-east-1"
+_SERVERS = ("api", "etcd", "etcd-peer", "node", "s3")
+
+
+class SandboxState(BaseModel):
+    format: int = 1
+    folder: Path
+    toolchain: Toolchain
+    network: str
+    """The first three parts of a loopback range, so that sandboxes can run side by side."""
+    ports: dict[str, int]
+    s3_secret: str
+
+    @classmethod
+    def draw(cls, folder: Path, toolchain: Toolchain) -> Self:
+        network = f"127.{secrets.randbelow(200) + 20}.{secrets.randbelow(256)}"
+        with ExitStack() as sockets:
+
+            def bind(port: int) -> int:
+                server = sockets.enter_context(socket.create_server((f"{network}.1", port)))
+                return int(server.getsockname()[1])
+
+            for port in TRITON_PORTS:
+                try:
+                    bind(port)
+                except OSError as error:
+                    if error.errno != errno.EADDRINUSE:
+                        raise
+                    raise Refusal(
+                        "PortInUse",
+                        f"A program listens on port {port} of every address, and the sandbox's "
+                        "Triton pods need that port: stop it, or bind it to 127.0.0.1 alone.",
+                    ) from error
+            ports = {name: bind(0) for name in _SERVERS}
+        return cls(
+            folder=folder,
+            toolchain=toolchain,
+            network=network,
+            ports=ports,
+            s3_secret=secrets.token_hex(16),
+        )
+
+    @classmethod
+    def load(cls, folder: Path) -> Self:
+        return cls.model_validate_json((folder / STATE_FILE).read_bytes())
+
+    def save(self) -> None:
+        _write_private(self.folder / STATE_FILE, self.model_dump_json(indent=1))
+
+    @property
+    def host(self) -> str:
+        return f"{self.network}.1"
+
+    @property
+    def data(self) -> Path:
+        return self.folder / "data"
+
+    @property
+    def pki(self) -> Path:
+        return self.data / "pki"
+
+    @property
+    def logs(self) -> Path:
+        return self.folder / "logs"
+
+    @property
+    def env_file(self) -> Path:
+        return self.folder / "env"
+
+    @property
+    def kubeconfig(self) -> Path:
+        return self.pki / "admin.kubeconfig"
+
+    @property
+    def shared_memory_prefix(self) -> str:
+        return f"triton-lora-{self.network}-"
+
+    def url(self, server: str) -> str:
+        return f"{'http' if server == 's3' else 'https'}://{self.host}:{self.ports[server]}"
+
+    @property
+    def s3(self) -> Connection:
+        return Connection(self.url("s3"), REGION, "sandbox", self.s3_secret)
+
+    @property
+    def no_proxy(self) -> str:
+        # Many clients understand neither ranges nor prefixes here.
+        ours = [f"{self.network}.{host}" for host in range(1, 255)]
+        theirs = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
+        return ",".join([theirs, *ours] if theirs else ours)
+
+    def environment(self) -> dict[str, str]:
+        """What a user's shell needs, but for PATH."""
+        variables = {
+            "KUBECONFIG": str(self.kubeconfig),
+            "KUBECACHEDIR": str(self.data / "kubectl-cache"),
+            "AWS_ENDPOINT_URL": self.url("s3"),
+            "AWS_ACCESS_KEY_ID": "sandbox",
+            "AWS_SECRET_ACCESS_KEY": self.s3_secret,
+            "AWS_DEFAULT_REGION": REGION,
+            "AWS_EC2_METADATA_DISABLED": "true",
+        }
+        if any(name.lower() in ("http_proxy", "https_proxy") for name in os.environ):
+            variables |= {"no_proxy": self.no_proxy, "NO_PROXY": self.no_proxy}
+        return variables
+
+    def write_env_file(self) -> None:
+        # Links, because the toolchain's own folder would also put its Python first on PATH.
+        tools = self.data / "bin"
+        tools.mkdir()
+        for program in ("kubectl", "helm"):
+            (tools / program).symlink_to(self.toolchain.bin / program)
+        for program in ("triton-lora", "kubectl-triton_lora"):
+            if (installed := Path(sys.executable).with_name(program)).exists():
+                (tools / program).symlink_to(installed)
+        lines = [
+            f"export {name}={shlex.quote(value)}" for name, value in self.environment().items()
+        ]
+        lines += [f'export PATH={shlex.quote(str(tools))}:"$PATH"', "unset AWS_SESSION_TOKEN"]
+        _write_private(self.env_file, "\n".join(lines) + "\n")
+
+
+def _write_private(path: Path, text: str) -> None:
+    path.touch(mode=0o600)
+    path.write_text(text)
