@@ -68,7 +68,7 @@ def parse_json(data: bytes | str, label: str, reason: str) -> Json:
 def _head(path: Path, count: int, reason: str) -> bytes:
     try:
         with path.open("rb") as file:
-            data = file.read(count)
+            data = file.read(min(count, path.stat().st_size))
     except (FileNotFoundError, IsADirectoryError, NotADirectoryError, PermissionError) as error:
         raise Refusal(reason, f"Cannot read {path}: {error.strerror}.") from error
     if data.startswith(_LFS_POINTER):

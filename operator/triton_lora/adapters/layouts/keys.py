@@ -17,7 +17,7 @@ _COMPONENT = re.compile(r"(unet|transformer|text_encoder(?:_[23])?)\.(.+)")
 
 # What torch.compile, FSDP, activation checkpointing and PEFT put into a module's path.
 _WRAPPERS = re.compile(
-    r"(?<![^.])(?:_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module|base_layer)\."
+    r"(?<![^.])(?:_orig_mod|_(?:fsdp|checkpoint)_wrapped_module|base_layer|token_adapter)\."
 )
 # What DistributedDataParallel, TRL's value head and sentence-transformers put before it.
 _OWNERS = re.compile(r"^(?:(?:module|pretrained_model|(?:0\.)?auto_model)\.)+")
@@ -36,7 +36,7 @@ _ROLES = {
     "embedding_down": rf"lora_embedding_A{_NAME}",
     "embedding_up": rf"lora_embedding_B{_NAME}",
     "magnitude": rf"lora_magnitude_vector{_NAME}(?:\.weight)?",
-    "tokens": rf"(?:token_adapter\.)?trainable_tokens_delta{_NAME}",
+    "tokens": rf"trainable_tokens_delta{_NAME}",
     "alpha": r"(?:lora\.(?:down\.weight\.)?)?alpha",
     "lycoris": r"dora_scale|hada_(?:w[12]_[ab]|t[12])|lokr_(?:w[12](?:_[ab])?|t2)",
 }

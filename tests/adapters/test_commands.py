@@ -1,0 +1,138 @@
+"""`triton-lora merge` and `inspect`, as a user runs them."""
+
+import errno
+import json
+import os
+import pty
+import shutil
+import signal
+import subprocess
+import sys
+import tracemalloc
+from unittest.mock import Mock
+
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+from typer.testing import CliRunner
+
+from tests.adapters.models import TOLERANCE, answer, error_of, load, merge, tiny
+from triton_lora.adapters import writing
+from triton_lora.cli.main import app
+from triton_lora.errors import Outage
+
+MERGE = ["merge", "--base", "base", "--adapter", "adapter", "--out", "out"]
+
+
+@pytest.fixture(autouse=True)
+def _in_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def run(*arguments):
+    return CliRunner().invoke(app, arguments)
+
+
+def merged_error(llama):
+    model, adapted = llama
+    return error_of(answer(load(type(model), "out")), answer(adapted), answer(model))
+
+
+def test_merge_shows_progress_on_a_terminal_and_imports_nothing_heavy(llama):
+    script = (
+        "import sys; sys.modules.update(dict.fromkeys(['torch', 'onnx', 'boto3', 'ml_dtypes']));"
+        "from triton_lora.cli.main import main; main()"
+    )
+    screen, terminal = pty.openpty()
+    with open(screen, "rb", buffering=0) as shown, open(terminal, "wb") as stderr:
+        command = [sys.executable, "-c", script, *MERGE]
+        said = subprocess.check_output(command, stderr=stderr, env=os.environ | {"TERM": "xterm"})
+        assert b"Merging" in shown.read(4096)
+
+    assert said == b"Wrote out, with 4 tensors changed.\n"
+    assert merged_error(llama) < TOLERANCE
+
+
+def test_merge_from_an_archive_into_an_empty_folder(llama, tmp_path):
+    shutil.make_archive("adapter", "gztar", base_dir="adapter")
+    (tmp_path / "out").mkdir()
+
+    assert run(*MERGE, "--adapter", "adapter.tar.gz").exit_code == 0
+    assert merged_error(llama) < TOLERANCE
+
+
+def test_merge_never_writes_over_files(llama):
+    assert run(*MERGE, "--out", "base").exception.reason == "OutputExists"
+
+
+@pytest.mark.parametrize("option", [("--scale", "nan"), ("--alpha", "0"), ("--skip", "vae")])
+def test_bad_option_is_named(option):
+    assert option[0] in run(*MERGE, *option).exception.message
+
+
+def test_terminated_merge_leaves_nothing(llama, tmp_path, monkeypatch):
+    monkeypatch.setattr(writing, "encode", lambda *_: signal.raise_signal(signal.SIGTERM))
+
+    assert run(*MERGE).exit_code == 128 + signal.SIGTERM
+    assert sorted(os.listdir(tmp_path)) == ["adapter", "base"]
+
+
+def test_output_that_cannot_be_written_is_named(llama):
+    assert isinstance(run(*MERGE, "--out", "base/config.json/out").exception, Outage)
+
+
+def test_merge_where_the_kernel_cannot_copy(llama, tmp_path, monkeypatch):
+    monkeypatch.setattr(
+        os, "sendfile", Mock(side_effect=OSError(errno.EINVAL, "not on this system"))
+    )
+
+    merge(tmp_path)
+
+    assert merged_error(llama) < TOLERANCE
+
+
+def test_memory_does_not_follow_the_size_of_a_tensor(tmp_path):
+    weight = np.ones((4096, 2048), np.float32)
+    (tmp_path / "base").mkdir()
+    (tmp_path / "base/config.json").write_text("{}")
+    save_file({"changed.weight": weight, "kept.weight": weight}, "base/model.safetensors")
+    factors = {"lora_down.weight": weight[:2], "lora_up.weight": weight[:, :2].copy()}
+    factors["dora_scale"] = weight[:1]
+    save_file({f"lycoris_changed.{role}": value for role, value in factors.items()}, "adapter")
+
+    tracemalloc.start()
+    try:
+        merge(tmp_path)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+
+    assert peak < weight.nbytes / 8
+
+
+def test_inspect_reports_the_adapter_and_its_fit(llama):
+    report = json.loads(run("inspect", "adapter", "--base", "base", "-o", "json").stdout)
+
+    (part,) = report["parts"]
+    assert (report["layout"], part["ranks"], part["alphas"]) == ("peft", [3], [7])
+    assert "model.layers.1.self_attn.v_proj" in part["modules"]
+    assert report["digest"].startswith("sha256:")
+    assert report["base"] == {"fits": True, "changedTensors": 4, "configChanges": {}}
+
+
+def test_inspect_still_describes_an_adapter_that_does_not_fit(llama):
+    tiny("BertModel").save_pretrained("other")
+
+    result = run("inspect", "adapter", "--base", "other")
+
+    assert result.exit_code == 1
+    assert "self_attn.q_proj (2)" in result.stdout
+    assert "does not fit (AdapterMismatch)" in result.stdout
+
+
+def test_inspect_gives_a_refusal_as_json_too(tmp_path):
+    (tmp_path / "adapter.bin").write_text("not weights")
+
+    result = run("inspect", "adapter.bin", "-o", "json")
+
+    assert (result.exit_code, json.loads(result.stdout)["reason"]) == (1, "CorruptAdapter")
