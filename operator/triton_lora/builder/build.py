@@ -1,7 +1,6 @@
 """From an export and an adapter to the files that Triton loads, and their probes. No torch."""
 
 from dataclasses import dataclass
-from importlib.metadata import version
 from pathlib import Path
 
 from triton_lora.adapters.checkpoint import BaseIndex
@@ -59,7 +58,7 @@ def build_model(
             max_batch_size=engine.max_batch_size,
         ),
         probes=probes,
-        toolchain=description.libraries | {"onnx": version("onnx")} | packaged.toolchain,
+        toolchain=description.libraries | packaged.toolchain,
     )
 
 

@@ -14,6 +14,10 @@ from triton_lora.errors import Refusal
 
 FORMAT = 1
 DESCRIPTION_FILE = "export.json"
+# The reference graph, made to round as half precision does.
+ROUNDING_FILE = "rounding.onnx"
+# The served graph without its weight inputs, which a build completes.
+SKELETON_FILE = "skeleton.onnx"
 
 
 class Weight(Model):
@@ -54,8 +58,6 @@ class Description(Model):
     """In fp32. Merges start from these weights, and probes get their answers from this graph."""
     served: Graph
     """At `precision`. For fp32 it is the reference."""
-    rounding_file: str
-    """The reference graph, made to round as half precision does."""
     placeholders: list[str]
     """Weights that the base lacks, such as a new head. An adapter must replace them all."""
     token_embedding: str | None = None
@@ -74,7 +76,7 @@ def read_description(folder: Path) -> Description:
     if description.format != FORMAT:
         raise _unusable(f"is in format {description.format}, and this release reads {FORMAT}")
     for graph in (description.reference, description.served):
-        for name in (graph.file, graph.data, description.rounding_file):
+        for name in (graph.file, graph.data, ROUNDING_FILE, SKELETON_FILE):
             if not (folder / name).is_file():
                 raise _unusable(f"lacks {name}")
         size = max(weight.offset + weight.nbytes for weight in graph.weights.values())

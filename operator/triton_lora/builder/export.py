@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx
 import onnx_ir as ir
 import torch
 
@@ -16,7 +17,14 @@ from triton_lora.api.recipe import EngineSettings, Fit, Precision
 from triton_lora.artifacts.export_settings import export_settings
 from triton_lora.artifacts.probes import Tensors
 from triton_lora.artifacts.signature import TensorSpec
-from triton_lora.builder.description import Description, Graph, Weight, aligned
+from triton_lora.builder.description import (
+    ROUNDING_FILE,
+    SKELETON_FILE,
+    Description,
+    Graph,
+    Weight,
+    aligned,
+)
 from triton_lora.builder.evaluation import Evaluator, mapped
 from triton_lora.builder.loading import load_model
 from triton_lora.builder.rounding import add_rounding
@@ -26,7 +34,6 @@ from triton_lora.builder.tracing import Served, trace
 from triton_lora.errors import Refusal, TritonLoraError
 
 _STORED_TYPES = {torch.float32: "F32", torch.float16: "F16"}
-_ROUNDING_FILE = "rounding.onnx"
 # As a share of the output. Rounding makes about 1e-6 in fp32 and 3e-3 in fp16.
 _TOLERANCE = {"fp32": 1e-3, "fp16": 1e-1}
 
@@ -45,26 +52,25 @@ def export_base(base_folder: Path, fit: Fit, engine: EngineSettings, out: Path) 
         loaded = load_model(base, fit, "fp32")
     with _refusing(f"The base could not be exported to ONNX for {fit.task}"):
         served = Served(loaded.model, task, inputs)
-        onnx, names = trace(served)
+        traced, names = trace(served)
         stem = "base" if engine.precision == "fp32" else "reference"
-        reference = _write_graph(onnx, names, served.model, out, stem)
+        reference = _write_graph(traced, names, served.model, out, stem)
         known = _ask_torch(served)
         _check(reference, "fp32", known, out)
-        add_rounding(onnx, names)
-        ir.save(onnx, out / _ROUNDING_FILE)
+        add_rounding(traced, names)
+        ir.save(traced, out / ROUNDING_FILE)
         description = Description(
             fit=fit,
             precision=engine.precision,
             config=config,
-            outputs=[_output_spec(value) for value in onnx.graph.outputs],
+            outputs=[_output_spec(value) for value in traced.graph.outputs],
             reference=reference,
             served=reference,
-            rounding_file=_ROUNDING_FILE,
             placeholders=sorted(loaded.placeholders.intersection(names)),
             token_embedding=_token_embedding(served.model, names),
             libraries={
                 name: version(name)
-                for name in ("torch", "onnxscript", task.model_class.partition(".")[0])
+                for name in ("torch", "onnx", "onnxscript", task.model_class.partition(".")[0])
             },
         )
         if engine.precision != "fp32":
@@ -75,6 +81,7 @@ def export_base(base_folder: Path, fit: Fit, engine: EngineSettings, out: Path) 
             half = _write_graph(*trace(served), served.model, out, "base")
             _check(half, engine.precision, known, out)
             description = description.model_copy(update={"served": half})
+    _write_skeleton(description.served, out)
     description.write(out)
 
 
@@ -99,7 +106,7 @@ def _refusing(what: str) -> Iterator[None]:
         ) from error
 
 
-def _write_graph(onnx: ir.Model, names: Sequence[str], model: Any, out: Path, stem: str) -> Graph:
+def _write_graph(traced: ir.Model, names: Sequence[str], model: Any, out: Path, stem: str) -> Graph:
     state = model.state_dict()
     weights = {}
     with open(out / f"{stem}.data", "wb") as file:
@@ -109,8 +116,14 @@ def _write_graph(onnx: ir.Model, names: Sequence[str], model: Any, out: Path, st
             file.write(tensor.numpy())
             dtype = _STORED_TYPES[tensor.dtype]
             weights[name] = Weight(dtype=dtype, shape=tuple(tensor.shape), offset=offset)
-    ir.save(onnx, out / f"{stem}.onnx")
+    ir.save(traced, out / f"{stem}.onnx")
     return Graph(file=f"{stem}.onnx", data=f"{stem}.data", weights=weights)
+
+
+def _write_skeleton(graph: Graph, out: Path) -> None:
+    model = onnx.load(out / graph.file)
+    del model.graph.input[-len(graph.weights) :]
+    onnx.save(model, out / SKELETON_FILE)
 
 
 def _ask_torch(served: Served) -> tuple[Tensors, Tensors]:

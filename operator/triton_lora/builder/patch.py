@@ -5,15 +5,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-import onnx
-
 from triton_lora.adapters.dtypes import encode
 from triton_lora.adapters.names import NameResolver
 from triton_lora.adapters.plan import MergePlan
 from triton_lora.adapters.tensors import StoredTensor
 from triton_lora.adapters.updates import WeightUpdate
-from triton_lora.builder.description import Description, Graph, aligned
+from triton_lora.builder.description import SKELETON_FILE, Description, Graph, aligned
 from triton_lora.builder.refusals import dropped_update, is_idle, missing_head
+from triton_lora.builder.skeleton import with_weights
 from triton_lora.errors import Refusal
 
 MODEL_FILE = "model.onnx"
@@ -41,7 +40,8 @@ class Patch:
             weights = self._write_whole(graph, out / _WHOLE_FILE)
         else:
             weights = self.write_side(graph, out / _SIDE_FILE)
-        (out / MODEL_FILE).write_bytes(_with_weights(self.export / graph.file, weights))
+        skeleton = (self.export / SKELETON_FILE).read_bytes()
+        (out / MODEL_FILE).write_bytes(with_weights(skeleton, weights))
         data = {tensor.path.name: tensor.path for tensor in weights.values()}
         return {MODEL_FILE: out / MODEL_FILE, **data}
 
@@ -97,22 +97,3 @@ def match_updates(export: Path, description: Description, plan: MergePlan) -> Pa
         if name not in updates or not updates[name].replacement:
             raise missing_head(name, description.fit.task)
     return Patch(export, description, updates)
-
-
-def _with_weights(graph_file: Path, weights: Mapping[str, StoredTensor]) -> bytes:
-    """Turns the graph's weight inputs into constants that point into the data files."""
-    types = {"F32": onnx.TensorProto.FLOAT, "F16": onnx.TensorProto.FLOAT16}
-    model = onnx.ModelProto.FromString(graph_file.read_bytes())
-    del model.graph.input[-len(weights) :]
-    for name, stored in weights.items():
-        tensor = model.graph.initializer.add(
-            name=name,
-            dims=stored.shape,
-            data_type=types[stored.dtype],
-            data_location=onnx.TensorProto.EXTERNAL,
-        )
-        tensor.external_data.add(key="location", value=stored.path.name)
-        tensor.external_data.add(key="offset", value=str(stored.offset))
-        tensor.external_data.add(key="length", value=str(stored.nbytes))
-    serialized: bytes = model.SerializeToString()
-    return serialized

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from triton_lora.artifacts.probes import Probe, Probes, Tensors
+from triton_lora.builder.description import ROUNDING_FILE
 from triton_lora.builder.evaluation import Evaluator, mapped
 from triton_lora.builder.patch import Patch
 from triton_lora.builder.tasks.definition import Input, sample_inputs
@@ -55,7 +56,7 @@ def make_probes(patch: Patch, inputs: Sequence[Input], max_batch_size: int, work
                 f"The adapter changes no output of the {description.fit.task} model. "
                 "Check that it was trained, and that the scale is not 0.",
             )
-        rounded = answers(Evaluator(patch.export / description.rounding_file), merged)
+        rounded = answers(Evaluator(patch.export / ROUNDING_FILE), merged)
 
     noise = {name: _noise(name, rounded, expected) for name in expected[0]}
     whole = map(Probe, batches, base, expected)
