@@ -127,7 +127,7 @@ def _install_triton(toolchain: Toolchain, progress: Progress) -> None:
 def _pip(toolchain: Toolchain, progress: Progress, title: str, *arguments: str) -> None:
     """Through pip, so that the user's mirror and proxy settings hold."""
     task = progress.add_task(title, total=None)
-    command = [toolchain.bin / "python", "-I", "-m", "pip", *arguments, "--progress-bar=raw"]
+    command = [str(toolchain.bin / "python"), "-I", "-m", "pip", *arguments, "--progress-bar=raw"]
     output = []
     with subprocess.Popen(
         command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True

@@ -13,10 +13,23 @@ _TIMEOUT_SECONDS = 300
 
 class Kubectl:
     def __init__(self, state: SandboxState) -> None:
-        self._state = state
+        self._bin = state.toolchain.bin
+        # HELM_* would send helm to whichever cluster the user last worked on.
+        inherited = {k: v for k, v in os.environ.items() if not k.startswith("HELM_")}
+        self._environment = inherited | state.environment()
 
-    def __call__(self, *arguments: str, text: str | None = None) -> str:
-        return self.run("kubectl", *arguments, text=text)
+    def __call__(self, *arguments: str, text: str = "", program: str = "kubectl") -> str:
+        done = subprocess.run(
+            [self._bin / program, *arguments],
+            env=self._environment,
+            input=text,
+            capture_output=True,
+            text=True,
+            timeout=_TIMEOUT_SECONDS,
+        )
+        if done.returncode:
+            raise Outage("CommandFailed", f"{program} {' '.join(arguments)}: {done.stderr.strip()}")
+        return done.stdout
 
     def apply(self, *objects: Json) -> str:
         listing = {"apiVersion": "v1", "kind": "List", "items": objects}
@@ -25,17 +38,6 @@ class Kubectl:
     def get(self, *arguments: str) -> Json:
         return dict(json.loads(self("get", *arguments, "-o", "json")))
 
-    def run(self, program: str, *arguments: str, text: str | None = None) -> str:
-        # HELM_* would send helm to whichever cluster the user last worked on.
-        inherited = {k: v for k, v in os.environ.items() if not k.startswith("HELM_")}
-        done = subprocess.run(
-            [self._state.toolchain.bin / program, *arguments],
-            env=inherited | self._state.environment(),
-            input=text or "",
-            capture_output=True,
-            text=True,
-            timeout=_TIMEOUT_SECONDS,
-        )
-        if done.returncode:
-            raise Outage("CommandFailed", f"{program} {' '.join(arguments)}: {done.stderr.strip()}")
-        return done.stdout
+    def stream(self, *arguments: str) -> "subprocess.Popen[bytes]":
+        command = [str(self._bin / "kubectl"), *arguments]
+        return subprocess.Popen(command, env=self._environment, stdout=subprocess.PIPE)

@@ -6,10 +6,12 @@ import os
 import shutil
 import subprocess
 import sys
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import psutil
 from rich.console import Console
 
 from triton_lora.errors import Outage, Refusal
@@ -19,6 +21,7 @@ from triton_lora.sandbox.state import STATE_FILE, SandboxState
 
 DETACH = "detach"
 LOCK_FILE = "supervisor.pid"
+_STOP_SECONDS = 5
 
 
 @contextmanager
@@ -45,7 +48,7 @@ def stop(folder: Path) -> bool:
         return False
     state = SandboxState.load(folder).model_copy(update={"folder": folder})
     if session := _session(folder):
-        kill_session(session, state.shared_memory_prefix)
+        _end(session, state)
     state.env_file.unlink(missing_ok=True)
     shutil.rmtree(state.data, ignore_errors=True)
     return session is not None
@@ -71,9 +74,19 @@ def _started(folder: Path) -> Iterator[tuple[SandboxState, "subprocess.Popen[str
         yield state, supervisor
     finally:
         if not supervisor.stdin.closed:
-            kill_session(supervisor.pid, state.shared_memory_prefix)
+            _end(supervisor.pid, state)
             supervisor.communicate()
             stop(folder)
+
+
+def _end(session: int, state: SandboxState) -> None:
+    with suppress(psutil.Error):
+        supervisor = psutil.Process(session)
+        supervisor.terminate()
+        deadline = time.monotonic() + _STOP_SECONDS
+        while supervisor.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
+            time.sleep(0.05)
+    kill_session(session, state.shared_memory_prefix)
 
 
 def _prepare(folder: Path) -> SandboxState:

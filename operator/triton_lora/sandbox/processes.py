@@ -13,10 +13,12 @@ import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import NoReturn
 
 import psutil
 
 _PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
 _prctl = ctypes.CDLL(None).prctl
 
 
@@ -55,6 +57,17 @@ def kill_session(session: int, shared_memory_prefix: str) -> None:
                 process.kill()
         time.sleep(0.02)
     remove_shared_memory(shared_memory_prefix)
+
+
+def end_own_session(shared_memory_prefix: str) -> NoReturn:
+    # Adopt the orphans and collect them: in a container, process 1 may never do so.
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+    kill_session(os.getpid(), shared_memory_prefix)
+    with suppress(ChildProcessError):
+        while os.waitpid(-1, os.WNOHANG)[0]:
+            pass
+    # Threads may still wait on what was just killed, and there is nothing left to save.
+    os._exit(0)
 
 
 def remove_shared_memory(prefix: str) -> None:

@@ -83,7 +83,7 @@ class Supervisor:
         }
         chart = packaged if packaged.exists() else in_checkout
         arguments = ("install", "triton-lora-operator", str(chart), "--values=-")
-        self._kubectl.run("helm", *arguments, text=json.dumps(values))
+        self._kubectl(*arguments, text=json.dumps(values), program="helm")
         self._kubectl("wait", "crd", "--all", "--for=condition=Established")
 
     def _keep(self, command: list[str]) -> None:
@@ -116,9 +116,7 @@ def _tell(**news: object) -> None:
 
 async def _supervise(state: SandboxState) -> None:
     def end() -> None:
-        processes.kill_session(os.getpid(), state.shared_memory_prefix)
-        # Threads may still wait on what was just killed, and there is nothing left to save.
-        os._exit(0)
+        processes.end_own_session(state.shared_memory_prefix)
 
     def on_input() -> None:
         loop.remove_reader(0)

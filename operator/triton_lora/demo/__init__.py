@@ -1,0 +1,1 @@
+"""`triton-lora demo`: the whole job on the sandbox, as a user would do it."""

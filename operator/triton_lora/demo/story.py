@@ -1,0 +1,138 @@
+"""Version 1, version 2, a broken one, and back to version 1, under traffic."""
+
+import tempfile
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+
+from triton_lora.api.conditions import READY, STALLED
+from triton_lora.api.model import Json
+from triton_lora.artifacts.probes import Tensors
+from triton_lora.demo.screen import Screen
+from triton_lora.errors import Refusal
+from triton_lora.sandbox.install import install_toolchain
+from triton_lora.sandbox.lifecycle import running
+from triton_lora.sandbox.session import Session, condition, has_settled, holds, manifest
+from triton_lora.sandbox.traffic import HttpClient, Traffic
+
+_NAME = "support"
+# The base is downloaded during the first rollout, perhaps over a slow line.
+_ROLLOUT_SECONDS = 600
+
+
+def run_demo() -> int:
+    install_toolchain()
+    screen = Screen()
+    with tempfile.TemporaryDirectory(prefix="triton-lora-demo-") as name:
+        folder = Path(name)
+        screen.heading("1. A local cluster: Kubernetes, MinIO, two Triton replicas, the operator")
+        with running(folder / "sandbox") as state:
+            traffic = Story(screen, Session(state)).play(folder)
+    screen.heading("Result")
+    screen.tally(traffic)
+    for failure in traffic.failures[:5]:
+        screen.say(failure, "red")
+    failed = len(traffic.failures)
+    screen.say(
+        f"{traffic.answers.total() + failed:,} requests, {failed} failed, in {screen.seconds:.0f} s. "
+        "Each answer was compared with PEFT's own.",
+        "bold red" if failed else "bold green",
+    )
+    return int(failed > 0)
+
+
+class Story:
+    def __init__(self, screen: Screen, session: Session) -> None:
+        self._screen = screen
+        self._session = session
+        self._traffic: Traffic | None = None
+
+    def play(self, folder: Path) -> Traffic:
+        screen, session = self._screen, self._session
+        screen.say("Stand-ins: pods run as local processes, and the onnxruntime backend is Python.")
+        self._show("get", "pods")
+
+        screen.heading("2. Train two adapters that route support tickets")
+        with screen.busy(lambda: "Training"):
+            from triton_lora.demo import training
+
+            trainer = training.Trainer()
+            versions = {
+                "v1": trainer.train("billing", folder / "v1"),
+                "v2": trainer.train("retention", folder / "v2"),
+            }
+        screen.say(f"On {training.BASE}.")
+        screen.say("v1 sends refunds to billing and v2 to retention. v3 has a NaN in its weights.")
+        uris = {
+            name: session.upload(each.folder, f"{_NAME}/{name}") for name, each in versions.items()
+        }
+        broken = training.write_diverged(folder / "v2", folder / "v3")
+        uris["v3"] = session.upload(broken, f"{_NAME}/v3")
+        hosts, inputs = list(session.ready_replicas().values()), trainer.encode(training.QUESTIONS)
+
+        def recognise(answer: Tensors) -> str | None:
+            fits = (
+                n for n, v in versions.items() if np.allclose(answer["logits"], v.logits, atol=1e-3)
+            )
+            return next(fits, None)
+
+        def ask() -> None:
+            with closing(HttpClient(hosts[0])) as client:
+                logits = client.infer(_NAME, inputs)["logits"]
+            for question, row in zip(training.QUESTIONS, logits, strict=True):
+                screen.say(f'Triton: "{question}" -> {training.TEAMS[row.argmax()]}', "bold")
+
+        screen.heading("3. Apply version 1")
+        base = manifest(
+            "BaseModel", "minilm", pool="triton", source={"uri": f"hf://{training.BASE}"}
+        )
+        self._roll_out(uris["v1"], READY, base)
+        ask()
+        with Traffic(hosts, _NAME, inputs, recognise) as self._traffic:
+            for heading, applied, outcome, serving in (
+                ("4. Start HTTP and gRPC traffic, and apply version 2", "v2", READY, "v2"),
+                (
+                    "5. Apply a broken version: it is refused, and version 2 serves on",
+                    "v3",
+                    STALLED,
+                    "v2",
+                ),
+                ("6. Go back to version 1: no Job and no build", "v1", READY, "v1"),
+            ):
+                screen.heading(heading)
+                self._roll_out(uris[applied], outcome)
+                if not self._traffic.await_only(serving):
+                    raise Refusal("DemoFailed", f"Not every replica answers as {serving} does.")
+                ask()
+        return self._traffic
+
+    def _roll_out(self, uri: str, outcome: str, *others: Json) -> None:
+        screen, session = self._screen, self._session
+        adapter = manifest("LoraAdapter", _NAME, baseModel="minilm", source={"uri": uri})
+        screen.manifests(*others, adapter)
+        screen.command("kubectl apply -f -", session.kubectl.apply(*others, adapter))
+        shown = None
+        with screen.busy(self._traffic_line):
+            for adapter in session.watch(f"lora/{_NAME}", _ROLLOUT_SECONDS):
+                ready = condition(adapter, READY)
+                if ready and ready["reason"] != shown:
+                    shown = ready["reason"]
+                    end = "green" if holds(adapter, READY) else "red"
+                    screen.progress(
+                        shown, ready["message"], end if has_settled(adapter) else "yellow"
+                    )
+                if has_settled(adapter):
+                    break
+        self._show("get", "lora")
+        if not holds(adapter, outcome):
+            raise Refusal("DemoFailed", f"The adapter should now be {outcome}, and is not.")
+
+    def _show(self, *arguments: str) -> None:
+        self._screen.command(" ".join(("kubectl", *arguments)), self._session.kubectl(*arguments))
+
+    def _traffic_line(self) -> str:
+        if self._traffic is None:
+            return ""
+        counts = ", ".join(f"{n:,} by {name}" for name, n in sorted(self._traffic.totals().items()))
+        return f"Requests answered: {counts or 0}. Failed: {len(self._traffic.failures)}."

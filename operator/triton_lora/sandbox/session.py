@@ -1,0 +1,71 @@
+"""What a user does with a running sandbox: upload files, apply, watch, and find the replicas."""
+
+import json
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+
+from triton_lora.api.conditions import READY, STALLED
+from triton_lora.api.model import API_VERSION, Json
+from triton_lora.clients.store import Bucket
+from triton_lora.sandbox.kubectl import Kubectl
+from triton_lora.sandbox.state import SandboxState
+
+
+def manifest(kind: str, name: str, **spec: object) -> Json:
+    return {"apiVersion": API_VERSION, "kind": kind, "metadata": {"name": name}, "spec": spec}
+
+
+def condition(resource: Json, type: str) -> Json:
+    """Empty where it is absent, or about an earlier spec."""
+    generation = resource["metadata"]["generation"]
+    conditions = resource["status"].get("conditions", [])
+    current = (c for c in conditions if (c["type"], c["observedGeneration"]) == (type, generation))
+    return next(current, {})
+
+
+def holds(resource: Json, type: str) -> bool:
+    return condition(resource, type).get("status") == "True"
+
+
+def has_settled(resource: Json) -> bool:
+    return holds(resource, READY) or holds(resource, STALLED)
+
+
+class Session:
+    def __init__(self, state: SandboxState) -> None:
+        self.state = state
+        self.kubectl = Kubectl(state)
+        self.adapters = Bucket("adapters", state.s3)
+
+    def upload(self, folder: Path, prefix: str) -> str:
+        for path in folder.rglob("*"):
+            if path.is_file():
+                self.adapters.upload(path, f"{prefix}/{path.relative_to(folder).as_posix()}")
+        return f"s3://{self.adapters.name}/{prefix}"
+
+    def ready_replicas(self, app: str = "triton") -> dict[str, str]:
+        """Addresses by pod: what a Service would send traffic to."""
+        return {
+            pod["metadata"]["name"]: pod["status"]["podIP"]
+            for pod in self.kubectl.get("pods", f"--selector=app={app}")["items"]
+            if "deletionTimestamp" not in pod["metadata"]
+            and any(each["ready"] for each in pod["status"].get("containerStatuses", []))
+        }
+
+    def watch(self, target: str, seconds: float = 240) -> Iterator[Json]:
+        """Each version of `kind/name`. Raises TimeoutError where the caller still wants more."""
+        latest = None
+        command = ("get", target, "--watch", '--output=jsonpath={@}{"\\n"}')
+        with self.kubectl.stream(*command) as watch:
+            timer = threading.Timer(seconds, watch.kill)
+            timer.start()
+            try:
+                for line in watch.stdout or ():
+                    latest = json.loads(line)
+                    yield latest
+            finally:
+                timer.cancel()
+                watch.kill()
+        status = json.dumps(latest and latest.get("status"), indent=1)
+        raise TimeoutError(f"{target} did not get there within {seconds} s. Its status: {status}")

@@ -1,0 +1,149 @@
+"""Steady HTTP and gRPC requests to one model, with every answer and failure counted."""
+
+import http.client
+import json
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Self
+
+import numpy as np
+import tritonclient.grpc as grpc_client
+from tritonclient.utils import np_to_triton_dtype, triton_to_np_dtype
+
+from triton_lora.artifacts.probes import Tensors
+from triton_lora.sandbox.state import TRITON_PORTS
+
+_HTTP_PORT, _GRPC_PORT, _ = TRITON_PORTS
+_TIMEOUT_SECONDS = 30
+_PAUSE_SECONDS = 0.03
+# Traffic stops by itself, whatever becomes of its owner.
+_LONGEST_SECONDS = 900
+
+
+class HttpClient:
+    def __init__(self, host: str) -> None:
+        self._connection = http.client.HTTPConnection(host, _HTTP_PORT, timeout=_TIMEOUT_SECONDS)
+
+    def infer(self, model: str, tensors: Tensors) -> Tensors:
+        inputs = [
+            {
+                "name": name,
+                "shape": tensor.shape,
+                "datatype": np_to_triton_dtype(tensor.dtype),
+                "data": tensor.ravel().tolist(),
+            }
+            for name, tensor in tensors.items()
+        ]
+        body = json.dumps({"inputs": inputs}).encode()
+        self._connection.request("POST", f"/v2/models/{model}/infer", body)
+        answer = json.load(self._connection.getresponse())
+        if "error" in answer:
+            raise RuntimeError(answer["error"])
+        return {
+            each["name"]: np.array(each["data"], triton_to_np_dtype(each["datatype"])).reshape(
+                each["shape"]
+            )
+            for each in answer["outputs"]
+        }
+
+    def close(self) -> None:
+        self._connection.close()
+
+
+class GrpcClient:
+    def __init__(self, host: str) -> None:
+        options = [("grpc.enable_http_proxy", 0), ("grpc.use_local_subchannel_pool", 1)]
+        self._client = grpc_client.InferenceServerClient(
+            f"{host}:{_GRPC_PORT}", channel_args=options
+        )
+
+    def infer(self, model: str, tensors: Tensors) -> Tensors:
+        inputs = [
+            grpc_client.InferInput(
+                name, tensor.shape, np_to_triton_dtype(tensor.dtype)
+            ).set_data_from_numpy(tensor)
+            for name, tensor in tensors.items()
+        ]
+        result = self._client.infer(model, inputs, client_timeout=_TIMEOUT_SECONDS)
+        return {each.name: result.as_numpy(each.name) for each in result.get_response().outputs}
+
+    def close(self) -> None:
+        self._client.close()
+
+
+Client = HttpClient | GrpcClient
+PROTOCOLS: dict[str, type[Client]] = {"HTTP": HttpClient, "gRPC": GrpcClient}
+
+
+class Traffic:
+    """No request is ever sent twice, so no failure is hidden."""
+
+    def __init__(
+        self,
+        hosts: Sequence[str],
+        model: str,
+        inputs: Tensors,
+        recognise: Callable[[Tensors], str | None],
+    ) -> None:
+        """`recognise` names the revision that gave an answer, or None where it is nobody's."""
+        self.answers: Counter[tuple[str, str]] = Counter()
+        """By protocol and revision."""
+        self.failures: list[str] = []
+        self.latest: dict[tuple[str, str], str] = {}
+        """By protocol and host."""
+        self._hosts = hosts
+        self._model = model
+        self._inputs = inputs
+        self._recognise = recognise
+        self._stopped = threading.Event()
+        self._counted = threading.Condition()
+        self._senders: list[threading.Thread] = []
+
+    def __enter__(self) -> Self:
+        for host in self._hosts:
+            self.add(host)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stopped.set()
+        for sender in self._senders:
+            sender.join()
+
+    def add(self, host: str) -> None:
+        for protocol in PROTOCOLS:
+            sender = threading.Thread(target=self._send, args=(protocol, host), daemon=True)
+            self._senders.append(sender)
+            sender.start()
+
+    def totals(self) -> Counter[str]:
+        with self._counted:
+            return Counter(revision for _, revision in self.answers.elements())
+
+    def await_only(self, revision: str) -> bool:
+        """Waits until every sender has had a new answer, and its latest is this revision's."""
+        with self._counted:
+            self.latest.clear()
+            wanted = [revision] * len(self._senders)
+            return self._counted.wait_for(
+                lambda: [*self.latest.values()] == wanted, _TIMEOUT_SECONDS
+            )
+
+    def _send(self, protocol: str, host: str) -> None:
+        client, deadline = PROTOCOLS[protocol](host), time.monotonic() + _LONGEST_SECONDS
+        while not self._stopped.wait(_PAUSE_SECONDS) and time.monotonic() < deadline:
+            try:
+                revision = self._recognise(client.infer(self._model, self._inputs))
+                if revision is None:
+                    raise ValueError("an answer that is no revision's")
+            except Exception as error:
+                self.failures.append(f"{protocol} to {host}: {error}")
+                client.close()
+                client = PROTOCOLS[protocol](host)
+                continue
+            with self._counted:
+                self.answers[protocol, revision] += 1
+                self.latest[protocol, host] = revision
+                self._counted.notify_all()
+        client.close()
