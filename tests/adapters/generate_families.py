@@ -21,14 +21,14 @@ from transformers.models.auto.configuration_auto import (
 from triton_lora.adapters.families import DEFAULT_PREFIXES, TABLE
 
 MODELS = Path(transformers.__file__).parent / "models"
+PLAIN_RENAMES = (WeightRenaming, PrefixChange)
 
 
 def renames_of(transforms):
-    """Transforms that also split, fuse or transpose a tensor are left out: no name matches."""
     return [
         [pattern_of(source), transform.target_patterns[0]]
         for transform in transforms
-        if type(transform) in (WeightRenaming, PrefixChange)
+        if type(transform) in PLAIN_RENAMES
         for source in sorted(transform.source_patterns, key=len, reverse=True)
     ]
 
@@ -51,14 +51,18 @@ def ties_in(body):
 def describe(module, model_types, conversions):
     source = "\n".join(path.read_text() for path in sorted(MODELS.glob(f"{module}/modeling_*.py")))
     classes = {re.match(r"\w+", body)[0]: body for body in source.split("\nclass ")[1:]}
-    renames = []
+    renames, converted = [], set()
     for key in [*classes, *model_types]:
         if (group := renames_of(conversions.get(key, []))) and group not in renames:
             renames.append(group)
+        for transform in conversions.get(key, []):
+            if type(transform) not in PLAIN_RENAMES:
+                converted.update(map(pattern_of, transform.source_patterns))
     prefixes = set(re.findall(r'base_model_prefix = "([\w.]+)"', source)) - set(DEFAULT_PREFIXES)
     facts = {
         "prefixes": sorted(prefixes),
         "renames": renames,
+        "converted": sorted(converted),
         "ties": {name: ties for name, body in classes.items() if (ties := ties_in(body))},
         "transposed": sorted(set(re.findall(r"self\.(\w+) = Conv1D\(", source))),
     }

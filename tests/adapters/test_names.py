@@ -74,6 +74,11 @@ def test_renames_and_prefixes_combine(model_type, one, other):
     [
         ("t5", ["encoder.block.0.weight"], "decoder.block.0.weight"),
         ("bert", ["bert.pooler.dense.weight"], "dense.weight"),
+        (
+            "kimi_k25",
+            ["vision_tower.encoder.blocks.0.mlp.fc1.bias"],
+            "model.vision_tower.layers.0.mlp.fc1.bias",
+        ),
         ("clip", ["text_model.encoder.weight", "vision_model.encoder.weight"], "encoder.weight"),
         ("clip_text_model", ["text_model.encoder.weight"], "vision_model.encoder.weight"),
         ("clip_text_model", ["encoder.weight"], "vision_model.encoder.weight"),

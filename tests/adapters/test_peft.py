@@ -149,6 +149,7 @@ def test_head_on_a_random_pooler_is_refused(tmp_path):
         ("GPT2LMHeadModel", {"modules_to_save": ["wte", "lm_head"]}),
         ("BertForMaskedLM", {}),
         ("T5ForConditionalGeneration", {}),
+        ("BartForConditionalGeneration", {}),
     ],
 )
 def test_grown_vocabulary_comes_with_its_tokenizer(class_name, settings, tmp_path):
@@ -173,6 +174,21 @@ def test_tied_sides_of_an_encoder_decoder_cannot_part(tmp_path):
 
     with pytest.raises(Refusal, match="cannot be untied"):
         merge(tmp_path)
+
+
+@pytest.mark.parametrize("model_type", ["from-remote-code", "blip-2"])
+def test_tie_that_the_table_lacks_is_inferred_or_refused(model_type, tmp_path):
+    model = tiny("Gemma2ForCausalLM")
+    model.save_pretrained(tmp_path / "base")
+    train(model, target_modules=["embed_tokens"]).save_pretrained(tmp_path / "adapter")
+    config = model.config.to_dict() | {"model_type": model_type}
+    (tmp_path / "base/config.json").write_text(json.dumps(config))
+
+    if model_type == "blip-2":
+        with pytest.raises(Refusal, match="ties to its head"):
+            merge(tmp_path)
+    else:
+        assert merge(tmp_path).plans[""].config_changes == {"tie_word_embeddings": False}
 
 
 @pytest.mark.parametrize("settings", [{}, {"use_dora": True}, {"lora_bias": True}])
@@ -205,8 +221,8 @@ def test_wrappers_leave_their_names_in_keys(old, new, llama, tmp_path):
     assert merge_error(tmp_path, *llama) < TOLERANCE
 
 
-def test_config_of_an_early_release(llama, tmp_path):
-    config = {"r": 3, "lora_alpha": 7, "enable_lora": None, "merge_weights": False}
+def test_early_config_that_another_program_saved_again(llama, tmp_path):
+    config = {"r": 3.0, "lora_alpha": 7, "enable_lora": None, "merge_weights": False}
     (tmp_path / "adapter/adapter_config.json").write_text(json.dumps(config), encoding="utf-16")
 
     assert merge_error(tmp_path, *llama) < TOLERANCE

@@ -76,7 +76,7 @@ def test_faulty_tensors(changes, expected, llama, tmp_path):
 @pytest.mark.parametrize(
     ("changes", "expected"),
     [
-        ({"peft_type": "ADALORA"}, "UnsupportedAdapter: .* ADALORA"),
+        ({"peft_type": "ADALORA"}, "UnsupportedAdapter: .*ADALORA"),
         ({"init_lora_weights": "olora"}, "UnsupportedAdapter: .*olora.* plain LoRA"),
         ({"layer_replication": [[0, 2], [1, 2]]}, "UnsupportedAdapter: .* architecture"),
         ({"alora_invocation_tokens": [5]}, "UnsupportedAdapter: .* trigger tokens"),

@@ -224,8 +224,8 @@ def _read_module(
     alpha = None
     if config:
         alpha = config.alpha_of(path)
-        if config.rank_of(path) not in (None, rank):
-            raise _disagrees(f"{key} has rank {rank}, and the config says {config.rank_of(path)}")
+        if (stated := config.rank_of(path)) and stated != rank:
+            raise _disagrees(f"{key} has rank {rank}, and the config says {stated:g}")
         if config.use_dora and not magnitude:
             raise _disagrees(f"{key} has no DoRA magnitude, and the config has use_dora")
         if config.lora_bias and not bias:

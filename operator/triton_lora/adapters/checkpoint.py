@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+from pydantic import ConfigDict
+
 from triton_lora.adapters.dtypes import Floats
 from triton_lora.adapters.files import open_weights, read_json
 from triton_lora.adapters.tensors import Shape, StoredTensor
@@ -22,13 +24,18 @@ _VARIANTS = (None, "fp32", "fp16", "bf16")
 _QUANTISED_TYPES = ("I8", "U8", "F8_E4M3", "F8_E5M2")
 
 
-class TensorInfo(Model):
+class _Stored(Model):
+    # Nobody shows this schema, and finding its docstrings would add 5% to a small merge.
+    model_config = ConfigDict(use_attribute_docstrings=False)
+
+
+class TensorInfo(_Stored):
     shape: Shape
     dtype: str
     """As safetensors names it: F32, F16, BF16, I64..."""
 
 
-class BaseIndex(Model):
+class BaseIndex(_Stored):
     """All that is needed to check an adapter against a base, without the base's weights."""
 
     config: Json

@@ -42,7 +42,8 @@ _OVERFLOWS_AT = {
 
 def decode(stored: NDArray[Any], dtype: str) -> Floats:
     if dtype == "BF16":
-        bits: NDArray[np.uint32] = np.left_shift(stored, 16, dtype=np.uint32)
+        bits = stored.astype(np.uint32)
+        bits <<= 16
         return bits.view(np.float32)
     with np.errstate(over="ignore", invalid="ignore"):
         return stored.astype(np.float32, copy=False)

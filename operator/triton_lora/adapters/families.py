@@ -27,6 +27,8 @@ class Family:
     """Attributes under which a class with a head keeps the bare model, such as `bert`."""
     renames: list[Renames]
     """One list for each class that has any, the classes of nested models included."""
+    converted: list[str]
+    """Patterns of tensors that loading also splits, fuses or permutes, so no rename holds."""
     ties: dict[str, dict[str, str]]
     """For each class, the tensors that follow another while `tie_word_embeddings` is on."""
     transposed: frozenset[str]
@@ -36,7 +38,7 @@ class Family:
 def family_of(config: Json) -> Family:
     model_type = config.get("model_type")
     if not isinstance(model_type, str):
-        return Family(False, (), [], {}, frozenset())
+        return Family(False, (), [], [], {}, frozenset())
     table = _table()
     own = table.get(model_type, {"prefixes": ["transformer", model_type]})
     parts = [table[name] for name in [*_model_types(config), "*"] if name in table]
@@ -47,6 +49,7 @@ def family_of(config: Json) -> Family:
         known=model_type in table,
         prefixes=(*own.get("prefixes", []), *DEFAULT_PREFIXES),
         renames=renames,
+        converted=[pattern for part in parts for pattern in part.get("converted", [])],
         ties=own.get("ties", {}),
         transposed=frozenset(name for part in parts for name in part.get("transposed", [])),
     )

@@ -71,6 +71,14 @@ def size_changes(
     return changes
 
 
+def padded_buffers(base: BaseIndex, vocab_size: int) -> dict[str, WeightUpdate]:
+    """BART's kin keep a constant for each token, which PEFT does not save. New tokens get 0."""
+    name = "final_logits_bias"
+    if name not in base.tensors:
+        return {}
+    return {name: WeightUpdate(name, (1, vocab_size), name, resizes_columns=True)}
+
+
 def _common_rows(names: list[str], shapes: dict[str, Shape]) -> int:
     first = names[0]
     for name in names:

@@ -8,6 +8,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from functools import cached_property
+from itertools import filterfalse
 
 from triton_lora.adapters.families import Renames, family_of
 from triton_lora.api.model import Json
@@ -47,8 +48,15 @@ class NameResolver:
     def _candidates(self, name: str) -> Iterator[frozenset[str]]:
         """From the closest kind of match to the loosest."""
         yield self._names.intersection(self._with_other_prefixes(name))
+        if self._is_converted(name):
+            return
         for spell in (self._renamed, self.spellings):
             yield frozenset(owner for each in spell(name) for owner in self._owners.get(each, ()))
+
+    def _is_converted(self, name: str) -> bool:
+        patterns = self._family.converted
+        spellings = self._renamed(name) if patterns else ()
+        return any(re.search(pattern, each) for pattern in patterns for each in spellings)
 
     def _tower_of(self, name: str) -> str | None:
         match = _TOWER.search(name) or _TOWER.search(self._model_type)
@@ -57,7 +65,7 @@ class NameResolver:
     @cached_property
     def _owners(self) -> dict[str, set[str]]:
         owners = defaultdict(set)
-        for name in self._names:
+        for name in filterfalse(self._is_converted, self._names):
             for spelling in self._renamed(name):
                 owners[spelling].add(name)
         return owners

@@ -8,7 +8,7 @@ from triton_lora.adapters import components, heads
 from triton_lora.adapters.adapter import Adapter, Part, read_adapter
 from triton_lora.adapters.checkpoint import BaseIndex
 from triton_lora.adapters.placement import Placement
-from triton_lora.adapters.ties import untie
+from triton_lora.adapters.ties import require_known_ties, untie
 from triton_lora.adapters.updates import WeightUpdate
 from triton_lora.api.recipe import MergeOptions
 from triton_lora.errors import Refusal
@@ -81,10 +81,12 @@ def _plan_part(adapter: Adapter, part: Part, base: BaseIndex, options: MergeOpti
     model_class = part.config.auto_mapping.get("base_model_class") if part.config else None
     changes = heads.size_changes(placement.updates, base, task)
     notes = [*adapter.notes, *assumptions(part, options)]
+    require_known_ties(placement.ties, placement.updates, base, part.config)
     if untie(placement.ties, placement.updates, base):
         changes["tie_word_embeddings"] = False
         notes.append("The output head is no longer tied to the embedding.")
     if "vocab_size" in changes:
+        placement.updates |= heads.padded_buffers(base, changes["vocab_size"])
         notes.append(f"The vocabulary has {changes['vocab_size']} tokens. Use the new tokenizer.")
     return MergePlan(
         updates=list(placement.updates.values()),

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from triton_lora.adapters.checkpoint import BaseIndex
-from triton_lora.adapters.families import family_of
+from triton_lora.adapters.families import Family, family_of
 from triton_lora.adapters.layouts.peft_config import PeftConfig
 from triton_lora.adapters.names import NameResolver
 from triton_lora.adapters.tensors import row_ranges
@@ -22,6 +22,10 @@ _CLASS_OF_TASK = {
     "CAUSAL_LM": r"(ForCausalLM|LMHeadModel|ForConditionalGeneration)$",
     "SEQ_2_SEQ_LM": r"ForConditionalGeneration$",
 }
+_GENERATIVE_CLASS = r"(ForCausalLM|ForMaskedLM|LMHeadModel|ForConditionalGeneration)$"
+_OUTPUT_HEAD = re.compile(
+    r"(lm_head|embed_out|output|lm_head\.decoder|predictions\.decoder)\.weight$"
+)
 _EMBEDDING = re.compile(r"(^|\.)(embed_tokens|wte|word_embeddings|tok_embeddings)\.weight$")
 
 
@@ -53,22 +57,54 @@ def find_ties(base: BaseIndex, config: PeftConfig | None) -> list[TiedGroup]:
     return groups
 
 
+def _classes(base: BaseIndex, config: PeftConfig | None) -> list[str]:
+    trained_in = config.auto_mapping.get("base_model_class") if config else None
+    return [str(trained_in)] if trained_in else base.architectures
+
+
 def _declared_ties(base: BaseIndex, config: PeftConfig | None) -> dict[str, str]:
     family = family_of(base.config)
     task = config.task_type if config else None
-    trained_in = config.auto_mapping.get("base_model_class") if config else None
-    classes = [str(trained_in)] if trained_in else base.architectures
+    classes = _classes(base, config)
     pattern = _CLASS_OF_TASK.get(task, _BARE_CLASS) if task else ""
     if task:
         classes = [name for name in [*classes, *family.ties] if re.search(pattern, name)]
     for name in classes:
         if name in family.ties:
-            return family.ties[name]
+            return _with_bare_models_ties(family.ties[name], family, base)
     if family.known or not (task == "CAUSAL_LM" or any("LM" in name for name in classes)):
         return {}
     # Remote code declares its ties where we do not look, and nearly always has this one.
     embedding = next(filter(_EMBEDDING.search, base.tensors), None)
     return {"lm_head.weight": embedding} if embedding else {}
+
+
+def _with_bare_models_ties(ties: dict[str, str], family: Family, base: BaseIndex) -> dict[str, str]:
+    """BART's head class declares only the head, and leaves the shared embedding to `model`."""
+    bare = next((each for name, each in family.ties.items() if re.search(_BARE_CLASS, name)), {})
+    if not base.config.get("is_encoder_decoder") or bare.keys() & ties.keys():
+        return ties
+    return {f"model.{side}": f"model.{source}" for side, source in bare.items()} | ties
+
+
+def require_known_ties(
+    groups: list[TiedGroup],
+    updates: dict[str, WeightUpdate],
+    base: BaseIndex,
+    config: PeftConfig | None,
+) -> None:
+    """A language model that stores no head has it tied, perhaps where the table does not see."""
+    task = config.task_type if config else None
+    generates = any(re.search(_GENERATIVE_CLASS, name) for name in _classes(base, config))
+    has_head = any(_OUTPUT_HEAD.search(name) for name in base.tensors)
+    if groups or has_head or not generates or (task and task not in _CLASS_OF_TASK):
+        return
+    for name in filter(_EMBEDDING.search, updates):
+        raise Refusal(
+            "UnsupportedAdapter",
+            f"The adapter changes {name}, which this model ties to its head in a way that is not "
+            "known. Train it without the embedding.",
+        )
 
 
 def untie(groups: list[TiedGroup], updates: dict[str, WeightUpdate], base: BaseIndex) -> bool:

@@ -45,6 +45,8 @@ class WeightUpdate:
     delta: Delta | None = None
     scale: float = 1.0
     magnitude: Magnitude | None = None
+    resizes_columns: bool = False
+    """The base's rows are cut, or filled up with zeros, to the result's width."""
 
     @property
     def is_replacement(self) -> bool:
@@ -83,7 +85,11 @@ class WeightUpdate:
         values = self.tokens.values.read() if self.tokens else None
 
         def read_start(start: int, stop: int) -> Floats:
-            block = read(start, stop).reshape(stop - start, *self.shape[1:])
+            block = read(start, stop)
+            if self.resizes_columns:
+                block = block.reshape(stop - start, -1)[:, : self.shape[1]]
+                block = np.pad(block, [(0, 0), (0, self.shape[1] - block.shape[1])])
+            block = block.reshape(stop - start, *self.shape[1:])
             if values is not None:
                 inside = (indices >= start) & (indices < stop)
                 block = block.copy()

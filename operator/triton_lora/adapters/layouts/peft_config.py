@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Iterator
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
@@ -54,7 +55,8 @@ def _compiles(pattern: str) -> str:
 
 
 _Pattern = Annotated[str, Field(max_length=1024), AfterValidator(_compiles)]
-_Rank = Annotated[int, Field(gt=0)]
+# JSON has one type of number, and some writers print 8 as 8.0.
+_Rank = Annotated[float, Field(ge=1, multiple_of=1)]
 
 
 class PeftConfig(BaseModel):
@@ -82,7 +84,7 @@ class PeftConfig(BaseModel):
     base_model_name_or_path: str | None = None
     auto_mapping: dict[str, Any] = {}
 
-    def rank_of(self, module: str) -> int | None:
+    def rank_of(self, module: str) -> float | None:
         return next(_matches(self.rank_pattern, module), self.r)
 
     def alpha_of(self, module: str) -> float | None:
@@ -107,14 +109,14 @@ class PeftConfig(BaseModel):
         return [name for name in extra if extra[name] and name not in _FIELDS_WITHOUT_EFFECT]
 
 
-def _matches(patterns: dict[str, Any], module: str) -> Any:
+def _matches(patterns: dict[str, float], module: str) -> Iterator[float]:
     return (value for key, value in patterns.items() if _module_pattern(key).match(module))
 
 
 def parse_peft_config(fields: Json, label: str) -> PeftConfig:
     by_peft = "Merge it with PEFT where that can, and use the result as a base model."
-    if (kind := fields.get("peft_type") or "LORA") != "LORA":
-        raise Refusal("UnsupportedAdapter", f"{label} has peft_type {kind}, not LORA. {by_peft}")
+    if (kind := str(fields.get("peft_type") or "LORA")).strip().upper() != "LORA":
+        raise Refusal("UnsupportedAdapter", f"{label} has peft_type {kind!r}, not LORA. {by_peft}")
     try:
         config = PeftConfig.model_validate({k: v for k, v in fields.items() if v is not None})
     except ValidationError as error:
