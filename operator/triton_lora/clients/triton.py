@@ -6,6 +6,7 @@ Over HTTP a load would block every client connection that shares its worker thre
 from collections.abc import Awaitable, Mapping
 from typing import Any
 
+import grpc
 import tritonclient.grpc.aio as grpc_client
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
@@ -98,6 +99,8 @@ class Triton:
 async def _call(call: Awaitable[Any]) -> Any:
     try:
         return await call
+    except grpc.aio.UsageError as error:
+        raise NoAnswer("ReplicaUnreachable", "the connection was closed") from error
     except InferenceServerException as error:
         status, message = str(error.status()), str(error.message())
         if "not allowed if polling is enabled" in message:

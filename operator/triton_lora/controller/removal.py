@@ -21,6 +21,9 @@ async def remove_everywhere(kube: Kube, adapter: LoraAdapter, pool: Pool | None)
         if view.address and (view.controllable or view.serves or view.pod_ready):
             addresses[view.pod] = view.address
     removed = await asyncio.gather(*(_remove(each, adapter) for each in addresses.values()))
+    # Or an adapter that is created again at once would be taken for serving.
+    replicas = pool.replicas.values() if pool else ()
+    await asyncio.gather(*(each.refresh() for each in replicas if each.view().controllable))
     return [pod for pod, done in zip(addresses, removed, strict=True) if not done]
 
 

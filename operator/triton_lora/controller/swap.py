@@ -44,15 +44,15 @@ async def flip(replica: Replica, store: StoreSession, adapter: str, model: Model
     try:
         # A flip that fails takes the serving front down, so fail under another name first.
         await triton.load_inline(trial, front_config(trial, model.name, signature), FRONT_FILES)
-        await _probe(replica, trial, model, delivery)
+        try:
+            await _probe(replica, trial, model, delivery)
+        finally:
+            await triton.unload(trial)
         await _switch(replica, adapter, model, delivery)
     except TritonError as error:
         await store.check()
         message = f"Pod {replica.pod.pod} did not switch to {model.name}: {error}"
         raise TritonError("FlipFailed", message) from error
-    finally:
-        with suppress(TritonError):
-            await triton.unload(trial)
 
 
 async def _load(replica: Replica, store: StoreSession, model: ModelRef, delivery: Delivery) -> None:

@@ -15,6 +15,9 @@ from triton_lora.decide.jobs import job_name, job_state
 from triton_lora.decide.observation import AdapterObservation, Defaults, PoolView, ReplicaView
 from triton_lora.decide.state import State
 
+# Each image upgrade adds a target. One that is forgotten is found in the store again.
+_BUILDS_KEPT = 32
+
 
 @dataclass(frozen=True)
 class Building:
@@ -69,7 +72,7 @@ def with_build(
     def changed(revision: Revision) -> Revision:
         if revision.recipe != recipe:
             return revision
-        others = [each for each in revision.builds if each.target != target]
+        others = [each for each in revision.builds if each.target != target][1 - _BUILDS_KEPT :]
         return revision.model_copy(update={"builds": [*others, build] if build else others})
 
     return status.model_copy(

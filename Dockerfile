@@ -1,0 +1,35 @@
+# Targets: operator, builder and tensorrt-builder.
+ARG PYTHON_IMAGE=python:3.12-slim
+# An engine loads only in the TensorRT that built it: take the same release as your Triton image.
+ARG TENSORRT_IMAGE=nvcr.io/nvidia/tensorrt:25.10-py3
+
+FROM ${PYTHON_IMAGE} AS wheel
+WORKDIR /source
+COPY pyproject.toml README.md LICENSE ./
+COPY charts charts
+COPY operator operator
+RUN pip wheel --no-cache-dir --no-deps --wheel-dir /wheel .
+
+FROM ${TENSORRT_IMAGE} AS tensorrt-builder
+COPY --from=wheel /wheel /wheel
+# No pins: NVIDIA's stack chooses numpy and protobuf.
+RUN pip install --no-cache-dir "$(echo /wheel/*.whl)[builder]"
+USER 65532:65532
+ENTRYPOINT ["triton-lora"]
+
+FROM ${PYTHON_IMAGE} AS builder
+COPY --from=wheel /wheel /wheel
+COPY requirements-dev.txt /wheel/pins.txt
+# Point this at PyTorch's CPU index to leave out several gigabytes of CUDA, which no export uses.
+ARG PIP_EXTRA_INDEX_URL
+RUN pip install --no-cache-dir -c /wheel/pins.txt "$(echo /wheel/*.whl)[export]"
+USER 65532:65532
+ENTRYPOINT ["triton-lora"]
+
+FROM ${PYTHON_IMAGE} AS operator
+COPY --from=wheel /wheel /wheel
+COPY requirements-dev.txt /wheel/pins.txt
+RUN pip install --no-cache-dir -c /wheel/pins.txt "$(echo /wheel/*.whl)[controller]"
+USER 65532:65532
+ENTRYPOINT ["triton-lora"]
+CMD ["operator"]

@@ -1,0 +1,25 @@
+apiVersion: triton-lora.dev/v1alpha1
+kind: TritonPool
+metadata: {name: triton}
+spec:
+  selector: {matchLabels: {app: triton}}
+  store:
+    uri: s3://models/triton
+    region: us-east-1
+    secretRef: {name: store}
+---
+apiVersion: triton-lora.dev/v1alpha1
+kind: BaseModel
+metadata: {name: distilbert}
+spec:
+  pool: triton
+  source: {uri: hf://distilbert/distilbert-base-uncased}
+  task: text-classification
+  engine: {backend: tensorrt, precision: fp16, maxBatchSize: 8}
+---
+apiVersion: triton-lora.dev/v1alpha1
+kind: LoraAdapter
+metadata: {name: support}
+spec:
+  baseModel: distilbert
+  source: {uri: s3://adapters/support/v2}

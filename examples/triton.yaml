@@ -1,0 +1,54 @@
+# Triton as the operator needs it. Replace the bucket, the region and the image.
+# The Secret `store` holds AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY.
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: triton
+spec:
+  replicas: 2
+  selector:
+    matchLabels: {app: triton}
+  template:
+    metadata:
+      labels: {app: triton}
+    spec:
+      containers:
+        - name: triton
+          image: nvcr.io/nvidia/tritonserver:25.10-py3
+          command:
+            - tritonserver
+            - --model-repository=s3://models/triton
+            # The operator loads and unloads the models.
+            - --model-control-mode=explicit
+            # Or one failed load would take the replica out of the Service for good.
+            - --strict-readiness=false
+            # The configs are complete, and this way a load error carries TensorRT's own message.
+            - --disable-auto-complete-config
+          env:
+            - {name: AWS_DEFAULT_REGION, value: us-east-1}
+          envFrom:
+            - secretRef: {name: store}
+          ports:
+            - {name: http, containerPort: 8000}
+            - {name: grpc, containerPort: 8001}
+            - {name: metrics, containerPort: 8002}
+          # An empty Triton calls itself ready. The operator loads this model last.
+          readinessProbe:
+            httpGet: {path: /v2/models/triton-lora-ready/ready, port: http}
+            periodSeconds: 2
+          # Triton refuses new connections at once on SIGTERM, before the Service has let go.
+          lifecycle:
+            preStop:
+              exec: {command: [sleep, "10"]}
+          resources:
+            limits: {nvidia.com/gpu: 1}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: triton
+spec:
+  selector: {app: triton}
+  ports:
+    - {name: http, port: 8000}
+    - {name: grpc, port: 8001}

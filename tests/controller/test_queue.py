@@ -1,0 +1,71 @@
+import asyncio
+
+from triton_lora.controller.queue import Key, WorkQueue
+
+A, B = Key("Kind", "default", "a"), Key("Kind", "default", "b")
+
+
+def drive(story):
+    """Runs `story(queue, started, release)`: each pass reports its key, then waits to be let go."""
+
+    async def run():
+        queue, started, release = WorkQueue(), asyncio.Queue(), asyncio.Queue()
+
+        async def reconcile(key):
+            started.put_nowait(key)
+            if key == A:
+                return await (await release.get())(queue)
+            return None
+
+        workers = asyncio.create_task(queue.run(reconcile))
+        await asyncio.wait_for(story(queue, started, release), 10)
+        workers.cancel()
+
+    asyncio.run(run())
+
+
+async def done(queue):
+    return None
+
+
+def test_wakes_during_a_pass_become_one_more_pass_and_hold_up_no_other_key():
+    async def story(queue, started, release):
+        queue.wake(A)
+        assert await started.get() == A
+        for _ in range(100):
+            queue.wake(A)
+        queue.wake(B)
+        assert await started.get() == B
+        release.put_nowait(done)
+        assert await started.get() == A
+        release.put_nowait(done)
+        queue.wake(B)
+        assert await started.get() == B
+        assert started.empty()
+
+    drive(story)
+
+
+def test_a_pass_that_raises_is_repeated():
+    async def fail(queue):
+        raise RuntimeError
+
+    async def story(queue, started, release):
+        release.put_nowait(fail)
+        queue.wake(A)
+        assert [await started.get(), await started.get()] == [A, A]
+
+    drive(story)
+
+
+def test_a_change_to_what_a_pass_has_read_is_not_lost():
+    async def read_then_see_a_change(queue):
+        queue.depend(A, on=B)
+        queue.wake_dependents(B)
+
+    async def story(queue, started, release):
+        release.put_nowait(read_then_see_a_change)
+        queue.wake(A)
+        assert [await started.get(), await started.get()] == [A, A]
+
+    drive(story)

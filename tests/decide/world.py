@@ -1,0 +1,167 @@
+"""A hand-driven world for the pure decisions: a test says what happens, and reads what is decided."""
+
+from dataclasses import replace
+from datetime import UTC, datetime, timedelta
+
+from triton_lora.api.adapter import LoraAdapter
+from triton_lora.api.base_model import BaseModel
+from triton_lora.api.conditions import Failure
+from triton_lora.api.pool import TritonPool
+from triton_lora.api.recipe import Fit, Target
+from triton_lora.artifacts.identity import artifact_key, export_key
+from triton_lora.artifacts.jobs import JobResult
+from triton_lora.decide.actions import Flip, Stage, Unload
+from triton_lora.decide.adapter import decide_adapter
+from triton_lora.decide.base import decide_base
+from triton_lora.decide.builds import store_questions
+from triton_lora.decide.observation import (
+    AdapterObservation,
+    BaseObservation,
+    Defaults,
+    Holding,
+    JobView,
+    Outcome,
+    PoolView,
+    ReplicaView,
+)
+
+START = datetime(2026, 1, 1, tzinfo=UTC)
+POOL = TritonPool.model_validate(
+    {
+        "metadata": {"name": "triton"},
+        "spec": {"selector": {"matchLabels": {"app": "t"}}, "store": {"uri": "s3://models/triton"}},
+    }
+)
+BROKEN = Failure(reason="LoadFailed", message="It does not load.")
+
+
+def replica(pod, **changes):
+    ready = ReplicaView(pod, f"{pod}/0", f"{pod}:8001", Target(image="t:1"), True, marked=True)
+    return replace(ready, **changes)
+
+
+def stored_base(**spec):
+    spec = {"pool": "triton", "source": {"uri": "hf://acme/bert"}} | spec
+    base = BaseModel.model_validate({"metadata": {"name": "bert"}, "spec": spec})
+    (run,) = decide_base(BaseObservation(base, PoolView(POOL)), START).jobs
+    done = JobView(run.name, "", JobResult(digest="sha256:base", resolved="hf://acme/bert@1"))
+    decision = decide_base(BaseObservation(base, PoolView(POOL), {run.name: done}), START)
+    return base.model_copy(update={"status": decision.status})
+
+
+class World:
+    def __init__(self):
+        self.now = START
+        self.base = stored_base()
+        self.replicas = {pod: replica(pod) for pod in "ab"}
+        self.holdings = {}
+        self.store = {}
+        self.jobs = {}
+        self.outcomes = []
+        self.adapter = None
+        self.decision = None
+        self.digests = {}
+        """What lies at an address, where that is not something of its own."""
+
+    @property
+    def status(self):
+        return self.adapter.status
+
+    @property
+    def steps(self):
+        return [(type(step).__name__, step.pod) for step in self.decision.steps]
+
+    @property
+    def wanted_jobs(self):
+        return [run.request.step.name for run in self.decision.jobs]
+
+    def apply(self, version, interval=None, **spec):
+        source = {"uri": f"s3://adapters/{version}", "interval": interval}
+        generation = self.adapter.metadata.generation + 1 if self.adapter else 1
+        self.adapter = LoraAdapter.model_validate(
+            {
+                "metadata": {"name": "support", "generation": generation},
+                "spec": {"baseModel": "bert", "source": source} | spec,
+                "status": self.status.to_json() if self.adapter else {},
+            }
+        )
+        return self.decide()
+
+    def decide(self):
+        """Passes, through stored JSON, until the status stands still."""
+        for _ in range(10):
+            before, pool = self.status.to_json(), PoolView(POOL, list(self.replicas.values()))
+            uploads = {k: self.store.get(k) for k in store_questions(self.status, pool, Defaults())}
+            seen = AdapterObservation(
+                self.adapter, self.base, pool, self.holdings, self.jobs, uploads, self.outcomes
+            )
+            self.decision, self.outcomes = decide_adapter(seen, self.now), []
+            after = self.decision.status.to_json()
+            self.adapter = LoraAdapter.model_validate(self.adapter.to_json() | {"status": after})
+            if after == before:
+                return self.decision.state
+        raise AssertionError("the status never stands still")
+
+    def wait(self, seconds):
+        self.now += timedelta(seconds=seconds)
+        return self.decide()
+
+    def finish_jobs(self, failure=None):
+        for run in self.decision.jobs:
+            step, result = run.request.step, JobResult(failure=failure)
+            if failure:
+                pass
+            elif step.name == "inspect":
+                uri = step.fetch.source.uri
+                digest = step.pinned or self.digests.get(uri, uri)
+                result = JobResult(digest=digest, resolved=uri, fit=Fit(task="text-classification"))
+            elif step.name == "export":
+                self.store[export_key(step.recipe)] = "upload"
+            else:
+                self.store[artifact_key(step.recipe, step.target)] = "upload"
+            self.jobs[run.name] = JobView(run.name, self.status.attempt, result)
+        return self.decide()
+
+    def hold(self, pod, **changes):
+        self.holdings[pod] = replace(self.holdings.get(pod, Holding()), **changes)
+
+    def finish_steps(self, *pods):
+        for step in self.decision.steps:
+            if pods and step.pod not in pods:
+                continue
+            held = self.holdings.get(step.pod, Holding())
+            if isinstance(step, Stage):
+                name = {step.model.name}
+                self.hold(step.pod, loaded=held.loaded | name, verified=held.verified | name)
+            elif isinstance(step, Flip):
+                self.hold(
+                    step.pod, front=step.model.name, flip_state="settled", flipped_at=self.now
+                )
+                self._end(step)
+            elif isinstance(step, Unload):
+                name = {step.model}
+                self.hold(step.pod, loaded=held.loaded - name, verified=held.verified - name)
+            else:
+                self.hold(step.pod, front=None)
+        return self.decide()
+
+    def fail_step(self, pod, blame):
+        (step,) = [step for step in self.decision.steps if step.pod == pod]
+        self._end(step, BROKEN, blame)
+        return self.decide()
+
+    def _end(self, step, *how):
+        incarnation = self.replicas[step.pod].incarnation
+        self.outcomes.append(Outcome(step.pod, incarnation, step.model.name, *how))
+
+    def build(self, version, **spec):
+        self.apply(version, **spec)
+        while self.decision.jobs:
+            self.finish_jobs()
+
+    def serve(self, version, **spec):
+        self.build(version, **spec)
+        while self.decision.steps:
+            self.finish_steps()
+        assert self.decision.state.kind == "ready"
+        return self.holdings["a"].front

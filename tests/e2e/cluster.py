@@ -1,0 +1,214 @@
+"""The sandbox as the tests use it: as a user would, plus a few ways to break things."""
+
+import itertools
+import json
+import time
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+import peft
+import psutil
+import torch
+import tritonclient.grpc
+
+from tests.builder.tiny_models import TINY_MODELS, text
+from triton_lora.clients.store import Bucket
+from triton_lora.sandbox import workloads
+from triton_lora.sandbox.session import Session, condition, has_settled, holds, manifest
+from triton_lora.sandbox.traffic import PROTOCOLS, Traffic
+
+CLASSIFIER = TINY_MODELS["text-classification"]
+INPUTS = text(np.random.default_rng(0))
+
+
+@dataclass(frozen=True)
+class Version:
+    name: str
+    uri: str
+    folder: object
+    logits: np.ndarray
+
+    def gave(self, answer):
+        return np.allclose(answer["logits"], self.logits, atol=1e-4)
+
+
+def eventually(check, seconds=90):
+    """For what has no watch. Returns the first true result."""
+    deadline = time.monotonic() + seconds
+    while not (result := check()):
+        assert time.monotonic() < deadline, f"not within {seconds} s"
+        time.sleep(0.05)
+    return result
+
+
+def reason(resource, type="Ready"):
+    return condition(resource, type).get("reason")
+
+
+def message(resource, type="Ready"):
+    return condition(resource, type).get("message", "")
+
+
+def triton_at(host):
+    options = [("grpc.enable_http_proxy", 0), ("grpc.use_local_subchannel_pool", 1)]
+    return tritonclient.grpc.InferenceServerClient(f"{host}:8001", channel_args=options)
+
+
+class Cluster(Session):
+    def __init__(self, state, folder):
+        super().__init__(state)
+        self.folder = folder
+        self.store = Bucket("models", state.s3)
+        self._seeds = itertools.count(1)
+        self.base_folder = folder / "bert"
+        CLASSIFIER.write_base(self.base_folder)
+        self.base_uri = self.upload(self.base_folder, "bases/bert")
+
+    def train(self):
+        """An adapter that no other test has, with the answer of PEFT's own unmerged model."""
+        seed = next(self._seeds)
+        folder = self.folder / f"adapter-{seed}"
+        CLASSIFIER.write_adapter(self.base_folder, folder, seed)
+        model = peft.PeftModel.from_pretrained(CLASSIFIER.load(self.base_folder), folder).eval()
+        with torch.no_grad():
+            logits = model(**{name: torch.tensor(each) for name, each in INPUTS.items()}).logits
+        return Version(folder.name, self.upload(folder, folder.name), folder, logits.numpy())
+
+    def base(self, name="bert", pool="triton", **spec):
+        return manifest(
+            "BaseModel", name, **{"pool": pool, "source": {"uri": self.base_uri}} | spec
+        )
+
+    def adapter(self, name, uri, base="bert", **spec):
+        return manifest("LoraAdapter", name, **{"baseModel": base, "source": {"uri": uri}} | spec)
+
+    def until(self, target, check):
+        return next(filter(check, self.watch(target)))
+
+    def settle(self, name, uri, **spec):
+        self.kubectl.apply(self.adapter(name, uri, **spec))
+        return self.until(f"lora/{name}", has_settled)
+
+    def serve(self, name, uri, **spec):
+        adapter = self.settle(name, uri, **spec)
+        assert holds(adapter, "Ready"), message(adapter)
+        return adapter
+
+    def retry(self, target):
+        self.kubectl("annotate", "--overwrite", target, f"triton-lora.dev/retry={time.time()}")
+
+    def hosts(self, app="triton", count=2):
+        def ready():
+            found = list(self.ready_replicas(app).values())
+            return found if len(found) == count else None
+
+        return eventually(ready)
+
+    def answers(self, name, inputs=INPUTS, hosts=None):
+        """One from each replica over each protocol."""
+        answers = []
+        for host, protocol in itertools.product(hosts or self.hosts(), PROTOCOLS.values()):
+            with closing(protocol(host)) as client:
+                answers.append(client.infer(name, inputs))
+        return answers
+
+    def answers_as(self, name, version, hosts=None):
+        return all(version.gave(answer) for answer in self.answers(name, hosts=hosts))
+
+    def traffic(self, name, *versions, hosts=None):
+        def recognise(answer):
+            return next((each.name for each in versions if each.gave(answer)), None)
+
+        return Traffic(hosts or self.hosts(), name, INPUTS, recognise)
+
+    def loaded(self, host, name):
+        with triton_at(host) as triton:
+            models = triton.get_inference_statistics(client_timeout=10).model_stats
+        return {m.name for m in models if m.name.partition("--")[0].endswith(name)}
+
+    def events(self, name):
+        found = self.kubectl.get("events", f"--field-selector=involvedObject.name={name}")
+        return [event["reason"] for event in found["items"]]
+
+    def operator_writes(self):
+        """(verb, resource, name), from the API server's audit log."""
+        lines = (self.state.logs / "audit.log").read_text().splitlines()
+        return [
+            (each["verb"], each["objectRef"]["resource"], each["objectRef"].get("name", ""))
+            for each in map(json.loads, lines)
+            if each["responseStatus"]["code"] < 300
+        ]
+
+    def jobs_created(self):
+        return [name for *write, name in self.operator_writes() if write == ["create", "jobs"]]
+
+    def triton_logs(self):
+        return "".join(self.kubectl("logs", pod) for pod in self.ready_replicas())
+
+    def restart_operator(self):
+        """Returns once the new one has been through what was there before."""
+        self.kubectl("delete", "pod", "--selector=app.kubernetes.io/name=triton-lora-operator")
+        self.kubectl.apply(self.base("sentinel", pool="triton", source={"uri": "s3://./"}))
+        self.until("basemodel/sentinel", has_settled)
+        self.kubectl("delete", "basemodel/sentinel")
+
+    def process_of(self, pod):
+        """None until it runs."""
+        folder = str(self.state.data / "pods" / pod["metadata"]["uid"])
+        supervisor = psutil.Process(int((self.state.folder / "supervisor.pid").read_text()))
+        for process in supervisor.children():
+            try:
+                if process.cwd() == folder:
+                    return process
+            except psutil.Error:
+                continue
+        return None
+
+    @contextmanager
+    def frozen(self, pod):
+        process = eventually(lambda: self.process_of(pod))
+        process.suspend()
+        try:
+            yield
+        finally:
+            if process.is_running():
+                process.resume()
+
+    @contextmanager
+    def store_down(self):
+        self.kubectl("scale", "deployment/minio", "--replicas=0")
+        self.kubectl("wait", "pod", "--selector=app=minio", "--for=delete", "--timeout=60s")
+        try:
+            yield
+        finally:
+            self.kubectl("scale", "deployment/minio", "--replicas=1")
+            eventually(self._store_answers)
+            self.until("tritonpool/triton", lambda pool: holds(pool, "Ready"))
+
+    def _store_answers(self):
+        try:
+            return self.store.read("triton/.triton-lora/format.json")
+        except Exception:
+            return False
+
+    def artifacts(self):
+        """Manifests by key."""
+        keys = [each.key for each in self.store.objects("triton/.triton-lora/artifacts/")]
+        return {k: json.loads(self.store.read(k)) for k in keys if k.endswith("/manifest.json")}
+
+    def artifact_of(self, adapter):
+        revision = adapter["status"].get("candidate") or adapter["status"]["history"][0]
+        (found,) = [
+            (k, a) for k, a in self.artifacts().items() if a["recipe"] == revision["recipe"]
+        ]
+        return found
+
+    def start_triton(self, name, replicas=2, **options):
+        """Replicas with a store of their own, which starts as a copy of the exports."""
+        for each in self.store.objects("triton/.triton-lora/"):
+            if "/exports/" in each.key or each.key.endswith("format.json"):
+                self.store.copy(each.key, each.key.replace("triton", name, 1))
+        store = f"s3://models/{name}"
+        self.kubectl.apply(workloads.triton(self.state, name, replicas, store, **options))
+        return workloads.pool(self.state, name, store)

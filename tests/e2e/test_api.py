@@ -1,0 +1,109 @@
+"""The CRDs and the Jobs, judged by the real API server."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from tests.e2e.cluster import message, reason
+from triton_lora.api.adapter import check_name
+from triton_lora.errors import Outage, Refusal
+from triton_lora.sandbox.session import manifest
+
+ROOT = Path(__file__).parents[2]
+ADAPTER = {"baseModel": "bert", "source": {"uri": "s3://adapters/x"}}
+POOL = {"selector": {"matchLabels": {"app": "x"}}, "store": {"uri": "s3://models/x"}}
+
+
+def dry_run(cluster, resource, *flags):
+    arguments = ("create", "--dry-run=server", "-o", "json", "-f", "-", *flags)
+    return json.loads(cluster.kubectl(*arguments, text=json.dumps(resource)))
+
+
+def test_defaults_are_filled_in_and_a_new_object_is_not_taken_for_healthy(cluster):
+    adapter = dry_run(cluster, manifest("LoraAdapter", "a" * 40, **ADAPTER))
+    assert adapter["spec"] == ADAPTER | {"scale": 1, "rollout": {"rollbackWindow": "5m"}}
+    assert adapter["status"]["observedGeneration"] == -1
+    base = dry_run(cluster, cluster.base("other"))
+    assert base["spec"]["engine"] == {"precision": "fp32", "maxBatchSize": 8}
+
+
+@pytest.mark.parametrize("name", ["a" * 41, "a--b", "triton-lora-ready", "1st", "a.b"])
+def test_the_server_and_the_command_refuse_the_same_names(cluster, name):
+    with pytest.raises(Outage, match="an adapter's name"):
+        dry_run(cluster, manifest("LoraAdapter", name, **ADAPTER))
+    with pytest.raises(Refusal, match="an adapter's name"):
+        check_name(name)
+
+
+@pytest.mark.parametrize(
+    ("kind", "spec", "words"),
+    [
+        ("LoraAdapter", ADAPTER | {"source": {"uri": "file:///etc"}}, "spec.source.uri"),
+        (
+            "LoraAdapter",
+            ADAPTER | {"source": {"uri": "s3://a/b", "secretRef": {}}},
+            "unknown field",
+        ),
+        (
+            "LoraAdapter",
+            ADAPTER | {"source": {"uri": "s3://a/b", "interval": "1s"}},
+            "at least 10s",
+        ),
+        ("LoraAdapter", ADAPTER | {"rollout": {"rollbackWindow": "soon"}}, "rollbackWindow"),
+        ("LoraAdapter", ADAPTER | {"alpha": 0}, "spec.alpha"),
+        ("TritonPool", POOL | {"selector": {}}, "would match every pod"),
+        (
+            "TritonPool",
+            POOL | {"selector": {"matchExpressions": [{"key": "k", "operator": "In"}]}},
+            "need values",
+        ),
+        ("TritonPool", POOL | {"store": {"uri": "s3://models/../x"}}, "spec.store.uri"),
+    ],
+)
+def test_a_wrong_spec_is_refused_at_apply(cluster, kind, spec, words):
+    with pytest.raises(Outage, match=words):
+        dry_run(cluster, manifest(kind, "x", **spec))
+
+
+def test_the_examples_and_the_plain_crds_are_accepted(cluster):
+    cluster.kubectl("create", "namespace", "examples")
+    flags = ("--dry-run=server", "--validate=strict", "--namespace=examples")
+    assert "loraadapter" in cluster.kubectl("apply", *flags, "-f", str(ROOT / "examples"))
+    assert "loraadapters" in cluster.kubectl("apply", *flags, "-f", str(ROOT / "crds"))
+
+
+def test_kubectl_explains_the_fields_and_shows_the_state(cluster):
+    assert "strength" in cluster.kubectl("explain", "lora.spec.scale")
+    revision = cluster.serve("shown", cluster.train().uri)["status"]["serving"]
+    header, row = (line.split() for line in cluster.kubectl("get", "lora").splitlines())
+    assert header == ["NAME", "BASE", "READY", "PHASE", "SERVING", "TARGET", "PODS", "AGE"]
+    assert row[:-1] == ["shown", "bert", "True", "Serving", revision, revision, "2/2"]
+
+
+def test_our_pods_pass_the_restricted_level_and_the_jobs_hold_no_credential(cluster):
+    cluster.until("basemodel/bert", lambda base: reason(base) == "Stored")
+    cluster.kubectl("create", "namespace", "locked")
+    cluster.kubectl("label", "namespace/locked", "pod-security.kubernetes.io/enforce=restricted")
+    cluster.kubectl("create", "serviceaccount", "any", "--namespace=locked")
+    job = cluster.kubectl.get("jobs")["items"][0]
+    for workload in (job, cluster.kubectl.get("deployment/triton-lora-operator")):
+        spec = workload["spec"]["template"]["spec"] | {"serviceAccountName": "any"}
+        pod = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "x"}, "spec": spec}
+        assert dry_run(cluster, pod, "--namespace=locked")["metadata"]["namespace"] == "locked"
+    assert job["spec"]["template"]["spec"]["automountServiceAccountToken"] is False
+    assert cluster.state.s3_secret not in json.dumps(job)
+
+
+def test_an_address_stays_text_and_cannot_draw_a_secret_into_the_status(cluster):
+    uri = "s3://adapters/$(TRITON_LORA_STORE_AWS_SECRET_ACCESS_KEY)"
+    stalled = cluster.settle("curious", uri)
+    assert uri in message(stalled)
+    assert cluster.state.s3_secret not in json.dumps(stalled)
+
+
+def test_a_source_that_is_not_allowed_starts_no_job(cluster):
+    before = cluster.jobs_created()
+    for uri in ("s3://models/triton/.triton-lora", "pvc://claim/x"):
+        assert reason(cluster.settle("nosy", uri), "Stalled") == "SourceNotAllowed"
+    assert not any(name.startswith("nosy") for name in cluster.jobs_created()[len(before) :])

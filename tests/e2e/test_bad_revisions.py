@@ -1,0 +1,121 @@
+"""Each fault stalls with its cause while the old revision serves, and a corrected spec recovers."""
+
+import shutil
+
+import pytest
+import transformers
+
+from tests.builder.tiny_models import TEXT
+from tests.e2e.cluster import CLASSIFIER, eventually, message, reason
+from triton_lora.sandbox.session import condition, has_settled, holds
+
+
+@pytest.fixture(scope="module")
+def good(sandbox):
+    return sandbox.train()
+
+
+def missing_source(cluster, folder):
+    return "s3://adapters/never-uploaded"
+
+
+def corrupt_file(cluster, folder):
+    shutil.copytree(cluster.train().folder, folder / "cut")
+    weights = folder / "cut" / "adapter_model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-100])
+    return cluster.upload(folder / "cut", "cut-off")
+
+
+def other_base(cluster, folder):
+    wider = transformers.BertModel(transformers.BertConfig(**TEXT | {"hidden_size": 48}))
+    wider.save_pretrained(folder / "wider")
+    CLASSIFIER.write_adapter(folder / "wider", folder / "adapter")
+    return cluster.upload(folder / "adapter", "other-base")
+
+
+def built(cluster):
+    """A version whose artifact lies in the store, and the files of that artifact."""
+    version = cluster.train()
+    _, artifact = cluster.artifact_of(cluster.serve("donor", version.uri))
+    own = {name: file for name, file in artifact["files"].items() if "/artifacts/" in file["key"]}
+    return version, {name: f"triton/{file['key']}" for name, file in own.items()}
+
+
+def artifact_that_does_not_load(cluster, folder):
+    version, files = built(cluster)
+    cluster.store.write(files["model.onnx"], b"not a model")
+    return version.uri
+
+
+def artifact_with_other_weights(cluster, folder):
+    (version, files), (_, others) = built(cluster), built(cluster)
+    for name in files:
+        cluster.store.copy(others[name], files[name])
+    return version.uri
+
+
+@pytest.mark.parametrize(
+    ("make_fault", "expected_reason", "cause"),
+    [
+        (missing_source, "SourceNotFound", "s3://adapters/never-uploaded"),
+        (corrupt_file, "CorruptAdapter", "adapter_model.safetensors"),
+        (other_base, "AdapterMismatch", "shape"),
+        (artifact_that_does_not_load, "LoadFailed", "INVALID_PROTOBUF"),
+        (artifact_with_other_weights, "WrongAnswers", "logits is off by"),
+    ],
+)
+def test_a_bad_revision_stalls(cluster, good, tmp_path, make_fault, expected_reason, cause):
+    uri = make_fault(cluster, tmp_path)
+    serving = cluster.serve("guarded", good.uri)["status"]["serving"]
+
+    with cluster.traffic("guarded", good) as traffic:
+        stalled = cluster.settle("guarded", uri)
+        assert reason(stalled, "Stalled") == expected_reason
+        assert cause in message(stalled, "Stalled")
+        assert condition(stalled, "Ready")["status"] == "False"
+        assert not condition(stalled, "Reconciling")
+        assert holds(stalled, "Available")
+        assert stalled["status"]["serving"] == serving
+
+        # It is not tried again, not even by an operator that remembers nothing.
+        def tries():
+            return cluster.jobs_created(), cluster.triton_logs().count(' "loading: guarded--')
+
+        before = tries()
+        cluster.restart_operator()
+        for host in cluster.hosts():
+            eventually(lambda host=host: len(cluster.loaded(host, "guarded")) == 2)
+        assert traffic.await_only(good.name)
+        assert tries() == before
+        assert condition(cluster.kubectl.get("lora/guarded"), "Stalled") == condition(
+            stalled, "Stalled"
+        )
+    assert traffic.failures == []
+
+    corrected = cluster.train()
+    assert not condition(cluster.serve("guarded", corrected.uri), "Stalled")
+    assert cluster.answers_as("guarded", corrected)
+
+
+def test_a_damaged_artifact_is_rebuilt_as_the_message_advises(cluster, tmp_path):
+    uri = artifact_that_does_not_load(cluster, tmp_path)
+    stalled = cluster.settle("mended", uri)
+    key, _ = cluster.artifact_of(stalled)
+    assert f"delete s3://models/{key} and retry" in message(stalled)
+
+    cluster.store.delete(key)
+    cluster.retry("lora/mended")
+    cluster.until("lora/mended", lambda adapter: not has_settled(adapter))
+    assert holds(cluster.until("lora/mended", has_settled), "Ready")
+
+
+def test_a_stalled_base_is_named_on_its_adapters_and_a_retry_finds_a_late_upload(cluster, good):
+    cluster.kubectl.apply(cluster.base("late", source={"uri": "s3://adapters/bases/late"}))
+    stalled = cluster.settle("patient", good.uri, base="late")
+    assert reason(stalled, "Stalled") == "BaseModelStalled"
+    assert "s3://adapters/bases/late" in message(stalled)
+
+    cluster.upload(cluster.base_folder, "bases/late")
+    cluster.retry("basemodel/late")
+    cluster.until("lora/patient", lambda adapter: holds(adapter, "Ready"))
+    assert cluster.answers_as("patient", good)

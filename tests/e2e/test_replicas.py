@@ -1,0 +1,123 @@
+import json
+
+import pytest
+
+from tests.e2e.cluster import eventually, message, reason, triton_at
+from triton_lora.clients.triton_config import MARKER_FILES, marker_config
+from triton_lora.sandbox.session import holds
+
+
+@pytest.fixture(scope="module")
+def version(sandbox):
+    return sandbox.train()
+
+
+def is_marked(host):
+    with triton_at(host) as triton:
+        try:
+            return triton.is_model_ready("triton-lora-ready", client_timeout=5)
+        except Exception:
+            return False
+
+
+def test_a_new_replica_is_filled_before_it_is_ready(cluster, version):
+    ready_since = [cluster.serve(name, version.uri)["status"]["conditions"] for name in ("a", "b")]
+    old = set(cluster.hosts())
+    try:
+        cluster.kubectl("scale", "deployment/triton", "--replicas=3")
+
+        def new_host():
+            pods = cluster.kubectl.get("pods", "--selector=app=triton")["items"]
+            return {pod["status"].get("podIP") for pod in pods} - old - {None}
+
+        (host,) = eventually(new_host)
+        eventually(lambda: is_marked(host))
+        assert cluster.answers_as("a", version, [host])
+        assert cluster.answers_as("b", version, [host])
+        assert host in cluster.hosts(count=3)
+        after = [cluster.kubectl.get(f"lora/{name}")["status"] for name in ("a", "b")]
+        assert [each["pods"] for each in after] == ["3/3", "3/3"]
+        assert [each["conditions"] for each in after] == ready_since
+    finally:
+        cluster.kubectl("scale", "deployment/triton", "--replicas=2")
+        cluster.hosts()
+
+
+def test_a_restarted_replica_stays_unready_for_as_long_as_it_cannot_be_filled(cluster, version):
+    cluster.serve("phoenix", version.uri)
+    (victim, host), (_, survivor) = cluster.ready_replicas().items()
+    operator = "deployment/triton-lora-operator"
+
+    with cluster.traffic("phoenix", version, hosts=[survivor]) as traffic:
+        cluster.kubectl("scale", operator, "--replicas=0")
+        try:
+            eventually(lambda: "triton-lora-operator" not in cluster.kubectl("get", "pods"))
+            cluster.process_of(cluster.kubectl.get(f"pod/{victim}")).kill()
+            eventually(lambda: cluster.kubectl("logs", victim).count("Started GRPC") > 1)
+            assert cluster.loaded(host, "phoenix") == set()
+            assert victim not in cluster.ready_replicas()
+        finally:
+            cluster.kubectl("scale", operator, "--replicas=1")
+        eventually(lambda: is_marked(host))
+        assert cluster.answers_as("phoenix", version, [host])
+    assert traffic.failures == []
+
+
+def test_a_replica_that_cannot_load_is_held_back_only_while_another_serves(cluster):
+    sound, doomed = cluster.train(), cluster.train()
+    cluster.serve("sound", sound.uri)
+    model = cluster.serve("doomed", doomed.uri)["status"]["history"][0]["builds"][0]["model"]
+    cluster.store.write(f"triton/{model}/1/model.onnx", b"damaged")
+    first, second = cluster.ready_replicas()
+
+    cluster.process_of(cluster.kubectl.get(f"pod/{first}")).kill()
+    adapter = cluster.until("lora/doomed", lambda each: each["status"].get("faults"))
+    assert holds(adapter, "Ready")
+    held = {"pod": first, "state": "Filling", "message": "Waiting for the adapters doomed."}
+    cluster.until("tritonpool/triton", lambda pool: held in pool["status"]["replicas"])
+    assert list(cluster.ready_replicas()) == [second]
+
+    cluster.process_of(cluster.kubectl.get(f"pod/{second}")).kill()
+    adapter = cluster.until("lora/doomed", lambda each: holds(each, "Stalled"))
+    assert reason(adapter) == "LoadFailed"
+    assert not holds(adapter, "Available")
+    cluster.until("lora/doomed", lambda each: len(each["status"]["faults"]) == 2)
+    assert cluster.answers_as("sound", sound)
+
+
+def test_a_model_unloaded_behind_the_operators_back_returns(cluster, version):
+    model = cluster.serve("drift", version.uri)["status"]["history"][0]["builds"][0]["model"]
+    host = cluster.hosts()[0]
+    with triton_at(host) as triton:
+        triton.unload_model(model)
+    eventually(lambda: cluster.loaded(host, "drift") == {"drift", model})
+    assert cluster.answers_as("drift", version)
+
+
+def test_a_model_that_we_did_not_load_keeps_its_name(cluster, version):
+    host = cluster.hosts()[0]
+    with triton_at(host) as triton:
+        triton.load_model("theirs", config=marker_config("theirs"), files=MARKER_FILES)
+        stalled = cluster.settle("theirs", version.uri)
+        assert reason(stalled, "Stalled") == "NameTaken"
+        assert "did not load" in message(stalled)
+
+        cluster.kubectl("delete", "lora/theirs")
+        config = triton.get_model_config("theirs", as_json=True)["config"]
+        assert config["backend"] == json.loads(marker_config("theirs"))["backend"]
+        triton.unload_model("theirs")
+
+
+def test_a_rollout_waits_out_an_outage_of_the_store(cluster, version):
+    update = cluster.train()
+    cluster.serve("outage", version.uri)
+    with cluster.traffic("outage", version, update) as traffic:
+        with cluster.store_down():
+            cluster.until("tritonpool/triton", lambda pool: reason(pool) == "StoreUnreachable")
+            cluster.kubectl.apply(cluster.adapter("outage", update.uri))
+            waiting = cluster.until("lora/outage", lambda each: reason(each) == "StoreUnreachable")
+            assert holds(waiting, "Reconciling")
+            assert holds(waiting, "Available")
+        cluster.serve("outage", update.uri)
+        assert traffic.await_only(update.name)
+    assert traffic.failures == []

@@ -1,0 +1,38 @@
+"""The demo, from a new environment outside the checkout."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+
+
+def wheel(folder):
+    subprocess.run([sys.executable, "-m", "build", "--outdir", folder, ROOT], check=True)
+    return next(folder.glob("*.whl")).as_uri()
+
+
+def git_url(folder):
+    return f"git+{ROOT.as_uri()}"
+
+
+@pytest.mark.timeout(1200)
+@pytest.mark.parametrize("origin", [wheel, git_url])
+def test_the_demo_runs(tmp_path, origin):
+    tools = tmp_path / "environment" / "bin"
+    subprocess.run([sys.executable, "-m", "venv", tools.parent], check=True)
+    requirement = f"triton-lora-operator[sandbox] @ {origin(tmp_path)}"
+    subprocess.run([tools / "pip", "install", "--quiet", requirement], check=True)
+
+    demo = subprocess.run(
+        [tools / "triton-lora", "demo"], cwd=tmp_path, capture_output=True, text=True
+    )
+
+    assert demo.returncode == 0, demo.stdout + demo.stderr
+    assert re.findall(r'refund my last payment" -> (\w+)', demo.stdout) == [
+        *("billing", "retention", "retention", "billing")
+    ]
+    assert re.search(r"[1-9][\d,]+ requests, 0 failed", demo.stdout)
