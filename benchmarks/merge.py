@@ -8,6 +8,7 @@ architecture with ten times the weights, and shows whether memory is flat.
 """
 
 import argparse
+import compileall
 import os
 import shutil
 import statistics
@@ -17,6 +18,8 @@ import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
+
+import triton_lora
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -128,6 +131,8 @@ def main() -> None:
     arguments = parser.parse_args()
     if unknown := set(arguments.subjects) - set(SUBJECTS):
         parser.error(f"no such subject: {', '.join(unknown)}")
+    # pip compiles PEFT when it installs it. An editable install may have no bytecode.
+    compileall.compile_dir(Path(triton_lora.__file__).parent, quiet=1)
     print(
         "| Base | MiB | merge CPU s | PEFT CPU s | cp CPU s | PEFT / merge | merge / cp "
         "| merge peak MiB | PEFT peak MiB |\n" + "|---" * 9 + "|"

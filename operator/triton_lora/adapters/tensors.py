@@ -16,8 +16,8 @@ Shape = tuple[int, ...]
 RowReader = Callable[[int, int], Floats]
 """Gives rows `start` to `stop` of a tensor's first axis. Its result is never written to."""
 
-# 512 KiB of float32: a block and its temporaries stay in the processor's cache.
-BLOCK_ELEMENTS = 1 << 17
+# 256 KiB of float32: a block and its temporaries stay in the processor's cache.
+BLOCK_ELEMENTS = 1 << 16
 
 # The safetensors library has the same limit on a header, and NumPy allows at least 32 axes.
 MAX_HEADER_BYTES = 100_000_000

@@ -1,5 +1,6 @@
 """The `triton-lora` command."""
 
+import os
 import sys
 
 import typer
@@ -25,6 +26,8 @@ for internal in (cluster.operator, cluster.job, cluster.crds):
 
 
 def main() -> None:
+    # pydantic would read the metadata of every installed package, in search of plugins.
+    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")
     try:
         app()
     except TritonLoraError as error:
