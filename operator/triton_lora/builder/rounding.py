@@ -14,6 +14,7 @@ from onnx_ir.passes.common import NameFixPass
 _ROUNDED = {
     "Add",
     "Conv",
+    "Gather",
     "Gemm",
     "InstanceNormalization",
     "LayerNormalization",
@@ -40,7 +41,7 @@ def add_rounding(model: ir.Model, weights: Collection[str]) -> None:
         if node.op_type in ("Shape", "Size") or learned.isdisjoint(node.inputs):
             continue
         learned.update(node.outputs)
-        # A lookup reads a few rows, so rounding the whole table would be wasted.
+        # A lookup reads a few rows, so its result is rounded instead of the whole table.
         if node.op_type != "Gather":
             for index, value in enumerate(node.inputs):
                 if value in unrounded:
@@ -56,6 +57,7 @@ def add_rounding(model: ir.Model, weights: Collection[str]) -> None:
             excess = ir.node("Sub", [scaled.outputs[0], bounded.outputs[0]])
             rounded = ir.node("Sub", [scaled.outputs[0], excess.outputs[0]])
             graph.insert_after(node, [bounded, scaled, excess, rounded])
+            learned.update(rounded.outputs)
             for reader, index in readers:
                 reader.replace_input_with(index, rounded.outputs[0])
     NameFixPass()(model)
