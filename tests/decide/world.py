@@ -1,4 +1,4 @@
-"""A hand-driven world for the pure decisions: a test says what happens, and reads what is decided."""
+"""A hand-driven world for the pure decisions: a test says what happens, and reads the decision."""
 
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta

@@ -21,6 +21,9 @@ class Evaluator:
         options.log_severity_level = 3
         # The thread count follows the node's cores, and spinning would burn a pod's CPU quota.
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        # In the file's order and with no planned buffer, a rounded weight lives only while used.
+        options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
+        options.enable_mem_pattern = False
         self._session = onnxruntime.InferenceSession(graph, options, ["CPUExecutionProvider"])
 
     def run(self, inputs: Tensors, weights: Tensors) -> dict[str, NDArray[Any]]:

@@ -38,7 +38,8 @@ def make_probes(patch: Patch, inputs: Sequence[Input], max_batch_size: int, work
         if update.replacement
     }
     with TemporaryDirectory(dir=work) as scratch:
-        merged = mapped(patch.write_side(description.reference, Path(scratch, "merged.data")))
+        places = patch.write_side(description.reference, Path(scratch, "merged.data"))
+        merged = unpatched | mapped({name: places[name] for name in patch.updates})
         batches = _batches(patch, inputs, _changed_tokens(patch, unpatched, merged))
 
         def answers(evaluator: Evaluator, weights: Tensors) -> Answers:

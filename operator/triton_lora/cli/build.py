@@ -1,5 +1,6 @@
 """`triton-lora build`: what the Jobs do, into a local Triton repository."""
 
+import signal
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -46,15 +47,19 @@ def build(
         max_sequence_length=max_sequence_length,
         max_image_size=max_image_size,
     )
+    # By default SIGTERM runs no clean-up, and would leave a partial model in the repository.
+    on_termination = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         _build(base, adapter, task, options, backend, engine, out / name, force)
     except ModuleNotFoundError as error:
         raise Refusal(
             "MissingLibrary",
-            f"This build needs {error.name}. Run: pip install 'triton-lora-operator[export]'",
+            f"This build needs {error.name}. Run: pip install 'triton-lora-operator[build]'",
         ) from error
     except OSError as error:
         raise Outage("DiskError", f"The model could not be written: {error}") from error
+    finally:
+        signal.signal(signal.SIGTERM, on_termination)
     print(out / name)
 
 

@@ -35,8 +35,8 @@ def run_demo() -> int:
         screen.say(failure, "red")
     failed = len(traffic.failures)
     screen.say(
-        f"{traffic.answers.total() + failed:,} requests, {failed} failed, in {screen.seconds:.0f} s. "
-        "Each answer was compared with PEFT's own.",
+        f"{traffic.answers.total() + failed:,} requests, {failed} failed, "
+        f"in {screen.seconds:.0f} s. Each answer was compared with PEFT's own.",
         "bold red" if failed else "bold green",
     )
     return int(failed > 0)

@@ -1,0 +1,64 @@
+"""How long an update and a revert take on the sandbox, and how much of that is the operator's.
+
+    python -m benchmarks.rollout [--rounds 5]
+
+The model is the demo's, on two replicas. Each round rolls out new bytes and then goes back.
+"""
+
+import argparse
+import shutil
+import tempfile
+from pathlib import Path
+from statistics import median
+
+import safetensors.numpy
+
+from benchmarks.timeline import time_change
+from triton_lora.demo.training import BASE, Trainer
+from triton_lora.sandbox.lifecycle import running
+from triton_lora.sandbox.session import Session, has_settled, manifest
+
+
+def variant(adapter: Path, number: int) -> Path:
+    """Other bytes, so that nothing is found in the store."""
+    folder = shutil.copytree(adapter, adapter.with_name(f"variant-{number}"))
+    (weights,) = folder.glob("*.safetensors")
+    tensors = safetensors.numpy.load_file(weights)
+    factor = 1 + number / 50
+    changed = {k: v * factor if "lora_B" in k else v.copy() for k, v in tensors.items()}
+    safetensors.numpy.save_file(changed, weights)
+    return folder
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("--rounds", type=int, default=5)
+    rounds = parser.parse_args().rounds
+    with tempfile.TemporaryDirectory() as name, running(Path(name, "sandbox")) as state:
+        session, adapter = Session(state), Trainer().train("billing", Path(name, "v0")).folder
+        first = session.upload(adapter, "v0")
+        session.kubectl.apply(
+            manifest("BaseModel", "base", pool="triton", source={"uri": f"hf://{BASE}"}),
+            manifest("LoraAdapter", "timed", baseModel="base", source={"uri": first}),
+        )
+        next(filter(has_settled, session.watch("lora/timed")))
+        updates, reverts = [], []
+        for number in range(1, rounds + 1):
+            uri = session.upload(variant(adapter, number), f"v{number}")
+            updates.append(time_change(session, "timed", uri))
+            reverts.append(time_change(session, "timed", first))
+
+    print("| | Median s | Worst s | Share of an update |\n|---|---|---|---|")
+    for title, seconds in {
+        "Update, apply to `Ready`": [each.total for each in updates],
+        "of which Jobs": [each.jobs for each in updates],
+        "of which Triton's loads": [each.loads for each in updates],
+        "of which the operator": [each.operator for each in updates],
+        "Revert, apply to `Ready`": [each.total for each in reverts],
+    }.items():
+        share = median(part / update.total for part, update in zip(seconds, updates, strict=True))
+        print(f"| {title} | {median(seconds):.2f} | {max(seconds):.2f} | {share:.0%} |")
+
+
+if __name__ == "__main__":
+    main()
