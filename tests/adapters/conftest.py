@@ -11,14 +11,3 @@ def llama(tmp_path):
     adapted = train(model, target_modules=["q_proj", "v_proj"])
     adapted.save_pretrained(tmp_path / "adapter")
     return model, adapted
-
-
-@pytest.fixture(autouse=True, scope="package")
-def _one_thread():
-    """On models this small, torch's threads spend their time waiting for each other."""
-    import torch
-
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(threads)

@@ -98,6 +98,16 @@ def test_diffusers_model_saves_its_adapter_without_a_prefix(pipeline, tmp_path):
     assert max(errors_in(tmp_path / "out", pipeline, {"unet": adapted})) < TOLERANCE
 
 
+@pytest.mark.parametrize("name", ["pytorch_lora_weights", "adapter_model"])
+def test_a_header_outranks_a_stray_config_whatever_the_files_name(name, unet, tmp_path):
+    config = peft.LoraConfig(r=2, lora_alpha=2, target_modules=ATTENTION)
+    adapted = with_peft(unet, config)
+    adapted.save_lora_adapter(tmp_path / "adapter", weight_name=f"{name}.safetensors")
+    peft.LoraConfig(r=2, lora_alpha=16).save_pretrained(tmp_path / "adapter")
+
+    assert merge_error(tmp_path, unet, adapted) < TOLERANCE
+
+
 def test_peft_folder_for_each_component(pipeline, tmp_path):
     adapted = {}
     for name, targets in {"unet": ATTENTION, "text_encoder": ["v_proj"]}.items():

@@ -66,6 +66,23 @@ def test_every_type_and_view_is_read_as_saved(kind, tmp_path):
     torch.testing.assert_close(found, {k: v.detach().float() for k, v in TENSORS.items()})
 
 
+@pytest.mark.parametrize(
+    ("saved", "names"),
+    [
+        ({"epoch": 1, "model_state_dict": {"a": GRID}, "loss": GRID[0, 0, 0]}, ["a"]),
+        ({"state_dict": {"a": GRID}, "optimizer": {"state": {0: {"exp_avg": GRID}}}}, ["a"]),
+        ({"unet": {"a": GRID}, "text_encoder": {"b": GRID}}, ["unet.a", "text_encoder.b"]),
+        (
+            {"state_dict": {"a": GRID}, "text_encoder_state_dict": {"b": GRID}},
+            ["a", "text_encoder.b"],
+        ),
+        ({"unet_lora_layers": {"unet.a": GRID}, "args": {"rank": 4}}, ["unet.a"]),
+    ],
+)
+def test_a_training_checkpoint_gives_all_its_weights_and_nothing_else(saved, names, tmp_path):
+    assert list(read(pickled(saved), tmp_path)) == names
+
+
 @quick
 @given(kind=st.sampled_from(sorted(FILES)), share=st.floats(0, 0.99))
 def test_truncated_file_is_refused(kind, share, tmp_path):
@@ -109,6 +126,9 @@ def test_pickle_runs_no_code(dump, tmp_path):
         (b'\x0f\0\0\0\0\0\0\0{"a":{},"a":{}}', "a is in it twice"),
         (pickled(argparse.Namespace()), "argparse.Namespace"),
         (pickled([GRID]), "no state dict"),
+        (pickled({"model": TENSORS, "ema": TENSORS}), "tensors under 'ema'"),
+        (pickled({"model": TENSORS, "lora": TENSORS}), "tensors under 'lora'"),
+        (pickled({"model": TENSORS, "extra": [{"deep": GRID}]}), "tensors under 'extra'"),
         (pickled({"vast": torch.ones(1).expand(2**20, 2**20)}), "vast is larger than its storage"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

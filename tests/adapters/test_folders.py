@@ -19,6 +19,7 @@ def create(folder, names):
     [
         (PEFT, ["adapter_model.bin", "training_args.bin", f"checkpoint-9/{PEFT}"]),
         (f"checkpoint-1000/{PEFT}", [f"checkpoint-900/{PEFT}", "training_args.bin", "runs/log"]),
+        (f"checkpoint-9/{PEFT}", ["checkpoint-10/optimizer.pt"]),
         ("pytorch_lora_weights.bin", ["optimizer.bin", "random_states_0.pkl"]),
         ("style.safetensors", ["style.ckpt", "._style.safetensors", "sample/1.png"]),
         ("style.safetensors", ["style-000001.safetensors", "style-step00000500.safetensors"]),
@@ -37,6 +38,7 @@ def test_one_adapter_among_other_files(chosen, others, tmp_path):
         (["cats.safetensors", "dogs.safetensors"], "AmbiguousAdapter"),
         (["style-000001.safetensors", "style-000002.safetensors"], "AmbiguousAdapter"),
         ([f"cats/{PEFT}", f"dogs/{PEFT}"], "AmbiguousAdapter"),
+        ([PEFT, f"text_encoder/{PEFT}"], "AmbiguousAdapter"),
         (["adapter_config.json", "optimizer.pt"], "AdapterNotFound"),
     ],
 )

@@ -131,6 +131,18 @@ def test_adapter_brings_its_own_head(saved_as, trained_as, task, tmp_path):
     assert (config.num_labels, config.architectures) == (5, [trained_as])
 
 
+@pytest.mark.parametrize("family", ["Bert", "Roberta"])
+def test_a_classifier_with_every_bias_trained_has_no_spare_tensors(family, tmp_path):
+    model = tiny(f"{family}ForSequenceClassification")
+    model.save_pretrained(tmp_path / "base")
+    adapted = train(model, target_modules=["query"], task_type="SEQ_CLS", bias="all")
+    adapted.save_pretrained(tmp_path / "adapter")
+
+    assert merge_error(tmp_path, model, adapted) < TOLERANCE
+    merged, base = (load_file(tmp_path / each / "model.safetensors") for each in ("out", "base"))
+    assert merged.keys() == base.keys()
+
+
 def test_head_on_a_random_pooler_is_refused(tmp_path):
     tiny("BertForMaskedLM").save_pretrained(tmp_path / "base")
     model = transformers.BertForSequenceClassification.from_pretrained(tmp_path / "base")

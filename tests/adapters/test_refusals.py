@@ -53,6 +53,10 @@ def edit_tensors(path, changes):
         ({f"{QUERY}.lora_B.bias": torch.ones(16)}, "UnsupportedAdapter: .* without lora_bias"),
         ({f"{QUERY}.lora_magnitude_vector": torch.ones(9)}, "AdapterMismatch: .*magnitude"),
         ({f"{ROOT}model.norm.weight": torch.ones(9)}, r"AdapterMismatch: .*model\.norm\.weight"),
+        (
+            {f"{ROOT}model.nrom.modules_to_save.default.weight": torch.ones(16)},
+            r"AdapterMismatch: .*model\.nrom.* matches no",
+        ),
         ({f"{ROOT}v_gate.weight": torch.ones(9)}, r"AdapterMismatch: .*v_gate\.weight matches no"),
         (
             {f"{ROOT}model.embed_tokens.weight": torch.ones(VOCABULARY + 1, 16)},

@@ -31,7 +31,7 @@ def test_a_link_without_a_file_name_is_told_by_its_content(get, site, body, file
     site.routes["/download/7"] = body
     fetched = get(f"{site.url}/download/7?format=any")
     assert read(fetched.path) == files
-    assert fetched.resolved == f"{site.url}/download/7?format=any"
+    assert fetched.resolved == f"{site.url}/download/7"
     assert [request.query for request in site.requests] == ["format=any"]
 
 

@@ -1,3 +1,4 @@
+import shutil
 from typing import get_args
 
 import pytest
@@ -5,6 +6,7 @@ import pytest
 from tests.sources.samples import ADAPTER, BASE, CLUTTER, as_json, fails, read, under, write
 from triton_lora.adapters.layouts.folders import find_adapter
 from triton_lora.api.recipe import Component
+from triton_lora.builder.sources import local_copy
 
 
 @pytest.fixture
@@ -54,9 +56,17 @@ def test_a_checkpoint_without_weights_is_passed_over(chosen):
     assert set(chosen("adapter", [*names, "run/checkpoint-10/optimizer.pt"]).values()) == set(names)
 
 
-def test_an_adapter_brings_its_tokenizer(chosen):
-    names = {*ADAPTER, "tokenizer.json", "added_tokens.json"}
-    assert set(chosen("adapter", [*names, "config.json"])) == names
+def test_an_adapter_brings_its_tokenizer_and_its_label_names(chosen):
+    names = {*ADAPTER, "tokenizer.json", "added_tokens.json", "config.json"}
+    assert set(chosen("adapter", [*names, "README.md"])) == names
+
+
+def test_a_textual_inversion_is_not_left_out_in_silence(get, tmp_path):
+    folder = write(tmp_path / "source", ADAPTER | {"style_emb.safetensors": b"1"})
+    with local_copy(str(folder), kind="adapter") as in_place:
+        (note,) = in_place.notes
+    assert "style_emb.safetensors" in note
+    assert get(folder).notes == get(shutil.make_archive(folder, "zip", folder)).notes == [note]
 
 
 @pytest.mark.parametrize(
@@ -65,6 +75,7 @@ def test_an_adapter_brings_its_tokenizer(chosen):
         ("adapter", ["a.safetensors", "b.pt"], "SourceAmbiguous", "'a.safetensors', 'b.pt'"),
         ("adapter", ["v1/a.bin", "v2/a.bin"], "SourceAmbiguous", "'v1/', 'v2/'"),
         ("adapter", ["a/checkpoint-1/x.pt", "b/checkpoint-2/x.pt"], "SourceAmbiguous", "a/check"),
+        ("adapter", [*ADAPTER, *under("unet", ADAPTER)], "SourceAmbiguous", "'unet/adapter_"),
         ("adapter", ["adapter_config.json"], "SourceIncomplete", "no adapter weights"),
         ("base", ["unet/config.json", "vae/config.json"], "SourceAmbiguous", "'unet/', 'vae/'"),
         ("base", ["config.json", "tf_model.h5"], "SourceIncomplete", "tf_model.h5"),

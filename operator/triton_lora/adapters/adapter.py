@@ -1,7 +1,8 @@
 """Reads an adapter of any layout, and makes the checks that need no base."""
 
+import re
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -19,6 +20,7 @@ from triton_lora.api.model import Json
 from triton_lora.errors import Refusal
 
 _HEADER_CONFIG = "lora_adapter_metadata"
+_SAVED_COPY = re.compile(r"\.modules_to_save\.[^.]+\.")
 # Integer buffers that PEFT saves along with a module. They are not learnt.
 _COUNTERS = (".num_batches_tracked", ".position_ids")
 
@@ -84,7 +86,7 @@ def read_adapter(path: Path, skip: Collection[str] = ()) -> Adapter:
         if path.is_dir() and file.weights.parent != path:
             notes.append(f"Read {file.weights.relative_to(path)}.")
         contents = open_weights(file.weights, "CorruptAdapter")
-        config = _config_beside(file.weights, contents)
+        config = _config_beside(file.weights, contents, path)
         for component, entries in _by_component(file, contents, config is not None).items():
             layouts |= {"peft"} if config else {_layout_of(key) for key, _ in entries}
             if component in skip:
@@ -107,14 +109,14 @@ def _layout_of(key: Key) -> str:
     return "lycoris" if (key.role or "").startswith(("hada", "lokr", "core")) else key.layout
 
 
-def _config_beside(weights: Path, contents: TensorFile) -> PeftConfig | None:
+def _config_beside(weights: Path, contents: TensorFile, named: Path) -> PeftConfig | None:
     """A config describes PEFT's file, and not another adapter that lies in the same folder."""
     path = weights.with_name(PEFT_CONFIG)
-    is_named_so = weights.stem == "adapter_model"
+    # Fetching gives every adapter PEFT's file name, so a folder's choice must count the same.
+    is_the_folders = weights != named or weights.stem == "adapter_model"
+    may_own = is_the_folders and _HEADER_CONFIG not in contents.metadata
     keys = map(parse_key, contents.tensors)
-    if path.exists() and any(
-        key.layout == "peft" or (is_named_so and not key.flat) for key in keys
-    ):
+    if path.exists() and any(key.layout == "peft" or (may_own and not key.flat) for key in keys):
         return parse_peft_config(read_json(path, "CorruptAdapter"), PEFT_CONFIG)
     return None
 
@@ -139,12 +141,26 @@ def _by_component(
         )
     entries = defaultdict(list)
     for name, tensor in contents.tensors.items():
+        if _is_pefts_spare(name, contents.tensors):
+            continue
         key = parse_key(name, from_peft=from_peft)
         entries[key.component or file.component].append((key, tensor))
     # Early diffusers files give the text encoder's keys a prefix, and the UNet's none.
     if None in entries and len(entries) > 1:
         entries["unet"] += entries.pop(None)
     return entries
+
+
+def _is_pefts_spare(name: str, tensors: Mapping[str, StoredTensor]) -> bool:
+    """With bias="all", PEFT also saves a saved module's frozen original, and its copy twice."""
+    if ".original_module." in name:
+        trained = parse_key(name.replace(".original_module.", ".")).path
+        return any(parse_key(other).path == trained for other in tensors)
+    # The second copy may or may not have kept the adapter's name.
+    twins = {_SAVED_COPY.sub(".", name), name.replace(".modules_to_save.", ".")} - {name}
+    return any(
+        np.array_equal(tensors[e].read(), tensors[name].read()) for e in twins if e in tensors
+    )
 
 
 def _read_part(

@@ -95,7 +95,8 @@ class Placement:
             name = whole.name
             stacks = {_LAYER_NUMBER.sub("", known) for known in self._names}
             is_extra_layer = _LAYER_NUMBER.sub("", name) in stacks
-            if is_extra_layer or not (whole.own_copy or heads.is_head(name)):
+            in_backbone = name.startswith(tuple(f"{each}." for each in self._family.prefixes))
+            if is_extra_layer or not ((whole.own_copy and not in_backbone) or heads.is_head(name)):
                 raise self._no_place(tensor.name)
         elif name in self.updates:
             raise _twice(tensor.name, name)

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 from triton_lora.adapters.dtypes import STORAGE
+from triton_lora.adapters.state_dicts import weights_in
 from triton_lora.adapters.tensors import (
     MAX_HEADER_BYTES,
     DamagedFileError,
@@ -36,8 +37,6 @@ _STORAGE_TYPES = {
     "ByteStorage": "U8",
     "BoolStorage": "BOOL",
 }
-# Where training loops put the weights, beside the optimiser's state and the step count.
-_WEIGHTS_KEYS = ("state_dict", "model_state_dict", "model", "module", "lora", "weights")
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 
 
@@ -108,7 +107,7 @@ def _read(path: Path, contents: Callable[[BinaryIO], tuple[Any, dict[str, _Exten
             size = path.stat().st_size
             if any(extent.offset + extent.nbytes > size for extent in extents.values()):
                 raise DamagedFileError("is truncated")
-            views = _weights_in(saved).items()
+            views = weights_in(saved, _View).items()
             return TensorFile({name: _locate(name, view, path, extents) for name, view in views})
         except DamagedFileError:
             raise
@@ -161,17 +160,6 @@ def _legacy_contents(file: BinaryIO) -> tuple[Any, dict[str, _Extent]]:
         extents[key] = _Extent(file.tell(), nbytes)
         file.seek(nbytes, io.SEEK_CUR)
     return saved, extents
-
-
-def _weights_in(saved: Any) -> dict[str, _View]:
-    if not isinstance(saved, dict):
-        raise DamagedFileError("holds no state dict")
-    if not any(isinstance(value, _View) for value in saved.values()):
-        saved = next((saved[k] for k in _WEIGHTS_KEYS if isinstance(saved.get(k), dict)), saved)
-    for name, value in saved.items():
-        if not isinstance(name, str) or not isinstance(value, _View):
-            raise DamagedFileError(f"is not a plain state dict: {name!r} is not a tensor")
-    return dict(saved)
 
 
 def _locate(name: str, view: _View, path: Path, extents: dict[str, _Extent]) -> StoredTensor:

@@ -91,7 +91,7 @@ def _build(
     ):
         index = read_base_index(base_files.path)
         fit, notes = check_fit(index, adapter_files.path, options, task, engine)
-        for note in notes:
+        for note in (*adapter_files.notes, *notes):
             _report(f"note: {note}")
         _report(f"The adapter fits the base, for {fit.task}")
         recipe = Recipe(

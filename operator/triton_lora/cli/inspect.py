@@ -56,6 +56,7 @@ def _report(
         fetched = stack.enter_context(local_copy(adapter, kind="adapter"))
         base_path = stack.enter_context(local_copy(base, kind="base")).path if base else None
         report = describe(fetched.path, base_path, options)
+        report = report.model_copy(update={"notes": [*fetched.notes, *report.notes]})
         try:
             return report.model_copy(update={"digest": fetched.digest})
         except Refusal as refusal:

@@ -55,7 +55,7 @@ def merge(
         local_copy(base, kind="base") as base_files,
     ):
         prepared = prepare_merge(base_files.path, adapter_files.path, options)
-        for note in prepared.notes:
+        for note in (*adapter_files.notes, *prepared.notes):
             print(f"note: {note}", file=sys.stderr)
         with _progress_bar() as progress:
             prepared.write(out, progress)

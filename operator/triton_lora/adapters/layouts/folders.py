@@ -46,6 +46,13 @@ def _search(folder: Path, depth: int) -> list[AdapterFile]:
     # Hidden files and __MACOSX hold what macOS adds to an archive, under the weights' own names.
     entries = sorted(p for p in folder.iterdir() if not p.name.startswith((".", "__MACOSX")))
     if weights := _weights_among(entries):
+        for component in get_args(Component):
+            if any((folder / component / name).exists() for name in _USUAL_NAMES[:2]):
+                raise Refusal(
+                    "AmbiguousAdapter",
+                    f"The folder holds {weights.name}, and more weights in {component}/. "
+                    "Give each component a folder of its own, such as unet/.",
+                )
         return [AdapterFile(weights)]
     subfolders = [entry for entry in entries if entry.is_dir()] if depth else []
     steps = {int(m[1]): p for p in subfolders if (m := _CHECKPOINT.fullmatch(p.name))}
@@ -57,7 +64,9 @@ def _search(folder: Path, depth: int) -> list[AdapterFile]:
         raise _several(list(found))
     if found:
         return found.popitem()[1]
-    return _search(steps[max(steps)], depth - 1) if steps else []
+    # A run that was killed leaves a last checkpoint without weights.
+    newest_first = (_search(steps[step], depth - 1) for step in sorted(steps, reverse=True))
+    return next(filter(None, newest_first), [])
 
 
 def _weights_among(entries: list[Path]) -> Path | None:

@@ -64,16 +64,17 @@ def snapshot(step: SnapshotStep, shop: Workshop) -> JobResult:
 def inspect(step: InspectStep, shop: Workshop) -> JobResult:
     if step.pinned and (pinned := shop.store.find("adapters", step.pinned, Bundle)):
         folder = shop.store.download(pinned, shop.scratch / "adapter")
-        digest, resolved = step.pinned, None
+        digest, resolved, left_out = step.pinned, None, []
     else:
         fetched = shop.fetch(step.fetch, "adapter")
         folder, digest, resolved = fetched.path, fetched.digest, fetched.resolved
+        left_out = fetched.notes
     log.info("Checking %s against the base", digest)
     fit, notes = check_fit(shop.base_index(step.base), folder, step.options, step.task, step.engine)
     if shop.store.find("adapters", digest, Bundle) is None:
         upload = shop.store.begin("adapters", digest)
         upload.commit(Bundle(upload=upload.name, files=upload.add_folder(folder)))
-    return JobResult(digest=digest, resolved=resolved, fit=fit, notes=notes)
+    return JobResult(digest=digest, resolved=resolved, fit=fit, notes=[*left_out, *notes])
 
 
 def export(step: ExportStep, shop: Workshop) -> JobResult:

@@ -13,16 +13,24 @@ from triton_lora.builder.sources.filetypes import ARCHIVES, file_type
 from triton_lora.builder.sources.folders import Folder, Scratch
 from triton_lora.builder.sources.limits import Kind
 from triton_lora.builder.sources.origin import Origin, Transfer, changed_meanwhile
-from triton_lora.builder.sources.selection import choose, named_by_content, sole_archive
+from triton_lora.builder.sources.selection import (
+    choose,
+    embeddings_left_out,
+    named_by_content,
+    sole_archive,
+)
 from triton_lora.builder.sources.volume import VolumeFolder
 from triton_lora.errors import Outage, Refusal
 
 
 class Fetched:
-    def __init__(self, path: Path, resolved: str, digest: str | Callable[[], str]) -> None:
+    def __init__(
+        self, path: Path, resolved: str, digest: str | Callable[[], str], notes: list[str]
+    ) -> None:
         self.path = path
+        self.notes = notes
         self.resolved = resolved
-        """The address, pinned to a commit or a digest where its scheme has them."""
+        """The address, pinned to a commit or a digest where its scheme has them. No query."""
         self._digest = digest
 
     @cached_property
@@ -42,7 +50,8 @@ def fetch(
     if any(into.iterdir()):
         raise FileExistsError(errno.EEXIST, "The folder to fetch into is not empty", str(into))
     with tempfile.TemporaryDirectory(prefix=".", dir=into) as scratch:
-        files, pinned = gather(source, Transfer(str(source), kind, access, Path(scratch)))
+        transfer = Transfer(str(source), kind, access, Path(scratch))
+        files, pinned = gather(source, transfer)
         digest = digest_files(files)
         if expected_digest not in (None, digest):
             raise Refusal(
@@ -51,7 +60,7 @@ def fetch(
                 "restore the files, or correct the digest.",
             )
         arrange(files, into)
-    return Fetched(into, pinned or uri, digest)
+    return Fetched(into, pinned or str(source), digest, transfer.notes)
 
 
 def gather(source: Address | Path, transfer: Transfer) -> tuple[dict[str, Path], str | None]:
@@ -104,6 +113,7 @@ def _download(origin: Origin, transfer: Transfer) -> dict[str, Path]:
             _confirm(origin, [single], transfer)
             return _unpack(get(single), transfer)
     choice = choose(origin.sizes, single, transfer.kind, get, transfer.place)
+    transfer.notes += embeddings_left_out(origin.sizes)
     if not single:
         origin.announce(choice.values(), transfer)
     files = {stable: get(name) for stable, name in choice.items()}
@@ -117,6 +127,7 @@ def _unpack(archive: Path, transfer: Transfer) -> dict[str, Path]:
     members = Scratch(Unpacker(transfer).unpack(archive))
     archive.unlink()
     choice = choose(members.sizes, None, transfer.kind, members.get, transfer.place)
+    transfer.notes += embeddings_left_out(members.sizes)
     return {stable: members.get(name) for stable, name in choice.items()}
 
 

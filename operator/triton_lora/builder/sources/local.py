@@ -14,7 +14,7 @@ from triton_lora.builder.sources.folders import list_path, unreadable
 from triton_lora.builder.sources.limits import LIMITS, Kind
 from triton_lora.builder.sources.logins import own_access
 from triton_lora.builder.sources.origin import Transfer
-from triton_lora.builder.sources.selection import choose, named_by_content
+from triton_lora.builder.sources.selection import choose, embeddings_left_out, named_by_content
 
 
 @contextmanager
@@ -23,7 +23,8 @@ def local_copy(text: str, *, kind: Kind) -> Iterator[Fetched]:
     source = parse_address(text) if "://" in text else Path(text).expanduser()
     if isinstance(source, Path) and _is_plain(source):
         path = source
-        yield Fetched(path, text, lambda: _digest_in_place(path, kind))
+        notes = embeddings_left_out(each.name for each in path.glob("*"))
+        yield Fetched(path, text, lambda: _digest_in_place(path, kind), notes)
         return
     with tempfile.TemporaryDirectory(prefix="triton-lora-") as scratch:
         folder = Path(scratch, kind)
@@ -34,7 +35,7 @@ def local_copy(text: str, *, kind: Kind) -> Iterator[Fetched]:
             )
             files, pinned = gather(source, transfer)
         arrange(files, folder)
-        yield Fetched(folder, pinned or text, lambda: digest_folder(folder))
+        yield Fetched(folder, pinned or str(source), lambda: digest_folder(folder), transfer.notes)
 
 
 def _is_plain(path: Path) -> bool:

@@ -25,6 +25,7 @@ class Transfer:
     """On the user's own machine, where their login and their cache may be used."""
     on_progress: Callable[[int, int], None] | None = None
     """Called with the bytes received and the bytes expected."""
+    notes: list[str] = field(default_factory=list)
     _expected: int = 0
     _received: int = 0
     _lock: threading.Lock = field(default_factory=threading.Lock)

@@ -33,6 +33,8 @@ _TOKENIZER_FILES = (
     "vocab.json",
     "vocab.txt",
 )
+# config.json has the names of a new head's labels.
+_BESIDE_ADAPTER = (ADAPTER_CONFIG, "config.json", *_TOKENIZER_FILES)
 _MODEL_FILES = (
     "config.json",
     "generation_config.json",
@@ -59,6 +61,7 @@ _KOHYA_EPOCH = re.compile(r"-([0-9]{6}|step[0-9]{8})$")
 _CHECKPOINT = re.compile(r"(?P<run>(.*/)?)checkpoint[-_](?P<step>[0-9]{1,18})/")
 # PEFT saves the adapter of a pipeline as one folder for each of these.
 _COMPONENTS = ("unet", "transformer", "text_encoder", "text_encoder_2", "text_encoder_3")
+_EMBEDDING = re.compile(r"(_emb|learned_embeds[-\w]*)\.(safetensors|bin|pt)$")
 _PLAIN_NAME = re.compile(r"\w[\w.-]{0,200}", re.ASCII)
 
 Choice = dict[str, str]
@@ -73,8 +76,17 @@ def is_clutter(name: str) -> bool:
 def companions(name: str, kind: Kind) -> tuple[str, ...]:
     """The neighbours that belong to a file which an address names."""
     if kind == "adapter" and name in ADAPTER_WEIGHTS:
-        return (ADAPTER_CONFIG, *_TOKENIZER_FILES)
+        return _BESIDE_ADAPTER
     return ()
+
+
+def embeddings_left_out(names: Iterable[str]) -> list[str]:
+    """Pivotal tuning saves new tokens beside the adapter, and prompts that use them need both."""
+    found = sorted(name for name in names if _EMBEDDING.search(name) and not is_clutter(name))
+    return [
+        f"Left out {name}: a textual inversion, which your pipeline must load itself."
+        for name in found[:1]
+    ]
 
 
 def sole_archive(names: Iterable[str]) -> str | None:
@@ -176,6 +188,13 @@ def _adapter_in(names: list[str], folders: list[str], place: str) -> Choice:
     choice: Choice = {}
     for folder, (*_, tail) in split.items():
         inside, prefix = _inside(folder, names), f"{tail}/" if by_component else ""
+        nested = (f"{part}/{name}" for part in _COMPONENTS for name in ADAPTER_WEIGHTS)
+        if below := [folder + name for name in nested if name in inside]:
+            raise Refusal(
+                "SourceAmbiguous",
+                f"{place} holds weights both in a component's folder ({below[0]!r}) and above "
+                "it: give each component a folder of its own, such as unet/.",
+            )
         files = _adapter(inside, _only_weights(inside, folder, place))
         choice |= {prefix + stable: folder + name for stable, name in files.items()}
     return choice
@@ -206,8 +225,8 @@ def _only_weights(names: Collection[str], folder: str, place: str) -> str:
 
 def _adapter(names: Collection[str], weights: str) -> Choice:
     stable = ADAPTER_WEIGHTS[weights.lower().endswith(_WEIGHTS_SUFFIXES[1:])]
-    others = (ADAPTER_CONFIG, *_TOKENIZER_FILES)
-    return {name: name for name in others if name in names and name != weights} | {stable: weights}
+    others = (name for name in _BESIDE_ADAPTER if name in names and name != weights)
+    return {name: name for name in others} | {stable: weights}
 
 
 def _base(names: Collection[str], read: Callable[[str], dict[str, Any]], place: str) -> Choice:

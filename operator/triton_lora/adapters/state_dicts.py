@@ -1,0 +1,61 @@
+"""Finds the weights in what a training loop saved, and leaves no learnt tensor behind."""
+
+import re
+from typing import Any, TypeVar
+
+from triton_lora.adapters.tensors import DamagedFileError
+
+T = TypeVar("T")
+
+_WHOLE = re.compile(r"(model|module|lora|network|adapter|weights)?_?(state_dict)?")
+_COMPONENT = re.compile(
+    r"(unet|transformer|text_encoder(?:_[23])?)(_lora)?(_state_dict|_layers|_weights)?"
+)
+_TRAINING_STATE = re.compile(
+    r"optim|^opt$|sched|scaler|rng|random|loss|metric|score|callbacks|loops|step|epoch"
+)
+
+
+def weights_in(saved: Any, tensor: type[T]) -> dict[str, T]:
+    if not isinstance(saved, dict):
+        raise DamagedFileError("holds no state dict")
+    if not any(isinstance(value, dict) and value for value in saved.values()):
+        return _plain(saved, tensor)
+    parts: dict[str, dict[str, T]] = {}
+    for name, value in saved.items():
+        if _TRAINING_STATE.search(str(name)) or not _holds(value, tensor):
+            continue
+        component = _COMPONENT.fullmatch(str(name))
+        prefix = f"{component[1]}." if component else ""
+        known = component or _WHOLE.fullmatch(str(name))
+        if not (known and isinstance(value, dict)) or prefix in parts:
+            raise DamagedFileError(
+                f"has tensors under {name!r}, which are of no known part. It must hold one "
+                "state dict, or one for each component"
+            )
+        parts[prefix] = _plain(value, tensor)
+    return {
+        name if name.startswith((prefix, "lora_")) else prefix + name: value
+        for prefix, part in parts.items()
+        for name, value in part.items()
+    }
+
+
+def _plain(saved: dict[Any, Any], tensor: type[T]) -> dict[str, T]:
+    for name, value in saved.items():
+        if not isinstance(name, str) or not isinstance(value, tensor):
+            raise DamagedFileError(f"is not a plain state dict: {name!r} is not a tensor")
+    return dict(saved)
+
+
+def _holds(value: Any, tensor: type) -> bool:
+    # A pickle's containers can hold themselves.
+    waiting, seen = [value], set()
+    while waiting:
+        each = waiting.pop()
+        if isinstance(each, tensor):
+            return True
+        if isinstance(each, dict | list | tuple) and id(each) not in seen:
+            seen.add(id(each))
+            waiting += each.values() if isinstance(each, dict) else each
+    return False
