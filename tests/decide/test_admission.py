@@ -26,14 +26,33 @@ NAME, NOTHING = frozenset({"support"}), frozenset()
     ],
 )
 def test_when_a_new_replica_is_let_in(world, served_before, elsewhere, state, here, admitted):
-    world.serve("v1") if served_before else world.apply("v1")
+    world.serve("v1") if served_before else world.build("v1")
     # With no state, the only report is about the process that ran there before.
     incarnation = "new/1" if state else "new/0"
-    report = AdapterReplica(pod="new", incarnation=incarnation, address="", state=state or "Failed")
-    status = world.status.model_copy(update={"replicas": [report]})
+    report = {"incarnation": incarnation, "state": state or "Failed"}
+    assert is_admitted(world, elsewhere, here, revision=world.status.serving, **report) == admitted
+
+
+@pytest.mark.parametrize(("elsewhere", "admitted"), [(NAME, False), (NOTHING, True)])
+def test_a_replica_with_a_superseded_revision_waits_while_others_serve(world, elsewhere, admitted):
+    world.serve("v1")
+    first = world.status.serving
+    world.serve("v2")
+    report = {"incarnation": "new/1", "state": "Serving", "revision": first}
+    assert is_admitted(world, elsewhere, NAME, **report) == admitted
+
+
+def test_an_adapter_that_never_served_holds_no_replica_back(world):
+    world.hold("a", foreign=True)
+    world.build("v1")
+    assert world.decision.state.reason == "NameTaken"
+    assert is_admitted(world, NAME, NAME, incarnation="new/1", state="Failed")
+
+
+def is_admitted(world, elsewhere, here, **report):
+    reports = [AdapterReplica(pod="new", address="", **report)]
+    status = world.status.model_copy(update={"replicas": reports})
     new = replica("new", incarnation="new/1", marked=False, pod_ready=False, serves=here)
     pool = PoolView(POOL, [replica("old", serves=elsewhere), new])
-
     decision = decide_pool(pool, [world.adapter.model_copy(update={"status": status})], START)
-
-    assert decision.admit == (("new",) if admitted else ())
+    return decision.admit == ("new",)

@@ -101,6 +101,16 @@ def test_a_followed_source_that_goes_bad_stalls_and_recovers_by_itself(world):
     assert world.finish_jobs().kind == "ready"
 
 
+def test_a_followed_source_that_cannot_be_reached_is_reported_and_stalls_nothing(world):
+    world.serve("v1", interval="1m")
+    world.wait(60)
+    state = world.finish_jobs(BROKEN, gave_up=True)
+    assert state.kind == "ready"
+    assert BROKEN.message in state.message
+    world.wait(60)
+    assert BROKEN.message not in world.finish_jobs().message
+
+
 ALLOWED = [
     {"prefix": "s3://team/a"},
     {"prefix": "s3://team/a/private", "secretRef": {"name": "private"}},

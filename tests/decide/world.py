@@ -106,7 +106,7 @@ class World:
         self.now += timedelta(seconds=seconds)
         return self.decide()
 
-    def finish_jobs(self, failure=None):
+    def finish_jobs(self, failure=None, gave_up=False):
         for run in self.decision.jobs:
             step, result = run.request.step, JobResult(failure=failure)
             if failure:
@@ -119,7 +119,7 @@ class World:
                 self.store[export_key(step.recipe)] = "upload"
             else:
                 self.store[artifact_key(step.recipe, step.target)] = "upload"
-            self.jobs[run.name] = JobView(run.name, self.status.attempt, result)
+            self.jobs[run.name] = JobView(run.name, self.status.attempt, result, gave_up=gave_up)
         return self.decide()
 
     def hold(self, pod, **changes):

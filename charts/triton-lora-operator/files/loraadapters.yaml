@@ -148,6 +148,17 @@ spec:
                 format: date-time
                 type: string
                 description: When the source was last looked at.
+              sourceFailure:
+                properties:
+                  reason:
+                    description: The cause as one CamelCase word.
+                    type: string
+                  message:
+                    description: The cause and the fix.
+                    type: string
+                required: *id001
+                type: object
+                description: Why the last look at a followed source came to nothing.
               candidate:
                 properties:
                   id:

@@ -148,6 +148,8 @@ class AdapterStatus(Status):
     """Why this attempt has stopped."""
     resolved_at: Time | None = None
     """When the source was last looked at."""
+    source_failure: Failure | None = None
+    """Why the last look at a followed source came to nothing."""
     candidate: Revision | None = None
     """The revision on its way to traffic."""
     history: list[Revision] = []

@@ -20,7 +20,7 @@ from triton_lora.clients.triton_config import model_config_text
 from triton_lora.controller.tasks import spawn
 from triton_lora.decide.actions import ModelRef
 from triton_lora.decide.state import failure_of
-from triton_lora.errors import Refusal, TritonLoraError
+from triton_lora.errors import Outage, Refusal, TritonLoraError
 
 T = TypeVar("T")
 
@@ -28,7 +28,8 @@ _READ_SECONDS = 10.0
 _COPY_SECONDS = 1800.0
 _WATCH_SECONDS = 10.0
 _RECHECK_SECONDS = 3.0
-_DELIVERIES_KEPT = 64
+# Probes range from kilobytes, for a classifier, to 25 MB, for a large vocabulary.
+_PROBE_BYTES_KEPT = 128 * 2**20
 
 
 class StaleModel(Exception):
@@ -81,10 +82,16 @@ class StoreSession:
         config = model_config_text(model.name, backend, artifact.signature)
         # A second copy would touch the files of a model that the first has let Triton load.
         async with self._publishing.setdefault(model.name, asyncio.Lock()):
-            await self._call(
-                lambda: self._store.publish(model.name, _key(model), artifact, config),
-                _COPY_SECONDS,
-            )
+            try:
+                await self._timed(
+                    lambda: self._store.publish(model.name, _key(model), artifact, config),
+                    _COPY_SECONDS,
+                )
+            except StoreError as error:
+                # An outage is waited out. A store that answers, but is full or read-only, is not.
+                await self.check()
+                message = f"The operator can read the store but not write to it. {error}"
+                raise Outage("StoreNotWritable", message) from error
         return delivery
 
     async def delivery(self, model: ModelRef) -> Delivery:
@@ -92,7 +99,7 @@ class StoreSession:
             lambda: self._read_delivery(model)
         )
         self._deliveries[model.name] = delivery
-        if len(self._deliveries) > _DELIVERIES_KEPT:
+        while sum(e.artifact.probes.size for e in self._deliveries.values()) > _PROBE_BYTES_KEPT:
             self._deliveries.popitem(last=False)
         return delivery
 
@@ -103,16 +110,19 @@ class StoreSession:
         probes = Probes.from_bytes(self._store.read_file(artifact.probes))
         return Delivery(artifact, probes, f"{self.uri}/{manifest_key('artifacts', _key(model))}")
 
-    async def _call(self, call: Callable[[], T], seconds: float = _READ_SECONDS) -> T:
+    async def _call(self, call: Callable[[], T]) -> T:
         try:
-            try:
-                return await asyncio.wait_for(asyncio.to_thread(call), seconds)
-            except TimeoutError as error:
-                message = f"{self.uri} at {self._store.bucket.endpoint} gave no answer in time."
-                raise StoreError("StoreUnreachable", message) from error
+            return await self._timed(call, _READ_SECONDS)
         except StoreError as error:
             self._set_problem(error)
             raise
+
+    async def _timed(self, call: Callable[[], T], seconds: float) -> T:
+        try:
+            return await asyncio.wait_for(asyncio.to_thread(call), seconds)
+        except TimeoutError as error:
+            message = f"{self.uri} at {self._store.bucket.endpoint} gave no answer in time."
+            raise StoreError("StoreUnreachable", message) from error
 
     def _set_problem(self, error: TritonLoraError | None) -> None:
         # Only the first wording of an outage is kept, since each would be a status write.

@@ -27,7 +27,9 @@ def read_job(job: Json, pods: Sequence[Json], claim: str) -> JobView:
         if exit["exitCode"] in (0, REFUSED_EXIT_CODE) and (result := _result(exit)):
             return JobView(name, claim, result)
     if end := job_end(job):
-        return JobView(name, claim, JobResult(failure=_last_failure(name, end, exits)))
+        return JobView(
+            name, claim, JobResult(failure=_last_failure(name, end, exits)), gave_up=True
+        )
     return JobView(name, claim, waiting=_waiting(job, pods, exits))
 
 

@@ -53,13 +53,15 @@ def _holds_back(adapter: LoraAdapter, replica: ReplicaView, pool: PoolView) -> b
         for other in pool.replicas
         if other.in_service and other.pod != replica.pod
     )
-    if adapter.status.current is None and not served_elsewhere:
-        return False
+    status = adapter.status
+    if status.current is None:
+        # A first rollout that is switching. Any other model of this name is not ours to wait for.
+        return served_elsewhere and status.candidate is not None and not status.failure
     # Only what the adapter's own pass has read back counts: a front alone may not be verified yet.
-    states = {each.incarnation: each.state for each in adapter.status.replicas}
-    state = states.get(replica.incarnation)
-    if state == "Serving" and adapter.name in replica.serves:
-        return False
+    report = next((e for e in status.replicas if e.incarnation == replica.incarnation), None)
+    state = report and report.state
+    if report and state == "Serving" and adapter.name in replica.serves:
+        return served_elsewhere and report.revision != status.current.id
     # An adapter that is broken everywhere must not take the others down with it.
     return served_elsewhere or state not in ("Failed", "AwaitingBuild")
 

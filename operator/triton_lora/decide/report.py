@@ -23,7 +23,10 @@ def rollout_state(
     in_service = [seat for seat in seats if seat.replica.in_service]
     behind = [seat for seat in in_service if not seat.serves(target)]
     if in_service and not behind:
-        return State("ready", "Serving", f"Revision {target.id} serves on every ready replica.")
+        message = f"Revision {target.id} serves on every ready replica."
+        if status.source_failure:
+            message += f" Its source could not be checked: {status.source_failure.message}"
+        return State("ready", "Serving", message)
     for seat in behind:
         if obstacle := seat.obstacle(target):
             return State.stalled_by(obstacle)

@@ -63,8 +63,11 @@ def resolve(seen: AdapterObservation, now: datetime) -> Resolution:
     name = job_name(adapter.name, "inspect", attempt, checked)
     job = seen.jobs.get(name)
     if job and job.result:
-        status = _take_result(status, job.result, step, request)
-        status = status.model_copy(update={"resolved_at": now})
+        # A followed source that cannot be reached is no fault of what it gave last time.
+        unreached = job.result.failure if known and job.gave_up else None
+        if not unreached:
+            status = _take_result(status, job.result, step, request)
+        status = status.model_copy(update={"resolved_at": now, "source_failure": unreached})
         return Resolution(status, wake_at=now + parse_duration(interval) if interval else None)
 
     if pool.store_problem and job is None:
@@ -140,6 +143,7 @@ def _begin(
         update={
             "attempt": attempt,
             "failure": None,
+            "source_failure": None,
             "faults": [],
             "history": history,
             "candidate": candidate and _without_failures(candidate),
