@@ -1,8 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Each of the two workers has a sandbox of its own.
+PYTEST := $(BIN)/pytest --numprocesses=2 --dist=loadfile
 CHART := charts/triton-lora-operator
 
-.PHONY: help setup demo test test-install lint generate bench images
+.PHONY: help setup demo test test-slow lint generate bench images
 
 help: ## Show this list
 	@awk -F':.*## ' '/^[a-z-]+:.*## / { printf "  %-13s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
@@ -20,10 +22,10 @@ demo: setup ## Roll out, update, break and revert an adapter under traffic
 	$(BIN)/triton-lora demo
 
 test: setup ## Unit tests, and rollouts on the sandbox
-	$(BIN)/pytest --ignore=tests/install
+	$(PYTEST) -m 'not slow'
 
-test-install: setup ## Install from a wheel and from a git URL, and run the demo from each
-	$(BIN)/pytest tests/install
+test-slow: setup ## Every task on the sandbox, and the demo from a wheel and from a git URL
+	$(PYTEST) -m slow
 
 lint: setup ## Style, types and import layers
 	$(BIN)/ruff check .

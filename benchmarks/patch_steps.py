@@ -1,4 +1,4 @@
-"""The steps that benchmarks.patch times. Each runs in its own process and pays for its imports."""
+"""The steps that the benchmarks time. Each runs in its own process and pays for its imports."""
 
 import shutil
 import sys
@@ -110,12 +110,34 @@ def by_hand(folder: Path) -> None:
             tuple(inputs.values()),
             folder / "by_hand" / "model.onnx",
             input_names=list(inputs),
+            output_names=["output"],
             dynamic_axes={
                 name: [0, 1] if tensor.dtype == torch.int64 else [0]
                 for name, tensor in inputs.items()
             },
             dynamo=False,
         )
+
+
+def serve_by_hand(folder: Path, name: str, hosts: list[str]) -> None:
+    from concurrent.futures import ThreadPoolExecutor
+
+    import boto3
+    from tritonclient.grpc import InferenceServerClient
+
+    (folder / "by_hand").mkdir(exist_ok=True)
+    by_hand(folder)
+    config = 'backend: "onnxruntime"\n'
+    axes = 4 if folder.name == "unet" else 3
+    config += f'output {{name: "output" data_type: TYPE_FP32 dims: {[-1] * axes}}}\n'
+    for key, tensor in example(folder).items():
+        kind = "FP32" if tensor.is_floating_point() else "INT64"
+        config += f'input {{name: "{key}" data_type: TYPE_{kind} dims: {[-1] * tensor.ndim}}}\n'
+    s3 = boto3.client("s3")
+    s3.put_object(Bucket="models", Key=f"triton/{name}/config.pbtxt", Body=config.encode())
+    s3.upload_file(str(folder / "by_hand/model.onnx"), "models", f"triton/{name}/1/model.onnx")
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(lambda host: InferenceServerClient(f"{host}:8001").load_model(name), hosts))
 
 
 def patch(folder: Path) -> None:

@@ -6,28 +6,14 @@ The model is the demo's, on two replicas. Each round rolls out new bytes and the
 """
 
 import argparse
-import shutil
 import tempfile
 from pathlib import Path
 from statistics import median
 
-import safetensors.numpy
-
-from benchmarks.timeline import time_change
+from benchmarks.timeline import serve_first, time_change, variant
 from triton_lora.demo.training import BASE, Trainer
 from triton_lora.sandbox.lifecycle import running
-from triton_lora.sandbox.session import Session, has_settled, manifest
-
-
-def variant(adapter: Path, number: int) -> Path:
-    """Other bytes, so that nothing is found in the store."""
-    folder = shutil.copytree(adapter, adapter.with_name(f"variant-{number}"))
-    (weights,) = folder.glob("*.safetensors")
-    tensors = safetensors.numpy.load_file(weights)
-    factor = 1 + number / 50
-    changed = {k: v * factor if "lora_B" in k else v.copy() for k, v in tensors.items()}
-    safetensors.numpy.save_file(changed, weights)
-    return folder
+from triton_lora.sandbox.session import Session, manifest
 
 
 def main() -> None:
@@ -37,11 +23,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name, running(Path(name, "sandbox")) as state:
         session, adapter = Session(state), Trainer().train("billing", Path(name, "v0")).folder
         first = session.upload(adapter, "v0")
-        session.kubectl.apply(
-            manifest("BaseModel", "base", pool="triton", source={"uri": f"hf://{BASE}"}),
-            manifest("LoraAdapter", "timed", baseModel="base", source={"uri": first}),
-        )
-        next(filter(has_settled, session.watch("lora/timed")))
+        base = manifest("BaseModel", "base", pool="triton", source={"uri": f"hf://{BASE}"})
+        serve_first(session, base, "timed", first)
         updates, reverts = [], []
         for number in range(1, rounds + 1):
             uri = session.upload(variant(adapter, number), f"v{number}")

@@ -2,14 +2,19 @@
 
 import asyncio
 import re
+import shutil
 import time
 from contextlib import aclosing
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from pathlib import Path
+
+import safetensors.numpy
 
 from triton_lora.api.adapter import LoraAdapter
+from triton_lora.api.model import Json
 from triton_lora.clients.kube import JOBS, PODS, Kind, Kube
-from triton_lora.sandbox.session import Session, condition, has_settled, holds
+from triton_lora.sandbox.session import Session, condition, has_settled, holds, manifest
 
 Span = tuple[float, float]
 _ADAPTERS = Kind.of(LoraAdapter)
@@ -28,6 +33,29 @@ class Timeline:
     @property
     def operator(self) -> float:
         return self.total - self.jobs - self.loads
+
+
+def variant(adapter: Path, number: int) -> Path:
+    """Other bytes, so that nothing is found in the store."""
+    folder = shutil.copytree(adapter, adapter.with_name(f"variant-{number}"))
+    (weights,) = folder.glob("*.safetensors")
+    tensors = safetensors.numpy.load_file(weights)
+    factor = 1 + number / 50
+    changed = {k: v * factor if "lora_B" in k else v.copy() for k, v in tensors.items()}
+    safetensors.numpy.save_file(changed, weights)
+    return folder
+
+
+def serve_first(session: Session, base: Json, name: str, uri: str) -> None:
+    """Pays for the base's snapshot and export, which further adapters share."""
+    spec = {"baseModel": base["metadata"]["name"], "source": {"uri": uri}}
+    session.kubectl.apply(base, manifest("LoraAdapter", name, **spec))
+    _require_ready(next(filter(has_settled, session.watch(f"lora/{name}", 900))))
+
+
+def _require_ready(adapter: Json) -> None:
+    if not holds(adapter, "Ready"):
+        raise SystemExit(condition(adapter, "Ready")["message"])
 
 
 def time_change(session: Session, name: str, uri: str) -> Timeline:
@@ -69,8 +97,7 @@ async def _change(session: Session, name: str, uri: str) -> tuple[Span, list[Spa
     for watch in watches:
         watch.cancel()
     await kube.close()
-    if not holds(adapter, "Ready"):
-        raise SystemExit(condition(adapter, "Ready")["message"])
+    _require_ready(adapter)
     return (start, end), [(created[job], ended[job]) for job in created.keys() - earlier]
 
 

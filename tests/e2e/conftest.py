@@ -5,11 +5,10 @@ from tests.sources.servers import write_certificate
 from triton_lora.sandbox.lifecycle import running
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="session")
 def sandbox(tmp_path_factory):
     folder = tmp_path_factory.mktemp("cluster")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
         patch.setenv("TRITON_LORA_TENSORRT_RTX", "1")
         patch.setenv("SSL_CERT_FILE", str(write_certificate(folder / "trusted.pem")))
         with running(folder / "sandbox") as state:

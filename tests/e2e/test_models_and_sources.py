@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 
 from tests.builder.tiny_models import TINY_MODELS
 from tests.e2e.cluster import message, reason
@@ -6,10 +7,11 @@ from tests.sources.samples import zipped
 from tests.sources.servers import Server
 from tests.sources.test_hub import NEW, HubStandIn
 from tests.sources.test_oci import BASIC, RegistryStandIn
-from triton_lora.builder.sources import digest_folder
+from triton_lora.builder.sources import local_copy
 from triton_lora.sandbox.session import has_settled, holds
 
 
+@pytest.mark.slow
 def test_every_task_goes_from_manifest_to_served(cluster, tmp_path):
     samples = {}
     for name, model in TINY_MODELS.items():
@@ -45,9 +47,8 @@ def test_a_volume_is_read_once_an_admin_allows_it_and_a_digest_is_held_to(cluste
         "mounted", uri, base="open", source={"uri": uri, "digest": "sha256:" + "0" * 64}
     )
     assert reason(wrong, "Stalled") == "DigestMismatch"
-    cluster.serve(
-        "mounted", uri, base="open", source={"uri": uri, "digest": digest_folder(version.folder)}
-    )
+    with local_copy(str(version.folder), kind="adapter") as files:
+        cluster.serve("mounted", uri, base="open", source={"uri": uri, "digest": files.digest})
     assert cluster.answers_as("mounted", version)
 
 

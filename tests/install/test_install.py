@@ -19,6 +19,7 @@ def git_url(folder):
     return f"git+{ROOT.as_uri()}"
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(1200)
 @pytest.mark.parametrize("origin", [wheel, git_url])
 def test_the_demo_runs(tmp_path, origin):

@@ -6,6 +6,7 @@ import socket
 import ssl
 import subprocess
 import sys
+from ipaddress import ip_address
 
 import psutil
 import pytest
@@ -59,7 +60,7 @@ def test_up_gives_a_private_cluster_and_a_crash_leaves_nothing(folder):
         for connection in process.net_connections()
         if connection.status == psutil.CONN_LISTEN
     }
-    assert all(address.startswith("127.") for address in listening)
+    assert all(ip_address(address).is_loopback for address in listening)
     tls = ssl.create_default_context(cafile=state.pki / "ca.crt")
     plain = socket.create_connection((state.host, state.ports["etcd"]), 5)
     with tls.wrap_socket(plain, server_hostname=state.host) as etcd, pytest.raises(ssl.SSLError):
@@ -76,7 +77,11 @@ def test_up_gives_a_private_cluster_and_a_crash_leaves_nothing(folder):
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL, "down"])
 def test_a_start_that_is_cut_short_leaves_nothing(folder, ending):
     with subprocess.Popen(
-        [*COMMAND, "up", "--dir", folder], stderr=subprocess.PIPE, text=True
+        [*COMMAND, "up", "--dir", folder],
+        stderr=subprocess.PIPE,
+        text=True,
+        # A shell's background job hands down an ignored SIGINT.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as up:
         assert any("chart" in line for line in up.stderr)
         processes = session_members(supervisor_of(folder))

@@ -82,14 +82,17 @@ def _program(
         return [sys.executable, "-m", "triton_lora"], {}
     if name == "tritonserver":
         prefix = f"shm-region-prefix-name={shared_memory_prefix(state, pod)}"
+        # The python backend pastes paths into a shell command, and the user's may hold a space.
+        # This process works in the sandbox's folder, so it has a plain name for it.
+        plain = Path(f"/proc/{os.getpid()}/cwd")
         flags = [
-            f"--backend-directory={state.data}/backends",
+            f"--backend-directory={plain / state.data.name}/backends",
             f"--backend-config=python,{prefix}",
             *(f"--{protocol}-address={ip}" for protocol in ("http", "grpc", "metrics")),
         ]
         return [str(toolchain.triton / "bin" / name), *flags], {
             "LD_LIBRARY_PATH": str(toolchain.prefix / "lib"),
-            "TRITON_AWS_MOUNT_DIRECTORY": str(folder),
+            "TRITON_AWS_MOUNT_DIRECTORY": str(plain / folder.relative_to(state.folder)),
         }
     if found := shutil.which(command, path=f"{toolchain.bin}:/usr/bin:/bin"):
         return [found], {}

@@ -1,0 +1,78 @@
+"""Apply to serving for a further adapter of a base, beside a script that does it by hand.
+
+    python -m benchmarks.by_hand [--models bert smol unet] [--rounds 3]
+
+Both routes end with two replicas of the sandbox serving. The script merges with PEFT, exports,
+uploads, and loads on both replicas at once. It has the base on its disk and verifies nothing.
+"""
+
+import argparse
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import closing
+from pathlib import Path
+from statistics import median
+
+from tritonclient.grpc import InferenceServerClient
+
+from benchmarks.patch_steps import TASKS, prepare
+from benchmarks.timeline import serve_first, time_change, variant
+from triton_lora.sandbox.lifecycle import running
+from triton_lora.sandbox.session import Session, manifest
+
+_OURS, _THEIRS = "timed", "manual"
+
+
+def time_by_hand(session: Session, folder: Path) -> float:
+    hosts = list(session.ready_replicas().values())
+    arguments = f"Path({str(folder)!r}), {_THEIRS!r}, {hosts!r}"
+    call = f"from benchmarks.patch_steps import Path, serve_by_hand; serve_by_hand({arguments})"
+    environment = os.environ | session.state.environment()
+    start = time.perf_counter()
+    done = subprocess.run([sys.executable, "-c", call], env=environment, capture_output=True)
+    seconds = time.perf_counter() - start
+    if done.returncode:
+        sys.exit(done.stderr.decode())
+    for host in hosts:
+        with closing(InferenceServerClient(f"{host}:8001")) as triton:
+            triton.unload_model(_THEIRS)
+    return seconds
+
+
+def compare(session: Session, folder: Path, rounds: int) -> str:
+    model = folder.name
+    with ProcessPoolExecutor(1) as pool:
+        pool.submit(prepare, folder).result()
+    source = {"uri": session.upload(folder / "base", f"{model}/base")}
+    base = manifest("BaseModel", model, pool="triton", source=source, task=TASKS[model])
+    serve_first(session, base, _OURS, session.upload(folder / "adapter", f"{model}/v0"))
+    ours, theirs = [], []
+    for number in range(1, rounds + 1):
+        uri = session.upload(variant(folder / "adapter", number), f"{model}/v{number}")
+        ours.append(time_change(session, _OURS, uri))
+        theirs.append(time_by_hand(session, folder))
+    session.kubectl("delete", f"lora/{_OURS}")
+
+    columns = [(e.total, e.jobs, e.loads, e.operator, t) for e, t in zip(ours, theirs, strict=True)]
+    seconds = " | ".join(f"{median(column):.1f}" for column in zip(*columns, strict=True))
+    return f"| {model} | {seconds} | {median(row[-1] / row[0] for row in columns):.1f}x |"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("--models", nargs="+", choices=TASKS, default=list(TASKS))
+    parser.add_argument("--rounds", type=int, default=3)
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as name, running(Path(name, "sandbox")) as state:
+        print("| Base | Apply to `Ready`, s | Jobs | Loads | The rest | By hand, s | Ratio |")
+        print("|---" * 7 + "|")
+        for model in arguments.models:
+            print(compare(Session(state), Path(name, model), arguments.rounds), flush=True)
+
+
+if __name__ == "__main__":
+    main()
