@@ -1,10 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 # Each of the two workers has a sandbox of its own.
-PYTEST := $(BIN)/pytest --numprocesses=2 --dist=loadfile
+PYTEST := $(BIN)/pytest --numprocesses=2 --dist=loadgroup
 CHART := charts/triton-lora-operator
 
-.PHONY: help setup demo test test-slow lint generate bench images
+.PHONY: help setup demo test test-slow test-gpu lint generate bench images
 
 help: ## Show this list
 	@awk -F':.*## ' '/^[a-z-]+:.*## / { printf "  %-13s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
@@ -18,14 +18,24 @@ setup: .venv/.installed ## Make .venv with everything for development
 	$(BIN)/pip install -c requirements-dev.txt -e '.[sandbox]'
 	@touch $@
 
+# NVIDIA's bindings, whose names the tests hold our calls to. They exist for Linux only.
+BINDINGS := $(if $(filter Linux,$(shell uname)),.venv/tensorrt-bindings/10 .venv/tensorrt-bindings/11)
+.venv/tensorrt-bindings/10: RELEASE = 10.16.1.11
+.venv/tensorrt-bindings/11: RELEASE = 11.4.0.106
+$(BINDINGS): | setup
+	$(BIN)/pip install --quiet --no-deps --only-binary=:all: --target $@ tensorrt-cu12-bindings==$(RELEASE)
+
 demo: setup ## Roll out, update, break and revert an adapter under traffic
 	$(BIN)/triton-lora demo
 
-test: setup ## Unit tests, and rollouts on the sandbox
-	$(PYTEST) -m 'not slow'
+test: setup $(BINDINGS) ## Unit tests, and rollouts on the sandbox
+	$(PYTEST) -m 'not slow and not gpu'
 
 test-slow: setup ## Every task on the sandbox, and the demo from a wheel and from a git URL
 	$(PYTEST) -m slow
+
+test-gpu: setup ## Build, run and compare real TensorRT engines; skips without a GPU
+	$(BIN)/pytest tests/gpu
 
 lint: setup ## Style, types and import layers
 	$(BIN)/ruff check .
@@ -39,13 +49,21 @@ generate: setup ## Write the CRDs from the models
 bench: setup ## Measure what docs/performance.md reports
 	$(BIN)/python -m benchmarks.rollout
 	$(BIN)/python -m benchmarks.by_hand
+	$(BIN)/python -m benchmarks.fleet
 	$(BIN)/python -m benchmarks.merge
 	$(BIN)/python -m benchmarks.patch
 
 REGISTRY ?= localhost
 VERSION := $(shell sed -n 's/^appVersion: //p' $(CHART)/Chart.yaml)
 
-images: ## Build the three images, named under REGISTRY
-	for target in operator builder tensorrt-builder; do \
+TRITON_RELEASES ?= 25.10
+
+images: ## Build the images under REGISTRY, with a TensorRT builder for each of TRITON_RELEASES
+	for target in operator builder; do \
 	  docker build --target $$target -t $(REGISTRY)/triton-lora-$$target:$(VERSION) . || exit; \
+	done
+	for release in $(TRITON_RELEASES); do \
+	  docker build --target tensorrt-builder \
+	    --build-arg TENSORRT_IMAGE=nvcr.io/nvidia/tensorrt:$$release-py3 \
+	    -t $(REGISTRY)/triton-lora-tensorrt-builder:$(VERSION)-$$release . || exit; \
 	done

@@ -53,7 +53,10 @@ def example(folder: Path) -> dict[str, Any]:
 def prepare(folder: Path) -> None:
     import peft
     import torch
+    import transformers
 
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
     torch.manual_seed(0)
     if folder.name == "unet":
         from diffusers import UNet2DConditionModel
@@ -127,7 +130,7 @@ def serve_by_hand(folder: Path, name: str, hosts: list[str]) -> None:
 
     (folder / "by_hand").mkdir(exist_ok=True)
     by_hand(folder)
-    config = 'backend: "onnxruntime"\n'
+    config = 'backend: "onnxruntime"\ninstance_group {count: 1}\n'
     axes = 4 if folder.name == "unet" else 3
     config += f'output {{name: "output" data_type: TYPE_FP32 dims: {[-1] * axes}}}\n'
     for key, tensor in example(folder).items():

@@ -7,7 +7,7 @@ images:
   builder:
     repository: triton-lora-builder
     tag: ""
-  # Runs the builds for tensorrt. Its TensorRT must be the same release as the server's.
+  # Runs the builds for tensorrt. The server's release is added to the tag, as in 0.1.0-25.10.
   tensorrtBuilder:
     repository: triton-lora-tensorrt-builder
     tag: ""

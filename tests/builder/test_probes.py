@@ -26,12 +26,15 @@ def scale_tensors(trained, factor, fragment):
     )
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize(
+    ("name", "precision"),
+    [*((name, "fp32") for name in NAMES), ("text-classification", "fp16"), ("causal-lm", "fp16")],
+)
 @pytest.mark.parametrize("scale", [1e-2, 0.5, 2], ids=["missing", "half", "double"])
-def test_a_wrong_strength_is_rejected(workshop, name, scale):
+def test_a_wrong_strength_is_rejected(workshop, name, precision, scale):
     trained = workshop.train(name)
-    probes = workshop.build(trained).probes
-    wrong = workshop.serve(workshop.build(trained, scale=scale))
+    probes = workshop.build(trained, precision=precision).probes
+    wrong = workshop.serve(workshop.build(trained, scale=scale, precision=precision))
 
     with pytest.raises(Refusal, match="wrong answers"):
         judge(probes, answers_of(wrong, probes))
@@ -50,29 +53,46 @@ def test_a_malformed_answer_is_rejected(workshop, spoil, fragment):
         judge(probes, answers)
 
 
-@pytest.mark.parametrize("name", ["text-classification", "causal-lm", "image-classification"])
-@pytest.mark.parametrize("seed", range(4))
-def test_true_half_precision_arithmetic_passes(workshop, name, seed):
+def in_torch(trained, dtype, scale=1.0):
     """torch rounds every intermediate result, which onnxruntime's CPU provider does not."""
-    trained, tiny = workshop.train(name, seed=seed), TINY_MODELS[name]
-    probes = workshop.build(trained).probes
+    tiny = TINY_MODELS[trained.task]
     model = peft.PeftModel.from_pretrained(tiny.load(trained.base), trained.adapter)
-    model = model.merge_and_unload().half().eval()
+    with peft.helpers.rescale_adapter_scale(model, scale):
+        model = model.merge_and_unload().to(dtype).eval()
 
     @torch.no_grad()
     def infer(inputs):
         outputs = tiny.answer(model, **{key: torch.tensor(value) for key, value in inputs.items()})
         return {key: value.float().numpy() for key, value in outputs.items()}
 
-    verdict = judge(probes, answers_of(infer, probes))
+    return infer
+
+
+@pytest.mark.parametrize("name", ["text-classification", "causal-lm", "image-classification"])
+@pytest.mark.parametrize("seed", range(4))
+def test_true_fp16_arithmetic_passes(workshop, name, seed):
+    trained = workshop.train(name, seed=seed)
+    probes = workshop.build(trained).probes
+    verdict = judge(probes, answers_of(in_torch(trained, torch.float16), probes))
     assert verdict.conclusive
     assert verdict.error > 0
 
 
+@pytest.mark.parametrize("name", ["text-classification", "causal-lm"])
+@pytest.mark.parametrize("seed", range(4))
+def test_true_bf16_arithmetic_passes_only_at_the_right_strength(workshop, name, seed):
+    trained = workshop.train(name, seed=seed)
+    probes = workshop.probes(trained, backend="tensorrt", precision="bf16")
+    assert judge(probes, answers_of(in_torch(trained, torch.bfloat16), probes)).conclusive
+    for scale in (0.0, 0.5, 2.0):
+        with pytest.raises(Refusal, match="wrong answers"):
+            judge(probes, answers_of(in_torch(trained, torch.bfloat16, scale), probes))
+
+
 def test_an_adapter_weaker_than_the_noise_is_inconclusive_and_still_checked(workshop):
     trained = workshop.train("text-classification")
-    weak = workshop.build(trained, scale=1e-3)
-    strong = workshop.serve(workshop.build(trained))
+    weak = workshop.build(trained, scale=1e-3, precision="fp16")
+    strong = workshop.serve(workshop.build(trained, precision="fp16"))
 
     assert not judge(weak.probes, answers_of(workshop.serve(weak), weak.probes)).conclusive
     with pytest.raises(Refusal):
@@ -116,6 +136,14 @@ def test_an_adapter_that_changes_no_output_is_refused(workshop):
     scale_tensors(trained, 1e-12, "lora_B")
     with pytest.raises(Refusal, match="changes no output"):
         workshop.build(trained)
+
+
+def test_a_half_precision_model_that_gives_nan_is_rejected(workshop):
+    built = workshop.build(workshop.train("causal-lm"), precision="fp16")
+    with built.files["adapter.data"].open("r+b") as weights:
+        weights.write(np.float16("inf").tobytes())
+    with pytest.raises(Refusal, match=r"NaN or infinity.*use bf16"):
+        judge(built.probes, answers_of(workshop.serve(built), built.probes))
 
 
 def test_an_adapter_that_overflows_fp32_is_refused(workshop):

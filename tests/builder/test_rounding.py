@@ -21,7 +21,7 @@ chain (float[64] x, float[64] mask, float[64] weight) => (float[64] y)
 @pytest.fixture
 def run(tmp_path):
     model = ir.from_onnx_text(CHAIN)
-    add_rounding(model, ["weight"])
+    add_rounding(model, ["weight"], "fp16")
     ir.save(model, tmp_path / "model.onnx")
     evaluator = Evaluator(tmp_path / "model.onnx")
     return lambda x, mask, weight: evaluator.run({"x": x, "mask": mask}, {"weight": weight})["y"]

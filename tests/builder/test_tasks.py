@@ -32,7 +32,10 @@ def test_the_merged_model_answers_as_the_unmerged_one(workshop, name):
             assert spec.dims[-1] != -1 or spec.name not in ("logits", "last_hidden_state")
 
 
-@pytest.mark.parametrize("name", ["text-classification", "causal-lm", "diffusion-unet-xl"])
+@pytest.mark.parametrize(
+    "name",
+    ["text-classification", "causal-lm", pytest.param("diffusion-unet-xl", marks=pytest.mark.slow)],
+)
 def test_half_precision_keeps_fp32_outputs_and_passes_its_probes(workshop, name):
     trained = workshop.train(name)
     built = workshop.build(trained, precision="fp16")

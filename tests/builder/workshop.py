@@ -10,11 +10,17 @@ import onnxruntime
 
 from tests.builder.tiny_models import TINY_MODELS, Sample, TinyModel
 from triton_lora.adapters.checkpoint import read_base_index
+from triton_lora.adapters.plan import plan_merge
 from triton_lora.api.recipe import EngineSettings, MergeOptions
 from triton_lora.artifacts.export_settings import export_settings
+from triton_lora.artifacts.probes import Probes
 from triton_lora.builder.build import BuiltModel, build_model
+from triton_lora.builder.description import read_description
 from triton_lora.builder.export import export_base
 from triton_lora.builder.fit import check_fit
+from triton_lora.builder.patch import match_updates
+from triton_lora.builder.probing import make_probes
+from triton_lora.builder.tasks import task_definition
 
 
 @dataclass(frozen=True)
@@ -52,7 +58,7 @@ class Workshop:
             self._exports[key] = out
         return self._exports[key]
 
-    def build(self, trained: Trained, scale=1.0, **settings) -> BuiltModel:
+    def build(self, trained: Trained, scale=1.0, timings=b"", **settings) -> BuiltModel:
         return build_model(
             self.export(trained, **settings),
             read_base_index(trained.base),
@@ -60,7 +66,17 @@ class Workshop:
             MergeOptions(scale=scale),
             EngineSettings(**{"backend": "onnxruntime"} | settings),
             self.folder(),
+            timings,
         )
+
+    def probes(self, trained: Trained, **settings) -> Probes:
+        """Without the engine."""
+        export, engine = self.export(trained, **settings), EngineSettings(**settings)
+        description = read_description(export)
+        plan = plan_merge(trained.adapter, read_base_index(trained.base), MergeOptions())
+        inputs = task_definition(trained.task).inputs(description.config, engine)
+        patch = match_updates(export, description, plan)
+        return make_probes(patch, inputs, engine.max_batch_size, self.folder())
 
     def serve(self, built: BuiltModel):
         """Lays the files out as in a version folder, and returns a function that infers."""

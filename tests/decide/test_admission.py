@@ -2,7 +2,7 @@ import pytest
 
 from tests.decide.world import POOL, START, replica
 from triton_lora.api.adapter import AdapterReplica
-from triton_lora.decide.observation import PoolView
+from triton_lora.decide.observation import Defaults, PoolView
 from triton_lora.decide.pool import decide_pool
 
 NAME, NOTHING = frozenset({"support"}), frozenset()
@@ -54,5 +54,7 @@ def is_admitted(world, elsewhere, here, **report):
     status = world.status.model_copy(update={"replicas": reports})
     new = replica("new", incarnation="new/1", marked=False, pod_ready=False, serves=here)
     pool = PoolView(POOL, [replica("old", serves=elsewhere), new])
-    decision = decide_pool(pool, [world.adapter.model_copy(update={"status": status})], START)
+    decision = decide_pool(
+        pool, [world.adapter.model_copy(update={"status": status})], Defaults(), START
+    )
     return decision.admit == ("new",)

@@ -9,9 +9,13 @@ RUNNING = {"metadata": {"name": "j"}, "spec": {}}
 GAVE_UP = RUNNING | {"status": {"conditions": [{"type": "Failed", "status": "True"}]}}
 
 
-def pod(conditions=(), **state):
-    status = {"conditions": conditions, "containerStatuses": [{"name": "job", "state": state}]}
-    return {"metadata": {"creationTimestamp": ""}, "status": status}
+def pod(conditions=(), status=None, **state):
+    containers = {"conditions": conditions, "containerStatuses": [{"name": "job", "state": state}]}
+    return {
+        "metadata": {"creationTimestamp": ""},
+        "spec": {"containers": [{"name": "job", "image": "builder:1"}]},
+        "status": containers | (status or {}),
+    }
 
 
 def exited(code, reason, message):
@@ -36,6 +40,18 @@ def exited(code, reason, message):
             "JobFailed",
             "KeyError",
         ),
+        (
+            GAVE_UP,
+            [pod(status={"phase": "Failed", "reason": "DeadlineExceeded"})],
+            "DeadlineExceeded",
+            "build.timeout",
+        ),
+        (
+            GAVE_UP,
+            [pod(status={"phase": "Failed", "reason": "Evicted", "message": "emptyDir is full"})],
+            "JobFailed",
+            "emptyDir is full",
+        ),
         (GAVE_UP, [], "JobFailed", "pods are gone"),
     ],
 )
@@ -45,18 +61,28 @@ def test_a_final_failure_has_its_cause(job, pods, reason, words):
     assert words in failure.message
 
 
+PREEMPTED = {"type": "DisruptionTarget", "status": "True", "message": "to make room"}
+
+
 @pytest.mark.parametrize(
-    ("one", "words"),
+    ("one", "reason", "words"),
     [
-        (exited(1, "StoreUnreachable", "down"), "try again. down"),
-        (pod(waiting={"reason": "ImagePullBackOff", "message": "no such tag"}), "no such tag"),
-        (pod([{"type": "PodScheduled", "status": "False", "message": "no gpu"}]), "no gpu"),
+        (exited(1, "StoreUnreachable", "down"), "StoreUnreachable", "try again. down"),
+        (pod(waiting={"reason": "ErrImagePull"}), "ImagePullFailed", "builder:1 cannot be pulled"),
+        (pod(waiting={"reason": "ImagePullBackOff"}), "ImagePullFailed", "builder:1"),
+        (pod([PREEMPTED], terminated={"exitCode": 137}), "Evicted", "to make room"),
+        (
+            pod([{"type": "PodScheduled", "status": "False", "message": "no gpu"}]),
+            "Queued",
+            "no gpu",
+        ),
     ],
 )
-def test_a_wait_has_its_cause(one, words):
+def test_a_wait_has_its_cause(one, reason, words):
     view = read_job(RUNNING, [one], "")
     assert view.result is None
-    assert words in view.waiting
+    assert view.waiting.reason == reason
+    assert words in view.waiting.message
 
 
 def test_a_long_message_is_shortened_and_not_lost():

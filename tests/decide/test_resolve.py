@@ -62,11 +62,31 @@ def test_without_its_base_an_adapter_goes_on_serving_and_filling(world):
 
 def test_an_edit_of_the_base_that_changes_no_bytes_leaves_the_adapter_ready(world):
     world.serve("v1")
-    edited = stored_base(allowedSources=[{"prefix": "s3://adapters"}])
-    metadata = edited.metadata.model_copy(update={"generation": 2})
-    world.base = edited.model_copy(update={"metadata": metadata})
-    assert world.decide().kind == "ready"
+    assert world.edit_base(allowedSources=[{"prefix": "s3://adapters"}]).kind == "ready"
     assert world.wanted_jobs == []
+
+
+def test_new_serving_settings_are_a_new_revision_with_no_job(world):
+    first = world.serve("v1")
+    world.edit_base(serving={"instances": 2})
+    assert world.wanted_jobs == []
+    assert world.steps == [("Stage", "a")]
+    assert world.finish() != first
+    assert world.status.current.serving.instances == 2
+
+    world.edit_base()
+    assert world.steps == [("Flip", "a"), ("Flip", "b")]
+    assert world.finish() == first
+
+
+def test_going_back_to_old_bytes_takes_todays_serving_settings(world):
+    world.serve("v1")
+    world.serve("v2")
+    world.edit_base(serving={"instances": 2})
+    world.finish()
+    world.apply("v1")
+    assert world.wanted_jobs == []
+    assert world.status.candidate.serving.instances == 2
 
 
 def test_a_base_on_another_pool_is_refused_while_the_adapter_serves_on(world):

@@ -23,6 +23,7 @@ from triton_lora.decide.observation import (
     Outcome,
     PoolView,
     ReplicaView,
+    Stored,
 )
 
 START = datetime(2026, 1, 1, tzinfo=UTC)
@@ -60,12 +61,28 @@ class World:
         self.outcomes = []
         self.adapter = None
         self.decision = None
+        self.pool = POOL
+        self.wave = None
         self.digests = {}
         """What lies at an address, where that is not something of its own."""
 
     @property
     def status(self):
         return self.adapter.status
+
+    @property
+    def pool_view(self):
+        return PoolView(self.pool, list(self.replicas.values()))
+
+    def edit_base(self, **spec):
+        metadata = self.base.metadata
+        metadata = metadata.model_copy(update={"generation": metadata.generation + 1})
+        self.base = stored_base(**spec).model_copy(update={"metadata": metadata})
+        return self.decide()
+
+    def edit_pool(self, **spec):
+        self.pool = TritonPool.model_validate(POOL.to_json() | {"spec": POOL.spec.to_json() | spec})
+        return self.decide()
 
     @property
     def steps(self):
@@ -90,12 +107,13 @@ class World:
     def decide(self):
         """Passes, through stored JSON, until the status stands still."""
         for _ in range(10):
-            before, pool = self.status.to_json(), PoolView(POOL, list(self.replicas.values()))
+            before, pool = self.status.to_json(), self.pool_view
             uploads = {k: self.store.get(k) for k in store_questions(self.status, pool, Defaults())}
             seen = AdapterObservation(
                 self.adapter, self.base, pool, self.holdings, self.jobs, uploads, self.outcomes
             )
-            self.decision, self.outcomes = decide_adapter(seen, self.now), []
+            self.decision = decide_adapter(replace(seen, wave=self.wave), self.now)
+            self.outcomes = []
             after = self.decision.status.to_json()
             self.adapter = LoraAdapter.model_validate(self.adapter.to_json() | {"status": after})
             if after == before:
@@ -106,8 +124,8 @@ class World:
         self.now += timedelta(seconds=seconds)
         return self.decide()
 
-    def finish_jobs(self, failure=None, gave_up=False):
-        for run in self.decision.jobs:
+    def finish_jobs(self, failure=None, gave_up=False, only=None):
+        for run in only or self.decision.jobs:
             step, result = run.request.step, JobResult(failure=failure)
             if failure:
                 pass
@@ -116,9 +134,9 @@ class World:
                 digest = step.pinned or self.digests.get(uri, uri)
                 result = JobResult(digest=digest, resolved=uri, fit=Fit(task="text-classification"))
             elif step.name == "export":
-                self.store[export_key(step.recipe)] = "upload"
+                self.store[export_key(step.recipe)] = Stored("upload")
             else:
-                self.store[artifact_key(step.recipe, step.target)] = "upload"
+                self.store[artifact_key(step.recipe, step.target)] = Stored("upload")
             self.jobs[run.name] = JobView(run.name, self.status.attempt, result, gave_up=gave_up)
         return self.decide()
 
@@ -160,7 +178,12 @@ class World:
             self.finish_jobs()
 
     def serve(self, version, **spec):
-        self.build(version, **spec)
+        self.apply(version, **spec)
+        return self.finish()
+
+    def finish(self):
+        while self.decision.jobs:
+            self.finish_jobs()
         while self.decision.steps:
             self.finish_steps()
         assert self.decision.state.kind == "ready"

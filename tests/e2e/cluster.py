@@ -18,6 +18,7 @@ from triton_lora.sandbox import workloads
 from triton_lora.sandbox.session import Session, condition, has_settled, holds, manifest
 from triton_lora.sandbox.traffic import PROTOCOLS, Traffic
 
+GPUS = ("L4", "A100")
 CLASSIFIER = TINY_MODELS["text-classification"]
 INPUTS = text(np.random.default_rng(0))
 
@@ -60,6 +61,7 @@ class Cluster(Session):
         super().__init__(state)
         self.folder = folder
         self.store = Bucket("models", state.s3)
+        self._is_warm = False
         self._seeds = itertools.count(1)
         self.base_folder = folder / "bert"
         CLASSIFIER.write_base(self.base_folder)
@@ -142,6 +144,43 @@ class Cluster(Session):
 
     def jobs_created(self):
         return [name for *write, name in self.operator_writes() if write == ["create", "jobs"]]
+
+    def builds_started(self):
+        return sum("-build-" in name for name in self.jobs_created())
+
+    def next_pod(self, step):
+        """The pod of such a Job, as soon as there is one that has not ended."""
+
+        def find():
+            pods = self.kubectl.get("pods", f"--selector=triton-lora.dev/step={step}")["items"]
+            live = (p for p in pods if p["status"]["phase"] in ("Pending", "Running"))
+            return next((p for p in live if "deletionTimestamp" not in p["metadata"]), None)
+
+        return eventually(find)
+
+    def log_of(self, build):
+        found = self.store.objects(build["log"].removeprefix("s3://models/"))
+        return "".join(self.store.read(each.key).decode() for each in found)
+
+    def front(self, host, name):
+        with triton_at(host) as triton:
+            return triton.get_model_config(name).config.ensemble_scheduling.step[0].model_name
+
+    def warm_up(self):
+        """So that the store, and every copy of it, has the export of `bert`."""
+        if not self._is_warm:
+            self.serve("warm", self.train().uri)
+            self.kubectl("delete", "lora/warm")
+            self._is_warm = True
+
+    def claim(self, name, folder):
+        size = {"accessModes": ["ReadWriteMany"], "storageClassName": ""}
+        volume = size | {"capacity": {"storage": "1Gi"}, "hostPath": {"path": str(folder)}}
+        claim = size | {"resources": {"requests": {"storage": "1Gi"}}, "volumeName": name}
+        for kind, spec in (("PersistentVolume", volume), ("PersistentVolumeClaim", claim)):
+            self.kubectl.apply(
+                {"apiVersion": "v1", "kind": kind, "metadata": {"name": name}, "spec": spec}
+            )
 
     def triton_logs(self):
         return "".join(self.kubectl("logs", pod) for pod in self.ready_replicas())

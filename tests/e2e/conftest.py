@@ -1,6 +1,6 @@
 import pytest
 
-from tests.e2e.cluster import Cluster
+from tests.e2e.cluster import GPUS, Cluster
 from tests.sources.servers import write_certificate
 from triton_lora.sandbox.lifecycle import running
 
@@ -11,7 +11,7 @@ def sandbox(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TRITON_LORA_TENSORRT_RTX", "1")
         patch.setenv("SSL_CERT_FILE", str(write_certificate(folder / "trusted.pem")))
-        with running(folder / "sandbox") as state:
+        with running(folder / "sandbox", GPUS) as state:
             cluster = Cluster(state, folder)
             cluster.kubectl.apply(cluster.base())
             yield cluster

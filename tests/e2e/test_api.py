@@ -12,6 +12,7 @@ from triton_lora.sandbox.session import manifest
 
 ROOT = Path(__file__).parents[2]
 ADAPTER = {"baseModel": "bert", "source": {"uri": "s3://adapters/x"}}
+BASE = {"pool": "triton", "source": {"uri": "hf://acme/bert"}}
 POOL = {"selector": {"matchLabels": {"app": "x"}}, "store": {"uri": "s3://models/x"}}
 
 
@@ -52,6 +53,18 @@ def test_the_server_and_the_command_refuse_the_same_names(cluster, name):
         ),
         ("LoraAdapter", ADAPTER | {"rollout": {"rollbackWindow": "soon"}}, "rollbackWindow"),
         ("LoraAdapter", ADAPTER | {"alpha": 0}, "spec.alpha"),
+        ("BaseModel", BASE | {"engine": {"optBatchSize": 9}}, "optBatchSize exceeds maxBatchSize"),
+        (
+            "BaseModel",
+            BASE | {"engine": {"minImageSize": 512, "maxImageSize": 256}},
+            "minImageSize exceeds",
+        ),
+        (
+            "BaseModel",
+            BASE | {"serving": {"dynamicBatching": {"preferredBatchSizes": [9]}}},
+            "preferred batch size exceeds",
+        ),
+        ("BaseModel", BASE | {"build": {"timeout": "0s"}}, "above zero"),
         ("TritonPool", POOL | {"selector": {}}, "would match every pod"),
         (
             "TritonPool",

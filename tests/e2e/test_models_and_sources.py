@@ -33,13 +33,7 @@ def test_every_task_goes_from_manifest_to_served(cluster, tmp_path):
 
 def test_a_volume_is_read_once_an_admin_allows_it_and_a_digest_is_held_to(cluster):
     version = cluster.train()
-    size = {"accessModes": ["ReadOnlyMany"], "storageClassName": ""}
-    volume = size | {"capacity": {"storage": "1Gi"}, "hostPath": {"path": str(cluster.folder)}}
-    claim = size | {"resources": {"requests": {"storage": "1Gi"}}, "volumeName": "loras"}
-    for kind, spec in (("PersistentVolume", volume), ("PersistentVolumeClaim", claim)):
-        cluster.kubectl.apply(
-            {"apiVersion": "v1", "kind": kind, "metadata": {"name": "loras"}, "spec": spec}
-        )
+    cluster.claim("loras", cluster.folder)
     cluster.kubectl.apply(cluster.base("open", allowedSources=[{"prefix": "pvc://loras"}]))
     uri = f"pvc://loras/{version.name}"
 

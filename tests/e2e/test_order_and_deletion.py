@@ -8,11 +8,8 @@ from triton_lora.sandbox.session import holds
 
 @pytest.fixture(scope="module")
 def version(sandbox):
-    version = sandbox.train()
-    # So that the pools below find the export in their copy of the store.
-    sandbox.serve("warm", version.uri)
-    sandbox.kubectl("delete", "lora/warm")
-    return version
+    sandbox.warm_up()
+    return sandbox.train()
 
 
 def three_resources(cluster, name, version):

@@ -105,15 +105,10 @@ def test_a_newer_spec_supersedes_a_running_build(cluster):
     old, abandoned, new = cluster.train(), cluster.train(), cluster.train()
     cluster.serve("hasty", old.uri)
     artifacts = len(cluster.artifacts())
-    known = set(cluster.jobs_created())
-
-    def new_build_pod():
-        pods = cluster.kubectl.get("pods", "--selector=triton-lora.dev/step=build")["items"]
-        return next((p for p in pods if p["metadata"]["labels"]["job-name"] not in known), None)
 
     with cluster.traffic("hasty", old, new) as traffic:
         cluster.kubectl.apply(cluster.adapter("hasty", abandoned.uri))
-        pod = eventually(new_build_pod)
+        pod = cluster.next_pod("build")
         with cluster.frozen(pod):
             assert reason(cluster.kubectl.get("lora/hasty")) == "Building"
             cluster.serve("hasty", new.uri)

@@ -158,7 +158,7 @@ def test_a_pipeline_brings_the_components_that_it_uses(chosen):
 def test_only_the_chosen_files_count_against_the_byte_limit(get, tmp_path, small_limits):
     source = write(tmp_path / "source", ADAPTER | {"optimizer.pt": bytes(6000)})
     assert read(get(source).path) == ADAPTER
-    with fails("SourceTooLarge", "GiB"):
+    with fails("SourceTooLarge", "MiB"):
         get(write(source, {"tokenizer.json": bytes(6000)}))
 
 

@@ -71,7 +71,7 @@ spec:
                 items:
                   properties:
                     type:
-                      description: Ready, Available, Reconciling or Stalled.
+                      description: Ready, Available, Reconciling, Stalled or Prebuilt.
                       type: string
                     status:
                       description: Whether the condition holds.
@@ -229,19 +229,47 @@ spec:
                     enum:
                     - fp32
                     - fp16
+                    - bf16
                     type: string
+                  optBatchSize:
+                    maximum: 4096
+                    minimum: 1
+                    type: integer
+                    description: The batch size that TensorRT tunes for. The default is the largest.
                   maxBatchSize:
                     default: 8
                     description: The largest batch that a request may hold.
                     maximum: 4096
                     minimum: 1
                     type: integer
+                  minSequenceLength:
+                    maximum: 1048576
+                    minimum: 1
+                    type: integer
+                    description: The fewest tokens in a text input. The default is 1.
+                  optSequenceLength:
+                    maximum: 1048576
+                    minimum: 1
+                    type: integer
+                    description: The length that TensorRT tunes for. The default is 128, or the nearest
+                      that is allowed.
                   maxSequenceLength:
                     maximum: 1048576
                     minimum: 2
                     type: integer
                     description: The most tokens in a text input. The default is the model's own limit,
                       up to 1024.
+                  minImageSize:
+                    maximum: 8192
+                    minimum: 64
+                    type: integer
+                    description: The shortest side, in pixels, of a UNet's image. The default is 64.
+                  optImageSize:
+                    maximum: 8192
+                    minimum: 64
+                    type: integer
+                    description: The side that TensorRT tunes for. The default is what the UNet was trained
+                      on.
                   maxImageSize:
                     maximum: 8192
                     minimum: 128
@@ -253,6 +281,69 @@ spec:
                   precision: fp32
                   maxBatchSize: 8
                 description: How the model is built. A change rebuilds every adapter of this base.
+                x-kubernetes-validations:
+                - message: optBatchSize exceeds maxBatchSize
+                  rule: '!has(self.optBatchSize) || !has(self.maxBatchSize) || self.optBatchSize <= self.maxBatchSize'
+                - message: minSequenceLength exceeds optSequenceLength
+                  rule: '!has(self.minSequenceLength) || !has(self.optSequenceLength) || self.minSequenceLength
+                    <= self.optSequenceLength'
+                - message: optSequenceLength exceeds maxSequenceLength
+                  rule: '!has(self.optSequenceLength) || !has(self.maxSequenceLength) || self.optSequenceLength
+                    <= self.maxSequenceLength'
+                - message: minSequenceLength exceeds maxSequenceLength
+                  rule: '!has(self.minSequenceLength) || !has(self.maxSequenceLength) || self.minSequenceLength
+                    <= self.maxSequenceLength'
+                - message: minImageSize exceeds optImageSize
+                  rule: '!has(self.minImageSize) || !has(self.optImageSize) || self.minImageSize <= self.optImageSize'
+                - message: optImageSize exceeds maxImageSize
+                  rule: '!has(self.optImageSize) || !has(self.maxImageSize) || self.optImageSize <= self.maxImageSize'
+                - message: minImageSize exceeds maxImageSize
+                  rule: '!has(self.minImageSize) || !has(self.maxImageSize) || self.minImageSize <= self.maxImageSize'
+              serving:
+                properties:
+                  instances:
+                    default: 1
+                    description: Copies of the model that run side by side on each GPU of a replica.
+                    maximum: 64
+                    minimum: 1
+                    type: integer
+                  dynamicBatching:
+                    properties:
+                      enabled:
+                        default: true
+                        description: Whether Triton joins waiting requests into batches.
+                        type: boolean
+                      maxQueueDelayMicroseconds:
+                        default: 0
+                        description: How long a request may wait for others to join it.
+                        maximum: 60000000
+                        minimum: 0
+                        type: integer
+                      preferredBatchSizes:
+                        default: []
+                        description: Batch sizes that run as soon as they are reached. None may exceed
+                          `engine.maxBatchSize`.
+                        items:
+                          maximum: 4096
+                          minimum: 1
+                          type: integer
+                        maxItems: 16
+                        type: array
+                    type: object
+                    default:
+                      enabled: true
+                      maxQueueDelayMicroseconds: 0
+                      preferredBatchSizes: []
+                    description: How requests are joined into batches.
+                type: object
+                default:
+                  instances: 1
+                  dynamicBatching:
+                    enabled: true
+                    maxQueueDelayMicroseconds: 0
+                    preferredBatchSizes: []
+                description: How Triton runs the models. A change rolls every adapter out again, with
+                  no build.
               allowedSources:
                 items:
                   properties:
@@ -302,14 +393,90 @@ spec:
                     type: string
                     description: The service account of the Jobs, for a cloud identity. They get no API
                       token.
+                  resources:
+                    properties:
+                      requests:
+                        additionalProperties:
+                          x-kubernetes-int-or-string: true
+                        default: {}
+                        description: As in a container. The default is 500m of CPU and 1Gi of memory.
+                        type: object
+                      limits:
+                        additionalProperties:
+                          x-kubernetes-int-or-string: true
+                        default: {}
+                        description: As in a container. A TensorRT build gets one `nvidia.com/gpu`, unless
+                          another `nvidia.com/` resource is named here.
+                        type: object
+                    type: object
+                    description: For the export and build Jobs, which hold the whole model.
+                  tolerations:
+                    items:
+                      type: object
+                      x-kubernetes-preserve-unknown-fields: true
+                    maxItems: 32
+                    type: array
+                    description: For all Jobs. A TensorRT build tolerates the taint `nvidia.com/gpu` anyway.
+                  podTemplate:
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                    description: A pod's `metadata` and `spec`, merged into every Job's. Its container
+                      is named `job`.
+                  cacheVolume:
+                    properties:
+                      claimName:
+                        description: A PersistentVolumeClaim in this namespace that every build node can
+                          mount for writing.
+                        maxLength: 253
+                        pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                        type: string
+                    required:
+                    - claimName
+                    type: object
+                    description: Keeps bases and exports between Jobs, so that each is downloaded once.
+                  queueName:
+                    maxLength: 63
+                    pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                    type: string
+                    description: The Kueue LocalQueue of the build Jobs.
+                  maxParallel:
+                    default: 4
+                    description: The most build Jobs of this base at a time, and apart from them the most
+                      inspect Jobs.
+                    maximum: 1000
+                    minimum: 1
+                    type: integer
+                  maxFailures:
+                    default: 3
+                    description: Rebuilds halt once this many adapters have failed theirs, unless more
+                      have succeeded.
+                    maximum: 100000
+                    minimum: 1
+                    type: integer
+                  timeout:
+                    default: 4h
+                    description: The limit for one try of a Job. It counts from when the pod is on a node.
+                    maxLength: 18
+                    minLength: 2
+                    pattern: ^([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must be above zero
+                      rule: duration(self) > duration('0s')
                 type: object
-                default: {}
+                default:
+                  maxParallel: 4
+                  maxFailures: 3
+                  timeout: 4h
                 description: How the Jobs run.
             required:
             - pool
             - source
             type: object
             description: What to build, how, and with whose credentials.
+            x-kubernetes-validations:
+            - message: a preferred batch size exceeds engine.maxBatchSize
+              rule: self.serving.dynamicBatching.preferredBatchSizes.all(n, n <= self.engine.maxBatchSize)
         required:
         - spec
         type: object

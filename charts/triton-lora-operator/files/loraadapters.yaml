@@ -81,7 +81,7 @@ spec:
                 items:
                   properties:
                     type:
-                      description: Ready, Available, Reconciling or Stalled.
+                      description: Ready, Available, Reconciling, Stalled or Prebuilt.
                       type: string
                     status:
                       description: Whether the condition holds.
@@ -131,6 +131,10 @@ spec:
                 type: string
                 description: Changes with the spec, the base and the retry annotation, and with it failures
                   are forgotten.
+              wave:
+                type: string
+                description: The same for all adapters that have seen the latest change to their base
+                  and its builders.
               failure:
                 properties:
                   reason:
@@ -162,7 +166,7 @@ spec:
               candidate:
                 properties:
                   id:
-                    description: Short digest of the recipe.
+                    description: Short digest of the recipe, the serving settings and the samples.
                     type: string
                   request:
                     description: Fingerprint of the settings that asked for this revision. A match needs
@@ -254,19 +258,48 @@ spec:
                             enum: &id006
                             - fp32
                             - fp16
+                            - bf16
                             type: string
+                          optBatchSize:
+                            maximum: 4096
+                            minimum: 1
+                            type: integer
+                            description: The batch size that TensorRT tunes for. The default is the largest.
                           maxBatchSize:
                             default: 8
                             description: The largest batch that a request may hold.
                             maximum: 4096
                             minimum: 1
                             type: integer
+                          minSequenceLength:
+                            maximum: 1048576
+                            minimum: 1
+                            type: integer
+                            description: The fewest tokens in a text input. The default is 1.
+                          optSequenceLength:
+                            maximum: 1048576
+                            minimum: 1
+                            type: integer
+                            description: The length that TensorRT tunes for. The default is 128, or the
+                              nearest that is allowed.
                           maxSequenceLength:
                             maximum: 1048576
                             minimum: 2
                             type: integer
                             description: The most tokens in a text input. The default is the model's own
                               limit, up to 1024.
+                          minImageSize:
+                            maximum: 8192
+                            minimum: 64
+                            type: integer
+                            description: The shortest side, in pixels, of a UNet's image. The default
+                              is 64.
+                          optImageSize:
+                            maximum: 8192
+                            minimum: 64
+                            type: integer
+                            description: The side that TensorRT tunes for. The default is what the UNet
+                              was trained on.
                           maxImageSize:
                             maximum: 8192
                             minimum: 128
@@ -283,14 +316,78 @@ spec:
                     - engine
                     type: object
                     description: Everything that determines the model's bytes.
+                  serving:
+                    properties:
+                      instances:
+                        default: 1
+                        description: Copies of the model that run side by side on each GPU of a replica.
+                        maximum: 64
+                        minimum: 1
+                        type: integer
+                      dynamicBatching:
+                        properties:
+                          enabled:
+                            default: true
+                            description: Whether Triton joins waiting requests into batches.
+                            type: boolean
+                          maxQueueDelayMicroseconds:
+                            default: 0
+                            description: How long a request may wait for others to join it.
+                            maximum: 60000000
+                            minimum: 0
+                            type: integer
+                          preferredBatchSizes:
+                            default: &id008 []
+                            description: Batch sizes that run as soon as they are reached. None may exceed
+                              `engine.maxBatchSize`.
+                            items:
+                              maximum: 4096
+                              minimum: 1
+                              type: integer
+                            maxItems: 16
+                            type: array
+                        type: object
+                        default:
+                          enabled: true
+                          maxQueueDelayMicroseconds: 0
+                          preferredBatchSizes: &id009 []
+                        description: How requests are joined into batches.
+                    type: object
+                    default:
+                      instances: 1
+                      dynamicBatching:
+                        enabled: true
+                        maxQueueDelayMicroseconds: 0
+                        preferredBatchSizes: &id010 []
+                    description: How Triton runs it.
+                  samples:
+                    properties:
+                      digest:
+                        description: Digest of the file.
+                        type: string
+                      key:
+                        description: Where the store has the requests that were made of it.
+                        type: string
+                      tolerance:
+                        description: How far an output may be off.
+                        minimum: 0
+                        exclusiveMinimum: true
+                        maximum: 1
+                        type: number
+                    required: &id011
+                    - digest
+                    - key
+                    - tolerance
+                    type: object
+                    description: The user's samples that it has to reproduce.
                   notes:
-                    default: &id008 []
+                    default: &id012 []
                     description: What the merge had to assume.
                     items:
                       type: string
                     type: array
                   builds:
-                    default: &id009 []
+                    default: &id013 []
                     description: One for each kind of replica.
                     items:
                       properties:
@@ -302,13 +399,17 @@ spec:
                               type: string
                             gpu:
                               type: string
-                              description: The node's `nvidia.com/gpu.product` label, where it has one.
+                              description: The type of GPU, where it is known.
+                            tensorrt:
+                              type: string
+                              description: The image's TensorRT version, where the pool's `builders` state
+                                it.
                             runtime:
                               enum:
                               - tensorrt-rtx
                               type: string
                               description: Set where TensorRT-RTX built the engine in place of TensorRT.
-                          required: &id010
+                          required: &id014
                           - image
                           type: object
                         model:
@@ -328,7 +429,14 @@ spec:
                           required: *id001
                           type: object
                           description: Why there is no such model.
-                      required: &id011
+                        inconclusive:
+                          type: boolean
+                          description: The adapter's effect is below the precision's noise, so probes
+                            cannot show it.
+                        log:
+                          type: string
+                          description: Where the store keeps the log of the Job.
+                      required: &id015
                       - target
                       type: object
                     type: array
@@ -336,7 +444,7 @@ spec:
                     format: date-time
                     type: string
                     description: When it last took over on all replicas.
-                required: &id012
+                required: &id016
                 - id
                 - request
                 - source
@@ -350,7 +458,7 @@ spec:
                 items:
                   properties:
                     id:
-                      description: Short digest of the recipe.
+                      description: Short digest of the recipe, the serving settings and the samples.
                       type: string
                     request:
                       description: Fingerprint of the settings that asked for this revision. A match needs
@@ -424,18 +532,47 @@ spec:
                                 inputs and outputs stay FP32.
                               enum: *id006
                               type: string
+                            optBatchSize:
+                              maximum: 4096
+                              minimum: 1
+                              type: integer
+                              description: The batch size that TensorRT tunes for. The default is the
+                                largest.
                             maxBatchSize:
                               default: 8
                               description: The largest batch that a request may hold.
                               maximum: 4096
                               minimum: 1
                               type: integer
+                            minSequenceLength:
+                              maximum: 1048576
+                              minimum: 1
+                              type: integer
+                              description: The fewest tokens in a text input. The default is 1.
+                            optSequenceLength:
+                              maximum: 1048576
+                              minimum: 1
+                              type: integer
+                              description: The length that TensorRT tunes for. The default is 128, or
+                                the nearest that is allowed.
                             maxSequenceLength:
                               maximum: 1048576
                               minimum: 2
                               type: integer
                               description: The most tokens in a text input. The default is the model's
                                 own limit, up to 1024.
+                            minImageSize:
+                              maximum: 8192
+                              minimum: 64
+                              type: integer
+                              description: The shortest side, in pixels, of a UNet's image. The default
+                                is 64.
+                            optImageSize:
+                              maximum: 8192
+                              minimum: 64
+                              type: integer
+                              description: The side that TensorRT tunes for. The default is what the UNet
+                                was trained on.
                             maxImageSize:
                               maximum: 8192
                               minimum: 128
@@ -447,14 +584,75 @@ spec:
                       required: *id007
                       type: object
                       description: Everything that determines the model's bytes.
+                    serving:
+                      properties:
+                        instances:
+                          default: 1
+                          description: Copies of the model that run side by side on each GPU of a replica.
+                          maximum: 64
+                          minimum: 1
+                          type: integer
+                        dynamicBatching:
+                          properties:
+                            enabled:
+                              default: true
+                              description: Whether Triton joins waiting requests into batches.
+                              type: boolean
+                            maxQueueDelayMicroseconds:
+                              default: 0
+                              description: How long a request may wait for others to join it.
+                              maximum: 60000000
+                              minimum: 0
+                              type: integer
+                            preferredBatchSizes:
+                              default: *id008
+                              description: Batch sizes that run as soon as they are reached. None may
+                                exceed `engine.maxBatchSize`.
+                              items:
+                                maximum: 4096
+                                minimum: 1
+                                type: integer
+                              maxItems: 16
+                              type: array
+                          type: object
+                          default:
+                            enabled: true
+                            maxQueueDelayMicroseconds: 0
+                            preferredBatchSizes: *id009
+                          description: How requests are joined into batches.
+                      type: object
+                      default:
+                        instances: 1
+                        dynamicBatching:
+                          enabled: true
+                          maxQueueDelayMicroseconds: 0
+                          preferredBatchSizes: *id010
+                      description: How Triton runs it.
+                    samples:
+                      properties:
+                        digest:
+                          description: Digest of the file.
+                          type: string
+                        key:
+                          description: Where the store has the requests that were made of it.
+                          type: string
+                        tolerance:
+                          description: How far an output may be off.
+                          minimum: 0
+                          exclusiveMinimum: true
+                          maximum: 1
+                          type: number
+                      required: *id011
+                      type: object
+                      description: The user's samples that it has to reproduce.
                     notes:
-                      default: *id008
+                      default: *id012
                       description: What the merge had to assume.
                       items:
                         type: string
                       type: array
                     builds:
-                      default: *id009
+                      default: *id013
                       description: One for each kind of replica.
                       items:
                         properties:
@@ -466,13 +664,17 @@ spec:
                                 type: string
                               gpu:
                                 type: string
-                                description: The node's `nvidia.com/gpu.product` label, where it has one.
+                                description: The type of GPU, where it is known.
+                              tensorrt:
+                                type: string
+                                description: The image's TensorRT version, where the pool's `builders`
+                                  state it.
                               runtime:
                                 enum:
                                 - tensorrt-rtx
                                 type: string
                                 description: Set where TensorRT-RTX built the engine in place of TensorRT.
-                            required: *id010
+                            required: *id014
                             type: object
                           model:
                             type: string
@@ -491,14 +693,21 @@ spec:
                             required: *id001
                             type: object
                             description: Why there is no such model.
-                        required: *id011
+                          inconclusive:
+                            type: boolean
+                            description: The adapter's effect is below the precision's noise, so probes
+                              cannot show it.
+                          log:
+                            type: string
+                            description: Where the store keeps the log of the Job.
+                        required: *id015
                         type: object
                       type: array
                     servingSince:
                       format: date-time
                       type: string
                       description: When it last took over on all replicas.
-                  required: *id012
+                  required: *id016
                   type: object
                 type: array
               replicas:
@@ -640,6 +849,35 @@ spec:
                 - uri
                 type: object
                 description: The adapter's files.
+              samples:
+                properties:
+                  uri:
+                    description: '`hf://org/repo[@revision][/path]`, `s3://bucket/path`, `https://host/path`,
+                      `pvc://claim/path` or `oci://registry/repo[:tag|@digest]`: a folder, a weights file,
+                      a `.zip` or a `.tar.gz`. A branch, tag or prefix is resolved once and pinned in
+                      status.'
+                    maxLength: 1024
+                    pattern: ^(hf|s3|https|pvc|oci)://.+$
+                    type: string
+                  digest:
+                    pattern: ^sha256:[0-9a-f]{64}$
+                    type: string
+                    description: The digest that the files must have, as status and `triton-lora inspect`
+                      show it.
+                  tolerance:
+                    default: 0.02
+                    description: How far an output may be off, as a share of its size, beyond the precision's
+                      own noise.
+                    minimum: 0
+                    exclusiveMinimum: true
+                    maximum: 1
+                    type: number
+                required:
+                - uri
+                type: object
+                description: A JSON or safetensors file of inputs, and of the outputs that they gave in
+                  training. Every replica must reproduce them. Nothing else can reveal a wrong base of
+                  the same shape.
               rollout:
                 properties:
                   rollbackWindow:

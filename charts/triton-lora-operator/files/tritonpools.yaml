@@ -31,6 +31,10 @@ spec:
       type: string
       jsonPath: .status.pods
       priority: 0
+    - name: Prebuilt
+      type: string
+      jsonPath: .status.conditions[?(@.type=="Prebuilt")].status
+      priority: 0
     - name: Store
       type: string
       jsonPath: .spec.store.uri
@@ -68,7 +72,7 @@ spec:
                 items:
                   properties:
                     type:
-                      description: Ready, Available, Reconciling or Stalled.
+                      description: Ready, Available, Reconciling, Stalled or Prebuilt.
                       type: string
                     status:
                       description: Whether the condition holds.
@@ -116,6 +120,27 @@ spec:
                     state:
                       description: Ready, Filling, Starting, Unreachable or Misconfigured.
                       type: string
+                    target:
+                      description: What its engines are built for.
+                      properties:
+                        image:
+                          description: The image of the Triton container.
+                          type: string
+                        gpu:
+                          type: string
+                          description: The type of GPU, where it is known.
+                        tensorrt:
+                          type: string
+                          description: The image's TensorRT version, where the pool's `builders` state
+                            it.
+                        runtime:
+                          enum:
+                          - tensorrt-rtx
+                          type: string
+                          description: Set where TensorRT-RTX built the engine in place of TensorRT.
+                      required:
+                      - image
+                      type: object
                     message:
                       type: string
                       description: Why the replica is not ready.
@@ -223,6 +248,71 @@ spec:
                 maximum: 65535
                 minimum: 1
                 type: integer
+              targets:
+                properties:
+                  gpuLabel:
+                    default: nvidia.com/gpu.product
+                    description: The node label that names the type of GPU. Builds select their node by
+                      it.
+                    maxLength: 317
+                    pattern: ^([a-z0-9]([-a-z0-9.]*[a-z0-9])?/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$
+                    type: string
+                  gpu:
+                    maxLength: 63
+                    pattern: ^[A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?$
+                    type: string
+                    description: The type of GPU of all pods, in place of their nodes' label.
+                  image:
+                    maxLength: 512
+                    minLength: 1
+                    pattern: ^[!-~]+$
+                    type: string
+                    description: The image to build for, in place of the pods' own.
+                type: object
+                default:
+                  gpuLabel: nvidia.com/gpu.product
+                description: How a pod's GPU type and image are found. The pod annotations `triton-lora.dev/gpu`
+                  and `triton-lora.dev/image` override them for single pods.
+              builders:
+                default: []
+                description: For Triton images whose tag does not name NVIDIA's release, or that need
+                  another builder.
+                items:
+                  properties:
+                    serverImage:
+                      description: A Triton image, exactly as a target or `prebuildFor` names it.
+                      maxLength: 512
+                      minLength: 1
+                      pattern: ^[!-~]+$
+                      type: string
+                    image:
+                      maxLength: 512
+                      minLength: 1
+                      pattern: ^[!-~]+$
+                      type: string
+                      description: The builder image that has the same TensorRT.
+                    tensorrtVersion:
+                      maxLength: 32
+                      pattern: ^[0-9]+(\.[0-9]+)+$
+                      type: string
+                      description: The server's TensorRT, such as `10.13.3`. A builder with another one
+                        refuses to build.
+                  required:
+                  - serverImage
+                  type: object
+                maxItems: 32
+                type: array
+              prebuildFor:
+                default: []
+                description: Triton images that are to come. Every adapter is built for them, on each
+                  of the pool's GPU types, and the condition `Prebuilt` says when that is done.
+                items:
+                  maxLength: 512
+                  minLength: 1
+                  pattern: ^[!-~]+$
+                  type: string
+                maxItems: 4
+                type: array
             required:
             - selector
             - store

@@ -16,6 +16,7 @@ from triton_lora.api.resource import (
     Column,
     Resource,
 )
+from triton_lora.api.serving import ServingSettings
 from triton_lora.api.sources import Source
 from triton_lora.errors import Refusal
 
@@ -48,6 +49,23 @@ class AdapterSource(Source):
     """Follow a branch or prefix: look again this often, such as `10m`, and roll out new bytes."""
 
 
+Tolerance = Annotated[float, Field(gt=0, le=1)]
+
+
+class Samples(Source):
+    tolerance: Tolerance = 0.02
+    """How far an output may be off, as a share of its size, beyond the precision's own noise."""
+
+
+class PinnedSamples(Model):
+    digest: str
+    """Digest of the file."""
+    key: str
+    """Where the store has the requests that were made of it."""
+    tolerance: Tolerance
+    """How far an output may be off."""
+
+
 class RolloutSpec(Model):
     rollback_window: Duration = "5m"
     """How long the previous revision stays loaded, so that going back to it takes no load."""
@@ -58,6 +76,9 @@ class AdapterSpec(MergeOptions):
     """The BaseModel in this namespace that the adapter was trained on."""
     source: AdapterSource
     """The adapter's files."""
+    samples: Samples | None = None
+    """A JSON or safetensors file of inputs, and of the outputs that they gave in training. Every
+    replica must reproduce them. Nothing else can reveal a wrong base of the same shape."""
     rollout: RolloutSpec = RolloutSpec()
     """How a new revision replaces the old one."""
 
@@ -75,11 +96,15 @@ class Build(Model):
     """Which upload of the artifact that model is a copy of."""
     failure: Failure | None = None
     """Why there is no such model."""
+    inconclusive: bool | None = None
+    """The adapter's effect is below the precision's noise, so probes cannot show it."""
+    log: str | None = None
+    """Where the store keeps the log of the Job."""
 
 
 class Revision(Model):
     id: str
-    """Short digest of the recipe."""
+    """Short digest of the recipe, the serving settings and the samples."""
     request: str
     """Fingerprint of the settings that asked for this revision. A match needs no Job."""
     source: str
@@ -88,6 +113,10 @@ class Revision(Model):
     """That address, pinned to a commit where it has one."""
     recipe: Recipe
     """Everything that determines the model's bytes."""
+    serving: ServingSettings = ServingSettings()
+    """How Triton runs it."""
+    samples: PinnedSamples | None = None
+    """The user's samples that it has to reproduce."""
     notes: list[str] = []
     """What the merge had to assume."""
     builds: list[Build] = []
@@ -144,6 +173,8 @@ class AdapterStatus(Status):
     attempt: str | None = None
     """Changes with the spec, the base and the retry annotation, and with it failures are
     forgotten."""
+    wave: str | None = None
+    """The same for all adapters that have seen the latest change to their base and its builders."""
     failure: Failure | None = None
     """Why this attempt has stopped."""
     resolved_at: Time | None = None

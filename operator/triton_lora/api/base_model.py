@@ -4,8 +4,9 @@ from typing import Annotated
 
 from pydantic import Field
 
+from triton_lora.api.build import BuildSpec
 from triton_lora.api.conditions import Failure, Status
-from triton_lora.api.model import Model, ObjectName
+from triton_lora.api.model import Model, ObjectName, cel
 from triton_lora.api.recipe import EngineSettings, Task
 from triton_lora.api.resource import (
     AGE_COLUMN,
@@ -15,12 +16,22 @@ from triton_lora.api.resource import (
     Column,
     Resource,
 )
+from triton_lora.api.serving import ServingSettings
 from triton_lora.api.sources import AllowedSource, BaseSource
 
-
-class BuildSpec(Model):
-    service_account_name: ObjectName | None = None
-    """The service account of the Jobs, for a cloud identity. They get no API token."""
+_RANGES = [
+    (f"{low}{size}", f"{high}{size}")
+    for size in ("SequenceLength", "ImageSize")
+    for low, high in (("min", "opt"), ("opt", "max"), ("min", "max"))
+]
+_RANGE_RULES = [
+    (f"!has(self.{low}) || !has(self.{high}) || self.{low} <= self.{high}", f"{low} exceeds {high}")
+    for low, high in (("optBatchSize", "maxBatchSize"), *_RANGES)
+]
+_BATCH_RULE = (
+    "self.serving.dynamicBatching.preferredBatchSizes.all(n, n <= self.engine.maxBatchSize)",
+    "a preferred batch size exceeds engine.maxBatchSize",
+)
 
 
 class BaseModelSpec(Model):
@@ -30,8 +41,12 @@ class BaseModelSpec(Model):
     """The base model's files."""
     task: Task | None = None
     """What the model is built for. It is detected where base and adapter leave no doubt."""
-    engine: EngineSettings = EngineSettings()
+    engine: Annotated[EngineSettings, Field(json_schema_extra=cel(*_RANGE_RULES))] = (
+        EngineSettings()
+    )
     """How the model is built. A change rebuilds every adapter of this base."""
+    serving: ServingSettings = ServingSettings()
+    """How Triton runs the models. A change rolls every adapter out again, with no build."""
     allowed_sources: Annotated[list[AllowedSource], Field(max_length=64)] | None = None
     """The only places that adapters may come from; the longest matching prefix gives the
     credentials. The default is public hf:// repositories and s3:// outside the store."""
@@ -72,7 +87,7 @@ class BaseModel(Resource):
         MESSAGE_COLUMN,
     )
 
-    spec: BaseModelSpec
+    spec: Annotated[BaseModelSpec, Field(json_schema_extra=cel(_BATCH_RULE))]
     """What to build, how, and with whose credentials."""
     status: BaseModelStatus = BaseModelStatus()
     """The bytes that the source was resolved to."""

@@ -10,11 +10,12 @@ READY = "Ready"
 AVAILABLE = "Available"
 RECONCILING = "Reconciling"
 STALLED = "Stalled"
+PREBUILT = "Prebuilt"
 
 
 class Condition(Model):
     type: str
-    """Ready, Available, Reconciling or Stalled."""
+    """Ready, Available, Reconciling, Stalled or Prebuilt."""
     status: Literal["True", "False", "Unknown"]
     """Whether the condition holds."""
     reason: str

@@ -6,6 +6,7 @@ from pydantic import Field
 
 from triton_lora.api.conditions import Status
 from triton_lora.api.model import Model, SecretRef
+from triton_lora.api.recipe import Target
 from triton_lora.api.resource import (
     AGE_COLUMN,
     MESSAGE_COLUMN,
@@ -33,6 +34,33 @@ class StoreSpec(Model):
     use their pods' own identities."""
 
 
+Image = Annotated[str, Field(min_length=1, max_length=512, pattern=r"^[!-~]+$")]
+GpuType = Annotated[
+    str, Field(max_length=63, pattern=r"^[A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?$")
+]
+_LABEL_KEY = r"^([a-z0-9]([-a-z0-9.]*[a-z0-9])?/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$"
+
+
+class TargetSpec(Model):
+    gpu_label: Annotated[str, Field(max_length=317, pattern=_LABEL_KEY)] = "nvidia.com/gpu.product"
+    """The node label that names the type of GPU. Builds select their node by it."""
+    gpu: GpuType | None = None
+    """The type of GPU of all pods, in place of their nodes' label."""
+    image: Image | None = None
+    """The image to build for, in place of the pods' own."""
+
+
+class Builder(Model):
+    server_image: Image
+    """A Triton image, exactly as a target or `prebuildFor` names it."""
+    image: Image | None = None
+    """The builder image that has the same TensorRT."""
+    tensorrt_version: (
+        Annotated[str, Field(max_length=32, pattern=r"^[0-9]+(\.[0-9]+)+$")] | None
+    ) = None
+    """The server's TensorRT, such as `10.13.3`. A builder with another one refuses to build."""
+
+
 class PoolSpec(Model):
     """Which pods run Triton, and where they read models."""
 
@@ -42,6 +70,17 @@ class PoolSpec(Model):
     """The model store. The operator writes it and Triton reads it."""
     grpc_port: Annotated[int, Field(ge=1, le=65535)] = 8001
     """Triton's gRPC port."""
+    targets: TargetSpec = TargetSpec()
+    """How a pod's GPU type and image are found. The pod annotations `triton-lora.dev/gpu` and
+    `triton-lora.dev/image` override them for single pods."""
+    builders: Annotated[list[Builder], Field(max_length=32)] = []
+    """For Triton images whose tag does not name NVIDIA's release, or that need another builder."""
+    prebuild_for: Annotated[list[Image], Field(max_length=4)] = []
+    """Triton images that are to come. Every adapter is built for them, on each of the pool's GPU
+    types, and the condition `Prebuilt` says when that is done."""
+
+    def builder_for(self, image: str) -> Builder | None:
+        return next((each for each in self.builders if each.server_image == image), None)
 
 
 class PoolReplica(Model):
@@ -49,6 +88,8 @@ class PoolReplica(Model):
     """The pod's name."""
     state: str
     """Ready, Filling, Starting, Unreachable or Misconfigured."""
+    target: Target | None = None
+    """What its engines are built for."""
     message: str | None = None
     """Why the replica is not ready."""
 
@@ -69,6 +110,7 @@ class TritonPool(Resource):
         READY_COLUMN,
         PHASE_COLUMN,
         Column("Pods", ".status.pods"),
+        Column("Prebuilt", '.status.conditions[?(@.type=="Prebuilt")].status'),
         Column("Store", ".spec.store.uri"),
         AGE_COLUMN,
         MESSAGE_COLUMN,

@@ -12,7 +12,7 @@ from triton_lora.api.model import Model
 
 Backend = Literal["tensorrt", "onnxruntime"]
 Component = Literal["unet", "transformer", "text_encoder", "text_encoder_2", "text_encoder_3"]
-Precision = Literal["fp32", "fp16"]
+Precision = Literal["fp32", "fp16", "bf16"]
 Task = Literal[
     "text-classification",
     "token-classification",
@@ -26,16 +26,31 @@ Task = Literal[
 ]
 
 
+BatchSize = Annotated[int, Field(ge=1, le=4096)]
+Tokens = Annotated[int, Field(ge=1, le=1048576)]
+Pixels = Annotated[int, Field(ge=64, le=8192)]
+
+
 class EngineSettings(Model):
     backend: Backend | None = None
     """The Triton backend to build for. The default is the operator's `defaultBackend`."""
     precision: Precision = "fp32"
     """The type of the weights and the arithmetic. Floating-point inputs and outputs stay FP32."""
-    max_batch_size: Annotated[int, Field(ge=1, le=4096)] = 8
+    opt_batch_size: BatchSize | None = None
+    """The batch size that TensorRT tunes for. The default is the largest."""
+    max_batch_size: BatchSize = 8
     """The largest batch that a request may hold."""
-    max_sequence_length: Annotated[int, Field(ge=2, le=1048576)] | None = None
+    min_sequence_length: Tokens | None = None
+    """The fewest tokens in a text input. The default is 1."""
+    opt_sequence_length: Tokens | None = None
+    """The length that TensorRT tunes for. The default is 128, or the nearest that is allowed."""
+    max_sequence_length: Annotated[Tokens, Field(ge=2)] | None = None
     """The most tokens in a text input. The default is the model's own limit, up to 1024."""
-    max_image_size: Annotated[int, Field(ge=128, le=8192)] | None = None
+    min_image_size: Pixels | None = None
+    """The shortest side, in pixels, of a UNet's image. The default is 64."""
+    opt_image_size: Pixels | None = None
+    """The side that TensorRT tunes for. The default is what the UNet was trained on."""
+    max_image_size: Annotated[Pixels, Field(ge=128)] | None = None
     """The longest side, in pixels, of a UNet's image. The default is what it was trained on."""
 
 
@@ -76,6 +91,8 @@ class Target(Model):
     image: str
     """The image of the Triton container."""
     gpu: str | None = None
-    """The node's `nvidia.com/gpu.product` label, where it has one."""
+    """The type of GPU, where it is known."""
+    tensorrt: str | None = None
+    """The image's TensorRT version, where the pool's `builders` state it."""
     runtime: Literal["tensorrt-rtx"] | None = None
     """Set where TensorRT-RTX built the engine in place of TensorRT."""

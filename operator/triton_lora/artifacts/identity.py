@@ -3,8 +3,10 @@
 import hashlib
 import json
 
+from triton_lora.api.adapter import PinnedSamples
 from triton_lora.api.model import Model
 from triton_lora.api.recipe import Recipe, Target
+from triton_lora.api.serving import ServingSettings
 from triton_lora.artifacts.export_settings import export_settings
 
 # Raise this only when the same inputs must give other bytes: it rebuilds everything.
@@ -21,8 +23,17 @@ def short_fingerprint(*parts: Model | str | int | None) -> str:
     return fingerprint(*parts)[:12]
 
 
-def revision_id(recipe: Recipe) -> str:
-    return short_fingerprint(BUILD_FORMAT, recipe)
+def revision_id(recipe: Recipe, serving: ServingSettings, samples: PinnedSamples | None) -> str:
+    return short_fingerprint(BUILD_FORMAT, recipe, serving, samples)
+
+
+def model_digest(revision: str, artifact: str, upload: str) -> str:
+    """A repaired artifact gets a new name in Triton, since a model's folder is never rewritten."""
+    return fingerprint(revision, artifact, upload)
+
+
+def timing_cache_key(recipe: Recipe, target: Target) -> str:
+    return fingerprint(recipe.base, target)
 
 
 def artifact_key(recipe: Recipe, target: Target) -> str:

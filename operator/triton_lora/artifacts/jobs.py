@@ -16,14 +16,24 @@ from triton_lora.api.sources import Source, SourceAccess
 
 JOB_FORMAT = 1
 REQUEST_VARIABLE = "TRITON_LORA_REQUEST"
-# A Secret's keys arrive behind these prefixes, so that none can pose as PATH or LD_PRELOAD.
-STORE_SECRET_PREFIX = "TRITON_LORA_STORE_"
-SOURCE_SECRET_PREFIX = "TRITON_LORA_SOURCE_"
-SOURCE_VOLUME_VARIABLE = "TRITON_LORA_VOLUME"
+NAME_VARIABLE = "TRITON_LORA_JOB"
+CACHE_VARIABLE = "TRITON_LORA_CACHE"
 # Not 1 or 2, with which Python and its argument parsers report their own failures.
 REFUSED_EXIT_CODE = 3
 # The kubelet cuts a termination message off here.
 RESULT_BYTES = 4096
+
+
+Role = Literal["store", "source", "samples"]
+
+
+def secret_prefix(role: Role) -> str:
+    """A Secret's keys arrive behind a prefix, so that none can pose as PATH or LD_PRELOAD."""
+    return f"TRITON_LORA_{role.upper()}_"
+
+
+def volume_variable(role: Role) -> str:
+    return f"TRITON_LORA_VOLUME_{role.upper()}"
 
 
 class Fetch(Model):
@@ -47,6 +57,7 @@ class InspectStep(Model):
     fetch: Fetch
     pinned: str | None = None
     """The digest that this source already stands for."""
+    samples: Fetch | None = None
     base: str
     options: MergeOptions
     task: Task | None = None
@@ -81,4 +92,6 @@ class JobResult(Model):
     digest: str | None = None
     resolved: str | None = None
     fit: Fit | None = None
+    samples_digest: str | None = None
+    samples_key: str | None = None
     notes: list[str] = []

@@ -22,6 +22,19 @@ def publication_key(model: str) -> str:
     return f"{PRIVATE}/models/{model}.json"
 
 
+def timing_cache_key(identity: str) -> str:
+    return f"{PRIVATE}/timing/{identity}"
+
+
+def log_key(job: str, attempt: str) -> str:
+    return f"{PRIVATE}/logs/{job}/{attempt}.log"
+
+
+def log_uri(store: str, job: str) -> str:
+    """The folder with one log for each try."""
+    return f"{store.rstrip('/')}/{PRIVATE}/logs/{job}/"
+
+
 def config_key(model: str) -> str:
     return f"{model}/config.pbtxt"
 

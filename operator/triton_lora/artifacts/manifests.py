@@ -63,6 +63,8 @@ class Artifact(Bundle):
     signature: Signature
     probes: StoredFile
     toolchain: dict[str, str]
+    inconclusive: bool = False
+    job: str | None = None
 
 
 class Publication(Record):
@@ -72,4 +74,4 @@ class Publication(Record):
     upload: str
 
 
-BundleKind = Literal["bases", "adapters", "exports", "artifacts"]
+BundleKind = Literal["bases", "adapters", "samples", "exports", "artifacts"]

@@ -5,7 +5,7 @@ error is measured against the adapter's own effect, and against the noise of hal
 """
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,10 +21,14 @@ Tensors = Mapping[str, NDArray[Any]]
 # GPU kernels round differently, so leave as much again.
 NOISE_ALLOWANCE = 3.0
 EFFECT_ALLOWANCE = 0.02
-# Halfway between a correct engine (1) and the nearest common fault, half strength (0.5).
-STRENGTH_ALLOWANCE = 0.25
+STRENGTH_ALLOWANCE = 0.1
+# Noise moves the measured strength too. The allowance grows with it, up to halfway between a
+# correct engine (1) and the nearest common fault, half strength (0.5).
+WIDEST_STRENGTH_ALLOWANCE = 0.25
 # With more noise than this share of the effect, a missing adapter cannot be told from rounding.
 CONCLUSIVE_NOISE = 0.5
+
+_PARTS = ("inputs", "base", "expected")
 
 
 @dataclass(frozen=True)
@@ -43,22 +47,42 @@ class Probes:
     """Per output, the L2 error over all requests that half precision or TF32 alone causes."""
 
     def to_bytes(self) -> bytes:
-        tensors = {"noise": np.frombuffer(json.dumps(dict(self.noise)).encode(), np.uint8)}
-        for index, probe in enumerate(self.requests):
-            for part in ("inputs", "base", "expected"):
-                for name, tensor in getattr(probe, part).items():
-                    tensors[f"{index}/{part}/{name}"] = np.ascontiguousarray(tensor)
-        return safetensors.numpy.save(tensors)
+        noise = np.frombuffer(json.dumps(dict(self.noise)).encode(), np.uint8)
+        return safetensors.numpy.save({"noise": noise, **pack_requests(self.requests)})
 
     @classmethod
     def from_bytes(cls, data: bytes) -> "Probes":
         tensors = safetensors.numpy.load(data)
         noise = json.loads(tensors.pop("noise").tobytes())
-        requests: dict[int, dict[str, dict[str, NDArray[Any]]]] = {}
-        for key, tensor in tensors.items():
-            index, part, name = key.split("/", 2)
-            requests.setdefault(int(index), {}).setdefault(part, {})[name] = tensor
-        return cls([Probe(**requests[index]) for index in sorted(requests)], noise)
+        return cls(unpack_requests(tensors), noise)
+
+
+def pack_requests(requests: Sequence[Probe]) -> dict[str, NDArray[Any]]:
+    return {
+        f"{index}/{part}/{name}": np.ascontiguousarray(tensor)
+        for index, probe in enumerate(requests)
+        for part in _PARTS
+        for name, tensor in getattr(probe, part).items()
+    }
+
+
+def unpack_requests(tensors: Tensors) -> list[Probe]:
+    requests: dict[int, dict[str, dict[str, NDArray[Any]]]] = {}
+    for key, tensor in tensors.items():
+        index, part, name = key.split("/", 2)
+        requests.setdefault(int(index), {each: {} for each in _PARTS})[part][name] = tensor
+    return [Probe(**requests[index]) for index in sorted(requests)]
+
+
+def split_probe(probe: Probe, size: int) -> Iterator[Probe]:
+    rows = len(next(iter(probe.inputs.values())))
+    for start in range(0, rows, size):
+        yield Probe(
+            *(
+                {name: tensor[start : start + size] for name, tensor in part.items()}
+                for part in (probe.inputs, probe.base, probe.expected)
+            )
+        )
 
 
 @dataclass(frozen=True)
@@ -76,11 +100,11 @@ def judge(probes: Probes, answers: Sequence[Tensors]) -> Verdict:
         for probe, answer in zip(probes.requests, answers, strict=True):
             if name not in answer or answer[name].shape != probe.expected[name].shape:
                 raise _wrong(name, f"is missing or not of shape {probe.expected[name].shape}")
-        actual = _joined(answer[name] for answer in answers)
-        expected = _joined(probe.expected[name] for probe in probes.requests)
-        base = _joined(probe.base[name] for probe in probes.requests)
+        actual = joined(answer[name] for answer in answers)
+        expected = joined(probe.expected[name] for probe in probes.requests)
+        base = joined(probe.base[name] for probe in probes.requests)
         if not np.isfinite(actual).all():
-            raise _wrong(name, "holds NaN or infinity (if fp16 overflows, use fp32)")
+            raise _wrong(name, "holds NaN or infinity (if fp16 overflows, use bf16 or fp32)")
 
         effect = float(np.linalg.norm(expected - base))
         error = float(np.linalg.norm(actual - expected))
@@ -93,13 +117,19 @@ def judge(probes: Probes, answers: Sequence[Tensors]) -> Verdict:
             )
         if noise < CONCLUSIVE_NOISE * effect:
             strength = float((actual - base) @ (expected - base)) / effect**2
-            if abs(strength - 1) > STRENGTH_ALLOWANCE:
+            allowance = min(max(STRENGTH_ALLOWANCE, noise / effect), WIDEST_STRENGTH_ALLOWANCE)
+            if abs(strength - 1) > allowance:
                 raise _wrong(name, f"shows the adapter at {strength:.2f} times its strength")
             shares.append(error / effect)
     return Verdict(error=max(shares, default=0.0), conclusive=bool(shares))
 
 
-def _joined(tensors: Iterable[NDArray[Any]]) -> NDArray[np.float64]:
+def is_conclusive(probes: Probes) -> bool:
+    """It depends on the probes alone, so it is known as soon as they are made."""
+    return judge(probes, [probe.expected for probe in probes.requests]).conclusive
+
+
+def joined(tensors: Iterable[NDArray[Any]]) -> NDArray[np.float64]:
     return np.concatenate([tensor.astype(np.float64).ravel() for tensor in tensors])
 
 

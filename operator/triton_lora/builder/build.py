@@ -26,6 +26,7 @@ class BuiltModel:
     probes: Probes
     toolchain: dict[str, str]
     """The versions of the libraries that made it."""
+    timings: bytes | None
 
 
 def build_model(
@@ -35,6 +36,7 @@ def build_model(
     options: MergeOptions,
     engine: EngineSettings,
     out: Path,
+    timings: bytes = b"",
 ) -> BuiltModel:
     description = read_description(export)
     if engine.backend is None or engine.precision != description.precision:
@@ -46,7 +48,7 @@ def build_model(
     onnx = patch.write_model(out)
     # Before the engine, which takes minutes: this step can still refuse the adapter.
     probes = make_probes(patch, inputs, engine.max_batch_size, out)
-    packaged = _BACKENDS[engine.backend](onnx, inputs, engine, out)
+    packaged = _BACKENDS[engine.backend](onnx, inputs, engine, out, timings)
     for path in set(onnx.values()) - set(packaged.files.values()):
         if path.parent == out:
             path.unlink()
@@ -59,6 +61,7 @@ def build_model(
         ),
         probes=probes,
         toolchain=description.libraries | packaged.toolchain,
+        timings=packaged.timings,
     )
 
 

@@ -18,6 +18,8 @@ DESCRIPTION_FILE = "export.json"
 ROUNDING_FILE = "rounding.onnx"
 # The served graph without its weight inputs, which a build completes.
 SKELETON_FILE = "skeleton.onnx"
+# What a GPU keeps of a number. For fp32, TensorRT multiplies in TF32.
+SIGNIFICANT_BITS = {"fp32": 11, "fp16": 11, "bf16": 8}
 
 
 class Weight(Model):

@@ -16,7 +16,7 @@ from triton_lora.artifacts.probes import Tensors
 class Evaluator:
     """The weights are inputs, so a session opens at once and serves base and adapter alike."""
 
-    def __init__(self, graph: Path) -> None:
+    def __init__(self, graph: Path | bytes) -> None:
         options = onnxruntime.SessionOptions()
         options.log_severity_level = 3
         # The thread count follows the node's cores, and spinning would burn a pod's CPU quota.

@@ -27,15 +27,15 @@ from triton_lora.builder.description import (
 )
 from triton_lora.builder.evaluation import Evaluator, mapped
 from triton_lora.builder.loading import load_model
-from triton_lora.builder.rounding import add_rounding
+from triton_lora.builder.rounding import add_rounding, widened
 from triton_lora.builder.tasks import task_definition
 from triton_lora.builder.tasks.definition import sample_inputs
 from triton_lora.builder.tracing import Served, trace
 from triton_lora.errors import Refusal, TritonLoraError
 
-_STORED_TYPES = {torch.float32: "F32", torch.float16: "F16"}
+_STORED_TYPES = {torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
 # As a share of the output. Rounding makes about 1e-6 in fp32 and 3e-3 in fp16.
-_TOLERANCE = {"fp32": 1e-3, "fp16": 1e-1}
+_TOLERANCE = {"fp32": 1e-3, "fp16": 1e-1, "bf16": 1e-1}
 
 
 def export_base(base_folder: Path, fit: Fit, engine: EngineSettings, out: Path) -> None:
@@ -57,7 +57,7 @@ def export_base(base_folder: Path, fit: Fit, engine: EngineSettings, out: Path) 
         reference = _write_graph(traced, names, served.model, out, stem)
         known = _ask_torch(served)
         _check(reference, "fp32", known, out)
-        add_rounding(traced, names)
+        add_rounding(traced, names, engine.precision)
         ir.save(traced, out / ROUNDING_FILE)
         description = Description(
             fit=fit,
@@ -113,7 +113,7 @@ def _write_graph(traced: ir.Model, names: Sequence[str], model: Any, out: Path, 
         for name in names:
             tensor = state[name].contiguous()
             offset = file.seek(aligned(file.tell()))
-            file.write(tensor.numpy())
+            file.write(tensor.reshape(-1).view(torch.uint8).numpy())
             dtype = _STORED_TYPES[tensor.dtype]
             weights[name] = Weight(dtype=dtype, shape=tuple(tensor.shape), offset=offset)
     ir.save(traced, out / f"{stem}.onnx")
@@ -137,14 +137,19 @@ def _ask_torch(served: Served) -> tuple[Tensors, Tensors]:
 def _check(graph: Graph, precision: Precision, known: tuple[Tensors, Tensors], out: Path) -> None:
     """Probes come from the export, so they cannot reveal a fault in it, such as a baked-in size."""
     inputs, expected = known
-    actual = Evaluator(out / graph.file).run(inputs, mapped(graph.stored(out)))
+    stored = graph.stored(out)
+    if precision == "bf16":
+        weights = {name: tensor.read() for name, tensor in stored.items()}
+        actual = Evaluator(widened(out / graph.file)).run(inputs, weights)
+    else:
+        actual = Evaluator(out / graph.file).run(inputs, mapped(stored))
     for name, wanted in expected.items():
         limit = _TOLERANCE[precision] * np.linalg.norm(wanted)
         if actual[name].shape != wanted.shape or not np.linalg.norm(actual[name] - wanted) <= limit:
             advice = (
                 "Check that its weights are finite; if so, it cannot be served through ONNX."
                 if precision == "fp32"
-                else "It probably overflows at this precision: use fp32."
+                else "It needs a wider type: try bf16 where fp16 overflows, or else fp32."
             )
             raise Refusal(
                 "ExportFailed",

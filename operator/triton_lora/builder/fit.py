@@ -14,7 +14,7 @@ from triton_lora.adapters.plan import MergePlan, plan_merge
 from triton_lora.api.recipe import EngineSettings, Fit, MergeOptions, Task
 from triton_lora.builder.refusals import dropped_update, is_idle, missing_head
 from triton_lora.builder.tasks import task_definition
-from triton_lora.builder.tasks.definition import Part, architectures_of
+from triton_lora.builder.tasks.definition import Part, architectures_of, require_ordered
 from triton_lora.errors import Refusal
 
 _PARTS: dict[Part, str] = {
@@ -35,6 +35,12 @@ def check_fit(
 ) -> tuple[Fit, list[str]]:
     """The graph that the adapter needs, and notes for the user. `task` is detected if None."""
     _require_supported(base, task)
+    require_ordered("BatchSize", engine.opt_batch_size, engine.max_batch_size)
+    if (engine.backend, engine.precision) == ("onnxruntime", "bf16"):
+        raise Refusal(
+            "UnsupportedPrecision",
+            "onnxruntime lacks bf16 for most operators. Use fp16 or fp32, or the tensorrt backend.",
+        )
     plan = plan_merge(adapter, base, options)
     task = task or _detect(base, plan)
     definition = task_definition(task)

@@ -12,7 +12,7 @@ from triton_lora.adapters.checkpoint import Checkpoint
 from triton_lora.api.recipe import Fit, Precision
 from triton_lora.builder.tasks import task_definition
 
-_TORCH_TYPES = {"fp32": torch.float32, "fp16": torch.float16}
+_TORCH_TYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Computes the probes of a merged model: inputs, their right answers, and the noise to allow."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from triton_lora.artifacts.probes import Probe, Probes, Tensors
-from triton_lora.builder.description import ROUNDING_FILE
+from triton_lora.artifacts.probes import Probe, Probes, Tensors, joined, split_probe
+from triton_lora.builder.description import ROUNDING_FILE, SIGNIFICANT_BITS
 from triton_lora.builder.evaluation import Evaluator, mapped
 from triton_lora.builder.patch import Patch
 from triton_lora.builder.tasks.definition import Input, sample_inputs
@@ -19,8 +19,6 @@ from triton_lora.errors import Refusal
 # The judge compares two norms of rounding errors. Over 32 independent values each, chance makes
 # one three times the other once in 10**8 trials; over the 2 of one two-label answer, once in 10.
 _FEWEST_VALUES = 32
-# The relative error of storing an answer in 11 bits, below which no engine can be expected to go.
-_LEAST_NOISE = 2.0**-12
 # A relative change of this size is fp32's own rounding.
 _NO_EFFECT = 1e-6
 
@@ -59,9 +57,10 @@ def make_probes(patch: Patch, inputs: Sequence[Input], max_batch_size: int, work
             )
         rounded = answers(Evaluator(patch.export / ROUNDING_FILE), merged)
 
-    noise = {name: _noise(name, rounded, expected) for name in expected[0]}
+    bits = SIGNIFICANT_BITS[description.precision]
+    noise = {name: _noise(name, rounded, expected, bits) for name in expected[0]}
     whole = map(Probe, batches, base, expected)
-    return Probes([part for probe in whole for part in _split(probe, max_batch_size)], noise)
+    return Probes([part for probe in whole for part in split_probe(probe, max_batch_size)], noise)
 
 
 def _batches(patch: Patch, inputs: Sequence[Input], tokens: NDArray[Any]) -> list[Tensors]:
@@ -85,19 +84,8 @@ def _changed_tokens(patch: Patch, unpatched: Tensors, merged: Tensors) -> NDArra
     return np.flatnonzero((unpatched[name] != merged[name]).any(axis=1))
 
 
-def _split(probe: Probe, size: int) -> Iterator[Probe]:
-    rows = len(next(iter(probe.inputs.values())))
-    for start in range(0, rows, size):
-        yield Probe(
-            *(
-                {name: tensor[start : start + size] for name, tensor in part.items()}
-                for part in (probe.inputs, probe.base, probe.expected)
-            )
-        )
-
-
 def _joined(answers: Answers, name: str) -> NDArray[np.float64]:
-    return np.concatenate([answer[name].ravel() for answer in answers], dtype=np.float64)
+    return joined(answer[name] for answer in answers)
 
 
 def _distance(name: str, answers: Answers, expected: Answers) -> float:
@@ -115,8 +103,11 @@ def _same(base: Answers, expected: Answers) -> bool:
     )
 
 
-def _noise(name: str, rounded: Answers, expected: Answers) -> float:
-    least = max(_LEAST_NOISE * _size(name, expected), float(np.finfo(np.float16).smallest_normal))
+def _noise(name: str, rounded: Answers, expected: Answers, bits: int) -> float:
+    # No engine can be expected to do better than the rounding of its answer alone.
+    least = max(
+        2.0 ** -(bits + 1) * _size(name, expected), float(np.finfo(np.float16).smallest_normal)
+    )
     measured = _distance(name, rounded, expected)
     return max(measured, least) if math.isfinite(measured) else least
 

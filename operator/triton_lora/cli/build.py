@@ -8,6 +8,7 @@ import typer
 from pydantic import ValidationError
 
 from triton_lora.api.recipe import Backend, EngineSettings, MergeOptions, Precision, Recipe, Task
+from triton_lora.api.serving import ServingSettings
 from triton_lora.cli.merge import Alpha, Scale, Skip, merge_options
 from triton_lora.errors import Outage, Refusal
 
@@ -74,6 +75,7 @@ def _build(
     force: bool,
 ) -> None:
     from triton_lora.adapters.checkpoint import read_base_index
+    from triton_lora.artifacts.probes import is_conclusive
     from triton_lora.builder.backends.tensorrt import import_tensorrt
     from triton_lora.builder.build import build_model
     from triton_lora.builder.export_cache import cached_export
@@ -104,8 +106,12 @@ def _build(
         export = cached_export(base_files.path, recipe, _report)
         _report(f"Merging, and building for {backend} in {engine.precision}")
         built = build_model(export, index, adapter_files.path, options, engine, model / "1")
+        if not is_conclusive(built.probes):
+            _report(
+                f"note: The adapter's effect is below the noise of {engine.precision} on a GPU."
+            )
         gather(built.files, model / "1")
-        config = model_config_text(target.name, backend, built.signature)
+        config = model_config_text(target.name, backend, built.signature, ServingSettings())
         (model / "config.pbtxt").write_text(config)
 
 

@@ -15,11 +15,19 @@ _DEFAULT_FOLDER = Path(".sandbox")
 
 
 @app.command()
-def up(folder: Folder = _DEFAULT_FOLDER) -> None:
+def up(
+    folder: Folder = _DEFAULT_FOLDER,
+    gpu: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="TYPE", help="Add a node that pretends to have such GPUs. Repeatable."
+        ),
+    ] = None,
+) -> None:
     """Start the sandbox, and return when it is ready."""
     from triton_lora.sandbox.lifecycle import start_detached
 
-    state = start_detached(folder)
+    state = start_detached(folder, gpu or ())
     print(f"The sandbox is up. To use it:\n\n  . {shlex.quote(str(state.env_file))}\n")
 
 

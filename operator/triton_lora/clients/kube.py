@@ -82,18 +82,18 @@ class Kube:
         except Gone:
             return None
 
-    async def list(self, kind: Kind, namespace: str | None, labels: str = "") -> list[Json]:
-        query = {"labelSelector": labels} if labels else {}
+    async def list(
+        self, kind: Kind, namespace: str | None, labels: str = "", fields: str = ""
+    ) -> list[Json]:
+        query = {"labelSelector": labels, "fieldSelector": fields}
         items: list[Json] = (await self.call("GET", kind.path(namespace), query=query))["items"]
         return items
 
     async def create(self, kind: Kind, namespace: str | None, body: Json) -> Json:
         return await self.call("POST", kind.path(namespace), body)
 
-    async def patch(
-        self, kind: Kind, namespace: str | None, name: str, body: Json, *subresource: str
-    ) -> Json:
-        path = kind.path(namespace, name, *subresource)
+    async def patch(self, kind: Kind, namespace: str | None, name: str, body: Json) -> Json:
+        path = kind.path(namespace, name)
         return await self.call("PATCH", path, body, content_type="application/merge-patch+json")
 
     async def replace_status(self, kind: Kind, namespace: str, name: str, body: Json) -> Json:
@@ -104,7 +104,8 @@ class Kube:
 
     async def watch(self, kind: Kind) -> AsyncIterator[Json]:
         """Every object as an ADDED event, then the changes, until the server ends the watch."""
-        query = {"watch": "true", "timeoutSeconds": str(_WATCH_SECONDS)}
+        # With no version the server waits for its cache to catch up, which an old etcd never tells.
+        query = {"watch": "true", "resourceVersion": "0", "timeoutSeconds": str(_WATCH_SECONDS)}
         with _translated("GET", kind.plural):
             response = await self._send(
                 "GET", kind.path(None), None, query, _JSON, _WATCH_SECONDS + 5

@@ -94,6 +94,15 @@ class ModelStore:
         record = Publication(artifact=key, upload=artifact.upload)
         self.bucket.write_once(self._prefix + layout.publication_key(model), record.to_bytes())
 
+    def read_timings(self, identity: str) -> bytes:
+        return self.bucket.read(self._prefix + layout.timing_cache_key(identity)) or b""
+
+    def write_timings(self, identity: str, data: bytes) -> None:
+        self.bucket.write(self._prefix + layout.timing_cache_key(identity), data)
+
+    def write_log(self, job: str, attempt: str, text: bytes) -> None:
+        self.bucket.write(self._prefix + layout.log_key(job, attempt), text)
+
     def _read(self, key: str, model: type[R]) -> R | None:
         data = self.bucket.read(self._prefix + key)
         return None if data is None else model.from_bytes(data, self._uri(key))
@@ -140,6 +149,13 @@ class Upload:
     def commit(self, bundle: Bundle) -> None:
         """Where another try came first, its bundle stands: it was made from the same inputs."""
         self._bucket.write_once(self._prefix + self._manifest, bundle.to_bytes())
+
+
+def is_intact(bundle: Bundle, folder: Path) -> bool:
+    def matches(name: str) -> bool:
+        return (folder / name).is_file() and _sha256(folder / name) == bundle.files[name].sha256
+
+    return all(_in_parallel(matches, bundle.files))
 
 
 def _sha256(path: Path) -> str:

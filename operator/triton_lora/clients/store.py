@@ -7,17 +7,21 @@ from pathlib import Path
 from typing import Self
 
 import boto3
+import botocore.session
 from boto3.exceptions import Boto3Error
 from boto3.s3.transfer import TransferConfig
 from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
+from botocore.loaders import create_loader
 
 from triton_lora.errors import Outage, Refusal, TritonLoraError
 
 _MIB = 2**20
 _TRANSFER = TransferConfig(multipart_threshold=64 * _MIB, multipart_chunksize=32 * _MIB)
-# S3 copies up to 5 GiB in one call, but says nothing until it is done: stay inside the time-out.
-_COPY = TransferConfig(multipart_threshold=128 * _MIB, multipart_chunksize=128 * _MIB)
+# A server copies parts side by side, and says nothing until one is done.
+_COPY = TransferConfig(multipart_threshold=16 * _MIB, multipart_chunksize=16 * _MIB)
+# Shared, because reading the description of S3's API takes a quarter of a second.
+_DESCRIPTIONS = create_loader()
 _DENIED = {"403", "AccessDenied", "InvalidAccessKeyId", "SignatureDoesNotMatch", "ExpiredToken"}
 
 
@@ -73,7 +77,10 @@ class Bucket:
 
     def __init__(self, name: str, connection: Connection, read_timeout: float = 60) -> None:
         self.name = name
+        core = botocore.session.get_session()
+        core.register_component("data_loader", _DESCRIPTIONS)
         self._s3 = boto3.Session(
+            botocore_session=core,
             aws_access_key_id=connection.access_key_id,
             aws_secret_access_key=connection.secret_access_key,
             aws_session_token=connection.session_token,

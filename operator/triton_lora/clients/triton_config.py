@@ -7,6 +7,7 @@ from tritonclient.grpc import model_config_pb2 as schema
 
 from triton_lora.api.model import GROUP, Json
 from triton_lora.api.recipe import Backend
+from triton_lora.api.serving import ServingSettings
 from triton_lora.artifacts.signature import Signature, TensorSpec
 
 _FRONT_PARAMETER = f"{GROUP}/front"
@@ -24,10 +25,19 @@ MARKER_FILES = {
 }
 
 
-def model_config_text(name: str, backend: Backend, signature: Signature) -> str:
-    config = _config(name, signature)
+def model_config_text(
+    name: str, backend: Backend, signature: Signature, serving: ServingSettings
+) -> str:
+    """Complete, so that Triton need not open an engine to fill anything in."""
+    config, batching = _config(name, signature), serving.dynamic_batching
     config.backend = backend
-    config.dynamic_batching.SetInParent()
+    config.instance_group.add(
+        count=serving.instances, kind="KIND_GPU" if backend == "tensorrt" else "KIND_AUTO"
+    )
+    if batching.enabled:
+        config.dynamic_batching.SetInParent()
+        config.dynamic_batching.max_queue_delay_microseconds = batching.max_queue_delay_microseconds
+        config.dynamic_batching.preferred_batch_size.extend(batching.preferred_batch_sizes)
     return text_format.MessageToString(config)
 
 

@@ -1,54 +1,86 @@
 """The Job for a step. Nothing in it comes from a LoraAdapter but the request, which is data."""
 
 import json
+from typing import Any
 
 from triton_lora.api.addresses import parse_address
-from triton_lora.api.model import GROUP, Json, SecretRef
+from triton_lora.api.build import Resources
+from triton_lora.api.model import Json, SecretRef, parse_duration
 from triton_lora.artifacts import jobs
-from triton_lora.artifacts.jobs import BuildStep, InspectStep, SnapshotStep
-from triton_lora.controller.pods import GPU_LABEL, JOB_LABEL
+from triton_lora.artifacts.identity import short_fingerprint
+from triton_lora.artifacts.jobs import BuildStep, ExportStep, Fetch, InspectStep
+from triton_lora.controller.labels import BASE_LABEL, JOB_LABEL, TEMPLATE_ANNOTATION
 from triton_lora.controller.settings import Settings
-from triton_lora.decide.actions import RunJob
+from triton_lora.decide.actions import Placement, RunJob
+from triton_lora.decide.job_reading import QUEUE_LABEL
 
 _GPU = "nvidia.com/gpu"
 _SCRATCH = "/scratch"
-_VOLUME = "/source"
 _RESULT_FILE = "/dev/termination-log"
 # Kubernetes waits 10, 20, 40 and 80 s between them, so five tries outlast a short outage.
 _RETRIES = 4
-_LOGS_KEPT_SECONDS = 3600
-# On the pod, where it counts from the start and not from the wait for a GPU.
-_DEADLINE_SECONDS = 4 * 3600
+_PODS_KEPT_SECONDS = 3600
+_IMAGES_GROUP = 65532
 
 
 def job_manifest(run: RunJob, settings: Settings) -> Json:
-    labels = {JOB_LABEL: run.request.step.name, f"{GROUP}/base-model": run.base.name}
+    step, build = run.request.step, run.base.spec.build
+    labels = {JOB_LABEL: step.name, BASE_LABEL: run.base.name}
+    template = _merged({"spec": _pod(run, settings)}, build.pod_template or {})
+    template = _merged(template, {"metadata": {"labels": labels}})
+    if build.queue_name and isinstance(step, BuildStep):
+        labels[QUEUE_LABEL] = build.queue_name
+    digest = short_fingerprint(json.dumps([labels, template], sort_keys=True))
     failure_rules = [
         {"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget"}]},
         {
             "action": "FailJob",
-            "onExitCodes": {"operator": "In", "values": [jobs.REFUSED_EXIT_CODE]},
+            "onExitCodes": {
+                "containerName": "job",
+                "operator": "In",
+                "values": [jobs.REFUSED_EXIT_CODE],
+            },
         },
     ]
     return {
         "apiVersion": "batch/v1",
         "kind": "Job",
-        "metadata": {"name": run.name, "labels": dict(labels)},
+        "metadata": {
+            "name": run.name,
+            "labels": labels,
+            "annotations": {TEMPLATE_ANNOTATION: digest},
+        },
         "spec": {
             "backoffLimit": _RETRIES,
             "podFailurePolicy": {"rules": failure_rules},
-            "ttlSecondsAfterFinished": _LOGS_KEPT_SECONDS,
-            "template": {"metadata": {"labels": labels}, "spec": _pod(run, settings)},
+            "ttlSecondsAfterFinished": _PODS_KEPT_SECONDS,
+            "template": template,
         },
     }
 
 
+def _merged(ours: Any, theirs: Any) -> Any:
+    """Maps merge by key, and lists of named things by name. Other lists grow."""
+    if isinstance(ours, dict) and isinstance(theirs, dict):
+        return ours | {key: _merged(ours.get(key), value) for key, value in theirs.items()}
+    if isinstance(ours, list) and isinstance(theirs, list):
+        if not all(isinstance(each, dict) for each in ours + theirs):
+            return theirs
+        items: dict[Any, Any] = {}
+        for index, each in enumerate(ours + theirs):
+            key = str(each["name"]) if "name" in each else index
+            items[key] = _merged(items.get(key), each)
+        return list(items.values())
+    return theirs
+
+
 def _pod(run: RunJob, settings: Settings) -> Json:
-    step, container = run.request.step, _container(run, settings)
+    step, build = run.request.step, run.base.spec.build
     pod: Json = {
         "restartPolicy": "Never",
-        "activeDeadlineSeconds": _DEADLINE_SECONDS,
-        "serviceAccountName": run.base.spec.build.service_account_name or "default",
+        # On the pod, where it counts from the start and not from the wait for a GPU.
+        "activeDeadlineSeconds": int(parse_duration(build.timeout).total_seconds()),
+        "serviceAccountName": build.service_account_name or "default",
         "automountServiceAccountToken": False,
         "enableServiceLinks": False,
         "imagePullSecrets": [{"name": name} for name in settings.image_pull_secrets],
@@ -56,37 +88,81 @@ def _pod(run: RunJob, settings: Settings) -> Json:
             "runAsNonRoot": True,
             "seccompProfile": {"type": "RuntimeDefault"},
         },
-        "containers": [container],
+        "tolerations": build.tolerations or [],
+        "containers": [_container(run, settings)],
         "volumes": [{"name": "scratch", "emptyDir": {}}],
     }
-    if isinstance(step, SnapshotStep | InspectStep):
-        container["envFrom"] += _secret(jobs.SOURCE_SECRET_PREFIX, step.fetch.access.secret_ref)
-        address = parse_address(step.fetch.source.uri)
-        if address.scheme == "pvc":
-            claim = {"claimName": address.root, "readOnly": True}
-            pod["volumes"].append({"name": "source", "persistentVolumeClaim": claim})
-            container["volumeMounts"].append(
-                {"name": "source", "mountPath": _VOLUME, "readOnly": True}
-            )
-            container["env"].append({"name": jobs.SOURCE_VOLUME_VARIABLE, "value": _VOLUME})
-    if isinstance(step, BuildStep) and step.recipe.engine.backend == "tensorrt":
-        container["image"] = settings.tensorrt_image
-        container["resources"]["limits"] = {_GPU: 1}
-        pod["tolerations"] = [{"key": _GPU, "operator": "Exists"}]
-        if step.target.gpu:
-            pod["nodeSelector"] = {GPU_LABEL: step.target.gpu}
-        if step.target.runtime == "tensorrt-rtx":
-            container["env"].append({"name": "TRITON_LORA_TENSORRT_RTX", "value": "1"})
+    if isinstance(step, ExportStep | BuildStep):
+        resources = _resources(build.resources or Resources(), run.placement is not None)
+        pod["containers"][0]["resources"] = resources
+        if build.cache_volume:
+            pod = _merged(pod, _volume(build.cache_volume.claim_name, jobs.CACHE_VARIABLE))
+            group = {"fsGroup": _IMAGES_GROUP, "fsGroupChangePolicy": "OnRootMismatch"}
+            pod["securityContext"] |= group
+    else:
+        pod = _merged(pod, _source("source", step.fetch))
+        if isinstance(step, InspectStep) and step.samples:
+            pod = _merged(pod, _source("samples", step.samples))
+    return dict(_merged(pod, _on_gpu(run.placement, settings) if run.placement else {}))
+
+
+def _resources(given: Resources, on_gpu: bool) -> Json:
+    requests, limits = (
+        {name: size for name, size in part.items() if on_gpu or not name.startswith("nvidia.com/")}
+        for part in (given.requests, given.limits)
+    )
+    if on_gpu and not any(name.startswith("nvidia.com/") for name in limits):
+        limits[_GPU] = 1
+    # Kubernetes takes a limit for the request, and refuses a request above the limit.
+    usual = {"cpu": "500m", "memory": "1Gi"}
+    usual = {name: size for name, size in usual.items() if name not in limits}
+    return {"requests": usual | requests, "limits": limits}
+
+
+def _on_gpu(placement: Placement, settings: Settings) -> Json:
+    release = f"-{placement.release}" if placement.release else ""
+    variables = {"TRITON_LORA_TENSORRT_RTX": "1"} if settings.tensorrt_rtx else {}
+    image = placement.image or settings.tensorrt_image + release
+    return {
+        "nodeSelector": placement.node_selector,
+        "tolerations": [{"key": _GPU, "operator": "Exists"}],
+        "containers": [{"name": "job", "image": image, "env": _env(variables)}],
+    }
+
+
+def _source(role: jobs.Role, fetch: Fetch) -> Json:
+    secret = _secret(jobs.secret_prefix(role), fetch.access.secret_ref)
+    pod = {"containers": [{"name": "job", "envFrom": secret}]}
+    address = parse_address(fetch.source.uri)
+    if address.scheme == "pvc":
+        mount = _volume(address.root, jobs.volume_variable(role), readOnly=True)
+        return dict(_merged(pod, mount))
     return pod
+
+
+def _volume(claim: str, variable: str, **mode: bool) -> Json:
+    # Named after the claim: a pod that lists one claim twice never starts.
+    volume = f"claim-{short_fingerprint(claim)}"
+    mount = {"name": volume, "mountPath": f"/{volume}", **mode}
+    container = {"name": "job", "volumeMounts": [mount], "env": _env({variable: f"/{volume}"})}
+    return {
+        "volumes": [{"name": volume, "persistentVolumeClaim": {"claimName": claim, **mode}}],
+        "containers": [container],
+    }
 
 
 def _container(run: RunJob, settings: Settings) -> Json:
     # The kubelet expands $(NAME) in a value, which would put a Secret into a user's address.
     request = json.dumps(run.request.to_json()).replace("$", "\\u0024")
-    environment = {jobs.REQUEST_VARIABLE: request, "HOME": _SCRATCH, "TMPDIR": _SCRATCH}
-    # torch looks the user's name up, and the pod's uid may have none.
-    environment["USER"] = "builder"
-    environment["HF_HUB_DISABLE_TELEMETRY"] = "1"
+    variables = {
+        jobs.REQUEST_VARIABLE: request,
+        jobs.NAME_VARIABLE: run.name,
+        "HOME": _SCRATCH,
+        "TMPDIR": _SCRATCH,
+        # torch looks the user's name up, and the pod's uid may have none.
+        "USER": "builder",
+        "HF_HUB_DISABLE_TELEMETRY": "1",
+    }
     return {
         "name": "job",
         "image": settings.builder_image,
@@ -94,9 +170,9 @@ def _container(run: RunJob, settings: Settings) -> Json:
         "command": ["triton-lora", "job", "--result-file", _RESULT_FILE],
         "terminationMessagePath": _RESULT_FILE,
         "terminationMessagePolicy": "FallbackToLogsOnError",
-        "env": [{"name": name, "value": value} for name, value in environment.items()],
-        "envFrom": _secret(jobs.STORE_SECRET_PREFIX, run.request.store.secret_ref),
-        "resources": {"requests": {"cpu": "500m", "memory": "1Gi"}},
+        "env": _env(variables),
+        "envFrom": _secret(jobs.secret_prefix("store"), run.request.store.secret_ref),
+        "resources": _resources(Resources(), on_gpu=False),
         "securityContext": {
             "allowPrivilegeEscalation": False,
             "readOnlyRootFilesystem": True,
@@ -104,6 +180,10 @@ def _container(run: RunJob, settings: Settings) -> Json:
         },
         "volumeMounts": [{"name": "scratch", "mountPath": _SCRATCH}],
     }
+
+
+def _env(variables: dict[str, str]) -> list[Json]:
+    return [{"name": name, "value": value} for name, value in variables.items()]
 
 
 def _secret(prefix: str, secret: SecretRef | None) -> list[Json]:

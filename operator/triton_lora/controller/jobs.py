@@ -8,17 +8,21 @@ import asyncio
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
-from triton_lora.api.model import GROUP, Json
+from triton_lora.api.model import Json
 from triton_lora.api.resource import Resource
 from triton_lora.clients.kube import JOBS, PODS, ApiError, Conflict, Gone, Kube
 from triton_lora.controller.job_manifest import job_manifest
+from triton_lora.controller.labels import (
+    BASE_LABEL,
+    JOB_UID_LABEL,
+    TEMPLATE_ANNOTATION,
+    claim_label,
+)
 from triton_lora.controller.settings import Settings
 from triton_lora.controller.status import StatusWriter
 from triton_lora.decide.actions import RunJob
 from triton_lora.decide.job_reading import job_end, read_job
 from triton_lora.decide.observation import JobView
-
-JOB_UID_LABEL = "batch.kubernetes.io/controller-uid"
 
 
 class Jobs:
@@ -28,7 +32,7 @@ class Jobs:
         self._writer = writer
 
     async def observe(self, owner: Resource) -> dict[str, JobView]:
-        label = _claim_label(owner)
+        label = claim_label(owner)
         jobs = {
             job["metadata"]["uid"]: job
             for job in await self._kube.list(JOBS, owner.namespace, label)
@@ -56,6 +60,9 @@ class Jobs:
         for name, job in seen.items():
             if name not in names and job.result is None:
                 await self._release(owner, name)
+        for run in wanted:
+            if run.name in seen and seen[run.name].waiting:
+                await self._drop_if_outdated(owner, run)
         await asyncio.gather(
             *(
                 self._claim(owner, attempt, run)
@@ -65,7 +72,7 @@ class Jobs:
         )
 
     async def _claim(self, owner: Resource, attempt: str, run: RunJob) -> None:
-        claim = {_claim_label(owner): attempt}
+        claim = {claim_label(owner): attempt}
         job = await self._kube.get(JOBS, owner.namespace, run.name)
         if job is None:
             manifest = job_manifest(run, self._settings)
@@ -84,12 +91,24 @@ class Jobs:
         else:
             await self._set_owners(job, claim, [*_other_owners(job, owner), owner.reference])
 
+    async def _drop_if_outdated(self, owner: Resource, run: RunJob) -> None:
+        """A Job cannot be edited, and one that waits may be waiting for the very change."""
+        job = await self._kube.get(JOBS, owner.namespace, run.name)
+        # Another base that shares the Job has settings of its own.
+        if job is None or job["metadata"]["labels"][BASE_LABEL] != run.base.name:
+            return
+        wanted = job_manifest(run, self._settings)["metadata"]["annotations"][TEMPLATE_ANNOTATION]
+        if job["metadata"].get("annotations", {}).get(TEMPLATE_ANNOTATION) != wanted:
+            await self._delete(job)
+            self._writer.event(owner, "JobReplaced", f"The settings of Job {run.name} changed.")
+            raise Conflict(409, "The Job must be made again.")
+
     async def _release(self, owner: Resource, name: str) -> None:
         job = await self._kube.get(JOBS, owner.namespace, name)
         if job is None or job_end(job):
             return
         if others := _other_owners(job, owner):
-            await self._set_owners(job, {_claim_label(owner): None}, others)
+            await self._set_owners(job, {claim_label(owner): None}, others)
         else:
             await self._delete(job)
             self._writer.event(owner, "JobCancelled", f"Job {name} is no longer needed.")
@@ -112,10 +131,6 @@ class Jobs:
         }
         with suppress(Gone):
             await self._kube.delete(JOBS, metadata["namespace"], metadata["name"], options)
-
-
-def _claim_label(owner: Resource) -> str:
-    return f"claims.{GROUP}/{owner.metadata.uid}"
 
 
 def _other_owners(job: Json, owner: Resource) -> list[Json]:

@@ -18,6 +18,7 @@ from triton_lora.controller.reconcile_adapter import AdapterReconciler
 from triton_lora.controller.reconcile_base import BaseReconciler
 from triton_lora.controller.reconcile_pool import PoolReconciler
 from triton_lora.controller.settings import Settings
+from triton_lora.controller.slots import Slots
 from triton_lora.controller.status import StatusWriter
 from triton_lora.controller.watches import watch
 
@@ -39,17 +40,19 @@ async def _run(settings: Settings) -> None:
     asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_THREADS))
     kube, queue = await Kube.connect(), WorkQueue()
     writer, pools = StatusWriter(kube), Pools(kube, queue)
-    jobs = Jobs(kube, settings, writer)
+    jobs, slots = Jobs(kube, settings, writer), Slots(kube, queue)
     reconcilers: dict[str, Reconcile] = {
-        TritonPool.kind: PoolReconciler(kube, pools, writer),
+        TritonPool.kind: PoolReconciler(kube, pools, writer, settings.defaults),
         BaseModel.kind: BaseReconciler(kube, pools, jobs, writer),
-        LoraAdapter.kind: AdapterReconciler(kube, queue, pools, jobs, writer, settings.defaults),
+        LoraAdapter.kind: AdapterReconciler(
+            kube, queue, pools, jobs, slots, writer, settings.defaults
+        ),
     }
     try:
         await _await_crds(kube)
         async with asyncio.TaskGroup() as tasks:
             workers = tasks.create_task(queue.run(lambda key: reconcilers[key.kind](key)))
-            await watch(queue, pools)
+            await watch(queue, pools, slots)
             workers.cancel()
     finally:
         await kube.close()

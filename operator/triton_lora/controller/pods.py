@@ -1,11 +1,13 @@
 """What a pod's own record says about the Triton in it."""
 
 from triton_lora.api.model import GROUP, Json
+from triton_lora.api.pool import PoolSpec
 from triton_lora.api.recipe import Target
+from triton_lora.controller.labels import JOB_LABEL
 from triton_lora.decide.observation import ReplicaView
 
-GPU_LABEL = "nvidia.com/gpu.product"
-JOB_LABEL = f"{GROUP}/step"
+_GPU_ANNOTATION = f"{GROUP}/gpu"
+_IMAGE_ANNOTATION = f"{GROUP}/image"
 
 
 def is_replica(pod: Json) -> bool:
@@ -16,8 +18,13 @@ def is_replica(pod: Json) -> bool:
     return not (ended or ours or metadata.get("deletionTimestamp"))
 
 
-def read_pod(pod: Json, port: int, gpu: str | None) -> ReplicaView:
+def read_pod(pod: Json, pool: PoolSpec, node_gpu: str | None) -> ReplicaView:
+    port, annotations = pool.grpc_port, pod["metadata"].get("annotations", {})
     container, status = _triton_container(pod, port), pod.get("status", {})
+    target = Target(
+        image=annotations.get(_IMAGE_ANNOTATION) or pool.targets.image or container["image"],
+        gpu=annotations.get(_GPU_ANNOTATION) or pool.targets.gpu or node_gpu,
+    )
     states = status.get("containerStatuses", [])
     state: Json = next((each for each in states if each["name"] == container["name"]), {})
     ip = status.get("podIP") if "running" in state.get("state", {}) else None
@@ -26,8 +33,9 @@ def read_pod(pod: Json, port: int, gpu: str | None) -> ReplicaView:
         pod=pod["metadata"]["name"],
         incarnation=f"{pod['metadata']['uid']}/{state.get('restartCount', 0)}",
         address=ip and (f"[{ip}]:{port}" if ":" in ip else f"{ip}:{port}"),
-        target=Target(image=container["image"], gpu=gpu) if pod["spec"].get("nodeName") else None,
+        target=target if pod["spec"].get("nodeName") else None,
         pod_ready=any(ready),
+        node_has_gpu_label=node_gpu is not None,
     )
 
 

@@ -12,12 +12,12 @@ from triton_lora.api.pool import StoreSpec, TritonPool
 from triton_lora.clients.kube import NODES, PODS, SECRETS, Kind, Kube
 from triton_lora.clients.model_store import ModelStore
 from triton_lora.clients.store import Connection
-from triton_lora.controller.pods import GPU_LABEL, is_replica, read_pod
+from triton_lora.controller.pods import is_replica, read_pod
 from triton_lora.controller.queue import Key, WorkQueue
 from triton_lora.controller.replica import Replica
 from triton_lora.controller.store_session import StoreSession
 from triton_lora.decide.observation import PoolView, ReplicaView
-from triton_lora.decide.pool import is_filling
+from triton_lora.decide.pool import needs_adapters
 from triton_lora.decide.state import failure_of
 from triton_lora.errors import Refusal, TritonLoraError
 
@@ -31,7 +31,7 @@ class Pool:
         self._kube = kube
         self._queue = queue
         self._pods: dict[str, ReplicaView] = {}
-        self._gpus: dict[str, str] = {}
+        self._gpus: dict[tuple[str, str], str] = {}
         self._opened_with: tuple[StoreSpec, Connection] | None = None
         self._secret_problem: Failure | None = None
         self._selector_problem: Failure | None = None
@@ -52,8 +52,8 @@ class Pool:
         selected = self.resource.spec.selector.matches(metadata.get("labels", {}))
         return selected or metadata["name"] in self._pods
 
-    def wake_if_filling(self) -> None:
-        if any(is_filling(replica.view()) for replica in self.replicas.values()):
+    def adapter_changed(self) -> None:
+        if needs_adapters(self.view()):
             self._queue.wake(self.key)
 
     async def sync(self, resource: TritonPool) -> None:
@@ -75,7 +75,7 @@ class Pool:
             self._queue.wake(self.key)
             self._queue.wake_dependents(self.key)
             return
-        self.wake_if_filling()
+        self.adapter_changed()
         for name in adapters:
             self._queue.wake(Key(LoraAdapter.kind, self.key.namespace, name))
 
@@ -86,9 +86,11 @@ class Pool:
             self._selector_problem = None
         except Refusal as refusal:
             found, self._selector_problem = [], failure_of(refusal)
+        pods = list(filter(is_replica, found))
+        self._gpus = await self._gpus_of(pods, spec.targets.gpu_label)
         views = [
-            read_pod(pod, spec.grpc_port, await self._gpu_of(pod))
-            for pod in filter(is_replica, found)
+            read_pod(pod, spec, self._gpus.get((pod["metadata"]["uid"], spec.targets.gpu_label)))
+            for pod in pods
         ]
 
         former, self.replicas = self.replicas, {}
@@ -105,14 +107,18 @@ class Pool:
                 self.replicas[view.pod] = Replica(view, self._changed)
         await asyncio.gather(*(replica.close() for replica in former.values()))
 
-    async def _gpu_of(self, pod: Json) -> str | None:
-        name = pod["spec"].get("nodeName")
-        # Only a found label is kept: GPU feature discovery may label a new node late.
-        if name and name not in self._gpus:
-            node = await self._kube.get(NODES, None, name)
-            if node and (gpu := node["metadata"].get("labels", {}).get(GPU_LABEL)):
-                self._gpus[name] = gpu
-        return self._gpus.get(name)
+    async def _gpus_of(self, pods: list[Json], label: str) -> dict[tuple[str, str], str]:
+        """Only a found label is kept: GPU feature discovery may label a new node late."""
+        gpus = {}
+        for pod in pods:
+            key, name = (pod["metadata"]["uid"], label), pod["spec"].get("nodeName")
+            if key in self._gpus:
+                gpus[key] = self._gpus[key]
+                continue
+            node = await self._kube.get(NODES, None, name) if name else None
+            if node and (gpu := node["metadata"].get("labels", {}).get(label)):
+                gpus[key] = gpu
+        return gpus
 
     async def _sync_store(self, spec: StoreSpec) -> None:
         try:

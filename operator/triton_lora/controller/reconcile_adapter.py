@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import suppress
+from dataclasses import replace
 from datetime import UTC, datetime
 
 from triton_lora.api.adapter import LoraAdapter
@@ -14,14 +15,22 @@ from triton_lora.controller.jobs import Jobs
 from triton_lora.controller.pools import Pool, Pools
 from triton_lora.controller.queue import RESYNC_SECONDS, Key, WorkQueue, jittered
 from triton_lora.controller.removal import remove_everywhere
+from triton_lora.controller.slots import Slots
 from triton_lora.controller.status import StatusWriter
 from triton_lora.controller.steps import Steps
-from triton_lora.decide.adapter import decide_adapter
+from triton_lora.decide.actions import RunJob
+from triton_lora.decide.adapter import AdapterDecision, decide_adapter
 from triton_lora.decide.builds import store_questions
-from triton_lora.decide.observation import AdapterObservation, Defaults
+from triton_lora.decide.observation import AdapterObservation, Defaults, Stored
 
 FINALIZER = f"{GROUP}/unload"
 _DELETION_SECONDS = 30.0
+# A free slot wakes the next in line. This is for a halt that has lifted, or a wake that was lost.
+_HELD_SECONDS = 20.0
+
+
+def _is_new(run: RunJob, seen: AdapterObservation) -> bool:
+    return run.name not in seen.jobs or seen.jobs[run.name].result is not None
 
 
 class AdapterReconciler:
@@ -31,6 +40,7 @@ class AdapterReconciler:
         queue: WorkQueue,
         pools: Pools,
         jobs: Jobs,
+        slots: Slots,
         writer: StatusWriter,
         defaults: Defaults,
     ) -> None:
@@ -38,6 +48,7 @@ class AdapterReconciler:
         self._queue = queue
         self._pools = pools
         self._jobs = jobs
+        self._slots = slots
         self._writer = writer
         self._defaults = defaults
         self._steps = Steps(queue, writer)
@@ -46,6 +57,7 @@ class AdapterReconciler:
         found = await self._kube.get(Kind.of(LoraAdapter), key.namespace, key.name)
         if found is None:
             self._steps.acknowledge(key)
+            self._slots.line_up(key, [], urgent=False)
             return None
         adapter = LoraAdapter.model_validate(found)
         finalizers = adapter.metadata.finalizers
@@ -55,20 +67,41 @@ class AdapterReconciler:
             adapter = await self._set_finalizers(adapter, [*finalizers, FINALIZER])
 
         seen, pool = await self._observe(key, adapter)
-        # Nothing is awaited from the look at the replicas until their steps have started.
         now = datetime.now(UTC)
         decision = decide_adapter(seen, now)
+        if not any(_is_new(run, seen) for run in decision.jobs):
+            return await self._act(key, seen, pool, decision, now)
+        base = adapter.spec.base_model
+        async with self._slots.turn(key.namespace, base):
+            wave = await self._slots.observe(key.namespace, base, decision.jobs)
+            # While it waited for its turn, another adapter's Job may have done the same work.
+            seen, pool = await self._observe(key, adapter)
+            seen, now = replace(seen, wave=wave), datetime.now(UTC)
+            return await self._act(key, seen, pool, decide_adapter(seen, now), now)
+
+    async def _act(
+        self,
+        key: Key,
+        seen: AdapterObservation,
+        pool: Pool | None,
+        decision: AdapterDecision,
+        now: datetime,
+    ) -> float:
+        adapter = seen.adapter
+        # Nothing is awaited from the look at the replicas until their steps have started.
         if pool and pool.store:
             for step in decision.steps:
                 self._steps.start(adapter, pool.replicas[step.pod], pool.store, step)
+        lanes = [(key.namespace, adapter.spec.base_model, step) for step in decision.awaits]
+        self._slots.line_up(key, lanes, urgent=decision.state.kind != "ready")
 
         # Before the Jobs, so that status says what is being tried even where one is rejected.
         if await self._writer.write(adapter, decision.status, decision.state) and pool:
-            pool.wake_if_filling()
+            pool.adapter_changed()
         self._steps.acknowledge(key, len(seen.outcomes))
         await self._jobs.apply(adapter, decision.status.attempt or "", decision.jobs, seen.jobs)
 
-        resync = jittered(RESYNC_SECONDS)
+        resync = jittered(_HELD_SECONDS if decision.held else RESYNC_SECONDS)
         return min((decision.wake_at - now).total_seconds(), resync) if decision.wake_at else resync
 
     async def _observe(
@@ -100,7 +133,9 @@ class AdapterReconciler:
         found = await self._kube.get(Kind.of(BaseModel), key.namespace, name)
         return BaseModel.model_validate(found) if found else None
 
-    async def _look_up(self, adapter: LoraAdapter, pool: Pool) -> dict[str, str | Failure | None]:
+    async def _look_up(
+        self, adapter: LoraAdapter, pool: Pool
+    ) -> dict[str, Stored | Failure | None]:
         view, uploads = pool.view(), {}
         if (store := pool.store) and not view.store_problem:
             # The pool's view then carries the cause.

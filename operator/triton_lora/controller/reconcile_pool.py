@@ -14,7 +14,8 @@ from triton_lora.controller.queue import Key, jittered
 from triton_lora.controller.replica import Replica
 from triton_lora.controller.status import StatusWriter
 from triton_lora.controller.tasks import spawn
-from triton_lora.decide.pool import decide_pool, is_filling
+from triton_lora.decide.observation import Defaults
+from triton_lora.decide.pool import decide_pool, is_filling, needs_adapters
 
 # Secrets are not watched, so this is how soon a new or rotated one is picked up.
 _RESYNC_SECONDS = 30.0
@@ -22,7 +23,8 @@ _TROUBLED_RESYNC_SECONDS = 3.0
 
 
 class PoolReconciler:
-    def __init__(self, kube: Kube, pools: Pools, writer: StatusWriter) -> None:
+    def __init__(self, kube: Kube, pools: Pools, writer: StatusWriter, defaults: Defaults) -> None:
+        self._defaults = defaults
         self._kube = kube
         self._pools = pools
         self._writer = writer
@@ -33,8 +35,8 @@ class PoolReconciler:
         # Taken before the list, so that no replica is judged without it.
         view = pool.view()
         filling = any(map(is_filling, view.replicas))
-        adapters = await self._adapters_on(key) if filling else []
-        decision = decide_pool(view, adapters, datetime.now(UTC))
+        adapters = await self._adapters_on(key) if needs_adapters(view) else []
+        decision = decide_pool(view, adapters, self._defaults, datetime.now(UTC))
         for pod in decision.admit:
             replica = pool.replicas.get(pod)
             if replica and not replica.activity[MARKER].steps:

@@ -13,12 +13,14 @@ from triton_lora.api.conditions import Failure
 from triton_lora.artifacts.identity import artifact_key
 from triton_lora.artifacts.layout import manifest_key
 from triton_lora.artifacts.manifests import Artifact, Bundle, BundleKind
-from triton_lora.artifacts.probes import Probes
+from triton_lora.artifacts.probes import Probe, Probes
+from triton_lora.artifacts.samples import SAMPLES_FILE, samples_from_bytes
 from triton_lora.clients.model_store import ModelStore
 from triton_lora.clients.store import StoreError
 from triton_lora.clients.triton_config import model_config_text
 from triton_lora.controller.tasks import spawn
 from triton_lora.decide.actions import ModelRef
+from triton_lora.decide.observation import Stored
 from triton_lora.decide.state import failure_of
 from triton_lora.errors import Outage, Refusal, TritonLoraError
 
@@ -66,20 +68,23 @@ class StoreSession:
             raise
         self._set_problem(None)
 
-    async def find_upload(self, kind: BundleKind, key: str) -> str | Failure | None:
+    async def find_upload(self, kind: BundleKind, key: str) -> Stored | Failure | None:
+        model = Artifact if kind == "artifacts" else Bundle
         try:
-            bundle = await self._call(lambda: self._store.find(kind, key, Bundle))
+            bundle = await self._call(lambda: self._store.find(kind, key, model))
         except Refusal as refusal:
             return failure_of(refusal)
-        return bundle.upload if bundle else None
+        if isinstance(bundle, Artifact):
+            return Stored(bundle.upload, bundle.inconclusive, bundle.job)
+        return Stored(bundle.upload) if bundle else None
 
     async def publish(self, model: ModelRef) -> Delivery:
         """Makes sure that the model's folder is whole, by the store and not by memory."""
         self._deliveries.pop(model.name, None)
         delivery = await self.delivery(model)
-        artifact, backend = delivery.artifact, model.recipe.engine.backend
+        artifact, backend = delivery.artifact, model.revision.recipe.engine.backend
         assert backend, "a recipe names its backend"
-        config = model_config_text(model.name, backend, artifact.signature)
+        config = model_config_text(model.name, backend, artifact.signature, model.revision.serving)
         # A second copy would touch the files of a model that the first has let Triton load.
         async with self._publishing.setdefault(model.name, asyncio.Lock()):
             try:
@@ -102,6 +107,13 @@ class StoreSession:
         while sum(e.artifact.probes.size for e in self._deliveries.values()) > _PROBE_BYTES_KEPT:
             self._deliveries.popitem(last=False)
         return delivery
+
+    async def samples(self, key: str) -> list[Probe]:
+        def read() -> list[Probe]:
+            file = self._store.require("samples", key, Bundle).files[SAMPLES_FILE]
+            return samples_from_bytes(self._store.read_file(file))
+
+        return await self._call(read)
 
     def _read_delivery(self, model: ModelRef) -> Delivery:
         artifact = self._store.find("artifacts", _key(model), Artifact)
@@ -150,4 +162,4 @@ class StoreSession:
 
 
 def _key(model: ModelRef) -> str:
-    return artifact_key(model.recipe, model.build.target)
+    return artifact_key(model.revision.recipe, model.build.target)

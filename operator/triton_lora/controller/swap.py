@@ -7,11 +7,13 @@ from datetime import UTC, datetime
 
 from triton_lora.artifacts.names import scratch_front
 from triton_lora.artifacts.probes import Verdict, judge
+from triton_lora.artifacts.samples import judge_samples
 from triton_lora.clients.triton import NoAnswer, Triton, TritonError
 from triton_lora.clients.triton_config import FRONT_FILES, front_config, front_target, reloadable
 from triton_lora.controller.replica import Replica
 from triton_lora.controller.store_session import Delivery, StoreSession
 from triton_lora.decide.actions import ModelRef
+from triton_lora.decide.targets import engine_mismatch
 from triton_lora.errors import Refusal, TritonLoraError
 
 _ABOUT_THE_STORE = re.compile(r"failed to poll|s3://|MetaData for bucket")
@@ -26,6 +28,7 @@ async def stage(replica: Replica, store: StoreSession, adapter: str, model: Mode
             await _load(replica, store, model, delivery)
     try:
         verdict = await _probe(replica, model.name, model, delivery)
+        await _check_samples(replica, store, model, delivery)
     except Refusal:
         if not loaded_before:
             with suppress(TritonError):
@@ -64,11 +67,20 @@ async def _load(replica: Replica, store: StoreSession, model: ModelRef, delivery
         message = f"{model.name} does not load on pod {replica.pod.pod}: {cause}"
         if isinstance(error, NoAnswer):
             advice = "Triton stopped answering: see whether it crashed or ran out of memory."
+        elif mismatch := engine_mismatch(error.message, delivery.artifact):
+            raise Refusal(mismatch.reason, f"{mismatch.message} {message}") from error
+        elif "unable to find backend library" in error.message:
+            advice = "Use a Triton image that has this backend, or change engine.backend."
+            raise Refusal("LoadFailed", f"{message} {advice}") from error
+        elif "unable to load plan file to auto complete" in error.message:
+            advice = "Start Triton with --disable-auto-complete-config to see TensorRT's reason."
+            raise Refusal("LoadFailed", f"{message}. {advice}") from error
         elif _ABOUT_THE_STORE.search(error.message):
             await store.check()
             advice = (
                 f"Check that Triton's --model-repository is {store.uri}, that it may read it and "
-                f"that it has the {model.recipe.engine.backend} backend. Its log has the cause."
+                f"that it has the {model.revision.recipe.engine.backend} backend. "
+                "Its log has the cause."
             )
         else:
             raise Refusal("LoadFailed", f"{message} {_rebuild_advice(delivery)}") from error
@@ -86,6 +98,22 @@ async def _probe(replica: Replica, name: str, model: ModelRef, delivery: Deliver
         raise TritonError("ProbeFailed", f"{subject} it fails its probes: {error}") from error
     except Refusal as error:
         raise Refusal(error.reason, f"{subject} {error}. {_rebuild_advice(delivery)}") from error
+
+
+async def _check_samples(
+    replica: Replica, store: StoreSession, model: ModelRef, delivery: Delivery
+) -> None:
+    if (pinned := model.revision.samples) is None:
+        return
+    subject = f"{model.name} passes its probes on pod {replica.pod.pod}, but"
+    samples = await store.samples(pinned.key)
+    try:
+        answers = [await replica.triton.infer(model.name, sample.inputs) for sample in samples]
+        await asyncio.to_thread(judge_samples, samples, answers, pinned.tolerance, delivery.probes)
+    except TritonError as error:
+        raise TritonError("ProbeFailed", f"{subject} it fails on the samples: {error}") from error
+    except Refusal as error:
+        raise Refusal(error.reason, f"{subject} {error}.") from error
 
 
 async def _switch(replica: Replica, adapter: str, model: ModelRef, delivery: Delivery) -> None:

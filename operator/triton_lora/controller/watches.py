@@ -10,13 +10,14 @@ import kopf
 from triton_lora.api.base_model import BaseModel
 from triton_lora.api.crds import KINDS
 from triton_lora.api.model import API_VERSION, GROUP, VERSION, Json
-from triton_lora.controller.jobs import JOB_UID_LABEL
-from triton_lora.controller.pods import JOB_LABEL
+from triton_lora.controller.labels import BASE_LABEL, JOB_LABEL, JOB_UID_LABEL
 from triton_lora.controller.pools import Pools
 from triton_lora.controller.queue import Key, WorkQueue
+from triton_lora.controller.slots import Slots
+from triton_lora.decide.job_reading import job_end
 
 
-async def watch(queue: WorkQueue, pools: Pools) -> None:
+async def watch(queue: WorkQueue, pools: Pools, slots: Slots) -> None:
     """Returns when the operator is told to stop."""
     registry = kopf.OperatorRegistry()
     job_owners: dict[str, list[Key]] = {}
@@ -40,6 +41,9 @@ async def watch(queue: WorkQueue, pools: Pools) -> None:
             del job_owners[metadata["uid"]]
         for key in owners:
             queue.wake(key)
+        if event["type"] == "DELETED" or job_end(dict(event["object"])):
+            labels = metadata["labels"]
+            slots.wake_next((metadata["namespace"], labels.get(BASE_LABEL), labels[JOB_LABEL]))
 
     async def on_pod(event: kopf.RawEvent, **_: Any) -> None:
         pod: Json = dict(event["object"])

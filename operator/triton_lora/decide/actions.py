@@ -2,10 +2,20 @@
 
 from dataclasses import dataclass
 
-from triton_lora.api.adapter import Build
+from triton_lora.api.adapter import Build, Revision
 from triton_lora.api.base_model import BaseModel
-from triton_lora.api.recipe import Recipe
+from triton_lora.api.recipe import Recipe, Target
 from triton_lora.artifacts.jobs import JobRequest
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where a TensorRT build runs."""
+
+    image: str | None
+    """None for the operator's own builder."""
+    release: str | None
+    node_selector: dict[str, str]
 
 
 @dataclass(frozen=True)
@@ -15,12 +25,17 @@ class RunJob:
     name: str
     request: JobRequest
     base: BaseModel
+    placement: Placement | None = None
+    prebuild: bool = False
+    """No replica is waiting for it."""
+    rebuilds: tuple[Recipe, Target] | None = None
+    """Set where it is part of a wave."""
 
 
 @dataclass(frozen=True)
 class ModelRef:
     name: str
-    recipe: Recipe
+    revision: Revision
     build: Build
 
 

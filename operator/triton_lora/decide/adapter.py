@@ -14,6 +14,7 @@ from triton_lora.decide.resolve import resolve
 from triton_lora.decide.seats import Seat, seats_of
 from triton_lora.decide.state import State, conditions_for
 from triton_lora.decide.swap import next_steps, settle_candidate, wake_times
+from triton_lora.decide.waves import admit
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,10 @@ class AdapterDecision:
     jobs: tuple[RunJob, ...] = ()
     steps: tuple[ReplicaAction, ...] = ()
     wake_at: datetime | None = None
+    held: bool = False
+    """A further Job may not start yet."""
+    awaits: frozenset[str] = frozenset()
+    """The steps for which it wants a slot."""
 
 
 def decide_adapter(seen: AdapterObservation, now: datetime) -> AdapterDecision:
@@ -42,10 +47,20 @@ def decide_adapter(seen: AdapterObservation, now: datetime) -> AdapterDecision:
 
     window = parse_duration(seen.adapter.spec.rollout.rollback_window)
     times = (resolution.wake_at, *wake_times(seats, status, window))
+    admission = admit(resolution.jobs + building.jobs, status, seen.wave)
+
+    def held_up(state: State) -> State:
+        return admission.held.get(state.job or "", state)
+
+    # A halt or a fault is more of a reason than a build that is simply under way.
+    waits = sorted(map(held_up, building.pending), key=lambda each: each.kind == "progressing")
+    state = resolution.pending or rollout_state(pool, seats, status, next(iter(waits), None))
     decision = AdapterDecision(
         status=status,
-        state=resolution.pending or rollout_state(pool, seats, status, building.pending),
-        jobs=resolution.jobs + building.jobs,
+        state=held_up(state),
+        jobs=admission.jobs,
+        held=bool(admission.held),
+        awaits=admission.awaits,
         steps=tuple(next_steps(seats, status, window, now)),
         wake_at=min((time for time in times if time and time > now), default=None),
     )

@@ -5,15 +5,18 @@ from dataclasses import dataclass, replace
 
 from triton_lora.api.adapter import AdapterStatus, Build, Revision
 from triton_lora.api.conditions import Failure
-from triton_lora.api.recipe import Recipe, Target
-from triton_lora.artifacts.identity import artifact_key, export_key, fingerprint
+from triton_lora.api.recipe import Target
+from triton_lora.artifacts.identity import artifact_key, export_key, model_digest
 from triton_lora.artifacts.jobs import BuildStep, ExportStep, JobRequest
+from triton_lora.artifacts.layout import log_uri
 from triton_lora.artifacts.manifests import BundleKind
 from triton_lora.artifacts.names import revision_model
 from triton_lora.decide.actions import RunJob
 from triton_lora.decide.jobs import job_name, job_state
-from triton_lora.decide.observation import AdapterObservation, Defaults, PoolView, ReplicaView
+from triton_lora.decide.observation import AdapterObservation, Defaults, PoolView, Stored
 from triton_lora.decide.state import State
+from triton_lora.decide.targets import coming_targets, engine_target, placement_of, present_targets
+from triton_lora.decide.waves import is_rebuild
 
 # Each image upgrade adds a target. One that is forgotten is found in the store again.
 _BUILDS_KEPT = 32
@@ -22,15 +25,13 @@ _BUILDS_KEPT = 32
 @dataclass(frozen=True)
 class Building:
     status: AdapterStatus
-    pending: State | None = None
-    """What the first missing model is waiting for."""
+    pending: tuple[State, ...] = ()
+    """What each model that a replica lacks is waiting for."""
     jobs: tuple[RunJob, ...] = ()
 
 
-def target_of(replica: ReplicaView, recipe: Recipe, defaults: Defaults) -> Target | None:
-    if replica.target and defaults.tensorrt_rtx and recipe.engine.backend == "tensorrt":
-        return replica.target.model_copy(update={"runtime": "tensorrt-rtx"})
-    return replica.target
+def wanted_revisions(status: AdapterStatus) -> list[Revision]:
+    return [e for e in (None if status.failure else status.candidate, status.current) if e]
 
 
 def store_questions(
@@ -38,7 +39,7 @@ def store_questions(
 ) -> dict[str, BundleKind]:
     """The keys to look up. There are none once every model is known."""
     questions: dict[str, BundleKind] = {}
-    for revision, target in _missing(status, pool, defaults):
+    for revision, target, _ in _missing(status, pool, defaults):
         questions[artifact_key(revision.recipe, target)] = "artifacts"
         questions[export_key(revision.recipe)] = "exports"
     return questions
@@ -50,27 +51,29 @@ def provide_builds(seen: AdapterObservation, pool: PoolView, status: AdapterStat
         n: job for n, job in seen.jobs.items() if not job.result or job.claim == status.attempt
     }
     seen = replace(seen, jobs=current)
-    pending, jobs = None, {}
-    for revision, target in list(_missing(status, pool, seen.defaults)):
-        progress = _progress(seen, pool, revision.recipe, target)
+    pending, jobs = [], dict[str, RunJob]()
+    for revision, target, prebuild in list(_missing(status, pool, seen.defaults)):
+        progress = _progress(seen, pool, revision, target)
         if isinstance(progress, Build):
-            status = with_build(status, revision.recipe, target, progress)
+            status = with_build(status, revision.id, target, progress)
             continue
         if isinstance(progress, RunJob):
-            jobs[progress.name] = progress
+            rebuilds = (revision.recipe, target) if is_rebuild(status, revision.recipe) else None
+            jobs.setdefault(progress.name, replace(progress, prebuild=prebuild, rebuilds=rebuilds))
             step = progress.request.step.name
             progress = job_state(progress.name, step, seen.jobs.get(progress.name))
-        pending = pending or progress
-    return Building(status, pending, tuple(jobs.values()))
+        if not prebuild:
+            pending.append(progress)
+    return Building(status, tuple(pending), tuple(jobs.values()))
 
 
 def with_build(
-    status: AdapterStatus, recipe: Recipe, target: Target, build: Build | None
+    status: AdapterStatus, revision_id: str, target: Target, build: Build | None
 ) -> AdapterStatus:
-    """Sets or removes one target's build, in every revision that has this recipe."""
+    """Sets or removes one target's build, wherever status has this revision."""
 
     def changed(revision: Revision) -> Revision:
-        if revision.recipe != recipe:
+        if revision.id != revision_id:
             return revision
         others = [each for each in revision.builds if each.target != target][1 - _BUILDS_KEPT :]
         return revision.model_copy(update={"builds": [*others, build] if build else others})
@@ -85,29 +88,39 @@ def with_build(
 
 def _missing(
     status: AdapterStatus, pool: PoolView, defaults: Defaults
-) -> Iterator[tuple[Revision, Target]]:
-    for revision in (None if status.failure else status.candidate, status.current):
-        if revision:
-            targets = (target_of(each, revision.recipe, defaults) for each in pool.replicas)
-            for target in dict.fromkeys(targets):
+) -> Iterator[tuple[Revision, Target, bool]]:
+    """With whether it is only for an image to come. Those are last."""
+    present = present_targets(pool)
+    coming = [each for each in coming_targets(pool) if each not in present]
+    for servers in (present, coming):
+        for revision in wanted_revisions(status):
+            for server in servers:
+                target = engine_target(server, revision.recipe, pool.resource.spec, defaults)
                 if target and not revision.build_for(target):
-                    yield revision, target
+                    yield revision, target, servers is coming
 
 
 def _progress(
-    seen: AdapterObservation, pool: PoolView, recipe: Recipe, target: Target
+    seen: AdapterObservation, pool: PoolView, revision: Revision, target: Target
 ) -> Build | RunJob | State:
+    recipe = revision.recipe
     artifact, export = artifact_key(recipe, target), export_key(recipe)
     store, uploads = pool.resource.spec.store, seen.uploads
     # Named after their keys, so that all adapters that want the same bytes share one Job.
     build_job = job_name("lora", "build", artifact, store.uri)
     export_job = job_name("base", "export", export, store.uri)
 
-    upload = uploads.get(artifact)
-    if isinstance(upload, str):
-        model = revision_model(seen.adapter.name, fingerprint(artifact, upload))
-        return Build(target=target, model=model, upload=upload)
-    for finding in (upload, uploads.get(export)):
+    if isinstance(stored := uploads.get(artifact), Stored):
+        return Build(
+            target=target,
+            model=revision_model(
+                seen.adapter.name, model_digest(revision.id, artifact, stored.upload)
+            ),
+            upload=stored.upload,
+            inconclusive=stored.inconclusive or None,
+            log=stored.job and log_uri(store.uri, stored.job),
+        )
+    for finding in (stored, uploads.get(export)):
         if isinstance(finding, Failure):
             return Build(target=target, failure=finding)
 
@@ -120,7 +133,7 @@ def _progress(
     job, looked_up = seen.jobs.get(name), artifact in uploads and export in uploads
 
     if job and job.result and job.result.failure:
-        return Build(target=target, failure=job.result.failure)
+        return Build(target=target, failure=job.result.failure, log=log_uri(store.uri, name))
     # Jobs are read before the store, so what a finished one wrote must be there.
     if job and job.result and looked_up:
         message = f"What Job {name} wrote is no longer in {store.uri}."
@@ -128,7 +141,9 @@ def _progress(
     if seen.base is None:
         return State("troubled", "BaseModelNotFound", "A build needs the BaseModel.")
     if job or looked_up:
-        return RunJob(name, JobRequest(store=store, step=step), seen.base)
+        needs_gpu = exported and recipe.engine.backend == "tensorrt"
+        placement = placement_of(target, pool) if needs_gpu else None
+        return RunJob(name, JobRequest(store=store, step=step), seen.base, placement)
     if pool.store_problem:
         return State.troubled_by(pool.store_problem)
     return State("progressing", "Preparing", "Looking for this revision in the store.")

@@ -69,5 +69,5 @@ def _forget_model(status: AdapterStatus, model: str) -> AdapterStatus:
     for revision in (status.candidate, *status.history):
         for build in revision.builds if revision else ():
             if revision and build.model == model:
-                return with_build(status, revision.recipe, build.target, None)
+                return with_build(status, revision.id, build.target, None)
     return status

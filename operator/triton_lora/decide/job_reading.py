@@ -9,7 +9,11 @@ from triton_lora.api.model import Json
 from triton_lora.artifacts.jobs import REFUSED_EXIT_CODE, JobResult
 from triton_lora.decide.observation import JobView
 
+QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
+QUEUED = "Queued"
+
 _STARTING = ("ContainerCreating", "PodInitializing")
+_NO_IMAGE = ("ErrImagePull", "ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName")
 
 
 def job_end(job: Json) -> Json | None:
@@ -21,21 +25,31 @@ def job_end(job: Json) -> Json | None:
 def read_job(job: Json, pods: Sequence[Json], claim: str) -> JobView:
     name = job["metadata"]["name"]
     pods = sorted(pods, key=lambda pod: pod["metadata"]["creationTimestamp"])
-    exits = [state for pod in pods if (state := _container_state(pod).get("terminated"))]
     # The pod says so about a second before the Job's own status does.
-    for exit in exits:
-        if exit["exitCode"] in (0, REFUSED_EXIT_CODE) and (result := _result(exit)):
+    for exit in map(_exit, pods):
+        if exit.get("exitCode") in (0, REFUSED_EXIT_CODE) and (result := _result(exit)):
             return JobView(name, claim, result)
     if end := job_end(job):
-        return JobView(
-            name, claim, JobResult(failure=_last_failure(name, end, exits)), gave_up=True
-        )
-    return JobView(name, claim, waiting=_waiting(job, pods, exits))
+        return JobView(name, claim, JobResult(failure=_last_failure(name, end, pods)), gave_up=True)
+    return JobView(name, claim, waiting=_waiting(job, pods))
 
 
 def _container_state(pod: Json) -> Json:
     statuses = pod.get("status", {}).get("containerStatuses", [])
     return next((each.get("state", {}) for each in statuses if each["name"] == "job"), {})
+
+
+def _exit(pod: Json) -> Json:
+    return dict(_container_state(pod).get("terminated", {}))
+
+
+def _has_ended(pod: Json) -> bool:
+    return bool(_exit(pod)) or pod.get("status", {}).get("phase") == "Failed"
+
+
+def _pod_condition(pod: Json, type: str, status: str) -> Json | None:
+    conditions = pod.get("status", {}).get("conditions", [])
+    return next((c for c in conditions if (c["type"], c["status"]) == (type, status)), None)
 
 
 def _result(exit: Json) -> JobResult | None:
@@ -45,34 +59,62 @@ def _result(exit: Json) -> JobResult | None:
         return None
 
 
-def _cause(exit: Json) -> Failure:
+def _cause(pod: Json) -> Failure:
+    status, exit = pod.get("status", {}), _exit(pod)
+    if disruption := _pod_condition(pod, "DisruptionTarget", "True"):
+        message = f"Its pod was evicted or preempted: {disruption.get('message', '')}"
+        return Failure(reason="Evicted", message=message)
+    if status.get("reason") == "DeadlineExceeded":
+        message = "It ran out of time: raise the BaseModel's build.timeout."
+        return Failure(reason="DeadlineExceeded", message=message)
+    if status.get("reason"):
+        message = f"The node ended its pod ({status['reason']}): {status.get('message', '')}"
+        return Failure(reason="JobFailed", message=message)
+    if exit.get("reason") == "OOMKilled":
+        message = "It was killed for lack of memory: raise the BaseModel's build.resources."
+        return Failure(reason="OutOfMemory", message=message)
     if (result := _result(exit)) and result.failure:
         return result.failure
-    if exit.get("reason") == "OOMKilled":
-        return Failure(reason="OutOfMemory", message="It ran out of memory.")
     last_line = "".join(exit.get("message", "").strip().splitlines()[-1:])
-    return Failure(reason="JobFailed", message=f"It exited with {exit['exitCode']}. {last_line}")
+    return Failure(
+        reason="JobFailed", message=f"It exited with {exit.get('exitCode')}. {last_line}"
+    )
 
 
-def _last_failure(name: str, end: Json, exits: Sequence[Json]) -> Failure:
-    if not exits:
+def _last_failure(name: str, end: Json, pods: Sequence[Json]) -> Failure:
+    ended = [pod for pod in pods if _has_ended(pod)]
+    if not ended:
         message = f"Job {name} ended ({end.get('reason')}), and its pods are gone."
         return Failure(reason="JobFailed", message=message)
-    cause = _cause(exits[-1])
+    cause = _cause(ended[-1])
     return Failure(reason=cause.reason, message=f"Job {name} gave up: {cause.message}")
 
 
-def _waiting(job: Json, pods: Sequence[Json], exits: Sequence[Json]) -> str | None:
+def _waiting(job: Json, pods: Sequence[Json]) -> Failure | None:
     if job["spec"].get("suspend"):
-        return "it is suspended."
+        queue = job["metadata"].get("labels", {}).get(QUEUE_LABEL)
+        message = (
+            f"Kueue has not admitted it from the queue {queue}." if queue else "it is suspended."
+        )
+        return Failure(reason=QUEUED, message=message)
     if not pods:
         return None
-    state = _container_state(pods[-1])
-    if "terminated" in state:
-        return f"it will try again. {_cause(exits[-1]).message}"
-    if (waiting := state.get("waiting")) and waiting.get("reason") not in _STARTING:
-        return f"{waiting.get('reason')}: {waiting.get('message', '')}"
-    for condition in pods[-1].get("status", {}).get("conditions", []):
-        if condition["type"] == "PodScheduled" and condition["status"] == "False":
-            return str(condition.get("message", condition.get("reason")))
+    pod = pods[-1]
+    if _has_ended(pod):
+        cause = _cause(pod)
+        return Failure(reason=cause.reason, message=f"it will try again. {cause.message}")
+    waiting = _container_state(pod).get("waiting")
+    if waiting and waiting.get("reason") in _NO_IMAGE:
+        # Not the kubelet's words, which change with every back-off.
+        image = next(each["image"] for each in pod["spec"]["containers"] if each["name"] == "job")
+        message = (
+            f"the image {image} cannot be pulled. Push it, check the pull Secrets, "
+            "or name another in the chart or in the TritonPool's builders."
+        )
+        return Failure(reason="ImagePullFailed", message=message)
+    if waiting and waiting.get("reason") not in _STARTING:
+        message = f"{waiting.get('reason')}: {waiting.get('message', '')}"
+        return Failure(reason="PodNotStarting", message=message)
+    if unscheduled := _pod_condition(pod, "PodScheduled", "False"):
+        return Failure(reason=QUEUED, message=unscheduled.get("message", "it is not scheduled."))
     return None

@@ -2,6 +2,7 @@
 
 from triton_lora.api.model import Model
 from triton_lora.artifacts.identity import short_fingerprint
+from triton_lora.decide.job_reading import QUEUED
 from triton_lora.decide.observation import JobView
 from triton_lora.decide.state import State
 
@@ -21,6 +22,7 @@ def job_name(stem: str, step: str, *identity: Model | str | int | None) -> str:
 
 def job_state(name: str, step: str, job: JobView | None) -> State:
     if job and job.waiting:
-        return State("progressing", "Queued", f"Job {name} is waiting: {job.waiting}")
+        reason, message = job.waiting.reason, f"Job {name} is waiting: {job.waiting.message}"
+        return State("progressing" if reason == QUEUED else "troubled", reason, message, name)
     reason, doing = _REASONS[step]
-    return State("progressing", reason, f"Job {name} {doing}.")
+    return State("progressing", reason, f"Job {name} {doing}.", name)

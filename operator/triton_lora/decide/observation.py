@@ -20,7 +20,7 @@ class JobView:
     """The attempt of this owner that last asked for it."""
     result: JobResult | None = None
     """Set once it is final: a success, a refusal, or the last of the Job's tries."""
-    waiting: str | None = None
+    waiting: Failure | None = None
     """Why its pod does not run."""
     gave_up: bool = False
     """It used up its tries, which says nothing against its input."""
@@ -37,6 +37,7 @@ class ReplicaView:
     target: Target | None = None
     """None until the pod is on a node."""
     pod_ready: bool = False
+    node_has_gpu_label: bool = False
     problem: Failure | None = None
     """Why its Triton cannot be read or controlled."""
     marked: bool = False
@@ -105,6 +106,24 @@ class Defaults:
 
 
 @dataclass(frozen=True)
+class Stored:
+    """An export or an artifact that the store has."""
+
+    upload: str
+    inconclusive: bool = False
+    job: str | None = None
+
+
+@dataclass(frozen=True)
+class Wave:
+    """What else is going on for an adapter's base."""
+
+    running: Mapping[str, str]
+    """The step of each Job that has not ended."""
+    adapters: Sequence[LoraAdapter] = ()
+
+
+@dataclass(frozen=True)
 class BaseObservation:
     base: BaseModel
     pool: PoolView | None
@@ -120,8 +139,10 @@ class AdapterObservation:
     holdings: Mapping[str, Holding] = field(default_factory=dict)
     """By pod."""
     jobs: Mapping[str, JobView] = field(default_factory=dict)
-    uploads: Mapping[str, str | Failure | None] = field(default_factory=dict)
+    uploads: Mapping[str, Stored | Failure | None] = field(default_factory=dict)
     """By artifact or export key: the upload in the store, why it is unreadable, or None where
     there is none. A key that is absent was not looked up."""
     outcomes: Sequence[Outcome] = ()
     defaults: Defaults = field(default_factory=Defaults)
+    wave: Wave | None = None
+    """Looked up only where a Job is about to be started."""

@@ -10,8 +10,9 @@ from datetime import datetime
 
 from triton_lora.api.adapter import LoraAdapter
 from triton_lora.api.pool import PoolReplica, PoolStatus
-from triton_lora.decide.observation import PoolView, ReplicaView
-from triton_lora.decide.state import State, conditions_for
+from triton_lora.decide.observation import Defaults, PoolView, ReplicaView
+from triton_lora.decide.prebuilt import prebuilt_condition
+from triton_lora.decide.state import State, conditions_for, some
 
 
 @dataclass(frozen=True)
@@ -26,19 +27,31 @@ def is_filling(replica: ReplicaView) -> bool:
     return replica.controllable and not replica.marked
 
 
-def decide_pool(pool: PoolView, adapters: Sequence[LoraAdapter], now: datetime) -> PoolDecision:
-    """`adapters` are those on this pool. They matter only while a replica is filling."""
+def needs_adapters(pool: PoolView) -> bool:
+    """Otherwise the decision does not depend on the pool's adapters."""
+    return bool(pool.resource.spec.prebuild_for) or any(map(is_filling, pool.replicas))
+
+
+def decide_pool(
+    pool: PoolView, adapters: Sequence[LoraAdapter], defaults: Defaults, now: datetime
+) -> PoolDecision:
     missing = {
         replica.pod: [each.name for each in adapters if _holds_back(each, replica, pool)]
         for replica in pool.replicas
         if is_filling(replica)
     }
-    replicas = [_describe(replica, missing.get(replica.pod, [])) for replica in pool.replicas]
+    replicas = [
+        _describe(each, missing.get(each.pod, [])).model_copy(update={"target": each.target})
+        for each in pool.replicas
+    ]
     ready = sum(replica.state == "Ready" for replica in replicas)
     state = _state(pool, ready)
+    conditions = conditions_for(pool.resource, state, now)
+    if pool.resource.spec.prebuild_for:
+        conditions.append(prebuilt_condition(pool, adapters, defaults, now))
     status = PoolStatus(
         observed_generation=pool.resource.metadata.generation,
-        conditions=conditions_for(pool.resource, state, now),
+        conditions=conditions,
         pods=f"{ready}/{len(replicas)}",
         replicas=replicas,
     )
@@ -74,7 +87,7 @@ def _describe(replica: ReplicaView, missing: Sequence[str]) -> PoolReplica:
         return PoolReplica(pod=replica.pod, state=state, message=problem.message)
     if replica.marked:
         return PoolReplica(pod=replica.pod, state="Ready")
-    message = f"Waiting for the adapters {_some(missing)}." if missing else None
+    message = f"Waiting for the adapters {some(missing)}." if missing else None
     return PoolReplica(pod=replica.pod, state="Filling", message=message)
 
 
@@ -90,7 +103,7 @@ def _state(pool: PoolView, ready: int) -> State:
             and (stalls or replica.in_service or not ready)
         }
         if faulty:
-            message = f"Pod {_some(list(faulty))}: {next(iter(faulty.values())).message}"
+            message = f"Pod {some(list(faulty))}: {next(iter(faulty.values())).message}"
             problems.append(State("stalled" if stalls else "troubled", reason, message))
     if pool.store_problem:
         problems.append(State.troubled_by(pool.store_problem))
@@ -107,8 +120,3 @@ def _state(pool: PoolView, ready: int) -> State:
     if not ready:
         return State("progressing", "Filling", "No replica is ready yet: see status.replicas.")
     return State("ready", "Serving", "The store is reachable and Triton takes our loads.")
-
-
-def _some(names: Sequence[str]) -> str:
-    more = f" and {len(names) - 3} more" if len(names) > 3 else ""
-    return ", ".join(names[:3]) + more

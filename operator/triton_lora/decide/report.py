@@ -24,6 +24,11 @@ def rollout_state(
     behind = [seat for seat in in_service if not seat.serves(target)]
     if in_service and not behind:
         message = f"Revision {target.id} serves on every ready replica."
+        if any(build and build.inconclusive for build in (e.build(target) for e in in_service)):
+            message += (
+                " Its verification is inconclusive: the answers fit, but the adapter's effect is "
+                "below the precision's noise."
+            )
         if status.source_failure:
             message += f" Its source could not be checked: {status.source_failure.message}"
         return State("ready", "Serving", message)

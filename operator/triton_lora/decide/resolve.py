@@ -1,13 +1,15 @@
 """From a spec to a revision: found in the history, or worked out by an inspect Job."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
 
-from triton_lora.api.adapter import AdapterStatus, Revision
+from triton_lora.api.adapter import AdapterStatus, PinnedSamples, Revision, Samples
 from triton_lora.api.base_model import BaseModel
 from triton_lora.api.conditions import STALLED
 from triton_lora.api.model import parse_duration
 from triton_lora.api.recipe import Recipe
+from triton_lora.api.serving import ServingSettings
 from triton_lora.artifacts.identity import revision_id, short_fingerprint
 from triton_lora.artifacts.jobs import InspectStep, JobRequest, JobResult
 from triton_lora.decide.actions import RunJob
@@ -28,6 +30,31 @@ class Resolution:
     wake_at: datetime | None = None
 
 
+@dataclass(frozen=True)
+class Wish:
+    """What the specs ask for."""
+
+    request: str
+    serving: ServingSettings
+    samples: Samples | None
+
+    def is_met_by(self, revision: Revision | None) -> bool:
+        return revision is not None and (revision.request, revision.serving) == (
+            self.request,
+            self.serving,
+        )
+
+    def find_among(self, revisions: Sequence[Revision]) -> Revision | None:
+        """The newest bytes for this request. Other serving settings need no Job to work out."""
+        found = next((each for each in revisions if each.request == self.request), None)
+        if found is None or self.is_met_by(found):
+            return found
+        id = revision_id(found.recipe, self.serving, found.samples)
+        builds = next((each.builds for each in revisions if each.id == id), [])
+        update = {"id": id, "serving": self.serving, "builds": builds, "serving_since": None}
+        return found.model_copy(update=update)
+
+
 def resolve(seen: AdapterObservation, now: datetime) -> Resolution:
     adapter, base, pool = seen.adapter, seen.base, seen.pool
     if base is None:
@@ -44,13 +71,17 @@ def resolve(seen: AdapterObservation, now: datetime) -> Resolution:
         return _unresolved(seen, _base_state(base))
 
     store = pool.resource.spec.store
+    source, samples = step.fetch.source, adapter.spec.samples
     request = short_fingerprint(
-        step.fetch.source, step.base, step.options, step.task, step.engine, store.uri
+        source, samples, step.base, step.options, step.task, step.engine, store.uri
     )
-    # The base's generation counts, because it may have brought the credentials that were missing.
-    attempt = _attempt(seen, request, base.metadata.generation, short_fingerprint(store))
-    status = _begin(adapter.status, attempt, request, pool)
-    known = status.candidate or status.failure or _asks_for_current(status, request)
+    # Any edit counts, because it may have brought the credentials or the builder that was missing.
+    wave = short_fingerprint(
+        base.metadata.generation, base.retry_token, store, *pool.resource.spec.builders
+    )
+    attempt, wish = _attempt(seen, request, wave), Wish(request, base.spec.serving, samples)
+    status = _begin(adapter.status, attempt, wish, pool).model_copy(update={"wave": wave})
+    known = status.candidate or status.failure or wish.is_met_by(status.current)
 
     interval = adapter.spec.source.interval
     due = status.resolved_at + parse_duration(interval) if interval and status.resolved_at else None
@@ -66,7 +97,7 @@ def resolve(seen: AdapterObservation, now: datetime) -> Resolution:
         # A followed source that cannot be reached is no fault of what it gave last time.
         unreached = job.result.failure if known and job.gave_up else None
         if not unreached:
-            status = _take_result(status, job.result, step, request)
+            status = _take_result(status, job.result, step, wish)
         status = status.model_copy(update={"resolved_at": now, "source_failure": unreached})
         return Resolution(status, wake_at=now + parse_duration(interval) if interval else None)
 
@@ -101,11 +132,13 @@ def _check_pool(base: BaseModel, pool: PoolView) -> None:
 def _inspect_step(seen: AdapterObservation, base: BaseModel, pool: PoolView) -> InspectStep | None:
     spec, store = seen.adapter.spec, pool.resource.spec.store
     fetch = permitted_fetch(spec.source, base, store)
+    samples = permitted_fetch(spec.samples, base, store) if spec.samples else None
     if (snapshot := snapshot_of(base, store)) is None:
         return None
     backend = base.spec.engine.backend or seen.defaults.backend
     return InspectStep(
         fetch=fetch,
+        samples=samples,
         base=snapshot.digest,
         options=spec.merge_options,
         task=base.spec.task,
@@ -122,12 +155,8 @@ def _base_state(base: BaseModel) -> State:
     )
 
 
-def _asks_for_current(status: AdapterStatus, request: str | None) -> bool:
-    return status.current is not None and status.current.request == request
-
-
 def _begin(
-    status: AdapterStatus, attempt: str, request: str | None, pool: PoolView | None
+    status: AdapterStatus, attempt: str, wish: Wish | None, pool: PoolView | None
 ) -> AdapterStatus:
     """A new attempt forgets every failure, and takes what it can from the history."""
     if pool and status.pool != pool.resource.name:
@@ -136,7 +165,7 @@ def _begin(
         return status
     history = [_without_failures(revision) for revision in status.history]
     under_way = [status.candidate] if status.candidate and not status.failure else []
-    candidate = next((each for each in under_way + history if each.request == request), None)
+    candidate = wish.find_among(under_way + history) if wish else None
     if history and candidate is history[0]:
         candidate = None
     return status.model_copy(
@@ -166,7 +195,7 @@ def _pinned_digest(seen: AdapterObservation, status: AdapterStatus) -> str | Non
 
 
 def _take_result(
-    status: AdapterStatus, result: JobResult, step: InspectStep, request: str
+    status: AdapterStatus, result: JobResult, step: InspectStep, wish: Wish
 ) -> AdapterStatus:
     if not (result.digest and result.fit):
         return status.model_copy(update={"failure": result.failure, "candidate": None})
@@ -177,17 +206,25 @@ def _take_result(
         fit=result.fit,
         engine=step.engine,
     )
-    if status.candidate and status.candidate.recipe == recipe:
+    samples = None
+    if wish.samples and result.samples_digest and result.samples_key:
+        samples = PinnedSamples(
+            digest=result.samples_digest, key=result.samples_key, tolerance=wish.samples.tolerance
+        )
+    id = revision_id(recipe, wish.serving, samples)
+    if status.candidate and status.candidate.id == id:
         return status
-    if status.current and (status.current.request, status.current.recipe) == (request, recipe):
+    if status.current and (status.current.request, status.current.id) == (wish.request, id):
         return status.model_copy(update={"failure": None, "candidate": None})
     earlier = (each.resolved for each in status.history if each.recipe.adapter == result.digest)
     candidate = Revision(
-        id=revision_id(recipe),
-        request=request,
+        id=id,
+        request=wish.request,
         source=step.fetch.source.uri,
         resolved=result.resolved or next(earlier, step.fetch.source.uri),
         recipe=recipe,
+        serving=wish.serving,
+        samples=samples,
         notes=result.notes,
     )
     return status.model_copy(update={"failure": None, "candidate": candidate})

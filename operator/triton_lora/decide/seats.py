@@ -6,8 +6,8 @@ from datetime import datetime
 
 from triton_lora.api.adapter import AdapterStatus, Build, Fault, Revision
 from triton_lora.api.conditions import Failure
+from triton_lora.api.pool import PoolSpec
 from triton_lora.decide.actions import ModelRef
-from triton_lora.decide.builds import target_of
 from triton_lora.decide.faults import is_spent
 from triton_lora.decide.observation import (
     AdapterObservation,
@@ -16,6 +16,7 @@ from triton_lora.decide.observation import (
     PoolView,
     ReplicaView,
 )
+from triton_lora.decide.targets import engine_target
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,7 @@ class Seat:
     replica: ReplicaView
     holding: Holding
     faults: Sequence[Fault]
+    pool: PoolSpec
     defaults: Defaults
 
     @property
@@ -37,12 +39,13 @@ class Seat:
     def build(self, revision: Revision | None) -> Build | None:
         if revision is None:
             return None
-        return revision.build_for(target_of(self.replica, revision.recipe, self.defaults))
+        target = engine_target(self.replica.target, revision.recipe, self.pool, self.defaults)
+        return revision.build_for(target)
 
     def model(self, revision: Revision | None) -> ModelRef | None:
         build = self.build(revision)
         if revision and build and build.model:
-            return ModelRef(build.model, revision.recipe, build)
+            return ModelRef(build.model, revision, build)
         return None
 
     def points_at(self, revision: Revision | None) -> bool:
@@ -90,6 +93,7 @@ def seats_of(seen: AdapterObservation, pool: PoolView, status: AdapterStatus) ->
             replica,
             seen.holdings.get(replica.pod, Holding()),
             [fault for fault in status.faults if fault.pod == replica.pod],
+            pool.resource.spec,
             seen.defaults,
         )
         for replica in pool.replicas

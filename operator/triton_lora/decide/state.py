@@ -1,5 +1,6 @@
 """One state per object, and the conditions that it is shown as."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Literal, Self
@@ -17,6 +18,8 @@ class State:
     """`troubled` is held up by a fault that may pass; `stalled` needs a person."""
     reason: str
     message: str
+    job: str | None = None
+    """The Job that it waits for."""
 
     @classmethod
     def stalled_by(cls, cause: Failure | TritonLoraError) -> Self:
@@ -59,6 +62,11 @@ def condition(
         if before and before.status == status
         else now,
     )
+
+
+def some(names: Sequence[str]) -> str:
+    more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+    return ", ".join(names[:3]) + more
 
 
 def pool_missing(name: str) -> State:

@@ -7,7 +7,7 @@ import shutil
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -25,17 +25,19 @@ _STOP_SECONDS = 5
 
 
 @contextmanager
-def running(folder: Path) -> Iterator[SandboxState]:
+def running(folder: Path, gpus: Sequence[str] = ()) -> Iterator[SandboxState]:
     """A sandbox that ends with this block, or with this process."""
-    with _started(folder.resolve()) as (state, _):
+    with _started(folder.resolve(), gpus) as (state, _):
         yield state
 
 
-def start_detached(folder: Path) -> SandboxState:
+def start_detached(folder: Path, gpus: Sequence[str] = ()) -> SandboxState:
     folder = folder.resolve()
     if _session(folder) and (folder / "env").exists():
-        return SandboxState.load(folder)
-    with _started(folder) as (state, supervisor):
+        state = SandboxState.load(folder)
+        if not gpus or list(gpus) == state.gpus:
+            return state
+    with _started(folder, gpus) as (state, supervisor):
         assert supervisor.stdin
         supervisor.stdin.write(DETACH)
         supervisor.stdin.close()
@@ -55,8 +57,10 @@ def stop(folder: Path) -> bool:
 
 
 @contextmanager
-def _started(folder: Path) -> Iterator[tuple[SandboxState, "subprocess.Popen[str]"]]:
-    state = _prepare(folder)
+def _started(
+    folder: Path, gpus: Sequence[str]
+) -> Iterator[tuple[SandboxState, "subprocess.Popen[str]"]]:
+    state = _prepare(folder, gpus)
     with (state.logs / "supervisor.log").open("w") as log:
         supervisor = subprocess.Popen(
             [sys.executable, "-m", "triton_lora.sandbox.supervisor", folder],
@@ -89,13 +93,13 @@ def _end(session: int, state: SandboxState) -> None:
     kill_session(session, state.shared_memory_prefix)
 
 
-def _prepare(folder: Path) -> SandboxState:
+def _prepare(folder: Path, gpus: Sequence[str]) -> SandboxState:
     if _session(folder):
         raise Refusal("SandboxRunning", f"A sandbox already runs in {folder}.")
     is_sandbox = (folder / STATE_FILE).exists()
     if not is_sandbox and folder.exists() and (folder.is_file() or any(folder.iterdir())):
         raise Refusal("FolderInUse", f"{folder} holds other files: name an empty or a new folder.")
-    state = SandboxState.draw(folder, install_toolchain())
+    state = SandboxState.draw(folder, install_toolchain(), gpus)
     stop(folder)
     shutil.rmtree(state.logs, ignore_errors=True)
     try:

@@ -6,6 +6,7 @@ import secrets
 import shlex
 import socket
 import sys
+from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Self
@@ -30,9 +31,11 @@ class SandboxState(BaseModel):
     """The first three parts of a loopback range, so that sandboxes can run side by side."""
     ports: dict[str, int]
     s3_secret: str
+    gpus: list[str] = []
+    """Each is a further node, which pretends to have GPUs of this type."""
 
     @classmethod
-    def draw(cls, folder: Path, toolchain: Toolchain) -> Self:
+    def draw(cls, folder: Path, toolchain: Toolchain, gpus: Sequence[str]) -> Self:
         network = f"127.{secrets.randbelow(200) + 20}.{secrets.randbelow(256)}"
         with ExitStack() as sockets:
 
@@ -58,6 +61,7 @@ class SandboxState(BaseModel):
             network=network,
             ports=ports,
             s3_secret=secrets.token_hex(16),
+            gpus=list(gpus),
         )
 
     @classmethod

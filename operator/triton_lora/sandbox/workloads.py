@@ -8,6 +8,7 @@ STORE_URI = "s3://models/triton"
 BUCKETS = ("models", "adapters")
 SECRET = "store"
 POOL = "triton"
+TRITON_IMAGE = "sandbox/tritonserver:24.10"
 
 
 def store_secret(state: SandboxState) -> Json:
@@ -37,6 +38,8 @@ def triton(
     replicas: int = 2,
     store: str = STORE_URI,
     control_mode: str = "explicit",
+    image: str = TRITON_IMAGE,
+    gpu: str | None = None,
 ) -> Json:
     command = [
         "tritonserver",
@@ -59,7 +62,16 @@ def triton(
         },
     }
     variables = {"AWS_DEFAULT_REGION": REGION}
-    return _deployment(name, replicas, "sandbox/tritonserver:24.10", command, variables, container)
+    deployment = _deployment(name, replicas, image, command, variables, container)
+    if gpu:
+        # The pool's label stays, so that Deployments on several types make one pool.
+        deployment["metadata"]["name"] += f"-{gpu.lower()}"
+        deployment["spec"]["selector"]["matchLabels"]["gpu"] = gpu
+        deployment["spec"]["template"]["spec"] |= {
+            "nodeSelector": {"nvidia.com/gpu.product": gpu},
+            "tolerations": [{"key": "nvidia.com/gpu", "operator": "Exists"}],
+        }
+    return deployment
 
 
 def pool(state: SandboxState, name: str = POOL, store: str = STORE_URI) -> Json:

@@ -9,3 +9,5 @@ class Packaged:
     files: dict[str, Path]
     """By their names in the model's version folder."""
     toolchain: dict[str, str]
+    timings: bytes | None = None
+    """The timing cache after this build, where the backend has one."""

@@ -9,6 +9,10 @@ from triton_lora.builder.tasks.definition import Input
 
 
 def package(
-    onnx: dict[str, Path], inputs: Sequence[Input], engine: EngineSettings, out: Path
+    onnx: dict[str, Path],
+    inputs: Sequence[Input],
+    engine: EngineSettings,
+    out: Path,
+    timings: bytes = b"",
 ) -> Packaged:
     return Packaged(files=onnx, toolchain={})

@@ -3,6 +3,7 @@
 The network is strongly typed: it computes in the types that the ONNX file names.
 """
 
+import logging
 import os
 import shutil
 from collections.abc import Sequence
@@ -11,18 +12,28 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from triton_lora.api.recipe import EngineSettings
+from triton_lora.api.recipe import EngineSettings, Target
+from triton_lora.artifacts.releases import release_of
 from triton_lora.builder.backends import Packaged
+from triton_lora.builder.backends.timing_cache import seal, unseal
 from triton_lora.builder.patch import MODEL_FILE
 from triton_lora.builder.tasks.definition import Input, Shape
 from triton_lora.errors import Outage, Refusal
 
+log = logging.getLogger(__name__)
+
 PLAN_FILE = "model.plan"
 RTX_VARIABLE = "TRITON_LORA_TENSORRT_RTX"
+# NVIDIA's TensorRT images say their release here.
+_RELEASE_VARIABLE = "NVIDIA_TENSORRT_VERSION"
 
 
 def package(
-    onnx: dict[str, Path], inputs: Sequence[Input], engine: EngineSettings, out: Path
+    onnx: dict[str, Path],
+    inputs: Sequence[Input],
+    engine: EngineSettings,
+    out: Path,
+    timings: bytes = b"",
 ) -> Packaged:
     product, trt = import_tensorrt()
     errors: list[str] = []
@@ -46,13 +57,51 @@ def package(
         config = builder.create_builder_config()
         profile = builder.create_optimization_profile()
         for each in inputs:
-            profile.set_shape(each.name, *shape_range(each, engine.max_batch_size))
+            profile.set_shape(each.name, *shape_range(each, engine))
         config.add_optimization_profile(profile)
+        before_cache = len(errors)
+        cache = _use_timings(config, unseal(timings, trt.__version__))
+        # A cache that was turned down is logged as an error, and is no cause of any failure.
+        del errors[before_cache:]
         plan = builder.build_serialized_network(network, config)
     if plan is None:
         raise _failure("build the engine", errors)
     (out / PLAN_FILE).write_bytes(plan)
-    return Packaged(files={PLAN_FILE: out / PLAN_FILE}, toolchain={product: trt.__version__})
+    learnt = cache.serialize() if cache is not None else None
+    return Packaged(
+        files={PLAN_FILE: out / PLAN_FILE},
+        toolchain={product: trt.__version__},
+        timings=seal(b"" if learnt is None else bytes(learnt), trt.__version__),
+    )
+
+
+def _use_timings(config: Any, timings: bytes) -> Any:
+    """The cache that the build will add to. It must stay alive until the build has ended."""
+    log.info("The timing cache has %d bytes", len(timings))
+    for attempt in (timings, b""):
+        cache = config.create_timing_cache(attempt)
+        if cache is not None and config.set_timing_cache(cache, False):
+            return cache
+    return None
+
+
+def require_match(target: Target) -> None:
+    """An engine from another TensorRT would take minutes to build, and then not load."""
+    version, release = import_tensorrt()[1].__version__, os.environ.get(_RELEASE_VARIABLE, "")
+    if target.tensorrt:
+        if f"{version}.".startswith(f"{target.tensorrt}."):
+            return
+        problem = f"has TensorRT {version}, and {target.image} has {target.tensorrt}"
+    else:
+        ours, theirs = release_of(f"tensorrt:{release}"), release_of(target.image)
+        if not (ours and theirs) or ours == theirs:
+            return
+        problem = f"has TensorRT {version} of release {ours}, and {target.image} is of {theirs}"
+    raise Refusal(
+        "TensorRtMismatch",
+        f"The builder image {problem}. Build it on the server's release, or name another in the "
+        "TritonPool's builders.",
+    )
 
 
 def import_tensorrt() -> tuple[str, Any]:
@@ -75,18 +124,20 @@ def _recording_logger(trt: Any, errors: list[str]) -> Any:
 
     class Logger(trt.ILogger):  # type: ignore[misc]
         def log(self, severity: Any, message: str) -> None:
+            if int(severity) <= int(trt.ILogger.Severity.WARNING):
+                log.info("TensorRT: %s", message)
             if int(severity) <= int(trt.ILogger.Severity.ERROR):
                 errors.append(message)
 
     return Logger()
 
 
-def shape_range(each: Input, max_batch_size: int) -> tuple[Shape, Shape, Shape]:
+def shape_range(each: Input, engine: EngineSettings) -> tuple[Shape, Shape, Shape]:
     """The smallest shape that the engine takes, the one that it is tuned for, and the largest."""
     return (
         each.shape(1, lambda axis: axis.smallest),
-        each.shape(max_batch_size, lambda axis: axis.typical),
-        each.shape(max_batch_size, lambda axis: axis.largest),
+        each.shape(engine.opt_batch_size or engine.max_batch_size, lambda axis: axis.typical),
+        each.shape(engine.max_batch_size, lambda axis: axis.largest),
     )
 
 

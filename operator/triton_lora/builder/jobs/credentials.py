@@ -13,13 +13,13 @@ from triton_lora.clients.store import Connection
 def store_connection(store: StoreSpec) -> Connection:
     if store.secret_ref is None:
         return Connection(store.endpoint, store.region)
-    values = _secret(jobs.STORE_SECRET_PREFIX)
+    values = _secret(jobs.secret_prefix("store"))
     return Connection.from_secret(store.endpoint, store.region, store.secret_ref.name, values)
 
 
-def source_access(fetch: jobs.Fetch, store: StoreSpec) -> Access:
-    values, scheme = _secret(jobs.SOURCE_SECRET_PREFIX), parse_address(fetch.source.uri).scheme
-    volume = os.environ.get(jobs.SOURCE_VOLUME_VARIABLE)
+def source_access(fetch: jobs.Fetch, store: StoreSpec, role: jobs.Role) -> Access:
+    values, scheme = _secret(jobs.secret_prefix(role)), parse_address(fetch.source.uri).scheme
+    volume = os.environ.get(jobs.volume_variable(role))
     return Access(
         s3=_s3_connection(fetch, store, values) if scheme == "s3" else None,
         endpoint=fetch.access.endpoint,

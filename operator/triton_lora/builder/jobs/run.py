@@ -3,7 +3,11 @@
 import json
 import logging
 import os
+import secrets
+import signal
 import tempfile
+from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 
 from triton_lora.api.conditions import Failure
@@ -11,25 +15,51 @@ from triton_lora.artifacts import jobs
 from triton_lora.artifacts.jobs import JobRequest, JobResult
 from triton_lora.builder.jobs import steps
 from triton_lora.builder.jobs.credentials import store_connection
+from triton_lora.builder.jobs.logs import FORMAT, StoredLog
 from triton_lora.clients.model_store import ModelStore
-from triton_lora.errors import Refusal, TritonLoraError
+from triton_lora.errors import Outage, Refusal, TritonLoraError
 
 log = logging.getLogger(__name__)
 
 
 def run_job(result_file: Path) -> int:
     """Returns the exit code, by which Kubernetes knows whether to try again."""
-    logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(message)s")
+    logging.basicConfig(level=logging.WARNING, format=FORMAT)
     logging.getLogger("triton_lora").setLevel(logging.INFO)
+    # Process 1 of a container ignores a signal that it has no handler for.
+    signal.signal(signal.SIGTERM, _interrupt)
+    stored_log, code, keep_log = None, 1, True
     try:
-        result, code = _run(os.environ[jobs.REQUEST_VARIABLE]), 0
+        request = _request(os.environ[jobs.REQUEST_VARIABLE])
+        store = ModelStore(request.store.uri, store_connection(request.store))
+        stored_log = _store_log(store)
+        result, code = _run(request, store), 0
         log.info("Done")
+        # A followed source would otherwise leave a log at every interval.
+        keep_log = not isinstance(request.step, jobs.InspectStep)
     except TritonLoraError as error:
         log.error("%s: %s", error.reason, error.message)
         result = JobResult(failure=Failure(reason=error.reason, message=error.message))
         code = jobs.REFUSED_EXIT_CODE if isinstance(error, Refusal) else 1
+    except Exception as error:
+        log.exception("The Job crashed")
+        result = JobResult(failure=Failure(reason="JobFailed", message=f"It crashed: {error!r}"))
     result_file.write_bytes(encode_result(result))
+    if stored_log:
+        stored_log.finish(keep_log)
     return code
+
+
+def _interrupt(*_: object) -> None:
+    raise Outage("Interrupted", "Its pod was told to stop.")
+
+
+def _store_log(store: ModelStore) -> StoredLog:
+    job = os.environ[jobs.NAME_VARIABLE]
+    attempt = f"{datetime.now(UTC):%Y%m%dT%H%M%SZ}-{secrets.token_hex(2)}"
+    handler = StoredLog(partial(store.write_log, job, attempt))
+    logging.getLogger().addHandler(handler)
+    return handler
 
 
 def encode_result(result: JobResult) -> bytes:
@@ -45,17 +75,22 @@ def encode_result(result: JobResult) -> bytes:
     return data
 
 
-def _run(text: str) -> JobResult:
+def _request(text: str) -> JobRequest:
     if (version := json.loads(text)["format"]) > jobs.JOB_FORMAT:
         raise Refusal(
             "BuilderTooOld",
             f"The builder image does not know request format {version}: use the image of the "
             "same release as the operator.",
         )
-    request = JobRequest.model_validate_json(text)
-    store = ModelStore(request.store.uri, store_connection(request.store))
+    return JobRequest.model_validate_json(text)
+
+
+def _run(request: JobRequest, store: ModelStore) -> JobResult:
+    job, cache = os.environ[jobs.NAME_VARIABLE], os.environ.get(jobs.CACHE_VARIABLE)
     with tempfile.TemporaryDirectory() as scratch:
-        shop = steps.Workshop(request.store, store, Path(scratch))
+        shop = steps.Workshop(
+            request.store, store, Path(scratch), job, Path(cache) if cache else None
+        )
         match request.step:
             case jobs.SnapshotStep() as step:
                 return steps.snapshot(step, shop)

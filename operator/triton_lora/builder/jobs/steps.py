@@ -1,12 +1,14 @@
 """The four steps. Each looks in the store first, so running one twice costs nothing."""
 
+import hashlib
 import logging
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from triton_lora.adapters.checkpoint import BaseIndex, read_base_index
 from triton_lora.api.pool import StoreSpec
-from triton_lora.artifacts.identity import artifact_key, export_key
+from triton_lora.artifacts.identity import artifact_key, export_key, timing_cache_key
 from triton_lora.artifacts.jobs import (
     BuildStep,
     ExportStep,
@@ -16,10 +18,17 @@ from triton_lora.artifacts.jobs import (
     SnapshotStep,
 )
 from triton_lora.artifacts.manifests import Artifact, BaseBundle, Bundle
+from triton_lora.artifacts.probes import is_conclusive
+from triton_lora.artifacts.samples import SAMPLES_FILE, samples_to_bytes
 from triton_lora.builder.fit import check_fit
 from triton_lora.builder.jobs.credentials import source_access
+from triton_lora.builder.jobs.volume_cache import cached_download
+from triton_lora.builder.samples import read_samples
 from triton_lora.builder.sources import Fetched, Kind, fetch
+from triton_lora.builder.sources.selection import SAMPLES
+from triton_lora.builder.tasks import task_definition
 from triton_lora.clients.model_store import ModelStore
+from triton_lora.errors import Outage
 
 log = logging.getLogger(__name__)
 
@@ -29,6 +38,14 @@ class Workshop:
     spec: StoreSpec
     store: ModelStore
     scratch: Path
+    job: str
+    cache: Path | None
+
+    def download_shared(self, bundle: Bundle, name: str) -> Path:
+        """For what many Jobs need."""
+        if self.cache:
+            return cached_download(self.store, bundle, self.cache, self.scratch / name)
+        return self.store.download(bundle, self.scratch / name)
 
     def fetch(self, request: Fetch, kind: Kind) -> Fetched:
         log.info("Fetching the %s", kind)
@@ -36,7 +53,7 @@ class Workshop:
             request.source.uri,
             self.scratch / kind,
             kind=kind,
-            access=source_access(request, self.spec),
+            access=source_access(request, self.spec, "samples" if kind == "samples" else "source"),
             expected_digest=request.source.digest,
         )
 
@@ -70,11 +87,28 @@ def inspect(step: InspectStep, shop: Workshop) -> JobResult:
         folder, digest, resolved = fetched.path, fetched.digest, fetched.resolved
         left_out = fetched.notes
     log.info("Checking %s against the base", digest)
-    fit, notes = check_fit(shop.base_index(step.base), folder, step.options, step.task, step.engine)
+    index = shop.base_index(step.base)
+    fit, notes = check_fit(index, folder, step.options, step.task, step.engine)
+    result = JobResult(digest=digest, resolved=resolved, fit=fit, notes=[*left_out, *notes])
+    if step.samples:
+        fetched = shop.fetch(step.samples, "samples")
+        inputs = task_definition(fit.task).inputs(index.config | fit.graph, step.engine)
+        samples = read_samples(fetched.path / SAMPLES, inputs, step.engine.max_batch_size)
+        key = _store_samples(samples_to_bytes(samples), shop.store)
+        result = result.model_copy(update={"samples_digest": fetched.digest, "samples_key": key})
     if shop.store.find("adapters", digest, Bundle) is None:
         upload = shop.store.begin("adapters", digest)
         upload.commit(Bundle(upload=upload.name, files=upload.add_folder(folder)))
-    return JobResult(digest=digest, resolved=resolved, fit=fit, notes=[*left_out, *notes])
+    return result
+
+
+def _store_samples(data: bytes, store: ModelStore) -> str:
+    key = hashlib.sha256(data).hexdigest()
+    if store.find("samples", key, Bundle) is None:
+        upload = store.begin("samples", key)
+        file = upload.add_bytes(SAMPLES_FILE, data)
+        upload.commit(Bundle(upload=upload.name, files={SAMPLES_FILE: file}))
+    return key
 
 
 def export(step: ExportStep, shop: Workshop) -> JobResult:
@@ -82,7 +116,7 @@ def export(step: ExportStep, shop: Workshop) -> JobResult:
 
     recipe, store, out = step.recipe, shop.store, shop.scratch / "export"
     if store.find("exports", export_key(recipe), Bundle) is None:
-        base = store.download(store.require("bases", recipe.base, Bundle), shop.scratch / "base")
+        base = shop.download_shared(store.require("bases", recipe.base, Bundle), "base")
         log.info("Exporting %s for %s", recipe.base, recipe.fit.task)
         export_base(base, recipe.fit, recipe.engine, out)
         upload = store.begin("exports", export_key(recipe))
@@ -91,20 +125,29 @@ def export(step: ExportStep, shop: Workshop) -> JobResult:
 
 
 def build(step: BuildStep, shop: Workshop) -> JobResult:
+    from triton_lora.builder.backends.tensorrt import require_match
     from triton_lora.builder.build import build_model
 
     recipe, store, key = step.recipe, shop.store, artifact_key(step.recipe, step.target)
     if store.find("artifacts", key, Bundle):
         return JobResult()
+    timings_key, timings = timing_cache_key(recipe, step.target), b""
+    if recipe.engine.backend == "tensorrt":
+        require_match(step.target)
+        with suppress(Outage):
+            timings = store.read_timings(timings_key)
     log.info("Downloading the export and the adapter")
     exported = store.require("exports", export_key(recipe), Bundle)
-    export_folder = store.download(exported, shop.scratch / "export")
+    export_folder = shop.download_shared(exported, "export")
     adapter = store.download(
         store.require("adapters", recipe.adapter, Bundle), shop.scratch / "adapter"
     )
     log.info("Building for %s in %s", recipe.engine.backend, recipe.engine.precision)
     index, out = shop.base_index(recipe.base), shop.scratch / "model"
-    model = build_model(export_folder, index, adapter, recipe.options, recipe.engine, out)
+    model = build_model(export_folder, index, adapter, recipe.options, recipe.engine, out, timings)
+    if model.timings and model.timings != timings:
+        with suppress(Outage):  # it only saves time, and the engine has taken minutes
+            store.write_timings(timings_key, model.timings)
 
     log.info("Uploading")
     # The base's unchanged bytes are referred to where they lie, and not sent again.
@@ -124,6 +167,8 @@ def build(step: BuildStep, shop: Workshop) -> JobResult:
             signature=model.signature,
             probes=upload.add_bytes("probes.safetensors", model.probes.to_bytes()),
             toolchain=model.toolchain,
+            inconclusive=not is_conclusive(model.probes),
+            job=shop.job,
         )
     )
     return JobResult()

@@ -5,7 +5,7 @@ from typing import Literal
 
 from triton_lora.errors import Refusal
 
-Kind = Literal["base", "adapter"]
+Kind = Literal["base", "adapter", "samples"]
 
 MIB = 2**20
 GIB = 2**30
@@ -22,9 +22,10 @@ class Limits:
 
     def check_bytes(self, count: int, place: str) -> None:
         if count > self.bytes:
+            size = f"{self.bytes / GIB:g} GiB" if self.bytes >= GIB else f"{self.bytes / MIB:g} MiB"
             raise Refusal(
                 "SourceTooLarge",
-                f"{place} is larger than the limit of {self.bytes / GIB:g} GiB: "
+                f"{place} is larger than the limit of {size}: "
                 "check that the address names the right files.",
             )
 
@@ -42,4 +43,6 @@ LIMITS: dict[Kind, Limits] = {
     "adapter": Limits(bytes=16 * GIB, files=10_000),
     # A 405B model is 756 GiB in bf16.
     "base": Limits(bytes=1024 * GIB, files=50_000),
+    # The operator holds these in memory while it verifies.
+    "samples": Limits(bytes=32 * MIB, files=10_000),
 }

@@ -13,6 +13,7 @@ from triton_lora.builder.sources.filetypes import file_type
 from triton_lora.builder.sources.limits import MAX_JSON_BYTES, MIB, Kind
 from triton_lora.errors import Refusal
 
+SAMPLES = "samples"
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 _TOKENIZER_FILES = (
@@ -100,6 +101,11 @@ def choose(
     sizes: Mapping[str, int], named: str | None, kind: Kind, get: Callable[[str], Path], place: str
 ) -> Choice:
     """`get` is called only for the small indexes that say what a base consists of."""
+    if kind == "samples":
+        files = [named] if named else sorted(name for name in sizes if not is_clutter(name))
+        if len(files) != 1:
+            raise Refusal("SourceAmbiguous", f"{place} has {_some(files)}: name the samples' file.")
+        return {SAMPLES: files[0]}
     if named and kind == "base":
         raise Refusal(
             "SourceIncomplete",

@@ -1,7 +1,7 @@
 """What a task has to say about itself, so that it can be detected, exported and probed."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -9,6 +9,9 @@ from numpy.typing import NDArray
 
 from triton_lora.api.model import Json
 from triton_lora.api.recipe import EngineSettings
+from triton_lora.errors import Refusal
+
+NUMPY_TYPES = {"FP32": np.float32, "INT64": np.int64}
 
 Shape = tuple[int, ...]
 Fill = Callable[["np.random.Generator", Shape], NDArray[Any]]
@@ -31,6 +34,24 @@ class Axis:
     """The two sizes that probes use. Their cost grows with these."""
     traced: int
     """The size of the example that is exported. It must take the model's most general path."""
+
+    def within_range(self) -> "Axis":
+        """Moves the tuned and the probed sizes into what the engine takes."""
+        first, second = (min(max(size, self.smallest), self.largest) for size in self.probed)
+        if first == second:
+            second = min(first + 2, self.largest) if first < self.largest else self.smallest
+        typical = min(max(self.typical, self.smallest), self.largest)
+        return replace(self, typical=typical, probed=(first, second))
+
+
+def require_ordered(what: str, *sizes: int | None) -> None:
+    given = [size for size in sizes if size is not None]
+    if given != sorted(given):
+        raise Refusal(
+            "InvalidRange",
+            f"min{what}, opt{what} and max{what} must be in that order, and with the defaults "
+            f"they give {', '.join(map(str, given))}. Correct them.",
+        )
 
 
 def standard_normal(random: "np.random.Generator", shape: Shape) -> NDArray[Any]:
@@ -56,9 +77,8 @@ def sample_inputs(
     size_of: Callable[[Axis], int],
     random: "np.random.Generator",
 ) -> dict[str, NDArray[Any]]:
-    dtypes = {"FP32": np.float32, "INT64": np.int64}
     return {
-        each.name: each.fill(random, each.shape(batch, size_of)).astype(dtypes[each.datatype])
+        each.name: each.fill(random, each.shape(batch, size_of)).astype(NUMPY_TYPES[each.datatype])
         for each in inputs
     }
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from triton_lora.api.model import Json
 from triton_lora.api.recipe import EngineSettings
-from triton_lora.builder.tasks.definition import Axis, Input, TaskDefinition
+from triton_lora.builder.tasks.definition import Axis, Input, TaskDefinition, require_ordered
 from triton_lora.builder.tasks.text import sequence_axis
 
 _PIXELS_PER_LATENT = 8
@@ -54,14 +54,20 @@ def _latent_axes(config: Json, engine: EngineSettings) -> tuple[Axis, Axis]:
     small = _SMALLEST_LATENT
     size = config.get("sample_size") or 64
     trained = max(*(size if isinstance(size, list) else [size]), 2 * small)
-    largest = engine.max_image_size // _PIXELS_PER_LATENT if engine.max_image_size else trained
+    usual = trained * _PIXELS_PER_LATENT
+    low, typical, high = engine.min_image_size, engine.opt_image_size, engine.max_image_size
+    high = high or max(usual, low or 0, typical or 0)
+    require_ordered("ImageSize", low, typical, high)
+    sizes = [
+        pixels // _PIXELS_PER_LATENT
+        for pixels in (low or small * _PIXELS_PER_LATENT, typical or usual, high)
+    ]
     # With an odd size the UNet scales up to the size of each skip connection, which is right for
     # all sizes. With an even one it just doubles.
     odd = 2 ** len(config["block_out_channels"]) + 1
-    typical = min(trained, largest)
     return (
-        Axis("height", small, typical, largest, probed=(2 * small, small), traced=odd),
-        Axis("width", small, typical, largest, probed=(small, small + 2), traced=odd + 2),
+        Axis("height", sizes[0], sizes[1], sizes[2], (2 * small, small), odd).within_range(),
+        Axis("width", sizes[0], sizes[1], sizes[2], (small, small + 2), odd + 2).within_range(),
     )
 
 

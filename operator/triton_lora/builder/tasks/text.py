@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from triton_lora.api.model import Json
 from triton_lora.api.recipe import EngineSettings
-from triton_lora.builder.tasks.definition import Axis, Input, Shape
+from triton_lora.builder.tasks.definition import Axis, Input, Shape, require_ordered
 from triton_lora.errors import Refusal
 
 TEXT_MODEL = "an encoder-only or decoder-only text model"
@@ -34,7 +34,9 @@ def sequence_axis(config: Json, engine: EngineSettings) -> Axis:
     limit = config.get("max_position_embeddings") or config.get("n_positions")
     if limit and config.get("model_type") in _POSITIONS_START_AT_TWO:
         limit -= 2
+    shortest, typical = engine.min_sequence_length, engine.opt_sequence_length
     longest = engine.max_sequence_length or min(limit or _LONGEST_DEFAULT, _LONGEST_DEFAULT)
+    require_ordered("SequenceLength", shortest, typical, longest)
     if limit and longest > limit:
         raise Refusal(
             "SequenceTooLong",
@@ -43,12 +45,12 @@ def sequence_axis(config: Json, engine: EngineSettings) -> Axis:
         )
     return Axis(
         "sequence",
-        smallest=1,
-        typical=min(_TYPICAL_LENGTH, longest),
+        smallest=shortest or 1,
+        typical=typical or _TYPICAL_LENGTH,
         largest=longest,
-        probed=(min(8, longest), min(5, longest - 1)),
+        probed=(8, 5),
         traced=min(7, longest),
-    )
+    ).within_range()
 
 
 def token_ids(config: Json, sequence: Axis) -> Input:

@@ -1,4 +1,4 @@
-"""Registers the node, runs the pods that the scheduler binds, and serves `kubectl logs`."""
+"""Registers the nodes, runs the pods that the scheduler binds, and serves `kubectl logs`."""
 
 import asyncio
 import itertools
@@ -16,6 +16,7 @@ from triton_lora.sandbox.state import SandboxState
 log = logging.getLogger(__name__)
 
 _NODE = "sandbox"
+_GPU = "nvidia.com/gpu"
 
 
 class NodeAgent:
@@ -32,7 +33,13 @@ class NodeAgent:
         stand_in = Path(__file__).parent.parent / "onnxruntime_backend.py"
         (backends / "onnxruntime" / "model.py").write_bytes(stand_in.read_bytes())
 
-        room = {"cpu": "64", "memory": "256Gi", "pods": "250", "nvidia.com/gpu": str(pretend_gpus)}
+        await self._add_node(_NODE, pretend_gpus, {}, [])
+        taint = {"key": _GPU, "effect": "NoSchedule"}
+        for number, product in enumerate(self._state.gpus, start=1):
+            await self._add_node(f"gpu-{number}", 4, {f"{_GPU}.product": product}, [taint])
+
+    async def _add_node(self, name: str, gpus: int, labels: Json, taints: list[Json]) -> None:
+        room = {"cpu": "64", "memory": "256Gi", "pods": "250", _GPU: str(gpus)}
         status = {
             "capacity": room,
             "allocatable": room,
@@ -41,8 +48,12 @@ class NodeAgent:
             "daemonEndpoints": {"kubeletEndpoint": {"Port": self._state.ports["node"]}},
             "nodeInfo": {"kubeletVersion": "stand-in"},
         }
-        labels = {"kubernetes.io/hostname": _NODE, "kubernetes.io/os": "linux"}
-        node = {"metadata": {"name": _NODE, "labels": labels}, "status": status}
+        labels = labels | {"kubernetes.io/hostname": name, "kubernetes.io/os": "linux"}
+        node = {
+            "metadata": {"name": name, "labels": labels},
+            "spec": {"taints": taints},
+            "status": status,
+        }
         await self._kube.create(NODES, None, node)
 
     async def run(self) -> None:

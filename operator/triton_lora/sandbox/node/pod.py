@@ -9,6 +9,8 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 import aiohttp
+import psutil
+from kubernetes.utils.quantity import parse_quantity
 
 from triton_lora.api.model import Json
 from triton_lora.clients.kube import PODS, ApiError, Conflict, Gone, Kube
@@ -18,6 +20,7 @@ from triton_lora.sandbox.processes import log_tail, remove_shared_memory, start_
 from triton_lora.sandbox.state import SandboxState
 
 _RETRY_SECONDS = 1.0
+_STRATEGIC_MERGE = "application/strategic-merge-patch+json"
 _LONGEST_RESTART_PAUSE_SECONDS = 30
 
 
@@ -87,6 +90,9 @@ class PodRunner:
         helpers = [asyncio.create_task(self._stop_on_deletion(process))]
         if probe := self._container.get("readinessProbe"):
             helpers.append(asyncio.create_task(self._probe(probe, running)))
+        out_of_memory = asyncio.Event()
+        if limit := self._container["resources"].get("limits", {}).get("memory"):
+            helpers.append(asyncio.create_task(_limit_memory(process, limit, out_of_memory)))
         code = await process.wait()
         for helper in helpers:
             helper.cancel()
@@ -98,7 +104,7 @@ class PodRunner:
         falls_back = self._container["terminationMessagePolicy"] == "FallbackToLogsOnError"
         return {
             "exitCode": code if code >= 0 else 128 - code,
-            "reason": "Error" if code else "Completed",
+            "reason": "OOMKilled" if out_of_memory.is_set() else "Error" if code else "Completed",
             "message": (message or (log_tail(self._log) if code and falls_back else ""))[-4096:],
             "startedAt": started,
             "finishedAt": _now(),
@@ -169,9 +175,11 @@ class PodRunner:
             "containerStatuses": [container],
         }
         body = {"metadata": {"uid": self._pod["metadata"]["uid"]}, "status": status}
+        path = PODS.path(self._namespace, self._name, "status")
         while True:
             try:
-                await self._kube.patch(PODS, self._namespace, self._name, body, "status")
+                # Strategic, so that the condition which marks an eviction stays.
+                await self._kube.call("PATCH", path, body, content_type=_STRATEGIC_MERGE)
             except (Gone, Conflict):
                 return
             except ApiError as error:
@@ -180,6 +188,18 @@ class PodRunner:
                 await asyncio.sleep(_RETRY_SECONDS)
             else:
                 return
+
+
+async def _limit_memory(
+    process: asyncio.subprocess.Process, limit: str, exceeded: asyncio.Event
+) -> None:
+    with suppress(psutil.Error, ProcessLookupError):
+        watched, allowed = psutil.Process(process.pid), parse_quantity(limit)
+        # Mapped files do not count, since a kernel would drop them first.
+        while (memory := watched.memory_info()).rss - memory.shared <= allowed:
+            await asyncio.sleep(0.2)
+        exceeded.set()
+        process.kill()
 
 
 def _now() -> str:

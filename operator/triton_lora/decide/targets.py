@@ -1,0 +1,66 @@
+"""What each engine is built for, and which builder can make it."""
+
+import re
+
+from triton_lora.api.conditions import Failure
+from triton_lora.api.pool import PoolSpec
+from triton_lora.api.recipe import Recipe, Target
+from triton_lora.artifacts.manifests import Artifact
+from triton_lora.artifacts.releases import release_of
+from triton_lora.decide.actions import Placement
+from triton_lora.decide.observation import Defaults, PoolView
+
+
+def engine_target(
+    server: Target | None, recipe: Recipe, pool: PoolSpec, defaults: Defaults
+) -> Target | None:
+    if server is None or recipe.engine.backend != "tensorrt":
+        return server
+    builder = pool.builder_for(server.image)
+    return server.model_copy(
+        update={
+            "runtime": "tensorrt-rtx" if defaults.tensorrt_rtx else None,
+            "tensorrt": builder and builder.tensorrt_version,
+        }
+    )
+
+
+def engine_mismatch(load_error: str, artifact: Artifact) -> Failure | None:
+    """Names the cause where TensorRT says that an engine was built for something else."""
+    target, version = artifact.target, artifact.toolchain.get("tensorrt", "of another version")
+    if re.search("not compatible with this version of TensorRT|Version tag does not", load_error):
+        message = (
+            f"The builder has TensorRT {version}, and {target.image} has another. In the "
+            "TritonPool's builders, give this image a builder and its tensorrtVersion."
+        )
+        return Failure(reason="TensorRtMismatch", message=message)
+    if "generated on an incompatible device" in load_error:
+        message = (
+            f"The engine was built on another GPU than this pod's ({target.gpu or 'no label'}). "
+            "Label the nodes by their GPU, and check the TritonPool's targets."
+        )
+        return Failure(reason="GpuMismatch", message=message)
+    return None
+
+
+def present_targets(pool: PoolView) -> list[Target]:
+    return list(dict.fromkeys(each.target for each in pool.replicas if each.target))
+
+
+def coming_targets(pool: PoolView) -> list[Target]:
+    """Each image of `prebuildFor`, on each type of GPU that the pool has."""
+    gpus = dict.fromkeys(target.gpu for target in present_targets(pool))
+    images = dict.fromkeys(pool.resource.spec.prebuild_for)
+    return [Target(image=image, gpu=gpu) for image in images for gpu in gpus]
+
+
+def placement_of(target: Target, pool: PoolView) -> Placement:
+    spec = pool.resource.spec
+    builder = spec.builder_for(target.image)
+    # Where no node has the label, a type that was set by hand is only a name.
+    labelled = any(each.node_has_gpu_label for each in pool.replicas)
+    return Placement(
+        image=builder.image if builder else None,
+        release=release_of(target.image),
+        node_selector={spec.targets.gpu_label: target.gpu} if target.gpu and labelled else {},
+    )

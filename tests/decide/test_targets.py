@@ -1,0 +1,105 @@
+import pytest
+
+from tests.decide.world import BROKEN, START, replica
+from triton_lora.api.recipe import Target
+from triton_lora.artifacts.manifests import Artifact
+from triton_lora.artifacts.releases import release_of
+from triton_lora.decide.observation import Defaults
+from triton_lora.decide.pool import decide_pool
+from triton_lora.decide.targets import engine_mismatch
+
+
+@pytest.mark.parametrize(
+    ("image", "release"),
+    [
+        ("nvcr.io/nvidia/tritonserver:25.10-py3", "25.10"),
+        ("registry.example:5000/ml/triton:ours-26.01-r3@sha256:25.10", "26.01"),
+        ("nvcr.io/nvidia/tritonserver:25.10-trtllm-python-py3", None),
+        ("registry.example:25.10/triton", None),
+        ("triton:2025.10.1", None),
+        ("triton:25.13", None),
+    ],
+)
+def test_the_release_is_read_from_the_tag(image, release):
+    assert release_of(image) == release
+
+
+@pytest.fixture
+def mixed(world):
+    for pod, gpu in zip("ab", ("L4", "A100"), strict=True):
+        target = Target(image="t:25.10", gpu=gpu)
+        world.replicas[pod] = replica(pod, target=target, node_has_gpu_label=True)
+    world.serve("v1")
+    return world
+
+
+def prebuilt(world):
+    status = decide_pool(world.pool_view, [world.adapter], Defaults(), START).status
+    return status.condition("Prebuilt")
+
+
+def test_a_coming_image_is_built_for_each_gpu_and_disturbs_nothing(mixed):
+    assert prebuilt(mixed) is None
+    assert mixed.edit_pool(prebuildFor=["t:26.01"]).kind == "ready"
+    assert [
+        (run.placement.release, run.placement.node_selector) for run in mixed.decision.jobs
+    ] == [("26.01", {"nvidia.com/gpu.product": gpu}) for gpu in ("L4", "A100")]
+    assert (prebuilt(mixed).status, prebuilt(mixed).reason) == ("False", "Building")
+    mixed.finish_jobs()
+    assert prebuilt(mixed).status == "True"
+    assert mixed.steps == []
+
+    new = Target(image="t:26.01", gpu="L4")
+    mixed.replicas["c"] = replica("c", target=new, marked=False, pod_ready=False)
+    mixed.decide()
+    assert (mixed.wanted_jobs, mixed.steps) == ([], [("Stage", "c")])
+
+
+def test_a_failed_prebuild_is_named_on_the_pool_and_a_new_builder_tries_again(mixed):
+    mixed.edit_pool(prebuildFor=["t:next"])
+    assert mixed.finish_jobs(BROKEN).kind == "ready"
+    assert prebuilt(mixed).reason == "BuildFailed"
+    assert BROKEN.message in prebuilt(mixed).message
+
+    mixed.edit_pool(prebuildFor=["t:next"], builders=[{"serverImage": "t:next", "image": "b:2"}])
+    assert [run.placement.image for run in mixed.decision.jobs] == ["b:2", "b:2"]
+
+
+def test_a_rollout_does_not_wait_for_a_coming_image(mixed):
+    mixed.edit_pool(prebuildFor=["t:26.01"])
+    mixed.finish_jobs()
+    mixed.apply("v2")
+    mixed.finish_jobs()
+    assert [run.prebuild for run in mixed.decision.jobs] == [False, False, True, True]
+    mixed.finish_jobs(only=mixed.decision.jobs[:2])
+    assert mixed.decision.state.reason == "Verifying"
+    assert prebuilt(mixed).status == "False"
+
+
+def test_a_gpu_type_that_no_node_has_as_a_label_selects_no_node(world):
+    for pod in "ab":
+        world.replicas[pod] = replica(pod, target=Target(image="t:1", gpu="by-hand"))
+    world.apply("v1")
+    world.finish_jobs()
+    world.finish_jobs()
+    assert [run.placement.node_selector for run in world.decision.jobs] == [{}]
+
+
+@pytest.mark.parametrize(
+    ("error", "reason", "words"),
+    [
+        ("is not compatible with this version of TensorRT, expecting", "TensorRtMismatch", "10.3"),
+        (
+            "failed.Version tag does not match. Note: Current Version: 236",
+            "TensorRtMismatch",
+            "t:1",
+        ),
+        ("is generated on an incompatible device, expecting compute 8.9", "GpuMismatch", "L4"),
+    ],
+)
+def test_an_engine_for_something_else_is_named(error, reason, words):
+    target, toolchain = Target(image="t:1", gpu="L4"), {"tensorrt": "10.3"}
+    artifact = Artifact.model_construct(target=target, toolchain=toolchain)
+    assert engine_mismatch("out of memory", artifact) is None
+    assert engine_mismatch(error, artifact).reason == reason
+    assert words in engine_mismatch(error, artifact).message
