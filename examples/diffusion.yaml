@@ -5,7 +5,12 @@ spec:
   pool: triton
   # The last part of the address is the pipeline's subfolder.
   source: {uri: hf://stable-diffusion-v1-5/stable-diffusion-v1-5/unet}
-  engine: {backend: tensorrt, precision: fp16, maxBatchSize: 2}
+  engine: {backend: tensorrt, precision: fp16, maxBatchSize: 2, minImageSize: 256, maxImageSize: 768}
+  serving:
+    dynamicBatching: {maxQueueDelayMicroseconds: 2000}
+  build:
+    resources: {limits: {memory: 24Gi}}
+    maxParallel: 2
   allowedSources:
     - prefix: pvc://loras/styles
     - prefix: hf://acme

@@ -6,6 +6,9 @@ metadata:
   name: triton
 spec:
   replicas: 2
+  # After a change of image, new pods may have to wait for their engines.
+  strategy:
+    rollingUpdate: {maxUnavailable: 0}
   selector:
     matchLabels: {app: triton}
   template:

@@ -69,7 +69,7 @@ def one_operator(folder, operator):
 @pytest.mark.parametrize(
     ("operator", "profiled", "fragment"),
     [
-        ("Homemade", "x", "could not read the ONNX model: .*(Homemade|Plugin not found)"),
+        ("Homemade", "x", "could not read the ONNX model: .*Homemade.*Plugin not found"),
         ("Relu", "other", "could not build the engine: .*missing dimensions in profile"),
     ],
 )

@@ -110,6 +110,7 @@ def test_a_pod_that_cannot_run_says_so_until_the_base_is_corrected(cluster, buil
     assert "JobReplaced" in cluster.events("mended")
 
 
+@pytest.mark.slow
 def test_a_wave_keeps_its_limit_across_a_restart_and_halts_after_failures(cluster):
     names, limits = [f"wave-{number}" for number in range(5)], {"maxParallel": 2, "maxFailures": 1}
     cluster.kubectl.apply(cluster.base("wave", build=limits))

@@ -33,7 +33,7 @@ def edit_pool(cluster, **spec):
 def served_targets(cluster):
     """(image, GPU) of the build that each ready pod's name leads to, as Triton tells it."""
     builds = cluster.kubectl.get(f"lora/{NAME}")["status"]["history"][0]["builds"]
-    targets = {each["model"]: tuple(each["target"].values()) for each in builds}
+    targets = {each["model"]: (each["target"]["image"], each["target"]["gpu"]) for each in builds}
     fronts = (cluster.front(host, NAME) for host in cluster.ready_replicas(NAME).values())
     return sorted(targets[model] for model in fronts)
 
@@ -84,7 +84,7 @@ def test_an_image_upgrade_with_and_without_prebuilding(cluster, version):
 
     # Paused after its first new pod, a rolling update has both images in the traffic.
     deployment = f"deployment/{NAME}-{GPUS[0].lower()}"
-    cluster.kubectl("patch", deployment, "--type=merge", "-p", '{"spec": {"minReadySeconds": 600}}')
+    cluster.kubectl("patch", deployment, "--type=merge", "-p", '{"spec": {"minReadySeconds": 500}}')
     with cluster.traffic(NAME, version, hosts=[host]) as traffic:
         cluster.kubectl("set", "image", deployment, f"*={NEXT}")
         assert cluster.answers_as(NAME, version, cluster.hosts(NAME))

@@ -52,8 +52,9 @@ def package(
         for name, path in onnx.items():
             _link(path, Path(folder, name))  # the parser looks for data beside the model
         if not parser.parse_from_file(str(Path(folder, MODEL_FILE))):
-            errors += [str(parser.get_error(index)) for index in range(parser.num_errors)]
-            raise _failure("read the ONNX model", errors)
+            # The logger's first line only says where the parser was.
+            causes = [str(parser.get_error(index)) for index in range(parser.num_errors)]
+            raise _failure("read the ONNX model", causes + errors)
         config = builder.create_builder_config()
         profile = builder.create_optimization_profile()
         for each in inputs:

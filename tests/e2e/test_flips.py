@@ -1,0 +1,77 @@
+"""Flips on real Triton, with faults put between it and the operator's code."""
+
+import asyncio
+
+import pytest
+
+from triton_lora.api.adapter import LoraAdapter
+from triton_lora.clients.model_store import ModelStore
+from triton_lora.clients.store import AccessDenied
+from triton_lora.clients.triton import NoAnswer, TritonError
+from triton_lora.controller import swap
+from triton_lora.controller.replica import Replica
+from triton_lora.controller.store_session import StoreSession
+from triton_lora.decide.actions import ModelRef
+from triton_lora.decide.observation import ReplicaView
+from triton_lora.errors import Outage, Refusal
+from triton_lora.sandbox.workloads import STORE_URI
+
+# No LoraAdapter has this name, so the running operator leaves it alone.
+FRONT = "by-the-test"
+
+
+def test_a_flip_counts_by_what_is_read_back_and_a_wrong_one_is_undone(cluster, monkeypatch):
+    versions = [cluster.train(), cluster.train()]
+    for version in versions:
+        adapter = LoraAdapter.model_validate(cluster.serve("donor", version.uri))
+    new, old = (ModelRef(e.builds[0].model, e, e.builds[0]) for e in adapter.status.history)
+    host, models = cluster.hosts()[0], ModelStore(STORE_URI, cluster.state.s3)
+
+    async def story():
+        replica = Replica(ReplicaView("pod", "pod/0", f"{host}:8001"), lambda _: None)
+        store, triton = StoreSession(STORE_URI, models, lambda: None), replica.triton
+        infer, load_inline = triton.infer, triton.load_inline
+        await swap.flip(replica, store, FRONT, old)
+
+        async def wrong_through_the_front(model, tensors):
+            return {
+                k: -v if model == FRONT else v for k, v in (await infer(model, tensors)).items()
+            }
+
+        triton.infer = wrong_through_the_front
+        with pytest.raises(Refusal, match="wrong answers"):
+            await swap.flip(replica, store, FRONT, new)
+        assert cluster.answers_as(FRONT, versions[0], [host])
+        triton.infer = infer
+
+        def failing(error, lands):
+            async def load(model, *arguments):
+                if model != FRONT or lands:
+                    await load_inline(model, *arguments)
+                if model == FRONT:
+                    raise error("Planted", "planted")
+
+            return load
+
+        triton.load_inline = failing(TritonError, lands=False)
+        with pytest.raises(TritonError, match="did not switch"):
+            await swap.flip(replica, store, FRONT, new)
+        assert cluster.answers_as(FRONT, versions[0], [host])
+
+        triton.load_inline = failing(NoAnswer, lands=True)
+        await swap.flip(replica, store, FRONT, new)
+        assert cluster.answers_as(FRONT, versions[1], [host])
+        assert replica.holding(FRONT).flip_state == "overdue"
+        await triton.unload(FRONT)
+
+        def denied(*_):
+            raise AccessDenied("StoreUnreachable", "read-only")
+
+        monkeypatch.setattr(models, "publish", denied)
+        with pytest.raises(Outage) as caught:
+            await store.publish(new)
+        assert (caught.value.reason, store.problem) == ("StoreNotWritable", None)
+        store.close()
+        await replica.close()
+
+    asyncio.run(story())
