@@ -4,9 +4,11 @@
 
 Both routes end with two replicas of the sandbox serving. The script merges with PEFT, exports,
 uploads, and loads on both replicas at once. It has the base on its disk and verifies nothing.
+The operator runs with its defaults, and as the script does: with a cache volume and loadAllAtOnce.
 """
 
 import argparse
+import itertools
 import os
 import subprocess
 import sys
@@ -20,7 +22,8 @@ from statistics import median
 from tritonclient.grpc import InferenceServerClient
 
 from benchmarks.patch_steps import TASKS, prepare
-from benchmarks.timeline import serve_first, time_change, variant
+from benchmarks.timeline import Timeline, serve_first, time_change, variant
+from triton_lora.api.model import Json
 from triton_lora.sandbox.lifecycle import running
 from triton_lora.sandbox.session import Session, manifest
 
@@ -43,23 +46,41 @@ def time_by_hand(session: Session, folder: Path) -> float:
     return seconds
 
 
-def compare(session: Session, folder: Path, rounds: int) -> str:
+def compare(session: Session, folder: Path, rounds: int) -> None:
     model = folder.name
     with ProcessPoolExecutor(1) as pool:
         pool.submit(prepare, folder).result()
     source = {"uri": session.upload(folder / "base", f"{model}/base")}
-    base = manifest("BaseModel", model, pool="triton", source=source, task=TASKS[model])
-    serve_first(session, base, _OURS, session.upload(folder / "adapter", f"{model}/v0"))
-    ours, theirs = [], []
-    for number in range(1, rounds + 1):
-        uri = session.upload(variant(folder / "adapter", number), f"{model}/v{number}")
-        ours.append(time_change(session, _OURS, uri))
-        theirs.append(time_by_hand(session, folder))
+    session.claim(model, folder)
+    variants = (variant(folder / "adapter", number) for number in itertools.count(1))
+    setups = {
+        "defaults": {},
+        "as the script": {"loadAllAtOnce": True, "build": {"cacheVolume": {"claimName": model}}},
+    }
+
+    def base(setup: str) -> Json:
+        spec = {"pool": "triton", "source": source, "task": TASKS[model], **setups[setup]}
+        return manifest("BaseModel", model, **spec)
+
+    def time_ours(setup: str) -> Timeline:
+        session.kubectl.apply(base(setup))
+        adapter = next(variants)
+        return time_change(session, _OURS, session.upload(adapter, f"{model}/{adapter.name}"))
+
+    first = session.upload(folder / "adapter", f"{model}/first")
+    serve_first(session, base("as the script"), _OURS, first)
+    runs = [
+        ({s: time_ours(s) for s in setups}, time_by_hand(session, folder)) for _ in range(rounds)
+    ]
     session.kubectl("delete", f"lora/{_OURS}")
 
-    columns = [(e.total, e.jobs, e.loads, e.operator, t) for e, t in zip(ours, theirs, strict=True)]
-    seconds = " | ".join(f"{median(column):.1f}" for column in zip(*columns, strict=True))
-    return f"| {model} | {seconds} | {median(row[-1] / row[0] for row in columns):.1f}x |"
+    for setup in setups:
+        rows = [
+            (e[setup].total, e[setup].jobs, e[setup].loads, e[setup].operator, t) for e, t in runs
+        ]
+        seconds = " | ".join(f"{median(column):.1f}" for column in zip(*rows, strict=True))
+        ratio = median(row[-1] / row[0] for row in rows)
+        print(f"| {model}, {setup} | {seconds} | {ratio:.1f}x |", flush=True)
 
 
 def main() -> None:
@@ -71,7 +92,7 @@ def main() -> None:
         print("| Base | Apply to `Ready`, s | Jobs | Loads | The rest | By hand, s | Ratio |")
         print("|---" * 7 + "|")
         for model in arguments.models:
-            print(compare(Session(state), Path(name, model), arguments.rounds), flush=True)
+            compare(Session(state), Path(name, model), arguments.rounds)
 
 
 if __name__ == "__main__":

@@ -344,6 +344,12 @@ spec:
                     preferredBatchSizes: []
                 description: How Triton runs the models. A change rolls every adapter out again, with
                   no build.
+              loadAllAtOnce:
+                default: false
+                description: Load a revision on all replicas together. That saves one load's time, but
+                  a model that crashes Triton, as for lack of memory, then crashes them all. By default
+                  one goes first.
+                type: boolean
               allowedSources:
                 items:
                   properties:

@@ -10,8 +10,14 @@ import torch
 
 from tests.builder.tiny_models import TEXT, TINY_MODELS
 from triton_lora.api.recipe import EngineSettings
-from triton_lora.artifacts.probes import judge
-from triton_lora.artifacts.samples import judge_samples, samples_from_bytes, samples_to_bytes
+from triton_lora.artifacts.probes import Probe, judge
+from triton_lora.artifacts.samples import (
+    judge_sample,
+    require_sendable,
+    samples_from_bytes,
+    samples_to_bytes,
+)
+from triton_lora.artifacts.signature import Signature, TensorSpec
 from triton_lora.builder.samples import read_samples
 from triton_lora.builder.tasks import task_definition
 from triton_lora.errors import Refusal
@@ -24,6 +30,12 @@ LOGITS = {"logits": [[0.5, -1]]}
 def read(path, data, max_batch_size=8):
     path.write_bytes(data if isinstance(data, bytes) else json.dumps(data).encode())
     return samples_from_bytes(samples_to_bytes(read_samples(path, INPUTS, max_batch_size)))
+
+
+def check(samples, built, infer):
+    require_sendable(samples, built.signature)
+    for number, sample in enumerate(samples, start=1):
+        judge_sample(number, sample, infer(sample.inputs), 0.02, built.probes)
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
@@ -40,7 +52,7 @@ def test_only_samples_reveal_a_wrong_base_of_the_same_shape(workshop, tmp_path, 
         assert judge(
             built.probes, [infer(each.inputs) for each in built.probes.requests]
         ).conclusive
-        judge_samples(samples, [infer(each.inputs) for each in samples], 0.02, built.probes)
+        check(samples, built, infer)
 
     verify(trained.base)
     with pytest.raises(Refusal, match=r"logits of sample 1 is off by \d+"):
@@ -97,4 +109,13 @@ def test_an_output_that_the_model_lacks_is_named(workshop, tmp_path, outputs, wo
     built = workshop.build(workshop.train("text-classification"))
     samples = read(tmp_path / "samples", {"inputs": IDS, "outputs": outputs})
     with pytest.raises(Refusal, match=words):
-        judge_samples(samples, [workshop.serve(built)(samples[0].inputs)], 0.02, built.probes)
+        check(samples, built, workshop.serve(built))
+
+
+def test_a_small_file_cannot_ask_for_a_vast_answer():
+    ids = TensorSpec(name="input_ids", datatype="INT64", dims=[-1])
+    logits = TensorSpec(name="logits", datatype="FP32", dims=[-1, 50_000])
+    signature = Signature(inputs=[ids], outputs=[logits], max_batch_size=8)
+    short, long = (Probe({"input_ids": np.ones((8, n))}, {}, {"logits": 1}) for n in (16, 1024))
+    with pytest.raises(Refusal, match="sample 2 is too long"):
+        require_sendable([short, long], signature)

@@ -1,11 +1,17 @@
+from datetime import UTC, datetime, timedelta
+
 import pytest
 
+from tests.decide.world import BROKEN, POOL
 from triton_lora.api.conditions import Failure
 from triton_lora.artifacts.jobs import RESULT_BYTES, JobResult
 from triton_lora.builder.jobs.run import encode_result
 from triton_lora.decide.job_reading import read_job
+from triton_lora.decide.jobs import outage_victims
+from triton_lora.decide.observation import PoolView
 
-RUNNING = {"metadata": {"name": "j"}, "spec": {}}
+NOW = datetime(2026, 1, 1, tzinfo=UTC)
+RUNNING = {"metadata": {"name": "j", "creationTimestamp": NOW.isoformat()}, "spec": {}}
 GAVE_UP = RUNNING | {"status": {"conditions": [{"type": "Failed", "status": "True"}]}}
 
 
@@ -52,11 +58,17 @@ def exited(code, reason, message):
             "JobFailed",
             "emptyDir is full",
         ),
+        (
+            RUNNING,
+            [pod(status={"phase": "Failed", "reason": "Evicted"})] * 5,
+            "Evicted",
+            "resources",
+        ),
         (GAVE_UP, [], "JobFailed", "pods are gone"),
     ],
 )
 def test_a_final_failure_has_its_cause(job, pods, reason, words):
-    failure = read_job(job, pods, "").result.failure
+    failure = read_job(job, pods, "", NOW).result.failure
     assert failure.reason == reason
     assert words in failure.message
 
@@ -79,7 +91,7 @@ PREEMPTED = {"type": "DisruptionTarget", "status": "True", "message": "to make r
     ],
 )
 def test_a_wait_has_its_cause(one, reason, words):
-    view = read_job(RUNNING, [one], "")
+    view = read_job(RUNNING, [one], "", NOW)
     assert view.result is None
     assert view.waiting.reason == reason
     assert words in view.waiting.message
@@ -90,4 +102,18 @@ def test_a_long_message_is_shortened_and_not_lost():
     assert (
         len(one["status"]["containerStatuses"][0]["state"]["terminated"]["message"]) <= RESULT_BYTES
     )
-    assert read_job(RUNNING, [one], "").result.failure.message.startswith("the cause")
+    assert read_job(RUNNING, [one], "", NOW).result.failure.message.startswith("the cause")
+
+
+def test_a_job_that_gets_no_pod_says_so_after_a_while():
+    assert read_job(RUNNING, [], "", NOW).waiting is None
+    assert "has no pod" in read_job(RUNNING, [], "", NOW + timedelta(seconds=10)).waiting.message
+
+
+def test_only_an_outage_that_we_see_too_gives_a_job_new_tries():
+    jobs = {
+        reason: read_job(GAVE_UP, [exited(1, reason, "")], "", NOW)
+        for reason in ("StoreUnreachable", "SourceUnreachable")
+    }
+    assert outage_victims(jobs, PoolView(POOL)) == set()
+    assert outage_victims(jobs, PoolView(POOL, store_problem=BROKEN)) == {"StoreUnreachable"}

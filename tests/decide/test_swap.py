@@ -23,6 +23,15 @@ def test_one_replica_loads_first_and_none_switches_until_all_have_verified(world
     assert world.finish_steps().kind == "ready"
 
 
+def test_an_admin_may_have_all_replicas_load_together(world):
+    world.serve("v1")
+    world.edit_base(loadAllAtOnce=True)
+    world.build("v2")
+    assert world.steps == [("Stage", "a"), ("Stage", "b")]
+    world.finish_steps("a")
+    assert world.steps == [("Stage", "b")]
+
+
 def test_a_flip_that_fails_on_one_replica_puts_the_others_back(world):
     old = world.serve("v1")
     world.build("v2")

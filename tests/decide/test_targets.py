@@ -1,10 +1,12 @@
+from dataclasses import replace
+
 import pytest
 
 from tests.decide.world import BROKEN, START, replica
 from triton_lora.api.recipe import Target
 from triton_lora.artifacts.manifests import Artifact
 from triton_lora.artifacts.releases import release_of
-from triton_lora.decide.observation import Defaults
+from triton_lora.decide.observation import Defaults, JobView
 from triton_lora.decide.pool import decide_pool
 from triton_lora.decide.targets import engine_mismatch
 
@@ -70,10 +72,43 @@ def test_a_rollout_does_not_wait_for_a_coming_image(mixed):
     mixed.finish_jobs()
     mixed.apply("v2")
     mixed.finish_jobs()
-    assert [run.prebuild for run in mixed.decision.jobs] == [False, False, True, True]
+    assert [run.background for run in mixed.decision.jobs] == [False, False, True, True]
     mixed.finish_jobs(only=mixed.decision.jobs[:2])
     assert mixed.decision.state.reason == "Verifying"
     assert prebuilt(mixed).status == "False"
+
+
+def test_what_an_upgrade_waits_for_is_told_on_the_pool(mixed):
+    mixed.edit_pool(prebuildFor=["t:26.01"])
+    mixed.replicas["c"] = replica(
+        "c", target=Target(image="t:26.01", gpu="L4"), marked=False, pod_ready=False
+    )
+    for pod in "ab":
+        mixed.replicas[pod] = replace(mixed.replicas[pod], serves=frozenset({"support"}))
+    name = mixed.decision.jobs[1].name
+    mixed.jobs[name] = JobView(name, mixed.status.attempt, waiting=BROKEN)
+    assert mixed.decide().kind == "ready"
+    assert all(run.background for run in mixed.decision.jobs)
+    status = decide_pool(mixed.pool_view, [mixed.adapter], Defaults(), START).status
+    assert BROKEN.message in status.condition("Prebuilt").message
+    assert BROKEN.message in status.replicas[2].message
+
+
+def test_an_adapter_that_is_still_being_inspected_is_not_prebuilt(mixed):
+    mixed.edit_pool(prebuildFor=["t:26.01"])
+    mixed.finish_jobs()
+    mixed.apply("v2")
+    assert prebuilt(mixed).status == "False"
+    assert mixed.finish_jobs(BROKEN).kind == "stalled"
+    assert prebuilt(mixed).status == "True"
+
+
+def test_a_node_that_is_not_labelled_yet_starts_no_build(mixed):
+    mixed.replicas["c"] = replica(
+        "c", target=Target(image="t:25.10"), marked=False, pod_ready=False
+    )
+    mixed.decide()
+    assert (mixed.wanted_jobs, mixed.status.background.reason) == ([], "GpuUnknown")
 
 
 def test_a_gpu_type_that_no_node_has_as_a_label_selects_no_node(world):

@@ -98,3 +98,20 @@ def test_new_bytes_neither_halt_a_wave_nor_are_held_by_one():
     world = about_to_rebuild()
     world.wave = Wave({}, uploads)
     assert world.decide().reason == "Building"
+
+
+def test_revisions_that_failed_with_no_rebuild_halt_no_new_target(world):
+    failed = []
+    for number in range(3):
+        other = World()
+        other.serve("v1")
+        other.edit_base(serving={"instances": 2})
+        assert other.fail_step("a", "artifact").kind == "stalled"
+        metadata = other.adapter.metadata.model_copy(update={"name": f"other-{number}"})
+        failed.append(other.adapter.model_copy(update={"metadata": metadata}))
+    world.serve("v1")
+    world.edit_base(serving={"instances": 2})
+    world.finish()
+    world.wave = Wave({}, failed)
+    world.edit_pool(prebuildFor=["t:2"])
+    assert world.wanted_jobs == ["build"]

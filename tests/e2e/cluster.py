@@ -173,15 +173,6 @@ class Cluster(Session):
             self.kubectl("delete", "lora/warm")
             self._is_warm = True
 
-    def claim(self, name, folder):
-        size = {"accessModes": ["ReadWriteMany"], "storageClassName": ""}
-        volume = size | {"capacity": {"storage": "1Gi"}, "hostPath": {"path": str(folder)}}
-        claim = size | {"resources": {"requests": {"storage": "1Gi"}}, "volumeName": name}
-        for kind, spec in (("PersistentVolume", volume), ("PersistentVolumeClaim", claim)):
-            self.kubectl.apply(
-                {"apiVersion": "v1", "kind": kind, "metadata": {"name": name}, "spec": spec}
-            )
-
     def triton_logs(self):
         return "".join(self.kubectl("logs", pod) for pod in self.ready_replicas())
 

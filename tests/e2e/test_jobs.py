@@ -90,6 +90,8 @@ def test_a_build_outlasts_preemption_and_eviction(cluster):
     ("build", "expected", "words"),
     [
         ({"resources": {"limits": {"memory": "20Mi"}}}, "OutOfMemory", "build.resources"),
+        ({"serviceAccountName": "absent"}, "Queued", "has no pod"),
+        ({"tolerations": [{"operator": "Odd"}]}, "JobRejected", "tolerations"),
         (
             # The sandbox has no images, and says of an unknown program what a kubelet says of one.
             {"podTemplate": {"spec": {"containers": [{"name": "job", "command": ["absent"]}]}}},
@@ -107,7 +109,6 @@ def test_a_pod_that_cannot_run_says_so_until_the_base_is_corrected(cluster, buil
 
     cluster.kubectl.apply(cluster.base("mended"))
     assert holds(cluster.until("lora/mended", has_settled), "Ready")
-    assert "JobReplaced" in cluster.events("mended")
 
 
 @pytest.mark.slow

@@ -163,6 +163,17 @@ spec:
                 required: *id001
                 type: object
                 description: Why the last look at a followed source came to nothing.
+              background:
+                properties:
+                  reason:
+                    description: The cause as one CamelCase word.
+                    type: string
+                  message:
+                    description: The cause and the fix.
+                    type: string
+                required: *id001
+                type: object
+                description: How it stands with the builds for new pods and for `prebuildFor`.
               candidate:
                 properties:
                   id:

@@ -181,6 +181,8 @@ class AdapterStatus(Status):
     """When the source was last looked at."""
     source_failure: Failure | None = None
     """Why the last look at a followed source came to nothing."""
+    background: Failure | None = None
+    """How it stands with the builds for new pods and for `prebuildFor`."""
     candidate: Revision | None = None
     """The revision on its way to traffic."""
     history: list[Revision] = []

@@ -47,6 +47,9 @@ class BaseModelSpec(Model):
     """How the model is built. A change rebuilds every adapter of this base."""
     serving: ServingSettings = ServingSettings()
     """How Triton runs the models. A change rolls every adapter out again, with no build."""
+    load_all_at_once: bool = False
+    """Load a revision on all replicas together. That saves one load's time, but a model that
+    crashes Triton, as for lack of memory, then crashes them all. By default one goes first."""
     allowed_sources: Annotated[list[AllowedSource], Field(max_length=64)] | None = None
     """The only places that adapters may come from; the longest matching prefix gives the
     credentials. The default is public hf:// repositories and s3:// outside the store."""

@@ -3,12 +3,11 @@
 Probes come from the base that was named, so only these can show that it is the wrong one.
 """
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+import math
+from collections.abc import Sequence
 
 import numpy as np
 import safetensors.numpy
-from numpy.typing import NDArray
 
 from triton_lora.artifacts.probes import (
     NOISE_ALLOWANCE,
@@ -19,9 +18,11 @@ from triton_lora.artifacts.probes import (
     pack_requests,
     unpack_requests,
 )
+from triton_lora.artifacts.signature import Signature
 from triton_lora.errors import Refusal
 
 SAMPLES_FILE = "samples.safetensors"
+_LARGEST_ANSWER = 64 * 2**20
 
 
 def samples_to_bytes(samples: Sequence[Probe]) -> bytes:
@@ -32,32 +33,44 @@ def samples_from_bytes(data: bytes) -> list[Probe]:
     return unpack_requests(safetensors.numpy.load(data))
 
 
-def judge_samples(
-    samples: Sequence[Probe], answers: Sequence[Tensors], tolerance: float, probes: Probes
+def require_sendable(samples: Sequence[Probe], signature: Signature) -> None:
+    """Before anything is sent, since the operator has to hold each answer."""
+    outputs = [each.name for each in signature.outputs]
+    for number, sample in enumerate(samples, start=1):
+        if unknown := sorted(set(sample.expected) - set(outputs)):
+            raise _invalid(number, f"names {unknown[0]}, and the outputs are {', '.join(outputs)}")
+        shapes = [(sample.inputs[each.name].shape, each.dims) for each in signature.inputs]
+        varying = (
+            n for shape, dims in shapes for n, dim in zip(shape[1:], dims, strict=True) if dim < 0
+        )
+        longest, rows = max(varying, default=1), shapes[0][0][0]
+        values = sum(math.prod(longest if d < 0 else d for d in e.dims) for e in signature.outputs)
+        if 4 * rows * values > _LARGEST_ANSWER:
+            raise _invalid(
+                number, f"is too long: its answer would exceed {_LARGEST_ANSWER >> 20} MiB"
+            )
+
+
+def judge_sample(
+    number: int, sample: Probe, answer: Tensors, tolerance: float, probes: Probes
 ) -> None:
     """The precision's own noise, as the probes measured it, comes on top of the tolerance."""
-    for number, (sample, answer) in enumerate(zip(samples, answers, strict=True), start=1):
-        for name, expected in sample.expected.items():
-            _require_comparable(number, name, expected, answer)
-            size = np.linalg.norm(joined(probe.expected[name] for probe in probes.requests))
-            limit = tolerance + NOISE_ALLOWANCE * probes.noise[name] / max(float(size), 1e-30)
-            error = np.linalg.norm(answer[name] - expected) / np.linalg.norm(expected)
-            if not error <= limit:
-                raise Refusal(
-                    "SamplesDiffer",
-                    f"{name} of sample {number} is off by {error:.1%}, where {limit:.1%} is "
-                    "allowed. Check that the base and the scale are those of training, and that "
-                    "the samples were made in eval mode; or raise samples.tolerance",
-                )
+    for name, expected in sample.expected.items():
+        if (shape := answer[name].shape) != expected.shape:
+            raise _invalid(
+                number, f"has {name} of shape {expected.shape}, and the model gives {shape}"
+            )
+        size = np.linalg.norm(joined(probe.expected[name] for probe in probes.requests))
+        limit = tolerance + NOISE_ALLOWANCE * probes.noise[name] / max(float(size), 1e-30)
+        error = np.linalg.norm(answer[name] - expected) / np.linalg.norm(expected)
+        if not error <= limit:
+            raise Refusal(
+                "SamplesDiffer",
+                f"{name} of sample {number} is off by {error:.1%}, where {limit:.1%} is allowed. "
+                "Check that the base and the scale are those of training, and that the samples "
+                "were made in eval mode; or raise samples.tolerance",
+            )
 
 
-def _require_comparable(
-    number: int, name: str, expected: NDArray[Any], answer: Mapping[str, NDArray[Any]]
-) -> None:
-    if name not in answer:
-        problem = f"names {name}, and the model's outputs are {', '.join(answer)}"
-    elif answer[name].shape != expected.shape:
-        problem = f"has {name} of shape {expected.shape}, and the model gives {answer[name].shape}"
-    else:
-        return
-    raise Refusal("InvalidSamples", f"sample {number} {problem}. Correct the samples")
+def _invalid(number: int, problem: str) -> Refusal:
+    return Refusal("InvalidSamples", f"sample {number} {problem}. Correct the samples")

@@ -31,6 +31,11 @@ def job_manifest(run: RunJob, settings: Settings) -> Json:
     if build.queue_name and isinstance(step, BuildStep):
         labels[QUEUE_LABEL] = build.queue_name
     digest = short_fingerprint(json.dumps([labels, template], sort_keys=True))
+    # After the digest: the adapters that share an export each ask for it in their own words.
+    # The kubelet expands $(NAME) in a value, which would put a Secret into a user's address.
+    request = json.dumps(run.request.to_json()).replace("$", "\\u0024")
+    asking = {"name": "job", "env": _env({jobs.REQUEST_VARIABLE: request})}
+    template = _merged(template, {"spec": {"containers": [asking]}})
     failure_rules = [
         {"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget"}]},
         {
@@ -59,17 +64,17 @@ def job_manifest(run: RunJob, settings: Settings) -> Json:
     }
 
 
-def _merged(ours: Any, theirs: Any) -> Any:
-    """Maps merge by key, and lists of named things by name. Other lists grow."""
+def _merged(ours: Any, theirs: Any, field: str = "") -> Any:
+    """Maps merge by key and containers by name. In other lists, an item replaces its namesake."""
     if isinstance(ours, dict) and isinstance(theirs, dict):
-        return ours | {key: _merged(ours.get(key), value) for key, value in theirs.items()}
+        return ours | {key: _merged(ours.get(key), value, key) for key, value in theirs.items()}
     if isinstance(ours, list) and isinstance(theirs, list):
         if not all(isinstance(each, dict) for each in ours + theirs):
             return theirs
-        items: dict[Any, Any] = {}
-        for index, each in enumerate(ours + theirs):
-            key = str(each["name"]) if "name" in each else index
-            items[key] = _merged(items.get(key), each)
+        items: dict[str, Any] = {}
+        for each in ours + theirs:
+            key = str(each.get("mountPath") or each.get("name") or each)
+            items[key] = _merged(items.get(key), each) if field == "containers" else each
         return list(items.values())
     return theirs
 
@@ -152,10 +157,7 @@ def _volume(claim: str, variable: str, **mode: bool) -> Json:
 
 
 def _container(run: RunJob, settings: Settings) -> Json:
-    # The kubelet expands $(NAME) in a value, which would put a Secret into a user's address.
-    request = json.dumps(run.request.to_json()).replace("$", "\\u0024")
     variables = {
-        jobs.REQUEST_VARIABLE: request,
         jobs.NAME_VARIABLE: run.name,
         "HOME": _SCRATCH,
         "TMPDIR": _SCRATCH,

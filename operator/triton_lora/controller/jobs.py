@@ -5,9 +5,11 @@ reference, and the last one to lose interest deletes it.
 """
 
 import asyncio
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
+from datetime import UTC, datetime
 
+from triton_lora.api.conditions import Failure
 from triton_lora.api.model import Json
 from triton_lora.api.resource import Resource
 from triton_lora.clients.kube import JOBS, PODS, ApiError, Conflict, Gone, Kube
@@ -30,6 +32,8 @@ class Jobs:
         self._kube = kube
         self._settings = settings
         self._writer = writer
+        # By owner. A rejected Job leaves no trace in the cluster, and the next try renews this.
+        self._rejected: dict[str, dict[str, JobView]] = {}
 
     async def observe(self, owner: Resource) -> dict[str, JobView]:
         label = claim_label(owner)
@@ -38,8 +42,9 @@ class Jobs:
             for job in await self._kube.list(JOBS, owner.namespace, label)
             if not job["metadata"].get("deletionTimestamp")
         }
+        rejected = dict(self._rejected.get(owner.metadata.uid, {}))
         if not jobs:
-            return {}
+            return rejected
         pods = await self._kube.list(
             PODS, owner.namespace, f"{JOB_UID_LABEL} in ({','.join(jobs)})"
         )
@@ -48,20 +53,31 @@ class Jobs:
                 job,
                 [pod for pod in pods if pod["metadata"]["labels"][JOB_UID_LABEL] == uid],
                 job["metadata"]["labels"][label],
+                datetime.now(UTC),
             )
             for uid, job in jobs.items()
         )
-        return {view.name: view for view in views}
+        return rejected | {view.name: view for view in views}
+
+    async def discard(
+        self, owner: Resource, seen: Mapping[str, JobView], names: Collection[str]
+    ) -> dict[str, JobView]:
+        """Returns what is left."""
+        for name in names:
+            if job := await self._kube.get(JOBS, owner.namespace, name):
+                await self._delete(job)
+        return {name: job for name, job in seen.items() if name not in names}
 
     async def apply(
         self, owner: Resource, attempt: str, wanted: Sequence[RunJob], seen: Mapping[str, JobView]
     ) -> None:
         names = {run.name for run in wanted}
+        self._rejected.pop(owner.metadata.uid, None)
         for name, job in seen.items():
-            if name not in names and job.result is None:
+            if name not in names and (job.result is None or job.gave_up):
                 await self._release(owner, name)
         for run in wanted:
-            if run.name in seen and seen[run.name].waiting:
+            if run.name in seen and not (seen[run.name].running or seen[run.name].result):
                 await self._drop_if_outdated(owner, run)
         await asyncio.gather(
             *(
@@ -83,7 +99,10 @@ class Jobs:
             except Conflict:
                 raise
             except ApiError as error:
-                self._writer.event(owner, "JobRejected", f"{run.name}: {error}", warning=True)
+                if error.status in (400, 403, 422):
+                    cause = Failure(reason="JobRejected", message=f"it was rejected: {error}")
+                    rejected = self._rejected.setdefault(owner.metadata.uid, {})
+                    rejected[run.name] = JobView(run.name, claim="", waiting=cause)
                 raise
         elif job_end(job):
             await self._delete(job)

@@ -14,6 +14,8 @@ log = logging.getLogger(__name__)
 
 # A watch that has to list anew loses deletions, so every object comes round unasked.
 RESYNC_SECONDS = 600.0
+# No event tells of a Job that gets no pod, or of a halt that has lifted.
+BUSY_RESYNC_SECONDS = 20.0
 
 _WORKERS = 32
 # Slow work runs beside the passes, so one that takes this long is stuck.

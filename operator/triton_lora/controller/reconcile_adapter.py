@@ -13,7 +13,13 @@ from triton_lora.clients.kube import Kind, Kube
 from triton_lora.clients.store import StoreError
 from triton_lora.controller.jobs import Jobs
 from triton_lora.controller.pools import Pool, Pools
-from triton_lora.controller.queue import RESYNC_SECONDS, Key, WorkQueue, jittered
+from triton_lora.controller.queue import (
+    BUSY_RESYNC_SECONDS,
+    RESYNC_SECONDS,
+    Key,
+    WorkQueue,
+    jittered,
+)
 from triton_lora.controller.removal import remove_everywhere
 from triton_lora.controller.slots import Slots
 from triton_lora.controller.status import StatusWriter
@@ -21,16 +27,16 @@ from triton_lora.controller.steps import Steps
 from triton_lora.decide.actions import RunJob
 from triton_lora.decide.adapter import AdapterDecision, decide_adapter
 from triton_lora.decide.builds import store_questions
+from triton_lora.decide.jobs import outage_victims
 from triton_lora.decide.observation import AdapterObservation, Defaults, Stored
 
 FINALIZER = f"{GROUP}/unload"
 _DELETION_SECONDS = 30.0
-# A free slot wakes the next in line. This is for a halt that has lifted, or a wake that was lost.
-_HELD_SECONDS = 20.0
 
 
 def _is_new(run: RunJob, seen: AdapterObservation) -> bool:
-    return run.name not in seen.jobs or seen.jobs[run.name].result is not None
+    job = seen.jobs.get(run.name)
+    return job is None or job.result is not None or not job.claim
 
 
 class AdapterReconciler:
@@ -101,7 +107,7 @@ class AdapterReconciler:
         self._steps.acknowledge(key, len(seen.outcomes))
         await self._jobs.apply(adapter, decision.status.attempt or "", decision.jobs, seen.jobs)
 
-        resync = jittered(_HELD_SECONDS if decision.held else RESYNC_SECONDS)
+        resync = jittered(BUSY_RESYNC_SECONDS if decision.held or decision.jobs else RESYNC_SECONDS)
         return min((decision.wake_at - now).total_seconds(), resync) if decision.wake_at else resync
 
     async def _observe(
@@ -115,6 +121,7 @@ class AdapterReconciler:
             pool = await self._pools.get(key, base.spec.pool)
         if pool is None:
             return AdapterObservation(adapter, base, None, jobs=jobs), None
+        jobs = await self._jobs.discard(adapter, jobs, outage_victims(jobs, pool.view()))
         uploads = await self._look_up(adapter, pool)
         return AdapterObservation(
             adapter,

@@ -6,9 +6,10 @@ from triton_lora.api.base_model import BaseModel
 from triton_lora.clients.kube import Kind, Kube
 from triton_lora.controller.jobs import Jobs
 from triton_lora.controller.pools import Pools
-from triton_lora.controller.queue import RESYNC_SECONDS, Key, jittered
+from triton_lora.controller.queue import BUSY_RESYNC_SECONDS, RESYNC_SECONDS, Key, jittered
 from triton_lora.controller.status import StatusWriter
 from triton_lora.decide.base import decide_base
+from triton_lora.decide.jobs import outage_victims
 from triton_lora.decide.observation import BaseObservation
 
 
@@ -26,8 +27,10 @@ class BaseReconciler:
         base = BaseModel.model_validate(found)
         pool = await self._pools.get(key, base.spec.pool)
         jobs = await self._jobs.observe(base)
-        seen = BaseObservation(base, pool.view() if pool else None, jobs)
+        view = pool.view() if pool else None
+        jobs = await self._jobs.discard(base, jobs, outage_victims(jobs, view))
+        seen = BaseObservation(base, view, jobs)
         decision = decide_base(seen, datetime.now(UTC))
         await self._writer.write(base, decision.status, decision.state)
         await self._jobs.apply(base, decision.status.attempt or "", decision.jobs, jobs)
-        return jittered(RESYNC_SECONDS)
+        return jittered(BUSY_RESYNC_SECONDS if decision.jobs else RESYNC_SECONDS)

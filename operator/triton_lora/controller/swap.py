@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 
 from triton_lora.artifacts.names import scratch_front
 from triton_lora.artifacts.probes import Verdict, judge
-from triton_lora.artifacts.samples import judge_samples
+from triton_lora.artifacts.samples import judge_sample, require_sendable
 from triton_lora.clients.triton import NoAnswer, Triton, TritonError
 from triton_lora.clients.triton_config import FRONT_FILES, front_config, front_target, reloadable
 from triton_lora.controller.replica import Replica
@@ -29,6 +29,7 @@ async def stage(replica: Replica, store: StoreSession, adapter: str, model: Mode
     try:
         verdict = await _probe(replica, model.name, model, delivery)
         await _check_samples(replica, store, model, delivery)
+        await _check_batching(replica, model)
     except Refusal:
         if not loaded_before:
             with suppress(TritonError):
@@ -68,7 +69,8 @@ async def _load(replica: Replica, store: StoreSession, model: ModelRef, delivery
         if isinstance(error, NoAnswer):
             advice = "Triton stopped answering: see whether it crashed or ran out of memory."
         elif mismatch := engine_mismatch(error.message, delivery.artifact):
-            raise Refusal(mismatch.reason, f"{mismatch.message} {message}") from error
+            advice = f"Then delete {delivery.manifest_uri} and retry."
+            raise Refusal(mismatch.reason, f"{mismatch.message} {advice} {message}") from error
         elif "unable to find backend library" in error.message:
             advice = "Use a Triton image that has this backend, or change engine.backend."
             raise Refusal("LoadFailed", f"{message} {advice}") from error
@@ -108,12 +110,25 @@ async def _check_samples(
     subject = f"{model.name} passes its probes on pod {replica.pod.pod}, but"
     samples = await store.samples(pinned.key)
     try:
-        answers = [await replica.triton.infer(model.name, sample.inputs) for sample in samples]
-        await asyncio.to_thread(judge_samples, samples, answers, pinned.tolerance, delivery.probes)
+        require_sendable(samples, delivery.artifact.signature)
+        for number, sample in enumerate(samples, start=1):
+            answer = await replica.triton.infer(model.name, sample.inputs)
+            judge_sample(number, sample, answer, pinned.tolerance, delivery.probes)
     except TritonError as error:
         raise TritonError("ProbeFailed", f"{subject} it fails on the samples: {error}") from error
     except Refusal as error:
         raise Refusal(error.reason, f"{subject} {error}.") from error
+
+
+async def _check_batching(replica: Replica, model: ModelRef) -> None:
+    if model.revision.serving.dynamic_batching.enabled:
+        return
+    if "dynamic_batching" in (await replica.triton.config(model.name) or {}):
+        raise Refusal(
+            "BatchingForced",
+            f"Triton on pod {replica.pod.pod} turns dynamic batching on by itself: start it with "
+            "--disable-auto-complete-config, or enable serving.dynamicBatching.",
+        )
 
 
 async def _switch(replica: Replica, adapter: str, model: ModelRef, delivery: Delivery) -> None:

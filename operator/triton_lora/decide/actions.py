@@ -26,8 +26,8 @@ class RunJob:
     request: JobRequest
     base: BaseModel
     placement: Placement | None = None
-    prebuild: bool = False
-    """No replica is waiting for it."""
+    background: bool = False
+    """No replica that gets traffic is waiting for it."""
     rebuilds: tuple[Recipe, Target] | None = None
     """Set where it is part of a wave."""
 

@@ -1,9 +1,11 @@
 """One decision for one adapter: resolve the spec, provide the builds, swap, report."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
 
 from triton_lora.api.adapter import AdapterStatus
+from triton_lora.api.conditions import Failure
 from triton_lora.api.model import parse_duration
 from triton_lora.decide.actions import ReplicaAction, RunJob
 from triton_lora.decide.builds import provide_builds
@@ -46,22 +48,27 @@ def decide_adapter(seen: AdapterObservation, now: datetime) -> AdapterDecision:
     status = settle_candidate(seats, building.status, now)
 
     window = parse_duration(seen.adapter.spec.rollout.rollback_window)
+    at_once = seen.base is not None and seen.base.spec.load_all_at_once
     times = (resolution.wake_at, *wake_times(seats, status, window))
     admission = admit(resolution.jobs + building.jobs, status, seen.wave)
 
     def held_up(state: State) -> State:
         return admission.held.get(state.job or "", state)
 
-    # A halt or a fault is more of a reason than a build that is simply under way.
-    waits = sorted(map(held_up, building.pending), key=lambda each: each.kind == "progressing")
-    state = resolution.pending or rollout_state(pool, seats, status, next(iter(waits), None))
+    def gravest(waits: Sequence[State]) -> State | None:
+        return min(map(held_up, waits), key=lambda each: each.kind == "progressing", default=None)
+
+    wait = gravest(building.background)
+    waiting = wait and Failure(reason=wait.reason, message=wait.message)
+    status = status.model_copy(update={"background": waiting})
+    state = resolution.pending or rollout_state(pool, seats, status, gravest(building.pending))
     decision = AdapterDecision(
         status=status,
         state=held_up(state),
         jobs=admission.jobs,
         held=bool(admission.held),
         awaits=admission.awaits,
-        steps=tuple(next_steps(seats, status, window, now)),
+        steps=tuple(next_steps(seats, status, window, at_once, now)),
         wake_at=min((time for time in times if time and time > now), default=None),
     )
     return _reported(seen, decision, seats, now, resolved=resolution.pending is None)

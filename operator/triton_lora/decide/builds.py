@@ -15,7 +15,14 @@ from triton_lora.decide.actions import RunJob
 from triton_lora.decide.jobs import job_name, job_state
 from triton_lora.decide.observation import AdapterObservation, Defaults, PoolView, Stored
 from triton_lora.decide.state import State
-from triton_lora.decide.targets import coming_targets, engine_target, placement_of, present_targets
+from triton_lora.decide.targets import (
+    awaits_label,
+    coming_targets,
+    engine_target,
+    placement_of,
+    present_targets,
+    urgent_targets,
+)
 from triton_lora.decide.waves import is_rebuild
 
 # Each image upgrade adds a target. One that is forgotten is found in the store again.
@@ -26,7 +33,9 @@ _BUILDS_KEPT = 32
 class Building:
     status: AdapterStatus
     pending: tuple[State, ...] = ()
-    """What each model that a replica lacks is waiting for."""
+    """What each model that a rollout needs is waiting for."""
+    background: tuple[State, ...] = ()
+    """The same for new pods and coming images."""
     jobs: tuple[RunJob, ...] = ()
 
 
@@ -51,20 +60,21 @@ def provide_builds(seen: AdapterObservation, pool: PoolView, status: AdapterStat
         n: job for n, job in seen.jobs.items() if not job.result or job.claim == status.attempt
     }
     seen = replace(seen, jobs=current)
-    pending, jobs = [], dict[str, RunJob]()
-    for revision, target, prebuild in list(_missing(status, pool, seen.defaults)):
+    pending, others, jobs = list[State](), list[State](), dict[str, RunJob]()
+    for revision, target, background in list(_missing(status, pool, seen.defaults)):
         progress = _progress(seen, pool, revision, target)
         if isinstance(progress, Build):
             status = with_build(status, revision.id, target, progress)
             continue
         if isinstance(progress, RunJob):
             rebuilds = (revision.recipe, target) if is_rebuild(status, revision.recipe) else None
-            jobs.setdefault(progress.name, replace(progress, prebuild=prebuild, rebuilds=rebuilds))
+            jobs.setdefault(
+                progress.name, replace(progress, background=background, rebuilds=rebuilds)
+            )
             step = progress.request.step.name
             progress = job_state(progress.name, step, seen.jobs.get(progress.name))
-        if not prebuild:
-            pending.append(progress)
-    return Building(status, tuple(pending), tuple(jobs.values()))
+        (others if background else pending).append(progress)
+    return Building(status, tuple(pending), tuple(others), tuple(jobs.values()))
 
 
 def with_build(
@@ -89,15 +99,15 @@ def with_build(
 def _missing(
     status: AdapterStatus, pool: PoolView, defaults: Defaults
 ) -> Iterator[tuple[Revision, Target, bool]]:
-    """With whether it is only for an image to come. Those are last."""
-    present = present_targets(pool)
-    coming = [each for each in coming_targets(pool) if each not in present]
-    for servers in (present, coming):
+    """With whether it is for a new pod or a coming image. Those are last."""
+    urgent, known = urgent_targets(pool), present_targets(pool) + coming_targets(pool)
+    others = [each for each in dict.fromkeys(known) if each not in urgent]
+    for servers in (urgent, others):
         for revision in wanted_revisions(status):
             for server in servers:
                 target = engine_target(server, revision.recipe, pool.resource.spec, defaults)
                 if target and not revision.build_for(target):
-                    yield revision, target, servers is coming
+                    yield revision, target, servers is others
 
 
 def _progress(
@@ -140,6 +150,9 @@ def _progress(
         return Build(target=target, failure=Failure(reason="StoreIncomplete", message=message))
     if seen.base is None:
         return State("troubled", "BaseModelNotFound", "A build needs the BaseModel.")
+    if recipe.engine.backend == "tensorrt" and awaits_label(target, pool):
+        label = pool.resource.spec.targets.gpu_label
+        return State("troubled", "GpuUnknown", f"A pod's node does not have the label {label} yet.")
     if job or looked_up:
         needs_gpu = exported and recipe.engine.backend == "tensorrt"
         placement = placement_of(target, pool) if needs_gpu else None

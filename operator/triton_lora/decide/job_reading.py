@@ -1,6 +1,7 @@
 """What a Job and its pods say, in the words that status needs."""
 
 from collections.abc import Sequence
+from datetime import datetime, timedelta
 
 from pydantic import ValidationError
 
@@ -12,6 +13,8 @@ from triton_lora.decide.observation import JobView
 QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
 QUEUED = "Queued"
 
+_PRESSURE_EVICTIONS = 5
+_POD_DUE = timedelta(seconds=10)
 _STARTING = ("ContainerCreating", "PodInitializing")
 _NO_IMAGE = ("ErrImagePull", "ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName")
 
@@ -22,7 +25,7 @@ def job_end(job: Json) -> Json | None:
     return next(ends, None)
 
 
-def read_job(job: Json, pods: Sequence[Json], claim: str) -> JobView:
+def read_job(job: Json, pods: Sequence[Json], claim: str, now: datetime) -> JobView:
     name = job["metadata"]["name"]
     pods = sorted(pods, key=lambda pod: pod["metadata"]["creationTimestamp"])
     # The pod says so about a second before the Job's own status does.
@@ -31,7 +34,18 @@ def read_job(job: Json, pods: Sequence[Json], claim: str) -> JobView:
             return JobView(name, claim, result)
     if end := job_end(job):
         return JobView(name, claim, JobResult(failure=_last_failure(name, end, pods)), gave_up=True)
-    return JobView(name, claim, waiting=_waiting(job, pods))
+    # Kubernetes counts no eviction, so a build that is too big for any node would never end.
+    pushed_out = [pod for pod in pods if pod.get("status", {}).get("reason") == "Evicted"]
+    if len(pushed_out) >= _PRESSURE_EVICTIONS:
+        message = (
+            f"Job {name} keeps exhausting its node: {pushed_out[-1]['status'].get('message', '')} "
+            "Request what it needs in the BaseModel's build.resources."
+        )
+        return JobView(
+            name, claim, JobResult(failure=Failure(reason="Evicted", message=message)), gave_up=True
+        )
+    running = any("running" in _container_state(pod) for pod in pods[-1:])
+    return JobView(name, claim, waiting=_waiting(job, pods, now), running=running)
 
 
 def _container_state(pod: Json) -> Json:
@@ -90,7 +104,7 @@ def _last_failure(name: str, end: Json, pods: Sequence[Json]) -> Failure:
     return Failure(reason=cause.reason, message=f"Job {name} gave up: {cause.message}")
 
 
-def _waiting(job: Json, pods: Sequence[Json]) -> Failure | None:
+def _waiting(job: Json, pods: Sequence[Json], now: datetime) -> Failure | None:
     if job["spec"].get("suspend"):
         queue = job["metadata"].get("labels", {}).get(QUEUE_LABEL)
         message = (
@@ -98,7 +112,16 @@ def _waiting(job: Json, pods: Sequence[Json]) -> Failure | None:
         )
         return Failure(reason=QUEUED, message=message)
     if not pods:
-        return None
+        status = job.get("status", {})
+        started = datetime.fromisoformat(
+            status.get("startTime", job["metadata"]["creationTimestamp"])
+        )
+        if now - started < _POD_DUE:
+            return None
+        message = (
+            "it has no pod. If none comes, its Events name the quota, policy or account at fault."
+        )
+        return Failure(reason=QUEUED, message=message)
     pod = pods[-1]
     if _has_ended(pod):
         cause = _cause(pod)

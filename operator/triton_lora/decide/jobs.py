@@ -1,9 +1,11 @@
 """Names for Jobs, and how a running one is described."""
 
+from collections.abc import Mapping
+
 from triton_lora.api.model import Model
 from triton_lora.artifacts.identity import short_fingerprint
 from triton_lora.decide.job_reading import QUEUED
-from triton_lora.decide.observation import JobView
+from triton_lora.decide.observation import JobView, PoolView
 from triton_lora.decide.state import State
 
 _REASONS = {
@@ -18,6 +20,17 @@ def job_name(stem: str, step: str, *identity: Model | str | int | None) -> str:
     """The same work gets the same name, so a repeated create is harmless."""
     # 40 + "-snapshot-" + 12 stays within the 63 characters of the label on a Job's pods.
     return f"{stem[:40].rstrip('-')}-{step}-{short_fingerprint(*identity)}"
+
+
+def outage_victims(jobs: Mapping[str, JobView], pool: PoolView | None) -> set[str]:
+    """Jobs that ran out of tries while the store is down for us too. They start afresh after it."""
+    failures = {n: job.result.failure for n, job in jobs.items() if job.gave_up and job.result}
+    down = pool is not None and pool.store_problem is not None
+    return {
+        n
+        for n, failure in failures.items()
+        if down and failure and failure.reason == "StoreUnreachable"
+    }
 
 
 def job_state(name: str, step: str, job: JobView | None) -> State:

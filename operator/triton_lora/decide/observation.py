@@ -22,6 +22,7 @@ class JobView:
     """Set once it is final: a success, a refusal, or the last of the Job's tries."""
     waiting: Failure | None = None
     """Why its pod does not run."""
+    running: bool = False
     gave_up: bool = False
     """It used up its tries, which says nothing against its input."""
 

@@ -11,7 +11,7 @@ from datetime import datetime
 from triton_lora.api.adapter import LoraAdapter
 from triton_lora.api.pool import PoolReplica, PoolStatus
 from triton_lora.decide.observation import Defaults, PoolView, ReplicaView
-from triton_lora.decide.prebuilt import prebuilt_condition
+from triton_lora.decide.prebuilt import backlog, prebuilt_condition
 from triton_lora.decide.state import State, conditions_for, some
 
 
@@ -36,7 +36,7 @@ def decide_pool(
     pool: PoolView, adapters: Sequence[LoraAdapter], defaults: Defaults, now: datetime
 ) -> PoolDecision:
     missing = {
-        replica.pod: [each.name for each in adapters if _holds_back(each, replica, pool)]
+        replica.pod: [each for each in adapters if _holds_back(each, replica, pool)]
         for replica in pool.replicas
         if is_filling(replica)
     }
@@ -55,7 +55,7 @@ def decide_pool(
         pods=f"{ready}/{len(replicas)}",
         replicas=replicas,
     )
-    return PoolDecision(status, state, tuple(pod for pod, names in missing.items() if not names))
+    return PoolDecision(status, state, tuple(pod for pod, held in missing.items() if not held))
 
 
 def _holds_back(adapter: LoraAdapter, replica: ReplicaView, pool: PoolView) -> bool:
@@ -79,7 +79,7 @@ def _holds_back(adapter: LoraAdapter, replica: ReplicaView, pool: PoolView) -> b
     return served_elsewhere or state not in ("Failed", "AwaitingBuild")
 
 
-def _describe(replica: ReplicaView, missing: Sequence[str]) -> PoolReplica:
+def _describe(replica: ReplicaView, missing: Sequence[LoraAdapter]) -> PoolReplica:
     if replica.address is None:
         return PoolReplica(pod=replica.pod, state="Starting")
     if problem := replica.problem:
@@ -87,7 +87,7 @@ def _describe(replica: ReplicaView, missing: Sequence[str]) -> PoolReplica:
         return PoolReplica(pod=replica.pod, state=state, message=problem.message)
     if replica.marked:
         return PoolReplica(pod=replica.pod, state="Ready")
-    message = f"Waiting for the adapters {some(missing)}." if missing else None
+    message = f"Waiting for the adapters {backlog(missing)}" if missing else None
     return PoolReplica(pod=replica.pod, state="Filling", message=message)
 
 

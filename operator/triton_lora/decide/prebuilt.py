@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from datetime import datetime
 
 from triton_lora.api.adapter import LoraAdapter
-from triton_lora.api.conditions import PREBUILT, Condition
+from triton_lora.api.conditions import PREBUILT, STALLED, Condition
 from triton_lora.decide.builds import wanted_revisions
 from triton_lora.decide.observation import Defaults, PoolView
 from triton_lora.decide.state import condition, some
@@ -18,22 +18,38 @@ def prebuilt_condition(
     if not targets:
         message = "With no pod on a node, the GPU types to build for are not known."
         return condition(resource, PREBUILT, "False", "NoReplicas", message, now)
-    waiting, failures = {}, {}
-    for adapter in adapters:
-        revisions = () if adapter.metadata.deletion_timestamp else wanted_revisions(adapter.status)
-        for revision, server in ((each, target) for each in revisions for target in targets):
-            build = revision.build_for(
-                engine_target(server, revision.recipe, resource.spec, defaults)
-            )
-            if build is None:
-                waiting[adapter.name] = True
-            elif build.failure:
-                failures[adapter.name] = build.failure.message
+    waiting, failures = [], {}
+    for adapter in (each for each in adapters if not each.metadata.deletion_timestamp):
+        builds = [
+            revision.build_for(engine_target(server, revision.recipe, resource.spec, defaults))
+            for revision in wanted_revisions(adapter.status)
+            for server in targets
+        ]
+        if failure := next((each.failure for each in builds if each and each.failure), None):
+            failures[adapter.name] = failure
+        if not all(builds) or _is_resolving(adapter):
+            waiting.append(adapter)
     if failures:
-        message = f"Cannot build {some(sorted(failures))}: {failures[min(failures)]}"
+        message = f"Cannot build {some(sorted(failures))}: {failures[min(failures)].message}"
         return condition(resource, PREBUILT, "False", "BuildFailed", message, now)
     if waiting:
-        message = f"Still to build: {some(sorted(waiting))}."
+        message = f"Still to build: {backlog(waiting)}"
         return condition(resource, PREBUILT, "False", "Building", message, now)
     message = f"Every adapter is built for {some(resource.spec.prebuild_for)}."
     return condition(resource, PREBUILT, "True", "Prebuilt", message, now)
+
+
+def backlog(adapters: Sequence[LoraAdapter]) -> str:
+    """Names them, with the most telling of their reasons."""
+    causes = [cause for each in adapters if (cause := each.status.background)]
+    # The few that have a Job say why the many wait for a slot.
+    causes.sort(key=lambda each: (each.reason != "WaveHalted", not each.message.startswith("Job ")))
+    return (
+        f"{some([each.name for each in adapters])}. {causes[0].message if causes else ''}".strip()
+    )
+
+
+def _is_resolving(adapter: LoraAdapter) -> bool:
+    status = adapter.status
+    is_stale = status.observed_generation != adapter.metadata.generation
+    return is_stale or not (status.target or status.condition(STALLED))

@@ -37,7 +37,7 @@ def is_cleared(seats: Sequence[Seat], candidate: Revision) -> bool:
 
 
 def next_steps(
-    seats: Sequence[Seat], status: AdapterStatus, window: timedelta, now: datetime
+    seats: Sequence[Seat], status: AdapterStatus, window: timedelta, at_once: bool, now: datetime
 ) -> Iterator[ReplicaAction]:
     candidate = None if status.failure else status.candidate
     cleared = candidate is not None and is_cleared(seats, candidate)
@@ -49,7 +49,8 @@ def next_steps(
         if step := _towards(seat, wanted, now) if wanted else _withdrawal(seat, status):
             yield step
             continue
-        if candidate and not switching and (step := _staging(seat, seats, candidate, now)):
+        peers = [seat] if at_once else seats
+        if candidate and not switching and (step := _staging(seat, peers, candidate, now)):
             yield step
         yield from _retiring(seat, status, wanted, window, now)
 

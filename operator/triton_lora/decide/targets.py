@@ -47,20 +47,32 @@ def present_targets(pool: PoolView) -> list[Target]:
     return list(dict.fromkeys(each.target for each in pool.replicas if each.target))
 
 
+def urgent_targets(pool: PoolView) -> list[Target]:
+    """Those that a rollout waits for."""
+    serving = [each.target for each in pool.replicas if each.target and each.in_service]
+    return list(dict.fromkeys(serving)) or present_targets(pool)
+
+
 def coming_targets(pool: PoolView) -> list[Target]:
     """Each image of `prebuildFor`, on each type of GPU that the pool has."""
-    gpus = dict.fromkeys(target.gpu for target in present_targets(pool))
+    gpus = dict.fromkeys(e.gpu for e in present_targets(pool) if not awaits_label(e, pool))
     images = dict.fromkeys(pool.resource.spec.prebuild_for)
     return [Target(image=image, gpu=gpu) for image in images for gpu in gpus]
+
+
+def awaits_label(target: Target, pool: PoolView) -> bool:
+    """A new node gets its label a little late, and until then a build could be for any GPU."""
+    return target.gpu is None and all(each.gpu for each in urgent_targets(pool))
 
 
 def placement_of(target: Target, pool: PoolView) -> Placement:
     spec = pool.resource.spec
     builder = spec.builder_for(target.image)
-    # Where no node has the label, a type that was set by hand is only a name.
-    labelled = any(each.node_has_gpu_label for each in pool.replicas)
+    # Where no node has the label and all are alike, a type that was set by hand is only a name.
+    is_mixed = len({each.gpu for each in present_targets(pool)}) > 1
+    selects = is_mixed or any(each.node_has_gpu_label for each in pool.replicas)
     return Placement(
         image=builder.image if builder else None,
         release=release_of(target.image),
-        node_selector={spec.targets.gpu_label: target.gpu} if target.gpu and labelled else {},
+        node_selector={spec.targets.gpu_label: target.gpu} if target.gpu and selects else {},
     )

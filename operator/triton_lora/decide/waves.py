@@ -13,6 +13,8 @@ from triton_lora.decide.actions import RunJob
 from triton_lora.decide.observation import Wave
 from triton_lora.decide.state import State
 
+_OWN_FAULTS = ("InvalidSamples", "NameTaken")
+
 
 @dataclass(frozen=True)
 class Admission:
@@ -53,8 +55,8 @@ def admit(wanted: Sequence[RunJob], status: AdapterStatus, wave: Wave | None) ->
 
 def _slots(run: RunJob) -> int:
     limit = run.base.spec.build.max_parallel
-    # One is kept free, so that an urgent fix does not wait for the builds of a coming image.
-    return max(limit - 1, 1) if run.prebuild else limit
+    # One is kept free, so that an urgent fix does not wait behind an upgrade.
+    return max(limit - 1, 1) if run.background else limit
 
 
 def _queued(run: RunJob) -> State:
@@ -70,11 +72,12 @@ def _halt(run: RunJob, status: AdapterStatus, adapters: Sequence[LoraAdapter]) -
     if run.rebuilds is None:
         return None
     recipe, target = run.rebuilds
+    changes_recipe = status.current is not None and status.current.recipe != recipe
     failures, successes = {}, 0
     for adapter in adapters:
         # One that has not yet seen the base's change still shows the failure from before it.
         if adapter.status.wave == status.wave:
-            outcome = _outcome(adapter.status, recipe, target)
+            outcome = _outcome(adapter.status, recipe, target, changes_recipe)
             if isinstance(outcome, Failure):
                 failures[adapter.name] = outcome
             successes += outcome is True
@@ -89,15 +92,20 @@ def _halt(run: RunJob, status: AdapterStatus, adapters: Sequence[LoraAdapter]) -
     return State("stalled", "WaveHalted", message)
 
 
-def _outcome(status: AdapterStatus, recipe: Recipe, target: Target) -> Failure | bool:
+def _outcome(
+    status: AdapterStatus, recipe: Recipe, target: Target, changes_recipe: bool
+) -> Failure | bool:
     """How the same rebuild went for another adapter. False where that is not known yet."""
 
     def is_alike(revision: Revision) -> bool:
         own = revision.recipe
         return (own.base, own.engine) == (recipe.base, recipe.engine) and is_rebuild(status, own)
 
-    if status.candidate and is_alike(status.candidate) and status.failure:
-        return status.failure
+    candidate, failure = status.candidate, status.failure
+    if changes_recipe and candidate and failure and failure.reason not in _OWN_FAULTS:
+        is_new = status.current is not None and candidate.recipe != status.current.recipe
+        if is_new and is_alike(candidate):
+            return failure
     if status.current and is_alike(status.current) and (build := status.current.build_for(target)):
         faults = (each for each in status.faults if each.model == build.model and not each.retry_at)
         return build.failure or next(faults, True)

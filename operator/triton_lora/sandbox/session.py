@@ -44,6 +44,16 @@ class Session:
                 self.adapters.upload(path, f"{prefix}/{path.relative_to(folder).as_posix()}")
         return f"s3://{self.adapters.name}/{prefix}"
 
+    def claim(self, name: str, folder: Path) -> None:
+        """A PersistentVolumeClaim that stands for a local folder."""
+        size = {"accessModes": ["ReadWriteMany"], "storageClassName": ""}
+        volume = size | {"capacity": {"storage": "1Gi"}, "hostPath": {"path": str(folder)}}
+        claim = size | {"resources": {"requests": {"storage": "1Gi"}}, "volumeName": name}
+        for kind, spec in (("PersistentVolume", volume), ("PersistentVolumeClaim", claim)):
+            self.kubectl.apply(
+                {"apiVersion": "v1", "kind": kind, "metadata": {"name": name}, "spec": spec}
+            )
+
     def ready_replicas(self, app: str = "triton") -> dict[str, str]:
         """Addresses by pod: what a Service would send traffic to."""
         return {
