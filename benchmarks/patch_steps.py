@@ -5,6 +5,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from triton_lora.cli.process import trim_start_and_exit
+
 HUB_MODELS = {
     "bert": "google-bert/bert-base-uncased",
     "smol": "HuggingFaceTB/SmolLM2-135M-Instruct",
@@ -144,6 +146,7 @@ def serve_by_hand(folder: Path, name: str, hosts: list[str]) -> None:
 
 
 def patch(folder: Path) -> None:
+    trim_start_and_exit()
     from triton_lora.adapters.checkpoint import read_base_index
     from triton_lora.adapters.plan import plan_merge
     from triton_lora.api.recipe import MergeOptions
@@ -156,6 +159,7 @@ def patch(folder: Path) -> None:
 
 
 def build(folder: Path) -> None:
+    trim_start_and_exit()
     from triton_lora.adapters.checkpoint import read_base_index
     from triton_lora.api.recipe import EngineSettings, MergeOptions
     from triton_lora.builder.build import build_model

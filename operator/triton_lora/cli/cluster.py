@@ -1,7 +1,5 @@
 """The commands that pods run, and the one that writes the CRDs."""
 
-import atexit
-import gc
 from pathlib import Path
 from typing import Annotated
 
@@ -18,9 +16,6 @@ def operator() -> None:
 
 def job(result_file: Annotated[Path, typer.Option()]) -> None:
     """Run one step for the operator. Its Jobs do this."""
-    # Imports make many objects and little garbage, and a Job's exit need not collect any.
-    gc.set_threshold(100_000)
-    atexit.register(gc.freeze)
     from triton_lora.builder.jobs.run import run_job
 
     raise typer.Exit(run_job(result_file))

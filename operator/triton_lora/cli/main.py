@@ -1,6 +1,5 @@
 """The `triton-lora` command."""
 
-import os
 import sys
 
 import typer
@@ -9,6 +8,7 @@ from triton_lora.cli import cluster, sandbox
 from triton_lora.cli.build import build
 from triton_lora.cli.inspect import inspect
 from triton_lora.cli.merge import merge
+from triton_lora.cli.process import trim_start_and_exit
 from triton_lora.errors import TritonLoraError
 
 app = typer.Typer(
@@ -26,8 +26,7 @@ for internal in (cluster.operator, cluster.job, cluster.crds):
 
 
 def main() -> None:
-    # pydantic would read the metadata of every installed package, in search of plugins.
-    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")
+    trim_start_and_exit()
     try:
         app()
     except TritonLoraError as error:

@@ -1,8 +1,5 @@
 """`triton-lora merge`: a merged checkpoint, with no cluster and no torch."""
 
-import atexit
-import gc
-import os
 import signal
 import sys
 from collections.abc import Callable, Iterator
@@ -40,10 +37,6 @@ def merge(
     skip: Skip = None,
 ) -> None:
     """Merge an adapter into its base, as a checkpoint that transformers or diffusers loads."""
-    # The products are too small to share out, and OpenBLAS's idle threads spin on every core.
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    # Collecting garbage on the way out of the process would add a tenth to a small merge.
-    atexit.register(gc.freeze)
     from triton_lora.adapters.merge import prepare_merge, require_free
     from triton_lora.builder.sources import local_copy
 
