@@ -344,6 +344,108 @@ spec:
                     preferredBatchSizes: []
                 description: How Triton runs the models. A change rolls every adapter out again, with
                   no build.
+              memory:
+                pattern: ^([0-9]{1,6}(\.[0-9]{1,3})?)(Ki|Mi|Gi|Ti|k|M|G|T)$
+                type: string
+                description: What one loaded revision takes of a pod's budget, with all its instances,
+                  such as `7Gi`. The default is 1.5 times the model's files for each instance.
+              rollout:
+                description: The defaults of its adapters' rollouts.
+                properties:
+                  steps:
+                    items:
+                      properties:
+                        replicas:
+                          maxLength: 4
+                          x-kubernetes-int-or-string: true
+                          x-kubernetes-validations:
+                          - message: give a count from 1, or a share from 1% to 100%
+                            rule: 'type(self) == int ? self >= 1 : self.matches(''^([1-9][0-9]?|100)%$'')'
+                          description: Switch this many replicas in all, such as `1` or `25%`.
+                        pause:
+                          properties:
+                            duration:
+                              minLength: 2
+                              pattern: ^([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$
+                              type: string
+                              description: How long to wait. Without it, the rollout waits to be promoted.
+                          type: object
+                          description: 'Wait for a time, or with `pause: {}` for promotion.'
+                        analysis:
+                          properties:
+                            duration:
+                              default: 2m
+                              description: The shortest time to measure for. A clear rise in errors fails
+                                the step sooner.
+                              minLength: 2
+                              pattern: ^([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$
+                              type: string
+                            minRequests:
+                              default: 100
+                              description: With fewer requests to either revision, the result is inconclusive
+                                and measuring goes on.
+                              maximum: 1000000000
+                              minimum: 1
+                              type: integer
+                            maxErrorRateIncrease:
+                              default: 0.01
+                              description: 'How far the share of failed requests may exceed the old revision''s:
+                                0.01 is one point.'
+                              maximum: 1
+                              minimum: 0
+                              type: number
+                            maxLatencyRatio:
+                              default: 1.5
+                              description: The most that the mean latency may be, as a multiple of the
+                                old revision's.
+                              maximum: 1000
+                              minimum: 1
+                              type: number
+                          type: object
+                          description: Compare the switched replicas' errors and latency with the old
+                            revision's.
+                      type: object
+                      x-kubernetes-validations:
+                      - message: a step has exactly one of replicas, pause and analysis
+                        rule: '[has(self.replicas), has(self.pause), has(self.analysis)].exists_one(is,
+                          is)'
+                    maxItems: 20
+                    type: array
+                    description: The stages of an update. After the last, or with none, all replicas switch.
+                      A first revision and a rollback skip them.
+                  deadline:
+                    minLength: 2
+                    pattern: ^([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$
+                    type: string
+                    description: How long a step may go on beyond its own duration before every replica
+                      is put back. Builds and pauses do not count. The default is 1h.
+                  rollbackWindow:
+                    minLength: 2
+                    pattern: ^([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$
+                    type: string
+                    description: How long the previous revision stays loaded, so that going back to it
+                      takes no load. The default is 5m.
+                  allowInterfaceChange:
+                    type: boolean
+                    description: Consent to a revision with other inputs or outputs, or a smaller largest
+                      batch.
+                  allowDowntime:
+                    type: boolean
+                    description: Consent to unloading the only replica first, where old and new do not
+                      fit side by side.
+                  drainQuietPeriod:
+                    minLength: 2
+                    pattern: ^([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$
+                    type: string
+                    description: A replica that has left the traffic is unloaded once it has had no request
+                      for this long. The default is 10s.
+                  drainTimeout:
+                    minLength: 2
+                    pattern: ^([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$
+                    type: string
+                    description: The longest wait for that. Clients that still hold a connection then
+                      get errors. The default is 5m.
+                type: object
               loadAllAtOnce:
                 default: false
                 description: Load a revision on all replicas together. That saves one load's time, but

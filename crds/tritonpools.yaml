@@ -248,6 +248,33 @@ spec:
                 maximum: 65535
                 minimum: 1
                 type: integer
+              httpPort:
+                default: 8000
+                description: Triton's HTTP port, for the adapters' Services.
+                maximum: 65535
+                minimum: 1
+                type: integer
+              memoryBudgets:
+                default: []
+                description: The default is 90% of the node's label `nvidia.com/gpu.memory`, and without
+                  it no limit.
+                items:
+                  properties:
+                    gpu:
+                      maxLength: 63
+                      pattern: ^[A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?$
+                      type: string
+                      description: The type of GPU that it is for. Without it, all types that have no
+                        entry.
+                    size:
+                      description: What the adapters on one pod may take together, such as `20Gi`.
+                      pattern: ^([0-9]{1,6}(\.[0-9]{1,3})?)(Ki|Mi|Gi|Ti|k|M|G|T)$
+                      type: string
+                  required:
+                  - size
+                  type: object
+                maxItems: 32
+                type: array
               targets:
                 properties:
                   gpuLabel:

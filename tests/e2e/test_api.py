@@ -23,7 +23,7 @@ def dry_run(cluster, resource, *flags):
 
 def test_defaults_are_filled_in_and_a_new_object_is_not_taken_for_healthy(cluster):
     adapter = dry_run(cluster, manifest("LoraAdapter", "a" * 40, **ADAPTER))
-    assert adapter["spec"] == ADAPTER | {"scale": 1, "rollout": {"rollbackWindow": "5m"}}
+    assert adapter["spec"] == ADAPTER | {"scale": 1, "rollout": {}, "deletionPolicy": "Delete"}
     assert adapter["status"]["observedGeneration"] == -1
     base = dry_run(cluster, cluster.base("other"))
     assert base["spec"]["engine"] == {"precision": "fp32", "maxBatchSize": 8}

@@ -20,6 +20,9 @@ spec:
     storage: true
     subresources:
       status: {}
+      scale:
+        specReplicasPath: .spec.replicas
+        statusReplicasPath: .status.readyReplicas
     additionalPrinterColumns:
     - name: Base
       type: string
@@ -123,7 +126,18 @@ spec:
                 description: The revision that the spec asks for, once that is known.
               pods:
                 type: string
-                description: Replicas that answer with the serving revision, out of all.
+                description: Replicas that answer with the serving revision, out of all that should.
+              readyReplicas:
+                type: integer
+                description: Replicas that answer with any revision.
+              service:
+                type: string
+                description: The Service that leads to those replicas.
+              placement:
+                items:
+                  type: string
+                type: array
+                description: The pods that were chosen for `spec.replicas`.
               pool:
                 type: string
                 description: The TritonPool on which the adapter is loaded.
@@ -131,6 +145,28 @@ spec:
                 type: string
                 description: Changes with the spec, the base and the retry annotation, and with it failures
                   are forgotten.
+              acknowledged:
+                properties:
+                  promote:
+                    type: string
+                    description: The value of the promote annotation that has been dealt with.
+                  abort:
+                    type: string
+                    description: The value of the abort annotation that has been dealt with.
+                  retry:
+                    type: string
+                    description: The value of the retry annotation that has been dealt with.
+                  spec:
+                    type: string
+                    description: Fingerprint of the spec, leaving out `replicas`, `suspend` and `deletionPolicy`.
+                  edits:
+                    default: 0
+                    description: Counts the changes of that fingerprint and the retries.
+                    type: integer
+                type: object
+                default:
+                  edits: 0
+                description: What the operator has already acted on.
               wave:
                 type: string
                 description: The same for all adapters that have seen the latest change to their base
@@ -148,6 +184,24 @@ spec:
                 - message
                 type: object
                 description: Why this attempt has stopped.
+              rejection:
+                properties:
+                  reason:
+                    description: The cause as one CamelCase word.
+                    type: string
+                  message:
+                    description: The cause and the fix.
+                    type: string
+                  revision:
+                    description: The revision that was put back.
+                    type: string
+                required:
+                - reason
+                - message
+                - revision
+                type: object
+                description: An abort or a failed step. It stands until a retry, or a spec with another
+                  revision.
               resolvedAt:
                 format: date-time
                 type: string
@@ -189,6 +243,62 @@ spec:
                   resolved:
                     description: That address, pinned to a commit where it has one.
                     type: string
+                  origin:
+                    description: What the spec said.
+                    properties:
+                      baseModel:
+                        description: The BaseModel.
+                        type: string
+                      source:
+                        properties:
+                          uri:
+                            description: '`hf://org/repo[@revision][/path]`, `s3://bucket/path`, `https://host/path`,
+                              `pvc://claim/path` or `oci://registry/repo[:tag|@digest]`: a folder, a weights
+                              file, a `.zip` or a `.tar.gz`. A branch, tag or prefix is resolved once
+                              and pinned in status.'
+                            maxLength: 1024
+                            pattern: ^(hf|s3|https|pvc|oci)://.+$
+                            type: string
+                          digest:
+                            pattern: ^sha256:[0-9a-f]{64}$
+                            type: string
+                            description: The digest that the files must have, as status and `triton-lora
+                              inspect` show it.
+                        required: &id002
+                        - uri
+                        type: object
+                        description: The adapter's files.
+                      samples:
+                        properties:
+                          uri:
+                            description: '`hf://org/repo[@revision][/path]`, `s3://bucket/path`, `https://host/path`,
+                              `pvc://claim/path` or `oci://registry/repo[:tag|@digest]`: a folder, a weights
+                              file, a `.zip` or a `.tar.gz`. A branch, tag or prefix is resolved once
+                              and pinned in status.'
+                            maxLength: 1024
+                            pattern: ^(hf|s3|https|pvc|oci)://.+$
+                            type: string
+                          digest:
+                            pattern: ^sha256:[0-9a-f]{64}$
+                            type: string
+                            description: The digest that the files must have, as status and `triton-lora
+                              inspect` show it.
+                          tolerance:
+                            default: 0.02
+                            description: How far an output may be off, as a share of its size, beyond
+                              the precision's own noise.
+                            minimum: 0
+                            exclusiveMinimum: true
+                            maximum: 1
+                            type: number
+                        required: &id003
+                        - uri
+                        type: object
+                        description: The samples.
+                    required: &id004
+                    - baseModel
+                    - source
+                    type: object
                   recipe:
                     properties:
                       base:
@@ -214,7 +324,7 @@ spec:
                               default is the rank.
                           skipComponents:
                             items:
-                              enum: &id002
+                              enum: &id005
                               - unet
                               - transformer
                               - text_encoder
@@ -232,7 +342,7 @@ spec:
                         properties:
                           task:
                             description: The task that the model is built for.
-                            enum: &id003
+                            enum: &id006
                             - text-classification
                             - token-classification
                             - feature-extraction
@@ -250,13 +360,13 @@ spec:
                             description: Config values that the adapter changes and that shape the graph,
                               such as `num_labels`.
                             type: object
-                        required: &id004
+                        required: &id007
                         - task
                         type: object
                       engine:
                         properties:
                           backend:
-                            enum: &id005
+                            enum: &id008
                             - tensorrt
                             - onnxruntime
                             type: string
@@ -266,7 +376,7 @@ spec:
                             default: fp32
                             description: The type of the weights and the arithmetic. Floating-point inputs
                               and outputs stay FP32.
-                            enum: &id006
+                            enum: &id009
                             - fp32
                             - fp16
                             - bf16
@@ -319,7 +429,7 @@ spec:
                               what it was trained on.
                         type: object
                         description: The engine settings, with the backend filled in.
-                    required: &id007
+                    required: &id010
                     - base
                     - adapter
                     - options
@@ -348,7 +458,7 @@ spec:
                             minimum: 0
                             type: integer
                           preferredBatchSizes:
-                            default: &id008 []
+                            default: &id011 []
                             description: Batch sizes that run as soon as they are reached. None may exceed
                               `engine.maxBatchSize`.
                             items:
@@ -361,7 +471,7 @@ spec:
                         default:
                           enabled: true
                           maxQueueDelayMicroseconds: 0
-                          preferredBatchSizes: &id009 []
+                          preferredBatchSizes: &id012 []
                         description: How requests are joined into batches.
                     type: object
                     default:
@@ -369,7 +479,7 @@ spec:
                       dynamicBatching:
                         enabled: true
                         maxQueueDelayMicroseconds: 0
-                        preferredBatchSizes: &id010 []
+                        preferredBatchSizes: &id013 []
                     description: How Triton runs it.
                   samples:
                     properties:
@@ -385,20 +495,20 @@ spec:
                         exclusiveMinimum: true
                         maximum: 1
                         type: number
-                    required: &id011
+                    required: &id014
                     - digest
                     - key
                     - tolerance
                     type: object
                     description: The user's samples that it has to reproduce.
                   notes:
-                    default: &id012 []
+                    default: &id015 []
                     description: What the merge had to assume.
                     items:
                       type: string
                     type: array
                   builds:
-                    default: &id013 []
+                    default: &id016 []
                     description: One for each kind of replica.
                     items:
                       properties:
@@ -420,7 +530,7 @@ spec:
                               - tensorrt-rtx
                               type: string
                               description: Set where TensorRT-RTX built the engine in place of TensorRT.
-                          required: &id014
+                          required: &id017
                           - image
                           type: object
                         model:
@@ -447,7 +557,15 @@ spec:
                         log:
                           type: string
                           description: Where the store keeps the log of the Job.
-                      required: &id015
+                        size:
+                          type: integer
+                          description: The bytes of the model's files.
+                        tensors:
+                          items:
+                            type: string
+                          type: array
+                          description: Its inputs and outputs, with their types and shapes.
+                      required: &id018
                       - target
                       type: object
                     type: array
@@ -455,7 +573,7 @@ spec:
                     format: date-time
                     type: string
                     description: When it last took over on all replicas.
-                required: &id016
+                required: &id019
                 - id
                 - request
                 - source
@@ -463,6 +581,193 @@ spec:
                 - recipe
                 type: object
                 description: The revision on its way to traffic.
+              progress:
+                properties:
+                  steps:
+                    default: []
+                    description: The steps that apply to this rollout.
+                    items:
+                      properties:
+                        replicas:
+                          maxLength: 4
+                          x-kubernetes-int-or-string: true
+                          x-kubernetes-validations: &id020
+                          - message: give a count from 1, or a share from 1% to 100%
+                            rule: 'type(self) == int ? self >= 1 : self.matches(''^([1-9][0-9]?|100)%$'')'
+                          description: Switch this many replicas in all, such as `1` or `25%`.
+                        pause:
+                          properties:
+                            duration:
+                              minLength: 2
+                              pattern: ^([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$
+                              type: string
+                              description: How long to wait. Without it, the rollout waits to be promoted.
+                          type: object
+                          description: 'Wait for a time, or with `pause: {}` for promotion.'
+                        analysis:
+                          properties:
+                            duration:
+                              default: 2m
+                              description: The shortest time to measure for. A clear rise in errors fails
+                                the step sooner.
+                              minLength: 2
+                              pattern: ^([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$
+                              type: string
+                            minRequests:
+                              default: 100
+                              description: With fewer requests to either revision, the result is inconclusive
+                                and measuring goes on.
+                              maximum: 1000000000
+                              minimum: 1
+                              type: integer
+                            maxErrorRateIncrease:
+                              default: 0.01
+                              description: 'How far the share of failed requests may exceed the old revision''s:
+                                0.01 is one point.'
+                              maximum: 1
+                              minimum: 0
+                              type: number
+                            maxLatencyRatio:
+                              default: 1.5
+                              description: The most that the mean latency may be, as a multiple of the
+                                old revision's.
+                              maximum: 1000
+                              minimum: 1
+                              type: number
+                          type: object
+                          description: Compare the switched replicas' errors and latency with the old
+                            revision's.
+                      type: object
+                      x-kubernetes-validations: &id021
+                      - message: a step has exactly one of replicas, pause and analysis
+                        rule: '[has(self.replicas), has(self.pause), has(self.analysis)].exists_one(is,
+                          is)'
+                    maxItems: 20
+                    type: array
+                  passed:
+                    default: 0
+                    description: How many of them are done.
+                    type: integer
+                  since:
+                    format: date-time
+                    type: string
+                    description: When the step under way began. Absent while the rollout cannot start,
+                      or is suspended.
+                  canaries:
+                    default: []
+                    description: The replicas that the steps so far have chosen.
+                    items:
+                      properties:
+                        pod:
+                          description: The pod's name.
+                          type: string
+                        incarnation:
+                          description: The pod's uid and restart count when it was chosen.
+                          type: string
+                        before:
+                          description: What the old revision had answered there until then.
+                          properties:
+                            succeeded:
+                              default: 0
+                              description: Requests that were answered.
+                              type: integer
+                            failed:
+                              default: 0
+                              description: Requests that gave an error.
+                              type: integer
+                            microseconds:
+                              default: 0
+                              description: The time that the answered ones took, in all.
+                              type: integer
+                          type: object
+                          default:
+                            succeeded: 0
+                            failed: 0
+                            microseconds: 0
+                      required:
+                      - pod
+                      - incarnation
+                      type: object
+                    type: array
+                  measurement:
+                    properties:
+                      new:
+                        description: The canaries' requests during this step.
+                        properties:
+                          succeeded:
+                            default: 0
+                            description: Requests that were answered.
+                            type: integer
+                          failed:
+                            default: 0
+                            description: Requests that gave an error.
+                            type: integer
+                          microseconds:
+                            default: 0
+                            description: The time that the answered ones took, in all.
+                            type: integer
+                        type: object
+                        default:
+                          succeeded: 0
+                          failed: 0
+                          microseconds: 0
+                      old:
+                        description: The requests to the old revision that they are compared with.
+                        properties:
+                          succeeded:
+                            default: 0
+                            description: Requests that were answered.
+                            type: integer
+                          failed:
+                            default: 0
+                            description: Requests that gave an error.
+                            type: integer
+                          microseconds:
+                            default: 0
+                            description: The time that the answered ones took, in all.
+                            type: integer
+                        type: object
+                        default:
+                          succeeded: 0
+                          failed: 0
+                          microseconds: 0
+                      readings:
+                        default: []
+                        description: Where the counts stood at the start.
+                        items:
+                          properties:
+                            incarnation:
+                              description: The pod's uid and restart count.
+                              type: string
+                            model:
+                              description: The Triton model that answered there.
+                              type: string
+                            traffic:
+                              description: Its counts when it was first read for this step.
+                              properties:
+                                succeeded:
+                                  default: 0
+                                  description: Requests that were answered.
+                                  type: integer
+                                failed:
+                                  default: 0
+                                  description: Requests that gave an error.
+                                  type: integer
+                                microseconds:
+                                  default: 0
+                                  description: The time that the answered ones took, in all.
+                                  type: integer
+                              type: object
+                          required:
+                          - incarnation
+                          - model
+                          - traffic
+                          type: object
+                        type: array
+                    type: object
+                    description: The figures of the analysis that is under way, or that failed.
+                type: object
+                description: How far the candidate has come.
               history:
                 default: []
                 description: Revisions that have served, newest first.
@@ -481,6 +786,58 @@ spec:
                     resolved:
                       description: That address, pinned to a commit where it has one.
                       type: string
+                    origin:
+                      description: What the spec said.
+                      properties:
+                        baseModel:
+                          description: The BaseModel.
+                          type: string
+                        source:
+                          properties:
+                            uri:
+                              description: '`hf://org/repo[@revision][/path]`, `s3://bucket/path`, `https://host/path`,
+                                `pvc://claim/path` or `oci://registry/repo[:tag|@digest]`: a folder, a
+                                weights file, a `.zip` or a `.tar.gz`. A branch, tag or prefix is resolved
+                                once and pinned in status.'
+                              maxLength: 1024
+                              pattern: ^(hf|s3|https|pvc|oci)://.+$
+                              type: string
+                            digest:
+                              pattern: ^sha256:[0-9a-f]{64}$
+                              type: string
+                              description: The digest that the files must have, as status and `triton-lora
+                                inspect` show it.
+                          required: *id002
+                          type: object
+                          description: The adapter's files.
+                        samples:
+                          properties:
+                            uri:
+                              description: '`hf://org/repo[@revision][/path]`, `s3://bucket/path`, `https://host/path`,
+                                `pvc://claim/path` or `oci://registry/repo[:tag|@digest]`: a folder, a
+                                weights file, a `.zip` or a `.tar.gz`. A branch, tag or prefix is resolved
+                                once and pinned in status.'
+                              maxLength: 1024
+                              pattern: ^(hf|s3|https|pvc|oci)://.+$
+                              type: string
+                            digest:
+                              pattern: ^sha256:[0-9a-f]{64}$
+                              type: string
+                              description: The digest that the files must have, as status and `triton-lora
+                                inspect` show it.
+                            tolerance:
+                              default: 0.02
+                              description: How far an output may be off, as a share of its size, beyond
+                                the precision's own noise.
+                              minimum: 0
+                              exclusiveMinimum: true
+                              maximum: 1
+                              type: number
+                          required: *id003
+                          type: object
+                          description: The samples.
+                      required: *id004
+                      type: object
                     recipe:
                       properties:
                         base:
@@ -506,7 +863,7 @@ spec:
                                 The default is the rank.
                             skipComponents:
                               items:
-                                enum: *id002
+                                enum: *id005
                                 type: string
                               maxItems: 5
                               type: array
@@ -519,7 +876,7 @@ spec:
                           properties:
                             task:
                               description: The task that the model is built for.
-                              enum: *id003
+                              enum: *id006
                               type: string
                             graph:
                               additionalProperties:
@@ -528,12 +885,12 @@ spec:
                               description: Config values that the adapter changes and that shape the graph,
                                 such as `num_labels`.
                               type: object
-                          required: *id004
+                          required: *id007
                           type: object
                         engine:
                           properties:
                             backend:
-                              enum: *id005
+                              enum: *id008
                               type: string
                               description: The Triton backend to build for. The default is the operator's
                                 `defaultBackend`.
@@ -541,7 +898,7 @@ spec:
                               default: fp32
                               description: The type of the weights and the arithmetic. Floating-point
                                 inputs and outputs stay FP32.
-                              enum: *id006
+                              enum: *id009
                               type: string
                             optBatchSize:
                               maximum: 4096
@@ -592,7 +949,7 @@ spec:
                                 is what it was trained on.
                           type: object
                           description: The engine settings, with the backend filled in.
-                      required: *id007
+                      required: *id010
                       type: object
                       description: Everything that determines the model's bytes.
                     serving:
@@ -616,7 +973,7 @@ spec:
                               minimum: 0
                               type: integer
                             preferredBatchSizes:
-                              default: *id008
+                              default: *id011
                               description: Batch sizes that run as soon as they are reached. None may
                                 exceed `engine.maxBatchSize`.
                               items:
@@ -629,7 +986,7 @@ spec:
                           default:
                             enabled: true
                             maxQueueDelayMicroseconds: 0
-                            preferredBatchSizes: *id009
+                            preferredBatchSizes: *id012
                           description: How requests are joined into batches.
                       type: object
                       default:
@@ -637,7 +994,7 @@ spec:
                         dynamicBatching:
                           enabled: true
                           maxQueueDelayMicroseconds: 0
-                          preferredBatchSizes: *id010
+                          preferredBatchSizes: *id013
                       description: How Triton runs it.
                     samples:
                       properties:
@@ -653,17 +1010,17 @@ spec:
                           exclusiveMinimum: true
                           maximum: 1
                           type: number
-                      required: *id011
+                      required: *id014
                       type: object
                       description: The user's samples that it has to reproduce.
                     notes:
-                      default: *id012
+                      default: *id015
                       description: What the merge had to assume.
                       items:
                         type: string
                       type: array
                     builds:
-                      default: *id013
+                      default: *id016
                       description: One for each kind of replica.
                       items:
                         properties:
@@ -685,7 +1042,7 @@ spec:
                                 - tensorrt-rtx
                                 type: string
                                 description: Set where TensorRT-RTX built the engine in place of TensorRT.
-                            required: *id014
+                            required: *id017
                             type: object
                           model:
                             type: string
@@ -711,19 +1068,76 @@ spec:
                           log:
                             type: string
                             description: Where the store keeps the log of the Job.
-                        required: *id015
+                          size:
+                            type: integer
+                            description: The bytes of the model's files.
+                          tensors:
+                            items:
+                              type: string
+                            type: array
+                            description: Its inputs and outputs, with their types and shapes.
+                        required: *id018
                         type: object
                       type: array
                     servingSince:
                       format: date-time
                       type: string
                       description: When it last took over on all replicas.
-                  required: *id016
+                  required: *id019
+                  type: object
+                type: array
+              rollouts:
+                default: []
+                description: The latest rollouts with their outcomes, newest first.
+                items:
+                  properties:
+                    revision:
+                      description: The revision's id.
+                      type: string
+                    source:
+                      description: The address in the spec.
+                      type: string
+                    digest:
+                      description: Digest of the adapter's files.
+                      type: string
+                    rollback:
+                      default: false
+                      description: Whether the revision had served before.
+                      type: boolean
+                    startedAt:
+                      description: When the revision was first known.
+                      format: date-time
+                      type: string
+                    endedAt:
+                      format: date-time
+                      type: string
+                      description: When it took over, failed or was given up.
+                    outcome:
+                      default: Progressing
+                      description: How it ended.
+                      enum:
+                      - Progressing
+                      - Succeeded
+                      - Failed
+                      - Aborted
+                      - Superseded
+                      type: string
+                    reason:
+                      type: string
+                      description: Why it failed, as one CamelCase word.
+                    message:
+                      type: string
+                      description: The beginning of the cause.
+                  required:
+                  - revision
+                  - source
+                  - digest
+                  - startedAt
                   type: object
                 type: array
               replicas:
                 default: []
-                description: What each running pod of the pool serves.
+                description: What each running pod that should have the adapter, or still has it, serves.
                 items:
                   properties:
                     pod:
@@ -741,17 +1155,45 @@ spec:
                       - Serving
                       - Loading
                       - AwaitingBuild
+                      - NoRoom
+                      - Draining
                       - Failed
                       - Unreachable
                       type: string
                     revision:
                       type: string
                       description: The revision that answers, as Triton reports it.
+                    routed:
+                      type: boolean
+                      description: Whether the adapter's Service sends requests here.
+                    memory:
+                      type: integer
+                      description: The bytes that the adapter takes here between rollouts.
+                    peakMemory:
+                      type: integer
+                      description: The bytes that it takes or has reserved here now.
                   required:
                   - pod
                   - incarnation
                   - address
                   - state
+                  type: object
+                type: array
+              drains:
+                default: []
+                description: Pods that are out of the traffic, to be unloaded or to swap without room
+                  for two copies.
+                items:
+                  properties:
+                    pod:
+                      description: The pod's name.
+                      type: string
+                    outSince:
+                      format: date-time
+                      type: string
+                      description: When it was first seen to get no new connections.
+                  required:
+                  - pod
                   type: object
                 type: array
               faults:
@@ -794,8 +1236,12 @@ spec:
             default:
               observedGeneration: -1
               conditions: []
+              acknowledged:
+                edits: 0
               history: []
+              rollouts: []
               replicas: []
+              drains: []
               faults: []
             description: What Triton reports as serving, and how the rollout stands.
           spec:
@@ -883,25 +1329,123 @@ spec:
                     exclusiveMinimum: true
                     maximum: 1
                     type: number
-                required:
-                - uri
+                required: *id003
                 type: object
                 description: A JSON or safetensors file of inputs, and of the outputs that they gave in
                   training. Every replica must reproduce them. Nothing else can reveal a wrong base of
                   the same shape.
               rollout:
+                description: How a new revision replaces the old one. Each field defaults to the BaseModel's.
                 properties:
-                  rollbackWindow:
-                    default: 5m
-                    description: How long the previous revision stays loaded, so that going back to it
-                      takes no load.
+                  steps:
+                    items:
+                      properties:
+                        replicas:
+                          maxLength: 4
+                          x-kubernetes-int-or-string: true
+                          x-kubernetes-validations: *id020
+                          description: Switch this many replicas in all, such as `1` or `25%`.
+                        pause:
+                          properties:
+                            duration:
+                              minLength: 2
+                              pattern: ^([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$
+                              type: string
+                              description: How long to wait. Without it, the rollout waits to be promoted.
+                          type: object
+                          description: 'Wait for a time, or with `pause: {}` for promotion.'
+                        analysis:
+                          properties:
+                            duration:
+                              default: 2m
+                              description: The shortest time to measure for. A clear rise in errors fails
+                                the step sooner.
+                              minLength: 2
+                              pattern: ^([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$
+                              type: string
+                            minRequests:
+                              default: 100
+                              description: With fewer requests to either revision, the result is inconclusive
+                                and measuring goes on.
+                              maximum: 1000000000
+                              minimum: 1
+                              type: integer
+                            maxErrorRateIncrease:
+                              default: 0.01
+                              description: 'How far the share of failed requests may exceed the old revision''s:
+                                0.01 is one point.'
+                              maximum: 1
+                              minimum: 0
+                              type: number
+                            maxLatencyRatio:
+                              default: 1.5
+                              description: The most that the mean latency may be, as a multiple of the
+                                old revision's.
+                              maximum: 1000
+                              minimum: 1
+                              type: number
+                          type: object
+                          description: Compare the switched replicas' errors and latency with the old
+                            revision's.
+                      type: object
+                      x-kubernetes-validations: *id021
+                    maxItems: 20
+                    type: array
+                    description: The stages of an update. After the last, or with none, all replicas switch.
+                      A first revision and a rollback skip them.
+                  deadline:
                     minLength: 2
                     pattern: ^([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$
                     type: string
+                    description: How long a step may go on beyond its own duration before every replica
+                      is put back. Builds and pauses do not count. The default is 1h.
+                  rollbackWindow:
+                    minLength: 2
+                    pattern: ^([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$
+                    type: string
+                    description: How long the previous revision stays loaded, so that going back to it
+                      takes no load. The default is 5m.
+                  allowInterfaceChange:
+                    type: boolean
+                    description: Consent to a revision with other inputs or outputs, or a smaller largest
+                      batch.
+                  allowDowntime:
+                    type: boolean
+                    description: Consent to unloading the only replica first, where old and new do not
+                      fit side by side.
+                  drainQuietPeriod:
+                    minLength: 2
+                    pattern: ^([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$
+                    type: string
+                    description: A replica that has left the traffic is unloaded once it has had no request
+                      for this long. The default is 10s.
+                  drainTimeout:
+                    minLength: 2
+                    pattern: ^([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$
+                    type: string
+                    description: The longest wait for that. Clients that still hold a connection then
+                      get errors. The default is 5m.
                 type: object
-                default:
-                  rollbackWindow: 5m
-                description: How a new revision replaces the old one.
+                default: {}
+              replicas:
+                maximum: 1000
+                minimum: 1
+                type: integer
+                description: Serve on this many of the pool's pods, and not on all. Clients must then
+                  call the adapter's own Service.
+              suspend:
+                type: boolean
+                description: Start no rollout, and hold the one under way. What serves is kept serving.
+              deletionPolicy:
+                default: Delete
+                description: 'What deleting this object leaves. Delete: nothing, after the store''s grace
+                  period. Retain: its files in the store. Orphan: those, and the model on the running
+                  pods.'
+                enum:
+                - Delete
+                - Retain
+                - Orphan
+                type: string
             required:
             - baseModel
             - source

@@ -34,6 +34,13 @@ rules:
   - apiGroups: [""]
     resources: [nodes, secrets]
     verbs: [get]
+  # Each adapter's own Service.
+  - apiGroups: [""]
+    resources: [services]
+    verbs: [get, list, watch, create, patch]
+  - apiGroups: [discovery.k8s.io]
+    resources: [endpointslices]
+    verbs: [get, list, watch, create, patch, delete]
   - apiGroups: [""]
     resources: [events]
     verbs: [create]

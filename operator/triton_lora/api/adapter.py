@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
+from triton_lora.api.commands import Acknowledged
 from triton_lora.api.conditions import Failure, Status
 from triton_lora.api.model import Duration, Model, ObjectName, Time, cel
 from triton_lora.api.recipe import MergeOptions, Recipe, Target
@@ -16,6 +17,7 @@ from triton_lora.api.resource import (
     Column,
     Resource,
 )
+from triton_lora.api.rollout import Progress, Rollout, RolloutSpec
 from triton_lora.api.serving import ServingSettings
 from triton_lora.api.sources import Source
 from triton_lora.errors import Refusal
@@ -66,11 +68,6 @@ class PinnedSamples(Model):
     """How far an output may be off."""
 
 
-class RolloutSpec(Model):
-    rollback_window: Duration = "5m"
-    """How long the previous revision stays loaded, so that going back to it takes no load."""
-
-
 class AdapterSpec(MergeOptions):
     base_model: ObjectName
     """The BaseModel in this namespace that the adapter was trained on."""
@@ -80,7 +77,15 @@ class AdapterSpec(MergeOptions):
     """A JSON or safetensors file of inputs, and of the outputs that they gave in training. Every
     replica must reproduce them. Nothing else can reveal a wrong base of the same shape."""
     rollout: RolloutSpec = RolloutSpec()
-    """How a new revision replaces the old one."""
+    """How a new revision replaces the old one. Each field defaults to the BaseModel's."""
+    replicas: Annotated[int, Field(ge=1, le=1000)] | None = None
+    """Serve on this many of the pool's pods, and not on all. Clients must then call the adapter's
+    own Service."""
+    suspend: bool | None = None
+    """Start no rollout, and hold the one under way. What serves is kept serving."""
+    deletion_policy: Literal["Delete", "Retain", "Orphan"] = "Delete"
+    """What deleting this object leaves. Delete: nothing, after the store's grace period. Retain:
+    its files in the store. Orphan: those, and the model on the running pods."""
 
     @property
     def merge_options(self) -> MergeOptions:
@@ -100,6 +105,21 @@ class Build(Model):
     """The adapter's effect is below the precision's noise, so probes cannot show it."""
     log: str | None = None
     """Where the store keeps the log of the Job."""
+    size: int | None = None
+    """The bytes of the model's files."""
+    tensors: list[str] | None = None
+    """Its inputs and outputs, with their types and shapes."""
+
+
+class Origin(Model):
+    """With the recipe's options, the spec that leads back to a revision."""
+
+    base_model: str
+    """The BaseModel."""
+    source: Source
+    """The adapter's files."""
+    samples: Samples | None = None
+    """The samples."""
 
 
 class Revision(Model):
@@ -111,6 +131,8 @@ class Revision(Model):
     """The address in the spec."""
     resolved: str
     """That address, pinned to a commit where it has one."""
+    origin: Origin | None = None
+    """What the spec said."""
     recipe: Recipe
     """Everything that determines the model's bytes."""
     serving: ServingSettings = ServingSettings()
@@ -145,7 +167,21 @@ class Fault(Failure):
     """When the step is tried again. Absent where it would only fail again."""
 
 
-ReplicaState = Literal["Serving", "Loading", "AwaitingBuild", "Failed", "Unreachable"]
+class Rejection(Failure):
+    revision: str
+    """The revision that was put back."""
+
+
+class Drain(Model):
+    pod: str
+    """The pod's name."""
+    out_since: Time | None = None
+    """When it was first seen to get no new connections."""
+
+
+ReplicaState = Literal[
+    "Serving", "Loading", "AwaitingBuild", "NoRoom", "Draining", "Failed", "Unreachable"
+]
 
 
 class AdapterReplica(Model):
@@ -159,6 +195,12 @@ class AdapterReplica(Model):
     """Whether the pod answers to the adapter's name."""
     revision: str | None = None
     """The revision that answers, as Triton reports it."""
+    routed: bool | None = None
+    """Whether the adapter's Service sends requests here."""
+    memory: int | None = None
+    """The bytes that the adapter takes here between rollouts."""
+    peak_memory: int | None = None
+    """The bytes that it takes or has reserved here now."""
 
 
 class AdapterStatus(Status):
@@ -167,16 +209,26 @@ class AdapterStatus(Status):
     target: str | None = None
     """The revision that the spec asks for, once that is known."""
     pods: str | None = None
-    """Replicas that answer with the serving revision, out of all."""
+    """Replicas that answer with the serving revision, out of all that should."""
+    ready_replicas: int | None = None
+    """Replicas that answer with any revision."""
+    service: str | None = None
+    """The Service that leads to those replicas."""
+    placement: list[str] | None = None
+    """The pods that were chosen for `spec.replicas`."""
     pool: str | None = None
     """The TritonPool on which the adapter is loaded."""
     attempt: str | None = None
     """Changes with the spec, the base and the retry annotation, and with it failures are
     forgotten."""
+    acknowledged: Acknowledged = Acknowledged()
+    """What the operator has already acted on."""
     wave: str | None = None
     """The same for all adapters that have seen the latest change to their base and its builders."""
     failure: Failure | None = None
     """Why this attempt has stopped."""
+    rejection: Rejection | None = None
+    """An abort or a failed step. It stands until a retry, or a spec with another revision."""
     resolved_at: Time | None = None
     """When the source was last looked at."""
     source_failure: Failure | None = None
@@ -185,10 +237,16 @@ class AdapterStatus(Status):
     """How it stands with the builds for new pods and for `prebuildFor`."""
     candidate: Revision | None = None
     """The revision on its way to traffic."""
+    progress: Progress | None = None
+    """How far the candidate has come."""
     history: list[Revision] = []
     """Revisions that have served, newest first."""
+    rollouts: list[Rollout] = []
+    """The latest rollouts with their outcomes, newest first."""
     replicas: list[AdapterReplica] = []
-    """What each running pod of the pool serves."""
+    """What each running pod that should have the adapter, or still has it, serves."""
+    drains: list[Drain] = []
+    """Pods that are out of the traffic, to be unloaded or to swap without room for two copies."""
     faults: list[Fault] = []
     """Steps that failed on a pod."""
 
@@ -203,6 +261,7 @@ class LoraAdapter(Resource):
     kind = "LoraAdapter"
     plural = "loraadapters"
     short_names = ("lora",)
+    scales = True
     name_rules = (
         (
             f"self.metadata.name.matches('{_NAME}') && !self.metadata.name.contains('--')"

@@ -6,6 +6,7 @@ from pydantic import Field
 
 from triton_lora.api.build import BuildSpec
 from triton_lora.api.conditions import Failure, Status
+from triton_lora.api.memory import Size
 from triton_lora.api.model import Model, ObjectName, cel
 from triton_lora.api.recipe import EngineSettings, Task
 from triton_lora.api.resource import (
@@ -16,6 +17,7 @@ from triton_lora.api.resource import (
     Column,
     Resource,
 )
+from triton_lora.api.rollout import RolloutSpec
 from triton_lora.api.serving import ServingSettings
 from triton_lora.api.sources import AllowedSource, BaseSource
 
@@ -47,6 +49,11 @@ class BaseModelSpec(Model):
     """How the model is built. A change rebuilds every adapter of this base."""
     serving: ServingSettings = ServingSettings()
     """How Triton runs the models. A change rolls every adapter out again, with no build."""
+    memory: Size | None = None
+    """What one loaded revision takes of a pod's budget, with all its instances, such as `7Gi`. The
+    default is 1.5 times the model's files for each instance."""
+    rollout: RolloutSpec | None = None
+    """The defaults of its adapters' rollouts."""
     load_all_at_once: bool = False
     """Load a revision on all replicas together. That saves one load's time, but a model that
     crashes Triton, as for lack of memory, then crashes them all. By default one goes first."""

@@ -20,6 +20,7 @@ _KEPT = {
     *("type", "format", "enum", "pattern", "required", "minimum", "maximum"),
     *("minLength", "maxLength", "minItems", "maxItems", "maxProperties"),
 }
+_SCALE = {"specReplicasPath": ".spec.replicas", "statusReplicasPath": ".status.readyReplicas"}
 
 
 def crd_files() -> dict[str, str]:
@@ -64,7 +65,7 @@ def crd(kind: type[Resource]) -> Json:
                     "name": VERSION,
                     "served": True,
                     "storage": True,
-                    "subresources": {"status": {}},
+                    "subresources": {"status": {}} | ({"scale": _SCALE} if kind.scales else {}),
                     "additionalPrinterColumns": columns,
                     "schema": {"openAPIV3Schema": schema | cel(*kind.name_rules)},
                 }

@@ -67,7 +67,9 @@ class Metadata(Model):
     uid: str = ""
     generation: int = 1
     resource_version: str = ""
+    creation_timestamp: Time | None = None
     deletion_timestamp: Time | None = None
+    labels: dict[str, str] = {}
     annotations: dict[str, str] = {}
     finalizers: list[str] = []
 

@@ -5,6 +5,7 @@ from typing import Annotated
 from pydantic import Field
 
 from triton_lora.api.conditions import Status
+from triton_lora.api.memory import Size
 from triton_lora.api.model import Model, SecretRef
 from triton_lora.api.recipe import Target
 from triton_lora.api.resource import (
@@ -61,6 +62,13 @@ class Builder(Model):
     """The server's TensorRT, such as `10.13.3`. A builder with another one refuses to build."""
 
 
+class MemoryBudget(Model):
+    gpu: GpuType | None = None
+    """The type of GPU that it is for. Without it, all types that have no entry."""
+    size: Size
+    """What the adapters on one pod may take together, such as `20Gi`."""
+
+
 class PoolSpec(Model):
     """Which pods run Triton, and where they read models."""
 
@@ -70,6 +78,10 @@ class PoolSpec(Model):
     """The model store. The operator writes it and Triton reads it."""
     grpc_port: Annotated[int, Field(ge=1, le=65535)] = 8001
     """Triton's gRPC port."""
+    http_port: Annotated[int, Field(ge=1, le=65535)] = 8000
+    """Triton's HTTP port, for the adapters' Services."""
+    memory_budgets: Annotated[list[MemoryBudget], Field(max_length=32)] = []
+    """The default is 90% of the node's label `nvidia.com/gpu.memory`, and without it no limit."""
     targets: TargetSpec = TargetSpec()
     """How a pod's GPU type and image are found. The pod annotations `triton-lora.dev/gpu` and
     `triton-lora.dev/image` override them for single pods."""

@@ -29,6 +29,7 @@ class Resource(Model):
     kind: ClassVar[str]
     plural: ClassVar[str]
     short_names: ClassVar[tuple[str, ...]] = ()
+    scales: ClassVar[bool] = False
     columns: ClassVar[tuple[Column, ...]]
     # Names end up in the names and labels of Jobs.
     name_rules: ClassVar[tuple[tuple[str, str], ...]] = (

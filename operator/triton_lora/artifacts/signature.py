@@ -15,3 +15,10 @@ class Signature(Model):
     inputs: list[TensorSpec]
     outputs: list[TensorSpec]
     max_batch_size: int
+
+    def describe(self) -> tuple[str, ...]:
+        return tuple(
+            f"{side} {tensor.name} {tensor.datatype} {tensor.dims}"
+            for side, tensors in (("input", self.inputs), ("output", self.outputs))
+            for tensor in tensors
+        )

@@ -1,5 +1,8 @@
 """What a pod's own record says about the Triton in it."""
 
+from collections.abc import Mapping
+
+from triton_lora.api.memory import parse_size
 from triton_lora.api.model import GROUP, Json
 from triton_lora.api.pool import PoolSpec
 from triton_lora.api.recipe import Target
@@ -8,6 +11,10 @@ from triton_lora.decide.observation import ReplicaView
 
 _GPU_ANNOTATION = f"{GROUP}/gpu"
 _IMAGE_ANNOTATION = f"{GROUP}/image"
+_EVACUATE_ANNOTATION = f"{GROUP}/evacuate"
+_MEMORY_LABEL = "nvidia.com/gpu.memory"
+# The rest is for CUDA's context and Triton's own pools.
+_USABLE_SHARE = 0.9
 
 
 def is_replica(pod: Json) -> bool:
@@ -18,7 +25,8 @@ def is_replica(pod: Json) -> bool:
     return not (ended or ours or metadata.get("deletionTimestamp"))
 
 
-def read_pod(pod: Json, pool: PoolSpec, node_gpu: str | None) -> ReplicaView:
+def read_pod(pod: Json, pool: PoolSpec, node_labels: Mapping[str, str]) -> ReplicaView:
+    node_gpu = node_labels.get(pool.targets.gpu_label) or None
     port, annotations = pool.grpc_port, pod["metadata"].get("annotations", {})
     container, status = _triton_container(pod, port), pod.get("status", {})
     target = Target(
@@ -36,7 +44,17 @@ def read_pod(pod: Json, pool: PoolSpec, node_gpu: str | None) -> ReplicaView:
         target=target if pod["spec"].get("nodeName") else None,
         pod_ready=any(ready),
         node_has_gpu_label=node_gpu is not None,
+        node=pod["spec"].get("nodeName"),
+        budget=_budget(pool, target.gpu, node_labels.get(_MEMORY_LABEL, "")),
+        evacuating=annotations.get(_EVACUATE_ANNOTATION) == "true",
     )
+
+
+def _budget(pool: PoolSpec, gpu: str | None, mebibytes: str) -> int | None:
+    sizes = {each.gpu: each.size for each in pool.memory_budgets}
+    if size := sizes.get(gpu) or sizes.get(None):
+        return parse_size(size)
+    return int(int(mebibytes) * 2**20 * _USABLE_SHARE) if mebibytes.isdecimal() else None
 
 
 def _triton_container(pod: Json, port: int) -> Json:

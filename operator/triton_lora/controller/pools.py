@@ -12,6 +12,7 @@ from triton_lora.api.pool import StoreSpec, TritonPool
 from triton_lora.clients.kube import NODES, PODS, SECRETS, Kind, Kube
 from triton_lora.clients.model_store import ModelStore
 from triton_lora.clients.store import Connection
+from triton_lora.controller.ledger import Ledger
 from triton_lora.controller.pods import is_replica, read_pod
 from triton_lora.controller.queue import Key, WorkQueue
 from triton_lora.controller.replica import Replica
@@ -28,10 +29,12 @@ class Pool:
         self.key = Key(resource.kind, resource.namespace, resource.name)
         self.replicas: dict[str, Replica] = {}
         self.store: StoreSession | None = None
+        self.ledger = Ledger(self._wake_adapter)
         self._kube = kube
         self._queue = queue
         self._pods: dict[str, ReplicaView] = {}
-        self._gpus: dict[tuple[str, str], str] = {}
+        self._terminating: list[ReplicaView] = []
+        self._node_labels: dict[str, dict[str, str]] = {}
         self._opened_with: tuple[StoreSpec, Connection] | None = None
         self._secret_problem: Failure | None = None
         self._selector_problem: Failure | None = None
@@ -45,6 +48,7 @@ class Pool:
             ],
             self._secret_problem or (self.store.problem if self.store else None),
             self._selector_problem,
+            self._terminating,
         )
 
     def concerns(self, pod: Json) -> bool:
@@ -57,11 +61,11 @@ class Pool:
             self._queue.wake(self.key)
 
     async def sync(self, resource: TritonPool) -> None:
-        before = (self.resource.spec, dict(self._pods), self._secret_problem)
+        before = (self.resource.spec, dict(self._pods), self._terminating, self._secret_problem)
         self.resource = resource
         await self._sync_replicas()
         await self._sync_store(resource.spec.store)
-        if before != (resource.spec, self._pods, self._secret_problem):
+        if before != (resource.spec, self._pods, self._terminating, self._secret_problem):
             self._queue.wake_dependents(self.key)
 
     async def close(self) -> None:
@@ -77,7 +81,10 @@ class Pool:
             return
         self.adapter_changed()
         for name in adapters:
-            self._queue.wake(Key(LoraAdapter.kind, self.key.namespace, name))
+            self._wake_adapter(name)
+
+    def _wake_adapter(self, name: str) -> None:
+        self._queue.wake(Key(LoraAdapter.kind, self.key.namespace, name))
 
     async def _sync_replicas(self) -> None:
         spec = self.resource.spec
@@ -87,11 +94,10 @@ class Pool:
         except Refusal as refusal:
             found, self._selector_problem = [], failure_of(refusal)
         pods = list(filter(is_replica, found))
-        self._gpus = await self._gpus_of(pods, spec.targets.gpu_label)
-        views = [
-            read_pod(pod, spec, self._gpus.get((pod["metadata"]["uid"], spec.targets.gpu_label)))
-            for pod in pods
-        ]
+        self._node_labels = await self._labels_of_nodes(pods, spec.targets.gpu_label)
+        views = [read_pod(pod, spec, self._node_labels[pod["metadata"]["uid"]]) for pod in pods]
+        deleted = (read_pod(p, spec, {}) for p in found if "deletionTimestamp" in p["metadata"])
+        self._terminating = [view for view in deleted if view.address]
 
         former, self.replicas = self.replicas, {}
         self._pods = {view.pod: view for view in views}
@@ -107,18 +113,16 @@ class Pool:
                 self.replicas[view.pod] = Replica(view, self._changed)
         await asyncio.gather(*(replica.close() for replica in former.values()))
 
-    async def _gpus_of(self, pods: list[Json], label: str) -> dict[tuple[str, str], str]:
-        """Only a found label is kept: GPU feature discovery may label a new node late."""
-        gpus = {}
+    async def _labels_of_nodes(self, pods: list[Json], gpu_label: str) -> dict[str, dict[str, str]]:
+        """By pod uid. Read until they name a GPU: feature discovery may label a new node late."""
+        labels = {}
         for pod in pods:
-            key, name = (pod["metadata"]["uid"], label), pod["spec"].get("nodeName")
-            if key in self._gpus:
-                gpus[key] = self._gpus[key]
-                continue
-            node = await self._kube.get(NODES, None, name) if name else None
-            if node and (gpu := node["metadata"].get("labels", {}).get(label)):
-                gpus[key] = gpu
-        return gpus
+            uid, name = pod["metadata"]["uid"], pod["spec"].get("nodeName")
+            labels[uid] = self._node_labels.get(uid, {})
+            if name and not labels[uid].get(gpu_label):
+                node = await self._kube.get(NODES, None, name)
+                labels[uid] = node["metadata"].get("labels", {}) if node else {}
+        return labels
 
     async def _sync_store(self, spec: StoreSpec) -> None:
         try:
@@ -147,6 +151,15 @@ class Pool:
             for key, value in secret.get("data", {}).items()
         }
         return Connection.from_secret(spec.endpoint, spec.region, name, values)
+
+
+async def adapters_on(kube: Kube, pool: Key) -> list[LoraAdapter]:
+    found = await kube.list(Kind.of(LoraAdapter), pool.namespace)
+    return [
+        LoraAdapter.model_validate(each)
+        for each in found
+        if each.get("status", {}).get("pool") == pool.name
+    ]
 
 
 class Pools:
@@ -182,5 +195,6 @@ class Pools:
             if key not in self._readable:
                 # Or a restarted operator would report every replica lost for a moment.
                 await asyncio.gather(*(each.first_read() for each in pool.replicas.values()))
+                pool.ledger.restore(await adapters_on(self._kube, key))
                 self._readable.add(key)
             return pool

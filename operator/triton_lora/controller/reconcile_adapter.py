@@ -20,7 +20,7 @@ from triton_lora.controller.queue import (
     WorkQueue,
     jittered,
 )
-from triton_lora.controller.removal import remove_everywhere
+from triton_lora.controller.removal import remove
 from triton_lora.controller.slots import Slots
 from triton_lora.controller.status import StatusWriter
 from triton_lora.controller.steps import Steps
@@ -31,7 +31,6 @@ from triton_lora.decide.jobs import outage_victims
 from triton_lora.decide.observation import AdapterObservation, Defaults, Stored
 
 FINALIZER = f"{GROUP}/unload"
-_DELETION_SECONDS = 30.0
 
 
 def _is_new(run: RunJob, seen: AdapterObservation) -> bool:
@@ -153,15 +152,8 @@ class AdapterReconciler:
 
     async def _finalize(self, key: Key, adapter: LoraAdapter) -> float | None:
         pool = await self._pools.get(key, adapter.status.pool) if adapter.status.pool else None
-        if left := await remove_everywhere(self._kube, adapter, pool):
-            assert adapter.metadata.deletion_timestamp
-            waited = datetime.now(UTC) - adapter.metadata.deletion_timestamp
-            if waited.total_seconds() < _DELETION_SECONDS:
-                return 1.0
-            message = f"Gave up on {', '.join(left)}: the models may stay there until a restart."
-            self._writer.event(adapter, "UnloadSkipped", message, warning=True)
-        else:
-            self._writer.event(adapter, "Removed", "No replica holds the adapter any more.")
+        if not await remove(self._kube, self._writer, adapter, pool):
+            return 1.0
         others = [each for each in adapter.metadata.finalizers if each != FINALIZER]
         await self._set_finalizers(adapter, others)
         return None

@@ -3,13 +3,12 @@
 import asyncio
 from datetime import UTC, datetime
 
-from triton_lora.api.adapter import LoraAdapter
 from triton_lora.api.pool import TritonPool
 from triton_lora.artifacts.names import MARKER
-from triton_lora.clients.kube import Kind, Kube
+from triton_lora.clients.kube import Kube
 from triton_lora.clients.triton import TritonError
 from triton_lora.clients.triton_config import MARKER_FILES, marker_config
-from triton_lora.controller.pools import Pools
+from triton_lora.controller.pools import Pools, adapters_on
 from triton_lora.controller.queue import Key, jittered
 from triton_lora.controller.replica import Replica
 from triton_lora.controller.status import StatusWriter
@@ -35,7 +34,7 @@ class PoolReconciler:
         # Taken before the list, so that no replica is judged without it.
         view = pool.view()
         filling = any(map(is_filling, view.replicas))
-        adapters = await self._adapters_on(key) if needs_adapters(view) else []
+        adapters = await adapters_on(self._kube, key) if needs_adapters(view) else []
         decision = decide_pool(view, adapters, self._defaults, datetime.now(UTC))
         for pod in decision.admit:
             replica = pool.replicas.get(pod)
@@ -44,14 +43,6 @@ class PoolReconciler:
         await self._writer.write(view.resource, decision.status, decision.state)
         settled = decision.state.kind == "ready" and not filling
         return jittered(_RESYNC_SECONDS if settled else _TROUBLED_RESYNC_SECONDS)
-
-    async def _adapters_on(self, key: Key) -> list[LoraAdapter]:
-        found = await self._kube.list(Kind.of(LoraAdapter), key.namespace)
-        return [
-            LoraAdapter.model_validate(each)
-            for each in found
-            if each.get("status", {}).get("pool") == key.name
-        ]
 
     async def _admit(self, pool: TritonPool, replica: Replica) -> None:
         pod = replica.pod.pod

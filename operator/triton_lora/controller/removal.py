@@ -1,6 +1,7 @@
 """Takes a deleted adapter off the replicas. It needs neither the store nor the pool."""
 
 import asyncio
+from datetime import UTC, datetime
 
 from triton_lora.api.adapter import LoraAdapter
 from triton_lora.artifacts.names import adapter_of, scratch_front
@@ -9,9 +10,28 @@ from triton_lora.clients.triton import Triton, TritonError, WrongControlMode
 from triton_lora.clients.triton_config import front_target
 from triton_lora.controller.pods import is_replica
 from triton_lora.controller.pools import Pool
+from triton_lora.controller.status import StatusWriter
+
+_DELETION_SECONDS = 30.0
 
 
-async def remove_everywhere(kube: Kube, adapter: LoraAdapter, pool: Pool | None) -> list[str]:
+async def remove(kube: Kube, writer: StatusWriter, adapter: LoraAdapter, pool: Pool | None) -> bool:
+    """False where it wants another try."""
+    if left := await _unload_everywhere(kube, adapter, pool):
+        assert adapter.metadata.deletion_timestamp
+        waited = datetime.now(UTC) - adapter.metadata.deletion_timestamp
+        if waited.total_seconds() < _DELETION_SECONDS:
+            return False
+        message = f"Gave up on {', '.join(left)}: the models may stay there until a restart."
+        writer.event(adapter, "UnloadSkipped", message, warning=True)
+    else:
+        writer.event(adapter, "Removed", "No replica holds the adapter any more.")
+    if pool:
+        pool.ledger.forget(adapter.name)
+    return True
+
+
+async def _unload_everywhere(kube: Kube, adapter: LoraAdapter, pool: Pool | None) -> list[str]:
     """Returns the pods that may still hold something."""
     addresses = await _recorded_pods(kube, adapter)
     for replica in pool.replicas.values() if pool else ():

@@ -75,7 +75,9 @@ class StoreSession:
         except Refusal as refusal:
             return failure_of(refusal)
         if isinstance(bundle, Artifact):
-            return Stored(bundle.upload, bundle.inconclusive, bundle.job)
+            size = sum(file.size for file in bundle.files.values())
+            tensors = bundle.signature.describe()
+            return Stored(bundle.upload, bundle.inconclusive, bundle.job, size, tensors)
         return Stored(bundle.upload) if bundle else None
 
     async def publish(self, model: ModelRef) -> Delivery:

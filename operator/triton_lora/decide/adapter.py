@@ -47,7 +47,7 @@ def decide_adapter(seen: AdapterObservation, now: datetime) -> AdapterDecision:
     seats = seats_of(seen, pool, building.status)
     status = settle_candidate(seats, building.status, now)
 
-    window = parse_duration(seen.adapter.spec.rollout.rollback_window)
+    window = parse_duration(seen.adapter.spec.rollout.rollback_window or "5m")
     at_once = seen.base is not None and seen.base.spec.load_all_at_once
     times = (resolution.wake_at, *wake_times(seats, status, window))
     admission = admit(resolution.jobs + building.jobs, status, seen.wave)

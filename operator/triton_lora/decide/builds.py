@@ -129,6 +129,8 @@ def _progress(
             upload=stored.upload,
             inconclusive=stored.inconclusive or None,
             log=stored.job and log_uri(store.uri, stored.job),
+            size=stored.size,
+            tensors=list(stored.tensors) if stored.tensors else None,
         )
     for finding in (stored, uploads.get(export)):
         if isinstance(finding, Failure):

@@ -10,6 +10,7 @@ from triton_lora.api.base_model import BaseModel
 from triton_lora.api.conditions import Failure
 from triton_lora.api.pool import TritonPool
 from triton_lora.api.recipe import Backend, Target
+from triton_lora.api.rollout import Traffic
 from triton_lora.artifacts.jobs import JobResult
 
 
@@ -44,6 +45,10 @@ class ReplicaView:
     marked: bool = False
     serves: frozenset[str] = frozenset()
     """The names of all that is loaded, as last read."""
+    node: str | None = None
+    budget: int | None = None
+    """The bytes that all adapters may take together."""
+    evacuating: bool = False
 
     @property
     def controllable(self) -> bool:
@@ -75,6 +80,34 @@ class Holding:
     flip_state: FlipState = "unknown"
     """`overdue`: our last flip got no answer. `unknown`: we have made none since we started."""
     flipped_at: datetime | None = None
+    traffic: Mapping[str, Traffic] = field(default_factory=dict)
+    """By revision's model, since it was loaded."""
+    called_at: datetime | None = None
+    """When the count of requests to the adapter's name was last seen to move."""
+    read_at: datetime | None = None
+
+
+@dataclass(frozen=True)
+class Claim:
+    """Bytes of one pod's budget."""
+
+    steady: int = 0
+    """For one revision of each adapter."""
+    peak: int = 0
+    """With what rollouts and rollback windows add."""
+    short: bool = False
+    """More is wanted, which the end of those would give."""
+
+
+@dataclass(frozen=True)
+class Claims:
+    """All that the other adapters of a pool have to know of one adapter."""
+
+    by_pod: Mapping[str, Claim] = field(default_factory=dict)
+    waiting: bool = False
+    """It wants another pass when any other's claims change."""
+    unreadies: bool = False
+    """It has taken a pod out of the pool's traffic."""
 
 
 @dataclass(frozen=True)
@@ -83,6 +116,8 @@ class PoolView:
     replicas: Sequence[ReplicaView] = ()
     store_problem: Failure | None = None
     selector_problem: Failure | None = None
+    terminating: Sequence[ReplicaView] = ()
+    """Pods that are being deleted, and answer until they stop."""
 
 
 Blame = Literal["artifact", "unclear", "store", "stale"]
@@ -113,6 +148,8 @@ class Stored:
     upload: str
     inconclusive: bool = False
     job: str | None = None
+    size: int | None = None
+    tensors: tuple[str, ...] | None = None
 
 
 @dataclass(frozen=True)
@@ -147,3 +184,6 @@ class AdapterObservation:
     defaults: Defaults = field(default_factory=Defaults)
     wave: Wave | None = None
     """Looked up only where a Job is about to be started."""
+    others: Claims = field(default_factory=Claims)
+    """The sum over the pool's other adapters."""
+    service_problem: Failure | None = None

@@ -1,8 +1,4 @@
-"""A pool's health, and which new replicas may be let into the traffic.
-
-A restarted Triton is empty and calls itself ready. So its readiness probe asks for a marker
-model, which is loaded once the replica serves what the others serve.
-"""
+"""A pool's health, and which new replicas may be let into the traffic."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,6 +6,7 @@ from datetime import datetime
 
 from triton_lora.api.adapter import LoraAdapter
 from triton_lora.api.pool import PoolReplica, PoolStatus
+from triton_lora.decide.admission import holds_back
 from triton_lora.decide.observation import Defaults, PoolView, ReplicaView
 from triton_lora.decide.prebuilt import backlog, prebuilt_condition
 from triton_lora.decide.state import State, conditions_for, some
@@ -36,7 +33,7 @@ def decide_pool(
     pool: PoolView, adapters: Sequence[LoraAdapter], defaults: Defaults, now: datetime
 ) -> PoolDecision:
     missing = {
-        replica.pod: [each for each in adapters if _holds_back(each, replica, pool)]
+        replica.pod: [each for each in adapters if holds_back(each, replica, pool)]
         for replica in pool.replicas
         if is_filling(replica)
     }
@@ -56,27 +53,6 @@ def decide_pool(
         replicas=replicas,
     )
     return PoolDecision(status, state, tuple(pod for pod, held in missing.items() if not held))
-
-
-def _holds_back(adapter: LoraAdapter, replica: ReplicaView, pool: PoolView) -> bool:
-    if adapter.metadata.deletion_timestamp:
-        return False
-    served_elsewhere = any(
-        adapter.name in other.serves
-        for other in pool.replicas
-        if other.in_service and other.pod != replica.pod
-    )
-    status = adapter.status
-    if status.current is None:
-        # A first rollout that is switching. Any other model of this name is not ours to wait for.
-        return served_elsewhere and status.candidate is not None and not status.failure
-    # Only what the adapter's own pass has read back counts: a front alone may not be verified yet.
-    report = next((e for e in status.replicas if e.incarnation == replica.incarnation), None)
-    state = report and report.state
-    if report and state == "Serving" and adapter.name in replica.serves:
-        return served_elsewhere and report.revision != status.current.id
-    # An adapter that is broken everywhere must not take the others down with it.
-    return served_elsewhere or state not in ("Failed", "AwaitingBuild")
 
 
 def _describe(replica: ReplicaView, missing: Sequence[LoraAdapter]) -> PoolReplica:

@@ -1,0 +1,35 @@
+"""What adapters take of their pods' memory."""
+
+from collections.abc import Iterable
+
+from triton_lora.api.adapter import AdapterStatus, Build, Revision
+from triton_lora.api.base_model import BaseModel
+from triton_lora.api.memory import parse_size
+from triton_lora.decide.observation import Claim, Claims
+
+# The weights, and half as much again for activations.
+_BYTES_PER_FILE_BYTE = 1.5
+
+
+def memory_of(revision: Revision, build: Build, base: BaseModel | None) -> int:
+    if base and base.spec.memory:
+        return parse_size(base.spec.memory)
+    return int((build.size or 0) * _BYTES_PER_FILE_BYTE * revision.serving.instances)
+
+
+def claims_in(status: AdapterStatus) -> Claims:
+    by_pod = {e.pod: Claim(e.memory or 0, e.peak_memory or 0) for e in status.replicas}
+    return Claims(by_pod, unreadies=bool(status.drains) and status.placement is None)
+
+
+def sum_of(adapters: Iterable[Claims]) -> Claims:
+    steady, peak, short, unreadies = dict[str, int](), dict[str, int](), set[str](), False
+    for claims in adapters:
+        unreadies |= claims.unreadies
+        for pod, claim in claims.by_pod.items():
+            steady[pod] = steady.get(pod, 0) + claim.steady
+            peak[pod] = peak.get(pod, 0) + claim.peak
+            if claim.short:
+                short.add(pod)
+    by_pod = {pod: Claim(steady[pod], peak[pod], pod in short) for pod in steady}
+    return Claims(by_pod, unreadies=unreadies)
