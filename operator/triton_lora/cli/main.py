@@ -33,9 +33,11 @@ def main() -> None:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(1)
     except ModuleNotFoundError as error:
+        is_for_plugin = (error.name or "").partition(".")[0] in ("aiohttp", "kubernetes")
+        extra = "[plugin], or with [sandbox]" if is_for_plugin else "[sandbox]"
         print(
             f"error: this command needs {error.name}, which is not installed: install "
-            "triton-lora-operator with the extra [sandbox], which brings everything.",
+            f"triton-lora-operator with the extra {extra}, which brings everything.",
             file=sys.stderr,
         )
         sys.exit(1)

@@ -34,6 +34,10 @@ class Gone(ApiError):
     pass
 
 
+class NotServed(ApiError):
+    """The server knows no such kind, as where a CRD is not installed."""
+
+
 @dataclass(frozen=True)
 class Kind:
     api_version: str
@@ -124,11 +128,26 @@ class Kube:
     ) -> Json:
         with _translated(method, path):
             response = await self._send(method, path, body, query, content_type, _TIMEOUT_SECONDS)
-            answer: Json = json.loads(await response.read())
-        if response.status >= 400:
-            kind = {404: Gone, 409: Conflict}.get(response.status, ApiError)
-            raise kind(response.status, str(answer.get("message", answer)))
+            data = await response.read()
+            if response.status >= 400:
+                raise _refused(response.status, data, path)
+            answer: Json = json.loads(data)
         return answer
+
+    async def stream(
+        self, path: str, query: dict[str, str], seconds: float, *, lines: bool = True
+    ) -> AsyncIterator[bytes]:
+        """An answer as it arrives: a watch line by line, or a log in pieces of any size."""
+        with _translated("GET", path):
+            response = await self._send("GET", path, None, query, _JSON, seconds)
+            try:
+                if response.status >= 400:
+                    raise _refused(response.status, await response.read(), path)
+                content = response.response.content
+                async for piece in content if lines else content.iter_any():
+                    yield piece
+            finally:
+                response.response.close()
 
     async def _send(
         self,
@@ -148,6 +167,18 @@ class Kube:
             auth_settings=["BearerToken"],
         )
         return await self._api.call_api(*request, _request_timeout=float(seconds))
+
+
+def _refused(status: int, data: bytes, path: str) -> ApiError:
+    try:
+        answer = json.loads(data)
+        message = str(answer.get("message", answer))
+    except (ValueError, AttributeError):
+        # A path that no API serves is answered in plain text, and so is a proxy's own fault.
+        text = data[:200].decode(errors="replace").strip()
+        message = f"The API server answered {path} with {status}: {text}"
+        return (NotServed if status == 404 else ApiError)(status, message)
+    return {404: Gone, 409: Conflict}.get(status, ApiError)(status, message)
 
 
 @contextmanager

@@ -1,0 +1,1 @@
+"""What the kubectl plugin reads, judges and changes. `cli` only parses its flags."""
