@@ -4,10 +4,10 @@ BIN := .venv/bin
 PYTEST := $(BIN)/pytest --numprocesses=2 --dist=loadgroup
 CHART := charts/triton-lora-operator
 
-.PHONY: help setup demo test test-slow test-gpu lint generate bench images
+.PHONY: help setup demo test test-slow test-gpu e2e lint generate bench images
 
 help: ## Show this list
-	@awk -F':.*## ' '/^[a-z-]+:.*## / { printf "  %-13s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
+	@awk -F':.*## ' '/^[a-z0-9-]+:.*## / { printf "  %-13s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
 
 setup: .venv/.installed ## Make .venv with everything for development
 
@@ -36,6 +36,10 @@ test-slow: setup ## Every task on the sandbox, and the demo from a wheel and fro
 
 test-gpu: setup ## Build, run and compare real TensorRT engines; skips without a GPU
 	$(BIN)/pytest tests/gpu
+
+e2e: setup ## Services and the chart on a real kubelet; needs root and cgroup v1
+	$(BIN)/python -m tests.node.machine $(BIN)/pytest tests/node/suite $(ARGS)
+	$(BIN)/pytest --quiet tests/node/machine
 
 lint: setup ## Style, types and import layers
 	$(BIN)/ruff check .

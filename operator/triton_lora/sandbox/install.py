@@ -10,6 +10,7 @@ import shutil
 import subprocess
 import tempfile
 import zipfile
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -66,9 +67,13 @@ def check_system() -> None:
         )
 
 
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "triton-lora"
+
+
 def install_toolchain() -> Toolchain:
     check_system()
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "triton-lora"
+    cache = cache_folder()
     pins = repr((_CONDA_PACKAGES, _BACKEND_PACKAGES, _TRITON_SHA256)).encode()
     toolchain = Toolchain(cache / f"sandbox-{hashlib.sha256(pins).hexdigest()[:10]}")
     cache.mkdir(parents=True, exist_ok=True)
@@ -79,7 +84,7 @@ def install_toolchain() -> Toolchain:
             console = Console(stderr=True)
             console.print(f"Installing Kubernetes, MinIO and Triton into {toolchain.root} (once)")
             shutil.rmtree(toolchain.root, ignore_errors=True)
-            _install_programs(toolchain, cache / "downloads")
+            install_from_conda_forge(_CONDA_PACKAGES, toolchain.prefix)
             columns = (TextColumn("{task.description}"), BarColumn(), DownloadColumn())
             with Progress(*columns, console=console) as progress:
                 _pip(toolchain, progress, "onnxruntime", "install", *_BACKEND_PACKAGES)
@@ -88,17 +93,19 @@ def install_toolchain() -> Toolchain:
     return toolchain
 
 
-def _install_programs(toolchain: Toolchain, downloads: Path) -> None:
+def install_from_conda_forge(packages: Sequence[str], prefix: Path) -> None:
     import rattler
+
+    downloads = cache_folder() / "downloads"
 
     async def install() -> None:
         records = await rattler.solve(
             ["conda-forge"],
-            _CONDA_PACKAGES,
+            packages,
             gateway=rattler.Gateway(cache_dir=downloads / "index"),
             virtual_packages=rattler.VirtualPackage.detect(),
         )
-        await rattler.install(records, toolchain.prefix, cache_dir=downloads / "packages")
+        await rattler.install(records, prefix, cache_dir=downloads / "packages")
 
     try:
         asyncio.run(install())

@@ -1,8 +1,9 @@
-"""The real kubectl and helm, pointed at one sandbox."""
+"""The real kubectl and helm, pointed at one cluster."""
 
 import json
 import os
 import subprocess
+from pathlib import Path
 
 from triton_lora.api.model import Json
 from triton_lora.errors import Outage
@@ -12,11 +13,12 @@ _TIMEOUT_SECONDS = 300
 
 
 class Kubectl:
-    def __init__(self, state: SandboxState) -> None:
-        self._bin = state.toolchain.bin
+    def __init__(self, state: SandboxState | None) -> None:
+        """Without a sandbox, the programs on PATH and the cluster of KUBECONFIG."""
+        self._bin = state.toolchain.bin if state else Path()
         # HELM_* would send helm to whichever cluster the user last worked on.
         inherited = {k: v for k, v in os.environ.items() if not k.startswith("HELM_")}
-        self._environment = inherited | state.environment()
+        self._environment = inherited | (state.environment() if state else {})
 
     def __call__(self, *arguments: str, text: str = "", program: str = "kubectl") -> str:
         done = subprocess.run(

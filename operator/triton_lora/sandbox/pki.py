@@ -3,6 +3,7 @@
 import ipaddress
 import json
 import ssl
+from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
@@ -22,7 +23,9 @@ _USERS = {
 }
 
 
-def create_pki(state: SandboxState) -> None:
+def create_pki(
+    state: SandboxState, more_users: Mapping[str, str] = {}, more_addresses: Sequence[str] = ()
+) -> None:
     folder = state.pki
     folder.mkdir()
     authority, authority_key = x509.Name.from_rfc4514_string("CN=sandbox"), _key(folder, "ca")
@@ -50,11 +53,12 @@ def create_pki(state: SandboxState) -> None:
 
     signing = x509.KeyUsage(True, False, False, False, False, True, False, False, False)
     issue("ca", "CN=sandbox", x509.BasicConstraints(ca=True, path_length=None), signing)
-    host = x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address(state.host))])
+    addresses = map(ipaddress.ip_address, (state.host, *more_addresses))
+    host = x509.SubjectAlternativeName(map(x509.IPAddress, addresses))
     both = x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH, ExtendedKeyUsageOID.CLIENT_AUTH])
     issue("server", "CN=sandbox-server", host, both)
     _key(folder, "service-accounts")
-    for name, subject in _USERS.items():
+    for name, subject in {**_USERS, **more_users}.items():
         issue(name, subject, both)
         user = {
             "client-certificate": str(folder / f"{name}.crt"),

@@ -1,4 +1,4 @@
-"""What a user does with a running sandbox: upload files, apply, watch, and find the replicas."""
+"""What a user does with a running cluster: upload files, apply, watch, and find the replicas."""
 
 import json
 import threading
@@ -7,7 +7,7 @@ from pathlib import Path
 
 from triton_lora.api.conditions import READY, STALLED
 from triton_lora.api.model import API_VERSION, Json
-from triton_lora.clients.store import Bucket
+from triton_lora.clients.store import Bucket, Connection
 from triton_lora.sandbox.kubectl import Kubectl
 from triton_lora.sandbox.state import SandboxState
 
@@ -32,11 +32,10 @@ def has_settled(resource: Json) -> bool:
     return holds(resource, READY) or holds(resource, STALLED)
 
 
-class Session:
-    def __init__(self, state: SandboxState) -> None:
-        self.state = state
-        self.kubectl = Kubectl(state)
-        self.adapters = Bucket("adapters", state.s3)
+class ClusterSession:
+    def __init__(self, kubectl: Kubectl, s3: Connection) -> None:
+        self.kubectl = kubectl
+        self.adapters = Bucket("adapters", s3)
 
     def upload(self, folder: Path, prefix: str) -> str:
         for path in folder.rglob("*"):
@@ -79,3 +78,9 @@ class Session:
                 watch.kill()
         status = json.dumps(latest and latest.get("status"), indent=1)
         raise TimeoutError(f"{target} did not get there within {seconds} s. Its status: {status}")
+
+
+class Session(ClusterSession):
+    def __init__(self, state: SandboxState) -> None:
+        super().__init__(Kubectl(state), state.s3)
+        self.state = state

@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import math
 import threading
 import time
 from collections import Counter
@@ -54,7 +55,11 @@ class HttpClient:
 
 class GrpcClient:
     def __init__(self, host: str) -> None:
-        options = [("grpc.enable_http_proxy", 0), ("grpc.use_local_subchannel_pool", 1)]
+        options = [
+            ("grpc.enable_http_proxy", 0),
+            ("grpc.enable_retries", 0),
+            ("grpc.use_local_subchannel_pool", 1),
+        ]
         self._client = grpc_client.InferenceServerClient(
             f"{host}:{_GRPC_PORT}", channel_args=options
         )
@@ -86,8 +91,12 @@ class Traffic:
         model: str,
         inputs: Tensors,
         recognise: Callable[[Tensors], str | None],
+        connection_seconds: float = math.inf,
     ) -> None:
-        """`recognise` names the revision that gave an answer, or None where it is nobody's."""
+        """`recognise` names the revision that gave an answer, or None where it is nobody's.
+
+        A connection older than `connection_seconds` is replaced before the next request.
+        """
         self.answers: Counter[tuple[str, str]] = Counter()
         """By protocol and revision."""
         self.failures: list[str] = []
@@ -97,6 +106,7 @@ class Traffic:
         self._model = model
         self._inputs = inputs
         self._recognise = recognise
+        self._connection_seconds = connection_seconds
         self._stopped = threading.Event()
         self._counted = threading.Condition()
         self._senders: list[threading.Thread] = []
@@ -132,7 +142,11 @@ class Traffic:
 
     def _send(self, protocol: str, host: str) -> None:
         client, deadline = PROTOCOLS[protocol](host), time.monotonic() + _LONGEST_SECONDS
+        opened = time.monotonic()
         while not self._stopped.wait(_PAUSE_SECONDS) and time.monotonic() < deadline:
+            if time.monotonic() - opened > self._connection_seconds:
+                client.close()
+                client, opened = PROTOCOLS[protocol](host), time.monotonic()
             try:
                 revision = self._recognise(client.infer(self._model, self._inputs))
                 if revision is None:
