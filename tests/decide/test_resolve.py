@@ -3,7 +3,7 @@ import pytest
 from tests.decide.world import BROKEN, POOL, stored_base
 from triton_lora.api.sources import Source
 from triton_lora.decide.allowed_sources import permitted_fetch
-from triton_lora.decide.swap import HISTORY_KEPT
+from triton_lora.decide.history import HISTORY_KEPT
 from triton_lora.errors import Refusal
 
 
@@ -39,7 +39,7 @@ def test_a_failed_build_is_not_run_again_until_the_spec_changes(world):
     world.jobs.clear()
     assert world.wait(86400).kind == "stalled"
     assert world.wanted_jobs == []
-    world.apply("v2")
+    world.edit(rollout={"deadline": "2h"})
     assert world.wanted_jobs == ["inspect"]
 
 
@@ -47,7 +47,7 @@ def test_how_a_job_ended_under_an_earlier_spec_is_not_held_against_a_new_one(wor
     world.apply("v1")
     world.finish_jobs()
     world.finish_jobs(failure=BROKEN)
-    world.apply("v1")
+    world.edit(rollout={"deadline": "2h"})
     world.finish_jobs()
     assert world.wanted_jobs == ["export"]
 

@@ -8,15 +8,18 @@ from triton_lora.api.base_model import BaseModel
 from triton_lora.api.conditions import Failure
 from triton_lora.api.pool import TritonPool
 from triton_lora.api.recipe import Fit, Target
+from triton_lora.api.rollout import Traffic
 from triton_lora.artifacts.identity import artifact_key, export_key
 from triton_lora.artifacts.jobs import JobResult
-from triton_lora.decide.actions import Flip, Stage, Unload
+from triton_lora.decide.actions import Flip, Stage, Unload, Unmark
 from triton_lora.decide.adapter import decide_adapter
 from triton_lora.decide.base import decide_base
 from triton_lora.decide.builds import store_questions
+from triton_lora.decide.commands import take_orders
 from triton_lora.decide.observation import (
     AdapterObservation,
     BaseObservation,
+    Claims,
     Defaults,
     Holding,
     JobView,
@@ -51,7 +54,12 @@ def stored_base(**spec):
 
 
 class World:
-    def __init__(self):
+    def __init__(self, name="support"):
+        self.name = name
+        self.others = Claims()
+        self.size = 100
+        self.tensors = ("output logits FP32 [2]",)
+        """Of what is built next, like `size`."""
         self.now = START
         self.base = stored_base()
         self.replicas = {pod: replica(pod) for pod in "ab"}
@@ -95,24 +103,69 @@ class World:
     def apply(self, version, interval=None, **spec):
         source = {"uri": f"s3://adapters/{version}", "interval": interval}
         generation = self.adapter.metadata.generation + 1 if self.adapter else 1
+        annotations = self.adapter.metadata.annotations if self.adapter else {}
         self.adapter = LoraAdapter.model_validate(
             {
-                "metadata": {"name": "support", "generation": generation},
+                "metadata": {
+                    "name": self.name,
+                    "generation": generation,
+                    "annotations": annotations,
+                },
                 "spec": {"baseModel": "bert", "source": source} | spec,
                 "status": self.status.to_json() if self.adapter else {},
             }
         )
         return self.decide()
 
+    def edit(self, **spec):
+        found = self.adapter.to_json()
+        found["metadata"]["generation"] += 1
+        self.adapter = LoraAdapter.model_validate(found | {"spec": found["spec"] | spec})
+        return self.decide()
+
+    def command(self, name, value=None):
+        """Returns why it was ignored, if it was."""
+        found = self.adapter.to_json()
+        value = self.status.target if value is None else value
+        found["metadata"]["annotations"][f"triton-lora.dev/{name}"] = value
+        self.adapter = LoraAdapter.model_validate(found)
+        ignored = take_orders(self.adapter).ignored
+        self.decide()
+        return ignored
+
+    def call(self, pod, succeeded=0, failed=0, milliseconds=1):
+        held = self.holdings[pod]
+        micro = succeeded * milliseconds * 1000
+        more = Traffic(succeeded=succeeded, failed=failed, microseconds=micro)
+        total = held.traffic.get(held.front, Traffic()).plus(more)
+        self.hold(pod, traffic={**held.traffic, held.front: total}, called_at=self.now)
+
+    def change(self, pod, **changes):
+        self.replicas[pod] = replace(self.replicas[pod], **changes)
+
+    @property
+    def serving(self):
+        """The version that answers on each pod."""
+        known = filter(None, (self.status.candidate, *self.status.history))
+        versions = {b.model: e.source.rpartition("/")[2] for e in known for b in e.builds}
+        return {pod: versions.get(e.front) for pod, e in sorted(self.holdings.items()) if e.front}
+
+    @property
+    def routes(self):
+        return [each.pod for each in self.decision.routes]
+
     def decide(self):
         """Passes, through stored JSON, until the status stands still."""
         for _ in range(10):
             before, pool = self.status.to_json(), self.pool_view
             uploads = {k: self.store.get(k) for k in store_questions(self.status, pool, Defaults())}
+            holdings = {pod: replace(e, read_at=self.now) for pod, e in self.holdings.items()}
             seen = AdapterObservation(
-                self.adapter, self.base, pool, self.holdings, self.jobs, uploads, self.outcomes
+                self.adapter, self.base, pool, holdings, self.jobs, uploads, self.outcomes
             )
-            self.decision = decide_adapter(replace(seen, wave=self.wave), self.now)
+            self.decision = decide_adapter(
+                replace(seen, wave=self.wave, others=self.others), self.now
+            )
             self.outcomes = []
             after = self.decision.status.to_json()
             self.adapter = LoraAdapter.model_validate(self.adapter.to_json() | {"status": after})
@@ -136,7 +189,8 @@ class World:
             elif step.name == "export":
                 self.store[export_key(step.recipe)] = Stored("upload")
             else:
-                self.store[artifact_key(step.recipe, step.target)] = Stored("upload")
+                built = Stored("upload", size=self.size, tensors=self.tensors)
+                self.store[artifact_key(step.recipe, step.target)] = built
             self.jobs[run.name] = JobView(run.name, self.status.attempt, result, gave_up=gave_up)
         return self.decide()
 
@@ -159,6 +213,8 @@ class World:
             elif isinstance(step, Unload):
                 name = {step.model}
                 self.hold(step.pod, loaded=held.loaded - name, verified=held.verified - name)
+            elif isinstance(step, Unmark):
+                self.change(step.pod, marked=False)
             else:
                 self.hold(step.pod, front=None)
         return self.decide()
@@ -181,10 +237,14 @@ class World:
         self.apply(version, **spec)
         return self.finish()
 
-    def finish(self):
+    def work(self):
+        """Until there is nothing to do but wait."""
         while self.decision.jobs:
             self.finish_jobs()
         while self.decision.steps:
             self.finish_steps()
-        assert self.decision.state.kind == "ready"
-        return self.holdings["a"].front
+        return self.decision.state
+
+    def finish(self):
+        assert self.work().kind == "ready"
+        return self.holdings.get("a", Holding()).front

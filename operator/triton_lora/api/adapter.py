@@ -254,6 +254,16 @@ class AdapterStatus(Status):
     def current(self) -> Revision | None:
         return self.history[0] if self.history else None
 
+    @property
+    def under_way(self) -> Revision | None:
+        """The candidate, unless it has failed."""
+        return None if self.failure else self.candidate
+
+    @property
+    def is_going_back(self) -> bool:
+        """The candidate has served before."""
+        return any(self.candidate and each.id == self.candidate.id for each in self.history)
+
 
 class LoraAdapter(Resource):
     """A LoRA adapter, served on Triton as a model with this object's name."""

@@ -42,6 +42,12 @@ def _format_time(time: datetime) -> str:
 
 Time = Annotated[datetime, PlainSerializer(_format_time, when_used="json")]
 
+
+def next_whole_second(time: datetime) -> datetime:
+    """Status keeps whole seconds, and a wait must not become shorter by being stored."""
+    return time.replace(microsecond=0) + timedelta(seconds=time.microsecond > 0)
+
+
 ObjectName = Annotated[
     str,
     Field(

@@ -133,6 +133,10 @@ class Canary(Model):
     before: Traffic = Traffic()
     """What the old revision had answered there until then."""
 
+    @property
+    def uid(self) -> str:
+        return self.incarnation.partition("/")[0]
+
 
 class Progress(Model):
     steps: Steps = []

@@ -4,7 +4,7 @@ Over HTTP a load would block every client connection that shares its worker thre
 """
 
 from collections.abc import Awaitable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import grpc
 import tritonclient.grpc.aio as grpc_client
@@ -44,6 +44,12 @@ class WrongControlMode(TritonError):
     pass
 
 
+class Counts(NamedTuple):
+    succeeded: int = 0
+    failed: int = 0
+    nanoseconds: int = 0
+
+
 class Triton:
     def __init__(self, address: str) -> None:
         self.address = address
@@ -52,10 +58,11 @@ class Triton:
     async def close(self) -> None:
         await self._client.close()
 
-    async def request_counts(self) -> dict[str, int]:
+    async def request_counts(self) -> dict[str, Counts]:
         """Every loaded model. Unlike the repository index, this sends nothing to the store."""
         answer = await _call(self._client.get_inference_statistics(client_timeout=READ_SECONDS))
-        return {model.name: model.inference_stats.success.count for model in answer.model_stats}
+        stats = ((model.name, model.inference_stats) for model in answer.model_stats)
+        return {name: Counts(e.success.count, e.fail.count, e.success.ns) for name, e in stats}
 
     async def is_loaded(self, model: str) -> bool:
         return bool(await _call(self._client.is_model_ready(model, client_timeout=READ_SECONDS)))

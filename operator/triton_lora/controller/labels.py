@@ -1,10 +1,11 @@
-"""The labels and annotations that the operator puts on its Jobs."""
+"""The labels and annotations that the operator puts on its Jobs and Services."""
 
 from triton_lora.api.model import GROUP
 from triton_lora.api.resource import Resource
 
 JOB_LABEL = f"{GROUP}/step"
 BASE_LABEL = f"{GROUP}/base-model"
+ADAPTER_LABEL = f"{GROUP}/adapter"
 TEMPLATE_ANNOTATION = f"{GROUP}/template"
 JOB_UID_LABEL = "batch.kubernetes.io/controller-uid"
 

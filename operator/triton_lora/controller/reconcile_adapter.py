@@ -21,6 +21,7 @@ from triton_lora.controller.queue import (
     jittered,
 )
 from triton_lora.controller.removal import remove
+from triton_lora.controller.services import Services
 from triton_lora.controller.slots import Slots
 from triton_lora.controller.status import StatusWriter
 from triton_lora.controller.steps import Steps
@@ -57,11 +58,16 @@ class AdapterReconciler:
         self._writer = writer
         self._defaults = defaults
         self._steps = Steps(queue, writer)
+        self._services = Services(kube)
 
     async def __call__(self, key: Key) -> float | None:
         found = await self._kube.get(Kind.of(LoraAdapter), key.namespace, key.name)
         if found is None:
             self._steps.acknowledge(key)
+            self._services.forget(key)
+            # Someone may have taken the finalizer off.
+            for each in self._pools.in_namespace(key.namespace):
+                each.ledger.forget(key.name)
             self._slots.line_up(key, [], urgent=False)
             return None
         adapter = LoraAdapter.model_validate(found)
@@ -94,19 +100,30 @@ class AdapterReconciler:
     ) -> float:
         adapter = seen.adapter
         # Nothing is awaited from the look at the replicas until their steps have started.
+        if pool:
+            pool.ledger.record(key.name, decision.claims)
         if pool and pool.store:
             for step in decision.steps:
                 self._steps.start(adapter, pool.replicas[step.pod], pool.store, step)
         lanes = [(key.namespace, adapter.spec.base_model, step) for step in decision.awaits]
         self._slots.line_up(key, lanes, urgent=decision.state.kind != "ready")
 
+        if seen.pool:
+            await self._services.apply(key, adapter, seen.pool, decision.routes)
+        if self._services.problem(key) != seen.service_problem:
+            # The decision took the routes for written, or for refused.
+            return 0.0
+
         # Before the Jobs, so that status says what is being tried even where one is rejected.
         if await self._writer.write(adapter, decision.status, decision.state) and pool:
             pool.adapter_changed()
+        for objection in decision.ignored:
+            self._writer.event(adapter, "CommandIgnored", objection, warning=True)
         self._steps.acknowledge(key, len(seen.outcomes))
         await self._jobs.apply(adapter, decision.status.attempt or "", decision.jobs, seen.jobs)
 
-        resync = jittered(BUSY_RESYNC_SECONDS if decision.held or decision.jobs else RESYNC_SECONDS)
+        is_busy = decision.held or decision.jobs or seen.service_problem
+        resync = jittered(BUSY_RESYNC_SECONDS if is_busy else RESYNC_SECONDS)
         return min((decision.wake_at - now).total_seconds(), resync) if decision.wake_at else resync
 
     async def _observe(
@@ -119,6 +136,7 @@ class AdapterReconciler:
         if pool is None and base:
             pool = await self._pools.get(key, base.spec.pool)
         if pool is None:
+            self._services.forget(key)
             return AdapterObservation(adapter, base, None, jobs=jobs), None
         jobs = await self._jobs.discard(adapter, jobs, outage_victims(jobs, pool.view()))
         uploads = await self._look_up(adapter, pool)
@@ -131,6 +149,8 @@ class AdapterReconciler:
             uploads,
             self._steps.outcomes(key),
             self._defaults,
+            others=pool.ledger.others(key.name),
+            service_problem=self._services.problem(key),
         ), pool
 
     async def _base_of(self, key: Key, adapter: LoraAdapter) -> BaseModel | None:

@@ -4,11 +4,12 @@ import asyncio
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from datetime import datetime
+from datetime import UTC, datetime
 
 from triton_lora.api.conditions import Failure
+from triton_lora.api.rollout import Traffic
 from triton_lora.artifacts.names import MARKER, adapter_of, scratch_front
-from triton_lora.clients.triton import Triton, TritonError, WrongControlMode
+from triton_lora.clients.triton import Counts, Triton, TritonError, WrongControlMode
 from triton_lora.clients.triton_config import front_target
 from triton_lora.controller.tasks import spawn
 from triton_lora.decide.observation import FlipState, Holding, ReplicaView
@@ -45,7 +46,9 @@ class Replica:
             reason="ReplicaUnreachable", message="It has not answered yet."
         )
         self._was_read = asyncio.Event()
-        self._counts: dict[str, int] = {}
+        self._counts: dict[str, Counts] = {}
+        self._called_at: dict[str, datetime] = {}
+        self._read_at: datetime | None = None
         self._loaded: frozenset[str] = frozenset()
         self._revisions: dict[str, set[str]] = {}
         self._fronts: dict[str, str | None] = {}
@@ -80,7 +83,14 @@ class Replica:
             flipping=activity.flipping,
             flip_state=activity.flip_state,
             flipped_at=activity.flipped_at,
+            traffic={name: self._traffic(name) for name in self._revisions.get(adapter, ())},
+            called_at=self._called_at.get(adapter),
+            read_at=self._read_at,
         )
+
+    def _traffic(self, model: str) -> Traffic:
+        succeeded, failed, nanoseconds = self._counts[model]
+        return Traffic(succeeded=succeeded, failed=failed, microseconds=nanoseconds // 1000)
 
     async def refresh(self, flipped: str | None = None) -> None:
         """Reads are made one after the other, so an older one never overwrites a newer."""
@@ -116,6 +126,7 @@ class Replica:
 
     async def _read(self, flipped: str | None) -> set[str]:
         counts = await self.triton.request_counts()
+        now = datetime.now(UTC)
         if self._problem:
             # No call reports the control mode, but only `explicit` accepts an unload.
             await self.triton.unload(scratch_front(""))
@@ -126,7 +137,7 @@ class Replica:
             if flipping or adapter_of(name) != name:
                 continue
             # A front's count starts again when anyone points it elsewhere.
-            reloaded = counts.get(name, 0) < self._counts.get(name, 0)
+            reloaded = counts.get(name, Counts()) < self._counts.get(name, Counts())
             if name not in counts:
                 del fronts[name]
             elif name not in fronts or name == flipped or reloaded or self._problem:
@@ -140,6 +151,9 @@ class Replica:
         for name in self._loaded - counts.keys():
             if activity := self.activity.get(adapter_of(name)):
                 activity.verified.discard(name)
+        still = (name for name in fronts if counts.get(name) == self._counts.get(name))
+        last_calls = {name: self._called_at.get(name, now) for name in still}
+        self._called_at, self._read_at = dict.fromkeys(fronts, now) | last_calls, now
         self._counts, self._fronts, self._loaded = counts, fronts, frozenset(counts)
         self._revisions = {}
         for name in counts:

@@ -14,7 +14,7 @@ from triton_lora.controller.replica import Replica
 from triton_lora.controller.status import StatusWriter
 from triton_lora.controller.store_session import StaleModel, StoreSession
 from triton_lora.controller.tasks import spawn
-from triton_lora.decide.actions import Flip, ReplicaAction, Stage, Unload, Withdraw
+from triton_lora.decide.actions import Flip, ReplicaAction, Stage, Unload, Unmark, Withdraw
 from triton_lora.decide.observation import Blame, Outcome
 from triton_lora.decide.state import failure_of
 from triton_lora.errors import Refusal, TritonLoraError
@@ -99,8 +99,14 @@ class Steps:
                 self._writer.event(adapter, "Unloaded", f"{retired} has left pod {pod}.")
             case Withdraw():
                 await replica.triton.unload(name)
+                # An unload waits for a running load, so no flip of ours can land after it.
+                replica.activity[name].flip_state = "settled"
                 replica.activity[name].flipped_at = datetime.now(UTC)
                 self._writer.event(adapter, "Withdrawn", f"Pod {pod} no longer answers to {name}.")
+            case Unmark(model=marker):
+                await replica.triton.unload(marker)
+                message = f"Pod {pod} turns unready, since two revisions do not fit on it."
+                self._writer.event(adapter, "Unreadied", message)
 
 
 def _finding(verdict: Verdict) -> str:

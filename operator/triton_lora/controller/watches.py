@@ -7,14 +7,17 @@ from typing import Any
 
 import kopf
 
+from triton_lora.api.adapter import LoraAdapter
 from triton_lora.api.base_model import BaseModel
 from triton_lora.api.crds import KINDS
 from triton_lora.api.model import API_VERSION, GROUP, VERSION, Json
-from triton_lora.controller.labels import BASE_LABEL, JOB_LABEL, JOB_UID_LABEL
+from triton_lora.controller.labels import ADAPTER_LABEL, BASE_LABEL, JOB_LABEL, JOB_UID_LABEL
 from triton_lora.controller.pools import Pools
 from triton_lora.controller.queue import Key, WorkQueue
 from triton_lora.controller.slots import Slots
 from triton_lora.decide.job_reading import job_end
+
+_ROUTES = (("", "v1", "services"), ("discovery.k8s.io", "v1", "endpointslices"))
 
 
 async def watch(queue: WorkQueue, pools: Pools, slots: Slots) -> None:
@@ -56,6 +59,13 @@ async def watch(queue: WorkQueue, pools: Pools, slots: Slots) -> None:
         for key in keys:
             queue.wake(key)
 
+    async def on_route(event: kopf.RawEvent, **_: Any) -> None:
+        metadata = event["object"]["metadata"]
+        if adapter := metadata.get("labels", {}).get(ADAPTER_LABEL):
+            queue.wake(Key(LoraAdapter.kind, metadata["namespace"], adapter))
+
+    for routes in _ROUTES:
+        kopf.on.event(*routes, registry=registry)(on_route)
     for kind in KINDS:
         kopf.on.event(GROUP, VERSION, kind.plural, registry=registry)(on_resource)
     kopf.on.event("batch", "v1", "jobs", registry=registry)(on_job)
@@ -75,4 +85,6 @@ def _settings() -> kopf.OperatorSettings:
     settings.watching.connect_timeout = 10
     settings.networking.request_timeout = 30
     settings.watching.label_selectors["batch", "v1", "jobs"] = JOB_LABEL
+    for routes in _ROUTES:
+        settings.watching.label_selectors[routes] = ADAPTER_LABEL
     return settings

@@ -63,10 +63,18 @@ class Unload:
 
 @dataclass(frozen=True)
 class Withdraw:
-    """Take the adapter's name away, where there is nothing good to point it at."""
+    """Take the adapter's name away: after a drain, or with nothing good to point it at."""
 
     pod: str
     model: str
 
 
-ReplicaAction = Stage | Flip | Unload | Withdraw
+@dataclass(frozen=True)
+class Unmark:
+    """Unload the marker, so that the pod turns unready and leaves the pool's Service."""
+
+    pod: str
+    model: str
+
+
+ReplicaAction = Stage | Flip | Unload | Withdraw | Unmark

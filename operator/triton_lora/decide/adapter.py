@@ -1,21 +1,22 @@
-"""One decision for one adapter: resolve the spec, provide the builds, swap, report."""
+"""One decision for one adapter: resolve the spec, provide the builds, roll out, report."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 
 from triton_lora.api.adapter import AdapterStatus
-from triton_lora.api.conditions import Failure
-from triton_lora.api.model import parse_duration
+from triton_lora.api.conditions import Condition, Failure
 from triton_lora.decide.actions import ReplicaAction, RunJob
 from triton_lora.decide.builds import provide_builds
+from triton_lora.decide.commands import take_orders, uphold_rejection
 from triton_lora.decide.faults import record_outcomes
-from triton_lora.decide.observation import AdapterObservation
-from triton_lora.decide.report import availability, replica_statuses, rollout_state
-from triton_lora.decide.resolve import resolve
-from triton_lora.decide.seats import Seat, seats_of
+from triton_lora.decide.history import log_rollouts
+from triton_lora.decide.observation import AdapterObservation, Claims, ReplicaView
+from triton_lora.decide.report import availability, rollout_state, with_replicas, without_pool
+from triton_lora.decide.resolve import Resolution, resolve
+from triton_lora.decide.rollout import roll_out
 from triton_lora.decide.state import State, conditions_for
-from triton_lora.decide.swap import next_steps, settle_candidate, wake_times
+from triton_lora.decide.suspension import suspend
 from triton_lora.decide.waves import admit
 
 
@@ -30,26 +31,32 @@ class AdapterDecision:
     """A further Job may not start yet."""
     awaits: frozenset[str] = frozenset()
     """The steps for which it wants a slot."""
+    claims: Claims = field(default_factory=Claims)
+    routes: Sequence[ReplicaView] = ()
+    ignored: tuple[str, ...] = ()
+    """Why, for each command that did nothing."""
 
 
 def decide_adapter(seen: AdapterObservation, now: datetime) -> AdapterDecision:
-    resolution = resolve(seen, now)
-    pool, status = seen.pool, resolution.status
+    orders = take_orders(seen.adapter)
+    seen = replace(seen, adapter=seen.adapter.model_copy(update={"status": orders.status}))
+    resolution = _resolve(seen, now)
+    pool, status, resolved = seen.pool, resolution.status, resolution.pending is None
     if pool is None:
         assert resolution.pending, "nothing resolves without a pool"
-        return _reported(seen, AdapterDecision(status, resolution.pending), None, now)
+        unknown = status.model_copy(update={"pods": None})
+        decision = AdapterDecision(unknown, resolution.pending, ignored=orders.ignored)
+        return _reported(seen, decision, without_pool(seen.adapter, now), resolved, now)
 
     # What ended under an earlier attempt must not use up this one's budget.
-    if status.attempt != seen.adapter.status.attempt:
+    if status.attempt != orders.status.attempt:
         seen = replace(seen, outcomes=())
     status = record_outcomes(seen, pool, status, now)
     building = provide_builds(seen, pool, status)
-    seats = seats_of(seen, pool, building.status)
-    status = settle_candidate(seats, building.status, now)
-
-    window = parse_duration(seen.adapter.spec.rollout.rollback_window or "5m")
-    at_once = seen.base is not None and seen.base.spec.load_all_at_once
-    times = (resolution.wake_at, *wake_times(seats, status, window))
+    # A promotion is for the revision that was under way when it was given.
+    promotion = orders.promotion if status.progress else None
+    plan = roll_out(seen, pool, building.status, promotion, now)
+    status = with_replicas(seen.adapter, log_rollouts(plan.status, now), plan)
     admission = admit(resolution.jobs + building.jobs, status, seen.wave)
 
     def held_up(state: State) -> State:
@@ -58,42 +65,47 @@ def decide_adapter(seen: AdapterObservation, now: datetime) -> AdapterDecision:
     def gravest(waits: Sequence[State]) -> State | None:
         return min(map(held_up, waits), key=lambda each: each.kind == "progressing", default=None)
 
-    wait = gravest(building.background)
+    wait = gravest(building.background) or plan.new_pod_shortage
     waiting = wait and Failure(reason=wait.reason, message=wait.message)
-    status = status.model_copy(update={"background": waiting})
-    state = resolution.pending or rollout_state(pool, seats, status, gravest(building.pending))
+    state = resolution.pending or rollout_state(seen, pool, plan, gravest(building.pending))
+    times = (resolution.wake_at, *plan.wake_times)
     decision = AdapterDecision(
-        status=status,
+        status=status.model_copy(update={"background": waiting}),
         state=held_up(state),
         jobs=admission.jobs,
         held=bool(admission.held),
         awaits=admission.awaits,
-        steps=tuple(next_steps(seats, status, window, at_once, now)),
+        steps=plan.steps,
         wake_at=min((time for time in times if time and time > now), default=None),
+        claims=plan.claims,
+        routes=plan.routes,
+        ignored=orders.ignored,
     )
-    return _reported(seen, decision, seats, now, resolved=resolution.pending is None)
+    return _reported(seen, decision, availability(seen.adapter, plan, now), resolved, now)
+
+
+def _resolve(seen: AdapterObservation, now: datetime) -> Resolution:
+    resolution = resolve(seen, now)
+    status = uphold_rejection(resolution.status, resolved=resolution.pending is None)
+    resolution = replace(resolution, status=status)
+    if seen.adapter.spec.suspend:
+        resolution = suspend(seen.adapter.status, resolution)
+    return replace(resolution, status=log_rollouts(resolution.status, now))
 
 
 def _reported(
     seen: AdapterObservation,
     decision: AdapterDecision,
-    seats: list[Seat] | None,
+    available: Condition,
+    resolved: bool,
     now: datetime,
-    resolved: bool = False,
 ) -> AdapterDecision:
     adapter, status = seen.adapter, decision.status
     target = status.candidate or (status.current if resolved and not status.failure else None)
     update = {
         "observed_generation": adapter.metadata.generation,
-        "conditions": [
-            *conditions_for(adapter, decision.state, now),
-            availability(adapter, seats, now),
-        ],
+        "conditions": [*conditions_for(adapter, decision.state, now), available],
         "serving": status.current and status.current.id,
         "target": target and target.id,
-        "pods": None,
     }
-    if seats is not None:
-        serving = sum(seat.serves(status.current) for seat in seats)
-        update |= {"pods": f"{serving}/{len(seats)}", "replicas": replica_statuses(seats, status)}
     return replace(decision, status=status.model_copy(update=update))

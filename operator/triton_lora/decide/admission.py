@@ -18,7 +18,7 @@ def holds_back(adapter: LoraAdapter, replica: ReplicaView, pool: PoolView) -> bo
         for other in pool.replicas
         if other.in_service and other.pod != replica.pod
     )
-    candidate = None if status.failure else status.candidate
+    candidate = status.under_way
     if status.current is None:
         # A first rollout that is switching. Any other model of this name is not ours to wait for.
         return served_elsewhere and candidate is not None

@@ -40,7 +40,7 @@ class Building:
 
 
 def wanted_revisions(status: AdapterStatus) -> list[Revision]:
-    return [e for e in (None if status.failure else status.candidate, status.current) if e]
+    return [e for e in (status.under_way, status.current) if e]
 
 
 def store_questions(
@@ -62,6 +62,8 @@ def provide_builds(seen: AdapterObservation, pool: PoolView, status: AdapterStat
     seen = replace(seen, jobs=current)
     pending, others, jobs = list[State](), list[State](), dict[str, RunJob]()
     for revision, target, background in list(_missing(status, pool, seen.defaults)):
+        if seen.adapter.spec.suspend and not (status.current and status.current.id == revision.id):
+            continue
         progress = _progress(seen, pool, revision, target)
         if isinstance(progress, Build):
             status = with_build(status, revision.id, target, progress)

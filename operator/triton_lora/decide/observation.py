@@ -51,6 +51,10 @@ class ReplicaView:
     evacuating: bool = False
 
     @property
+    def uid(self) -> str:
+        return self.incarnation.partition("/")[0]
+
+    @property
     def controllable(self) -> bool:
         return self.address is not None and self.problem is None
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
 
-from triton_lora.api.adapter import AdapterStatus, PinnedSamples, Revision, Samples
+from triton_lora.api.adapter import AdapterStatus, Origin, PinnedSamples, Revision
 from triton_lora.api.base_model import BaseModel
 from triton_lora.api.conditions import STALLED
 from triton_lora.api.model import parse_duration
@@ -36,7 +36,7 @@ class Wish:
 
     request: str
     serving: ServingSettings
-    samples: Samples | None
+    origin: Origin
 
     def is_met_by(self, revision: Revision | None) -> bool:
         return revision is not None and (revision.request, revision.serving) == (
@@ -79,7 +79,8 @@ def resolve(seen: AdapterObservation, now: datetime) -> Resolution:
     wave = short_fingerprint(
         base.metadata.generation, base.retry_token, store, *pool.resource.spec.builders
     )
-    attempt, wish = _attempt(seen, request, wave), Wish(request, base.spec.serving, samples)
+    origin = Origin(base_model=base.name, source=source, samples=samples)
+    attempt, wish = _attempt(seen, request, wave), Wish(request, base.spec.serving, origin)
     status = _begin(adapter.status, attempt, wish, pool).model_copy(update={"wave": wave})
     known = status.candidate or status.failure or wish.is_met_by(status.current)
 
@@ -111,8 +112,8 @@ def resolve(seen: AdapterObservation, now: datetime) -> Resolution:
 
 
 def _attempt(seen: AdapterObservation, *more: str | int) -> str:
-    metadata = seen.adapter.metadata
-    return short_fingerprint(metadata.uid, metadata.generation, seen.adapter.retry_token, *more)
+    adapter = seen.adapter
+    return short_fingerprint(adapter.metadata.uid, adapter.status.acknowledged.edits, *more)
 
 
 def _unresolved(seen: AdapterObservation, state: State) -> Resolution:
@@ -160,11 +161,13 @@ def _begin(
 ) -> AdapterStatus:
     """A new attempt forgets every failure, and takes what it can from the history."""
     if pool and status.pool != pool.resource.name:
-        status = AdapterStatus(pool=pool.resource.name)
+        status = AdapterStatus(pool=pool.resource.name, acknowledged=status.acknowledged)
     if attempt == status.attempt:
         return status
     history = [_without_failures(revision) for revision in status.history]
-    under_way = [status.candidate] if status.candidate and not status.failure else []
+    under_way = (
+        [status.candidate] if status.candidate and (status.rejection or not status.failure) else []
+    )
     candidate = wish.find_among(under_way + history) if wish else None
     if history and candidate is history[0]:
         candidate = None
@@ -207,9 +210,9 @@ def _take_result(
         engine=step.engine,
     )
     samples = None
-    if wish.samples and result.samples_digest and result.samples_key:
+    if (asked := wish.origin.samples) and result.samples_digest and result.samples_key:
         samples = PinnedSamples(
-            digest=result.samples_digest, key=result.samples_key, tolerance=wish.samples.tolerance
+            digest=result.samples_digest, key=result.samples_key, tolerance=asked.tolerance
         )
     id = revision_id(recipe, wish.serving, samples)
     if status.candidate and status.candidate.id == id:
@@ -222,6 +225,7 @@ def _take_result(
         request=wish.request,
         source=step.fetch.source.uri,
         resolved=result.resolved or next(earlier, step.fetch.source.uri),
+        origin=wish.origin,
         recipe=recipe,
         serving=wish.serving,
         samples=samples,

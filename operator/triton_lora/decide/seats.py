@@ -1,16 +1,18 @@
 """An adapter's place on one replica: what is there, set against what the revisions need."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 
-from triton_lora.api.adapter import AdapterStatus, Build, Fault, Revision
+from triton_lora.api.adapter import AdapterReplica, AdapterStatus, Build, Drain, Fault, Revision
 from triton_lora.api.conditions import Failure
 from triton_lora.api.pool import PoolSpec
 from triton_lora.decide.actions import ModelRef
+from triton_lora.decide.claims import memory_of
 from triton_lora.decide.faults import is_spent
 from triton_lora.decide.observation import (
     AdapterObservation,
+    Claim,
     Defaults,
     Holding,
     PoolView,
@@ -26,15 +28,31 @@ class Seat:
     faults: Sequence[Fault]
     pool: PoolSpec
     defaults: Defaults
+    placed: bool
+    """The adapter is on chosen pods only, and so is called through its own Service."""
+    chosen: bool
+    """The adapter belongs here."""
+    others: Claim
+    memory: Mapping[str, int]
+    """What each of the adapter's models takes."""
+    report: AdapterReplica | None
+    """As status has stored it, like `drain`. What is stored survives a crash of this pass."""
+    drain: Drain | None
 
     @property
     def pod(self) -> str:
         return self.replica.pod
 
     @property
+    def expected(self) -> bool:
+        """It gets traffic, is about to, or is out of it only for our swap."""
+        reachable = self.placed and self.replica.controllable
+        return self.chosen and (self.replica.in_service or reachable or self.drain is not None)
+
+    @property
     def active(self) -> bool:
-        """It gets traffic and does as we say, so a rollout waits for it."""
-        return self.replica.in_service and self.replica.controllable
+        """It is expected to serve and does as we say, so a rollout waits for it."""
+        return self.expected and self.replica.controllable
 
     def build(self, revision: Revision | None) -> Build | None:
         if revision is None:
@@ -88,6 +106,15 @@ class Seat:
 
 
 def seats_of(seen: AdapterObservation, pool: PoolView, status: AdapterStatus) -> list[Seat]:
+    memory = {
+        build.model: memory_of(revision, build, seen.base)
+        for revision in (status.candidate, *status.history)
+        if revision
+        for build in revision.builds
+        if build.model
+    }
+    reports = {(each.pod, each.incarnation): each for each in seen.adapter.status.replicas}
+    drains = {each.pod: each for each in seen.adapter.status.drains}
     return [
         Seat(
             replica,
@@ -95,6 +122,12 @@ def seats_of(seen: AdapterObservation, pool: PoolView, status: AdapterStatus) ->
             [fault for fault in status.faults if fault.pod == replica.pod],
             pool.resource.spec,
             seen.defaults,
+            placed=status.placement is not None,
+            chosen=status.placement is None or replica.pod in status.placement,
+            others=seen.others.by_pod.get(replica.pod, Claim()),
+            memory=memory,
+            report=reports.get((replica.pod, replica.incarnation)),
+            drain=drains.get(replica.pod),
         )
         for replica in pool.replicas
     ]

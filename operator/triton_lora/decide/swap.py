@@ -1,67 +1,98 @@
 """Which revision each replica should serve, and its next step towards that."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from datetime import datetime, timedelta
 
 from triton_lora.api.adapter import AdapterStatus, Revision
-from triton_lora.decide.actions import Flip, ReplicaAction, Stage, Unload, Withdraw
+from triton_lora.artifacts.names import MARKER
+from triton_lora.decide.actions import Flip, ReplicaAction, Stage, Unload, Unmark, Withdraw
+from triton_lora.decide.drains import Wanted, has_cover, is_quiet
+from triton_lora.decide.policy import Policy
+from triton_lora.decide.room import fit, is_cramped, may_load
 from triton_lora.decide.seats import Seat
 
-HISTORY_KEPT = 10
 # A request takes hold of the front first and of its target just after, so let those arrive.
 UNLOAD_GRACE = timedelta(seconds=5)
-
-
-def settle_candidate(seats: Sequence[Seat], status: AdapterStatus, now: datetime) -> AdapterStatus:
-    """Rejects the candidate or makes it current, once the replicas have shown which."""
-    candidate = None if status.failure else status.candidate
-    active = [seat for seat in seats if seat.active]
-    if candidate is None or not active:
-        return status
-    for seat in active:
-        if obstacle := seat.obstacle(candidate):
-            return status.model_copy(update={"failure": obstacle})
-    if not all(seat.serves(candidate) for seat in active):
-        return status
-
-    current = status.current
-    since = current.serving_since if current and current.id == candidate.id else now
-    older = (e for e in status.history if (e.id, e.request) != (candidate.id, candidate.request))
-    history = [candidate.model_copy(update={"serving_since": since}), *older][:HISTORY_KEPT]
-    return status.model_copy(update={"candidate": None, "history": history})
+# No event tells that requests have stopped.
+_DRAIN_POLL = timedelta(seconds=1)
 
 
 def is_cleared(seats: Sequence[Seat], candidate: Revision) -> bool:
-    """No replica switches until all in service have verified it: a bad one reaches no client."""
-    return all(seat.has_staged(candidate) for seat in seats if seat.active)
+    """None of these switches until all with room for it have verified it."""
+    roomy = (e for e in seats if e.active and not e.drain and fit(e, candidate) != "instead")
+    return all(seat.has_staged(candidate) for seat in roomy)
+
+
+def assign(seats: Sequence[Seat], status: AdapterStatus, targets: Collection[str]) -> Wanted:
+    candidate, current = status.under_way, status.current
+    cleared = candidate and is_cleared([e for e in seats if e.pod in targets], candidate)
+
+    def wanted(seat: Seat) -> Revision | None:
+        is_due = seat.pod in targets and seat.active and (cleared or seat.drain)
+        if seat.points_at(candidate) or is_due:
+            return candidate
+        # One that is leaving loads nothing more, but must not answer with a rejected revision.
+        model, holding = seat.model(current), seat.holding
+        is_at_hand = holding.front and model and model.name in holding.loaded
+        return current if seat.chosen or is_at_hand else None
+
+    return {seat.pod: wanted(seat) for seat in seats}
 
 
 def next_steps(
-    seats: Sequence[Seat], status: AdapterStatus, window: timedelta, at_once: bool, now: datetime
+    seats: Sequence[Seat],
+    status: AdapterStatus,
+    targets: Collection[str],
+    wanted: Wanted,
+    policy: Policy,
+    now: datetime,
 ) -> Iterator[ReplicaAction]:
-    candidate = None if status.failure else status.candidate
-    cleared = candidate is not None and is_cleared(seats, candidate)
+    draining = {each.pod for each in status.drains}
+    in_step = [seat for seat in seats if seat.pod in targets]
     for seat in seats:
         if not seat.replica.controllable or seat.holding.foreign:
             continue
-        switching = seat.points_at(candidate) or (cleared and seat.active)
-        wanted = candidate if switching else status.current
-        if step := _towards(seat, wanted, now) if wanted else _withdrawal(seat, status):
+        own = wanted[seat.pod]
+        step: ReplicaAction | None
+        step = _vacating(seat, seats, own, policy, now) if seat.pod in draining else None
+        if step := step or (_towards(seat, own, now) if own else _withdrawal(seat, status)):
             yield step
             continue
-        peers = [seat] if at_once else seats
-        if candidate and not switching and (step := _staging(seat, peers, candidate, now)):
+        coming = status.under_way if seat.pod in targets else None
+        peers = [seat] if policy.load_all_at_once else in_step
+        if coming and coming is not own and (step := _staging(seat, peers, coming, now)):
             yield step
-        yield from _retiring(seat, status, wanted, window, now)
+        yield from _retiring(seat, _kept(seat, status, own, coming, policy, now), own, now)
 
 
 def wake_times(
-    seats: Sequence[Seat], status: AdapterStatus, window: timedelta
+    seats: Sequence[Seat], status: AdapterStatus, policy: Policy, now: datetime
 ) -> Iterator[datetime]:
     yield from (fault.retry_at for fault in status.faults if fault.retry_at)
     yield from (seat.holding.flipped_at + UNLOAD_GRACE for seat in seats if seat.holding.flipped_at)
     if status.current and status.current.serving_since:
-        yield status.current.serving_since + window
+        yield status.current.serving_since + policy.rollback_window
+    if status.drains:
+        yield now + _DRAIN_POLL
+
+
+def _vacating(
+    seat: Seat, seats: Sequence[Seat], wanted: Revision | None, policy: Policy, now: datetime
+) -> Unmark | Withdraw | None:
+    holding = seat.holding
+    if seat.drain is None or holding.front is None or holding.flipping:
+        return None
+    if seat.chosen and fit(seat, wanted) != "instead":
+        return None
+    if seat.chosen and not has_cover(seat, seats):
+        # Requests would never stop, and an unready pod would take every other adapter down too.
+        is_alone = not any(each.active and each is not seat for each in seats)
+        return Withdraw(seat.pod, holding.front) if is_alone and policy.allow_downtime else None
+    if not seat.placed and seat.replica.marked:
+        return None if MARKER in holding.busy else Unmark(seat.pod, MARKER)
+    is_out = seat.placed or not seat.replica.pod_ready
+    may_go = is_out and holding.front not in holding.busy and is_quiet(seat, policy, now)
+    return Withdraw(seat.pod, holding.front) if may_go else None
 
 
 def _towards(seat: Seat, wanted: Revision, now: datetime) -> ReplicaAction | None:
@@ -70,11 +101,13 @@ def _towards(seat: Seat, wanted: Revision, now: datetime) -> ReplicaAction | Non
         return None
     if holding.flipping or model.name in holding.busy:
         return None
-    return Flip(seat.pod, model) if model.name in holding.verified else Stage(seat.pod, model)
+    if model.name in holding.verified:
+        return Flip(seat.pod, model)
+    return Stage(seat.pod, model) if may_load(seat, wanted) else None
 
 
 def _withdrawal(seat: Seat, status: AdapterStatus) -> Withdraw | None:
-    rejected = seat.model(status.candidate) if status.failure else None
+    rejected = seat.model(status.candidate) if status.failure and not status.current else None
     if rejected and seat.holding.front == rejected.name and not seat.holding.flipping:
         return Withdraw(seat.pod, rejected.name)
     return None
@@ -86,8 +119,11 @@ def _staging(seat: Seat, seats: Sequence[Seat], candidate: Revision, now: dateti
         return None
     if model.name in seat.holding.busy or not seat.may_try(candidate, now):
         return None
+    if not may_load(seat, candidate):
+        return None
     # One replica goes first, so that a model that crashes Triton cannot crash them all.
-    peers = [each for each in seats if each.active and each.model(candidate) == model]
+    alike = (each for each in seats if each.active and each.model(candidate) == model)
+    peers = [each for each in alike if fit(each, candidate) == "now"]
     proven = any(each.has_staged(candidate) for each in peers)
     tried = (e for e in peers if model.name in e.holding.busy or e.fault(candidate))
     if proven or model.name in seat.holding.loaded or seat is next(tried, peers[0]):
@@ -95,13 +131,31 @@ def _staging(seat: Seat, seats: Sequence[Seat], candidate: Revision, now: dateti
     return None
 
 
-def _retiring(
-    seat: Seat, status: AdapterStatus, wanted: Revision | None, window: timedelta, now: datetime
-) -> Iterator[ReplicaAction]:
-    holding, current = seat.holding, status.current
-    kept = [current, None if status.failure else status.candidate]
-    if current and current.serving_since and now < current.serving_since + window:
+def _kept(
+    seat: Seat,
+    status: AdapterStatus,
+    wanted: Revision | None,
+    coming: Revision | None,
+    policy: Policy,
+    now: datetime,
+) -> list[Revision | None]:
+    """What stays loaded besides what serves."""
+    current = status.current
+    if not seat.chosen:
+        return [wanted]
+    if is_cramped(seat, wanted) or is_cramped(seat, coming):
+        return [wanted, coming]
+    kept = [current, status.under_way]
+    since = current and current.serving_since
+    if current and since and now < since + policy.rollback_window and not seat.others.short:
         kept.append(next((each for each in status.history if each.id != current.id), None))
+    return kept
+
+
+def _retiring(
+    seat: Seat, kept: Sequence[Revision | None], wanted: Revision | None, now: datetime
+) -> Iterator[ReplicaAction]:
+    holding = seat.holding
     needed = {model.name for revision in kept if (model := seat.model(revision))}
     spare = holding.loaded - needed - holding.busy - {holding.front}
     if not spare or holding.flipping or holding.flip_state == "overdue":

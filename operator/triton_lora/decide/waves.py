@@ -13,7 +13,7 @@ from triton_lora.decide.actions import RunJob
 from triton_lora.decide.observation import Wave
 from triton_lora.decide.state import State
 
-_OWN_FAULTS = ("InvalidSamples", "NameTaken")
+_OWN_FAULTS = ("Aborted", "InvalidSamples", "NameTaken")
 
 
 @dataclass(frozen=True)

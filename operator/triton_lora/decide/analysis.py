@@ -1,0 +1,85 @@
+"""The canaries' errors and latency against the old revision's, from Triton's statistics."""
+
+import math
+from collections.abc import Sequence
+from functools import reduce
+from typing import Literal
+
+from triton_lora.api.adapter import AdapterStatus
+from triton_lora.api.rollout import Analysis, Measurement, Progress, Reading, Traffic
+from triton_lora.decide.seats import Seat
+
+Verdict = Literal["passed", "inconclusive", "errors", "latency"]
+
+# The figures are looked at every few seconds, so two standard errors would often be reached.
+_STANDARD_ERRORS = 3
+
+
+def measure(
+    seats: Sequence[Seat], status: AdapterStatus, progress: Progress, rule: Analysis, is_due: bool
+) -> Measurement:
+    pods = {canary.pod for canary in progress.canaries}
+    canaries = [seat for seat in seats if seat.pod in pods]
+    # Another type of GPU would be faster or slower with any revision.
+    targets = {seat.replica.target for seat in canaries}
+    peers = [e for e in seats if e.active and e.pod not in pods and e.replica.target in targets]
+    earlier = progress.measurement.readings if progress.measurement else []
+    starts = {(each.incarnation, each.model): each.traffic for each in earlier}
+    readings, sums = [], []
+    for group, revision in ((canaries, status.candidate), (peers, status.current)):
+        total = Traffic()
+        for seat in group:
+            model, incarnation = seat.model(revision), seat.replica.incarnation
+            if model is None or not seat.points_at(revision):
+                continue
+            counted = seat.holding.traffic.get(model.name, Traffic())
+            start = starts.get((incarnation, model.name), counted)
+            # Counts begin again when someone reloads the model.
+            start = start if start.requests <= counted.requests else Traffic()
+            readings.append(Reading(incarnation=incarnation, model=model.name, traffic=start))
+            total = total.plus(counted).plus(start, -1)
+        sums.append(total)
+    new, old = sums
+    # The same minutes are the fairer comparison, so the past stands in only where they cannot.
+    if not peers or (is_due and old.requests < rule.min_requests):
+        past = reduce(Traffic.plus, (canary.before for canary in progress.canaries), Traffic())
+        old = max(old, past, key=lambda each: each.requests)
+    return Measurement(new=new, old=old, readings=readings)
+
+
+def judge(measured: Measurement, rule: Analysis, is_due: bool) -> Verdict:
+    new, old = measured.new, measured.old
+    if min(new.requests, old.requests) < rule.min_requests:
+        return "inconclusive"
+    excess = new.error_rate - old.error_rate
+    if excess > rule.max_error_rate_increase:
+        # Where the old revision never fails, no failure is chance.
+        is_clear = old.failed == 0 or excess >= _STANDARD_ERRORS * _standard_error(new, old)
+        return "errors" if is_clear else "inconclusive"
+    if not (is_due and new.succeeded and old.succeeded):
+        return "inconclusive"
+    is_slow = new.mean_milliseconds > old.mean_milliseconds * rule.max_latency_ratio
+    return "latency" if is_slow else "passed"
+
+
+def explain(measured: Measurement, rule: Analysis, verdict: Verdict) -> str:
+    new, old = measured.new, measured.old
+    if verdict == "latency":
+        return (
+            f"The canaries took {new.mean_milliseconds:.3g} ms on average and the old revision "
+            f"{old.mean_milliseconds:.3g} ms, where maxLatencyRatio is {rule.max_latency_ratio:g}."
+        )
+    limit = (
+        f"maxErrorRateIncrease is {rule.max_error_rate_increase:g}"
+        if verdict == "errors"
+        else f"minRequests is {rule.min_requests}"
+    )
+    return (
+        f"The canaries failed {new.failed} of {new.requests} requests and the old revision "
+        f"{old.failed} of {old.requests}, where {limit}."
+    )
+
+
+def _standard_error(new: Traffic, old: Traffic) -> float:
+    rate = new.plus(old).error_rate
+    return math.sqrt(rate * (1 - rate) * (1 / new.requests + 1 / old.requests))

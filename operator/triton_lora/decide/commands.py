@@ -1,0 +1,104 @@
+"""What a new annotation or an edit of the spec sets off. Status records it, so it acts once."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from triton_lora.api.adapter import AdapterStatus, LoraAdapter, Rejection
+from triton_lora.api.commands import (
+    COMMANDS,
+    Acknowledged,
+    Command,
+    annotation_of,
+    is_full_promotion,
+    revision_named_by,
+)
+from triton_lora.api.conditions import Failure
+from triton_lora.artifacts.identity import short_fingerprint
+
+Promotion = Literal["step", "full"]
+
+# An autoscaler or a GitOps sync changes these, and neither may bring a failed revision back.
+_OPERATIONAL = {"replicas": None, "suspend": None, "deletion_policy": "Delete"}
+_VALUE_KEPT = 200
+
+
+@dataclass(frozen=True)
+class Orders:
+    status: AdapterStatus
+    promotion: Promotion | None
+    ignored: tuple[str, ...]
+    """Why, for each command that does not apply."""
+
+
+def take_orders(adapter: LoraAdapter) -> Orders:
+    status, before, annotations = (
+        adapter.status,
+        adapter.status.acknowledged,
+        adapter.metadata.annotations,
+    )
+    values = {each: annotations.get(annotation_of(each), "")[:_VALUE_KEPT] for each in COMMANDS}
+    given, ignored = dict[Command, str](), []
+    for command, value in values.items():
+        if not value or value == getattr(before, command):
+            continue
+        if objection := _objection(adapter, command, value):
+            ignored.append(f"{command}={value} does nothing: {objection}.")
+        else:
+            given[command] = value
+
+    spec = short_fingerprint(adapter.spec.model_copy(update=_OPERATIONAL))
+    acknowledged = Acknowledged(
+        promote=values["promote"] or None,
+        abort=values["abort"] or None,
+        retry=values["retry"] or None,
+        spec=spec,
+        edits=before.edits + (spec != before.spec or "retry" in given),
+    )
+    status = status.model_copy(update={"acknowledged": acknowledged})
+    if "retry" in given and status.rejection:
+        status = status.model_copy(update={"rejection": None, "failure": None, "progress": None})
+    if "abort" in given:
+        status = reject(status, "Aborted", "The rollout was aborted.")
+    promotion: Promotion | None = None
+    if "promote" in given:
+        promotion = "full" if is_full_promotion(given["promote"]) else "step"
+    return Orders(status, promotion, tuple(ignored))
+
+
+def reject(status: AdapterStatus, reason: str, cause: str) -> AdapterStatus:
+    assert status.candidate
+    revision = status.candidate.id
+    message = f"{cause} Revision {revision} is taken back: retry it, or apply another."
+    rejection = Rejection(revision=revision, reason=reason, message=message)
+    return uphold_rejection(status.model_copy(update={"rejection": rejection}), resolved=True)
+
+
+def uphold_rejection(status: AdapterStatus, resolved: bool) -> AdapterStatus:
+    """Other failures are forgotten with any edit. This one lasts while its revision is wanted."""
+    rejection, candidate = status.rejection, status.candidate
+    if rejection and candidate and candidate.id == rejection.revision:
+        failure = Failure(reason=rejection.reason, message=rejection.message)
+        return status.model_copy(update={"failure": failure})
+    if rejection and (candidate or (resolved and not status.failure)):
+        return status.model_copy(update={"rejection": None})
+    return status
+
+
+def _objection(adapter: LoraAdapter, command: Command, value: str) -> str | None:
+    status, named = adapter.status, revision_named_by(value)
+    if command == "retry":
+        # A source that was refused has no revision to name.
+        wanted = status.candidate or (None if status.failure else status.current)
+        is_meant = named is None or (wanted and wanted.id == named)
+        return None if is_meant else f"the spec does not ask for revision {named}"
+    if status.under_way is None:
+        return "no rollout is under way"
+    if named != status.under_way.id:
+        return f"the revision under way is {status.under_way.id}"
+    if command == "abort":
+        return None
+    if adapter.spec.suspend:
+        return "the adapter is suspended"
+    step = status.progress and status.progress.step
+    is_waiting = step and step.replicas is None
+    return None if is_waiting or is_full_promotion(value) else "no pause or analysis is under way"

@@ -1,0 +1,43 @@
+"""What a candidate waits for before any replica loads it. Each gate opens again by itself."""
+
+from collections.abc import Sequence
+
+from triton_lora.api.adapter import AdapterStatus, Revision
+from triton_lora.decide.policy import Policy
+from triton_lora.decide.room import figures, fit, shortage
+from triton_lora.decide.seats import Seat
+from triton_lora.decide.state import State
+
+
+def closed_gate(seats: Sequence[Seat], status: AdapterStatus, policy: Policy) -> State | None:
+    candidate, active = status.under_way, [seat for seat in seats if seat.active]
+    if candidate is None:
+        return None
+    guarded = not (policy.allow_interface_change or status.is_going_back)
+    if guarded and status.current and (change := interface_change(status.current, candidate)):
+        message = (
+            f"Revision {candidate.id} would break clients: {change}. If they are ready for that, "
+            "set rollout.allowInterfaceChange."
+        )
+        return State("stalled", "InterfaceChanged", message)
+    if lack := shortage(active, candidate):
+        return lack
+    if len(active) == 1 and not policy.allow_downtime and fit(active[0], candidate) == "instead":
+        message = (
+            f"The only replica has no room for two copies. {figures(active[0], candidate)} Add a "
+            "replica, or set rollout.allowDowntime to unload the old revision first."
+        )
+        return State("stalled", "DowntimeNeeded", message)
+    return None
+
+
+def interface_change(old: Revision, new: Revision) -> str | None:
+    before, after = (next((b.tensors for b in e.builds if b.tensors), None) for e in (old, new))
+    changes = []
+    if before and after:
+        changes += [f"it drops {each}" for each in before if each not in after]
+        changes += [f"it adds {each}" for each in after if each not in before]
+    largest = new.recipe.engine.max_batch_size
+    if largest < old.recipe.engine.max_batch_size:
+        changes.append(f"it takes batches of at most {largest}")
+    return "; ".join(changes) or None

@@ -1,0 +1,53 @@
+"""The revisions that have served, and the log of rollouts. Both are bounded."""
+
+from datetime import datetime
+
+from triton_lora.api.adapter import AdapterStatus
+from triton_lora.api.rollout import Rollout
+
+HISTORY_KEPT = 10
+ROLLOUTS_KEPT = 20
+_MESSAGE_KEPT = 300
+
+
+def make_current(status: AdapterStatus, now: datetime) -> AdapterStatus:
+    candidate, current = status.candidate, status.current
+    assert candidate
+    since = current.serving_since if current and current.id == candidate.id else now
+    older = (e for e in status.history if (e.id, e.request) != (candidate.id, candidate.request))
+    history = [candidate.model_copy(update={"serving_since": since}), *older][:HISTORY_KEPT]
+    return status.model_copy(update={"candidate": None, "progress": None, "history": history})
+
+
+def log_rollouts(status: AdapterStatus, now: datetime) -> AdapterStatus:
+    """Closes the entry of a rollout that has ended, and opens one for a rollout that has begun."""
+    log, candidate, progress = list(status.rollouts), status.under_way, status.progress
+    if log and log[0].outcome == "Progressing":
+        if candidate and candidate.id == log[0].revision:
+            return status
+        log[0] = _ended(log[0], status, now)
+    if candidate:
+        entry = Rollout(
+            revision=candidate.id,
+            source=candidate.source,
+            digest=candidate.recipe.adapter,
+            rollback=status.is_going_back and candidate.id != status.serving,
+            started_at=now,
+        )
+        log.insert(0, entry)
+    # That of a failed rollout stays, to show the step that it failed at.
+    progress = progress if status.candidate and not candidate else None
+    return status.model_copy(update={"rollouts": log[:ROLLOUTS_KEPT], "progress": progress})
+
+
+def _ended(entry: Rollout, status: AdapterStatus, now: datetime) -> Rollout:
+    update: dict[str, object] = {"ended_at": now, "outcome": "Superseded"}
+    if (failure := status.failure) and status.candidate and status.candidate.id == entry.revision:
+        update |= {
+            "outcome": "Aborted" if failure.reason == "Aborted" else "Failed",
+            "reason": failure.reason,
+            "message": failure.message[:_MESSAGE_KEPT],
+        }
+    elif status.current and status.current.id == entry.revision:
+        update["outcome"] = "Succeeded"
+    return entry.model_copy(update=update)
