@@ -739,29 +739,37 @@ spec:
                             incarnation:
                               description: The pod's uid and restart count.
                               type: string
-                            model:
-                              description: The Triton model that answered there.
-                              type: string
-                            traffic:
-                              description: Its counts when it was first read for this step.
+                            counters:
                               properties:
-                                succeeded:
+                                front:
+                                  description: The requests to the adapter's name since it was last switched.
+                                  properties:
+                                    succeeded:
+                                      default: 0
+                                      description: Requests that were answered.
+                                      type: integer
+                                    failed:
+                                      default: 0
+                                      description: Requests that gave an error.
+                                      type: integer
+                                    microseconds:
+                                      default: 0
+                                      description: The time that the answered ones took, in all.
+                                      type: integer
+                                  type: object
+                                  default:
+                                    succeeded: 0
+                                    failed: 0
+                                    microseconds: 0
+                                reached:
                                   default: 0
-                                  description: Requests that were answered.
-                                  type: integer
-                                failed:
-                                  default: 0
-                                  description: Requests that gave an error.
-                                  type: integer
-                                microseconds:
-                                  default: 0
-                                  description: The time that the answered ones took, in all.
+                                  description: The requests that the revision behind it has had.
                                   type: integer
                               type: object
+                              description: Where its counts stood when it was first read for this step.
                           required:
                           - incarnation
-                          - model
-                          - traffic
+                          - counters
                           type: object
                         type: array
                     type: object

@@ -8,7 +8,7 @@ from triton_lora.api.base_model import BaseModel
 from triton_lora.api.conditions import Failure
 from triton_lora.api.pool import TritonPool
 from triton_lora.api.recipe import Fit, Target
-from triton_lora.api.rollout import Traffic
+from triton_lora.api.rollout import Counters, Traffic
 from triton_lora.artifacts.identity import artifact_key, export_key
 from triton_lora.artifacts.jobs import JobResult
 from triton_lora.decide.actions import Flip, Stage, Unload, Unmark
@@ -136,9 +136,10 @@ class World:
     def call(self, pod, succeeded=0, failed=0, milliseconds=1):
         held = self.holdings[pod]
         micro = succeeded * milliseconds * 1000
-        more = Traffic(succeeded=succeeded, failed=failed, microseconds=micro)
-        total = held.traffic.get(held.front, Traffic()).plus(more)
-        self.hold(pod, traffic={**held.traffic, held.front: total}, called_at=self.now)
+        # As Triton's front counts them.
+        more = Traffic(succeeded=succeeded, failed=2 * failed, microseconds=micro)
+        front, reached = held.counters.front.plus(more), held.counters.reached + succeeded + failed
+        self.hold(pod, counters=Counters(front=front, reached=reached), called_at=self.now)
 
     def change(self, pod, **changes):
         self.replicas[pod] = replace(self.replicas[pod], **changes)
@@ -209,6 +210,7 @@ class World:
                 self.hold(
                     step.pod, front=step.model.name, flip_state="settled", flipped_at=self.now
                 )
+                self.hold(step.pod, counters=Counters())
                 self._end(step)
             elif isinstance(step, Unload):
                 name = {step.model}

@@ -5,6 +5,7 @@ import pytest
 from tests.e2e.cluster import eventually, message, reason, triton_at
 from triton_lora.clients.triton_config import MARKER_FILES, marker_config
 from triton_lora.sandbox.session import holds
+from triton_lora.sandbox.workloads import TRITON_IMAGE
 
 
 @pytest.fixture(scope="module")
@@ -74,6 +75,7 @@ def test_a_replica_that_cannot_load_is_held_back_only_while_another_serves(clust
     adapter = cluster.until("lora/doomed", lambda each: each["status"].get("faults"))
     assert holds(adapter, "Ready")
     held = {"pod": first, "state": "Filling", "message": "Waiting for the adapters doomed."}
+    held["target"] = {"image": TRITON_IMAGE}
     cluster.until("tritonpool/triton", lambda pool: held in pool["status"]["replicas"])
     assert list(cluster.ready_replicas()) == [second]
 

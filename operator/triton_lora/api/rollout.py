@@ -107,13 +107,18 @@ class Traffic(Model):
         )
 
 
+class Counters(Model):
+    front: Traffic = Traffic()
+    """The requests to the adapter's name since it was last switched."""
+    reached: int = 0
+    """The requests that the revision behind it has had."""
+
+
 class Reading(Model):
     incarnation: str
     """The pod's uid and restart count."""
-    model: str
-    """The Triton model that answered there."""
-    traffic: Traffic
-    """Its counts when it was first read for this step."""
+    counters: Counters
+    """Where its counts stood when it was first read for this step."""
 
 
 class Measurement(Model):

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 
 from triton_lora.api.conditions import Failure
-from triton_lora.api.rollout import Traffic
+from triton_lora.api.rollout import Counters, Traffic
 from triton_lora.artifacts.names import MARKER, adapter_of, scratch_front
 from triton_lora.clients.triton import Counts, Triton, TritonError, WrongControlMode
 from triton_lora.clients.triton_config import front_target
@@ -83,14 +83,16 @@ class Replica:
             flipping=activity.flipping,
             flip_state=activity.flip_state,
             flipped_at=activity.flipped_at,
-            traffic={name: self._traffic(name) for name in self._revisions.get(adapter, ())},
+            counters=self._counters(adapter),
             called_at=self._called_at.get(adapter),
             read_at=self._read_at,
         )
 
-    def _traffic(self, model: str) -> Traffic:
-        succeeded, failed, nanoseconds = self._counts[model]
-        return Traffic(succeeded=succeeded, failed=failed, microseconds=nanoseconds // 1000)
+    def _counters(self, adapter: str) -> Counters:
+        succeeded, failed, nanoseconds = self._counts.get(adapter, Counts())
+        revision = self._counts.get(self._fronts.get(adapter) or "", Counts())
+        front = Traffic(succeeded=succeeded, failed=failed, microseconds=nanoseconds // 1000)
+        return Counters(front=front, reached=revision.succeeded + revision.failed)
 
     async def refresh(self, flipped: str | None = None) -> None:
         """Reads are made one after the other, so an older one never overwrites a newer."""

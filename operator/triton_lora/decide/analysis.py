@@ -6,13 +6,21 @@ from functools import reduce
 from typing import Literal
 
 from triton_lora.api.adapter import AdapterStatus
-from triton_lora.api.rollout import Analysis, Measurement, Progress, Reading, Traffic
+from triton_lora.api.rollout import Analysis, Counters, Measurement, Progress, Reading, Traffic
 from triton_lora.decide.seats import Seat
 
 Verdict = Literal["passed", "inconclusive", "errors", "latency"]
 
 # The figures are looked at every few seconds, so two standard errors would often be reached.
 _STANDARD_ERRORS = 3
+
+
+def traffic_between(start: Counters, end: Counters) -> Traffic:
+    """Neither count will do alone. A python model counts an error that it returns as a success,
+    and the front counts each failure twice."""
+    seen = end.front.plus(start.front, -1)
+    unanswered = max(end.reached - start.reached - seen.succeeded, 0)
+    return seen.model_copy(update={"failed": min(seen.failed, unanswered)})
 
 
 def measure(
@@ -24,20 +32,19 @@ def measure(
     targets = {seat.replica.target for seat in canaries}
     peers = [e for e in seats if e.active and e.pod not in pods and e.replica.target in targets]
     earlier = progress.measurement.readings if progress.measurement else []
-    starts = {(each.incarnation, each.model): each.traffic for each in earlier}
+    starts = {each.incarnation: each.counters for each in earlier}
     readings, sums = [], []
     for group, revision in ((canaries, status.candidate), (peers, status.current)):
         total = Traffic()
         for seat in group:
-            model, incarnation = seat.model(revision), seat.replica.incarnation
-            if model is None or not seat.points_at(revision):
+            if not seat.points_at(revision):
                 continue
-            counted = seat.holding.traffic.get(model.name, Traffic())
-            start = starts.get((incarnation, model.name), counted)
-            # Counts begin again when someone reloads the model.
-            start = start if start.requests <= counted.requests else Traffic()
-            readings.append(Reading(incarnation=incarnation, model=model.name, traffic=start))
-            total = total.plus(counted).plus(start, -1)
+            incarnation, counters = seat.replica.incarnation, seat.holding.counters
+            start = starts.get(incarnation, counters)
+            # The counts begin again when anyone reloads the front.
+            start = start if start.front.requests <= counters.front.requests else counters
+            readings.append(Reading(incarnation=incarnation, counters=start))
+            total = total.plus(traffic_between(start, counters))
         sums.append(total)
     new, old = sums
     # The same minutes are the fairer comparison, so the past stands in only where they cannot.

@@ -4,7 +4,8 @@ import math
 from collections.abc import Sequence
 
 from triton_lora.api.adapter import AdapterStatus
-from triton_lora.api.rollout import Canary, Progress, Traffic
+from triton_lora.api.rollout import Canary, Counters, Progress
+from triton_lora.decide.analysis import traffic_between
 from triton_lora.decide.room import fit
 from triton_lora.decide.seats import Seat
 
@@ -32,7 +33,7 @@ def choose_canaries(
         key=lambda e: (not e.points_at(status.candidate), fit(e, status.candidate) != "now"),
     )
     for seat in others[: max(count - len(canaries), 0)]:
-        before = seat.holding.traffic.get(seat.holding.front or "", Traffic())
+        before = traffic_between(Counters(), seat.holding.counters)
         canaries.append(Canary(pod=seat.pod, incarnation=seat.replica.incarnation, before=before))
     return canaries
 

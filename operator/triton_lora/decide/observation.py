@@ -10,7 +10,7 @@ from triton_lora.api.base_model import BaseModel
 from triton_lora.api.conditions import Failure
 from triton_lora.api.pool import TritonPool
 from triton_lora.api.recipe import Backend, Target
-from triton_lora.api.rollout import Traffic
+from triton_lora.api.rollout import Counters
 from triton_lora.artifacts.jobs import JobResult
 
 
@@ -84,8 +84,7 @@ class Holding:
     flip_state: FlipState = "unknown"
     """`overdue`: our last flip got no answer. `unknown`: we have made none since we started."""
     flipped_at: datetime | None = None
-    traffic: Mapping[str, Traffic] = field(default_factory=dict)
-    """By revision's model, since it was loaded."""
+    counters: Counters = field(default_factory=Counters)
     called_at: datetime | None = None
     """When the count of requests to the adapter's name was last seen to move."""
     read_at: datetime | None = None
