@@ -1,8 +1,9 @@
-"""How long an update and a revert take on the sandbox, and how much of that is the operator's.
+"""How long an update, a revert and an abort take on the sandbox, and the operator's share.
 
     python -m benchmarks.rollout [--rounds 5]
 
-The model is the demo's, on two replicas. Each round rolls out new bytes and then goes back.
+The model is the demo's, on two replicas. Each round rolls out new bytes and goes back,
+then takes other bytes to both replicas and aborts them.
 """
 
 import argparse
@@ -10,7 +11,7 @@ import tempfile
 from pathlib import Path
 from statistics import median
 
-from benchmarks.timeline import serve_first, time_change, variant
+from benchmarks.timeline import serve_first, time_abort, time_change, variant
 from triton_lora.demo.training import BASE, Trainer
 from triton_lora.sandbox.lifecycle import running
 from triton_lora.sandbox.session import Session, manifest
@@ -25,11 +26,13 @@ def main() -> None:
         first = session.upload(adapter, "v0")
         base = manifest("BaseModel", "base", pool="triton", source={"uri": f"hf://{BASE}"})
         serve_first(session, base, "timed", first)
-        updates, reverts = [], []
+        updates, reverts, aborts = [], [], []
         for number in range(1, rounds + 1):
             uri = session.upload(variant(adapter, number), f"v{number}")
             updates.append(time_change(session, "timed", uri))
             reverts.append(time_change(session, "timed", first))
+            uri = session.upload(variant(adapter, -number), f"aborted{number}")
+            aborts.append(time_abort(session, "timed", uri))
 
     print("| | Median s | Worst s | Share of an update |\n|---|---|---|---|")
     for title, seconds in {
@@ -38,6 +41,7 @@ def main() -> None:
         "of which Triton's loads": [each.loads for each in updates],
         "of which the operator": [each.operator for each in updates],
         "Revert, apply to `Ready`": [each.total for each in reverts],
+        "Abort, to the old revision on all replicas": aborts,
     }.items():
         share = median(part / update.total for part, update in zip(seconds, updates, strict=True))
         print(f"| {title} | {median(seconds):.2f} | {max(seconds):.2f} | {share:.0%} |")

@@ -12,6 +12,7 @@ from pathlib import Path
 import safetensors.numpy
 
 from triton_lora.api.adapter import LoraAdapter
+from triton_lora.api.commands import annotation_of
 from triton_lora.api.model import Json
 from triton_lora.clients.kube import JOBS, PODS, Kind, Kube
 from triton_lora.sandbox.session import Session, condition, has_settled, holds, manifest
@@ -99,6 +100,33 @@ async def _change(session: Session, name: str, uri: str) -> tuple[Span, list[Spa
     await kube.close()
     _require_ready(adapter)
     return (start, end), [(created[job], ended[job]) for job in created.keys() - earlier]
+
+
+def time_abort(session: Session, name: str, uri: str) -> float:
+    """Takes `uri` to all replicas, aborts it, and waits until status has read the old one back."""
+    return asyncio.run(_abort(session, name, uri))
+
+
+async def _abort(session: Session, name: str, uri: str) -> float:
+    kube = await Kube.connect(str(session.state.kubeconfig))
+    steps = [{"replicas": "100%"}, {"pause": {}}]
+    async with aclosing(kube.watch(_ADAPTERS)) as events:
+        change = {"spec": {"source": {"uri": uri}, "rollout": {"steps": steps}}}
+        await kube.patch(_ADAPTERS, "default", name, change)
+        async for event in events:
+            if condition(event["object"], "Ready").get("reason") == "Paused":
+                break
+        status, start = event["object"]["status"], time.time()
+        abort = {"annotations": {annotation_of("abort"): status["target"]}}
+        await kube.patch(_ADAPTERS, "default", name, {"metadata": abort})
+        async for event in events:
+            replicas = event["object"]["status"]["replicas"]
+            if {each.get("revision") for each in replicas} == {status["serving"]}:
+                break
+    seconds = time.time() - start
+    await kube.patch(_ADAPTERS, "default", name, {"spec": {"rollout": {"steps": None}}})
+    await kube.close()
+    return seconds
 
 
 def _loads(session: Session) -> list[Span]:

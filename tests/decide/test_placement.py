@@ -207,6 +207,7 @@ def test_only_one_adapter_at_a_time_turns_a_pod_unready(world):
     world.serve("v1")
     world.others = Claims(unreadies=True)
     world.build("v2")
+    assert world.wait(10**6).reason == "WaitingForRoom"
     assert (world.steps, world.status.drains) == ([], [])
     assert world.decision.claims.waiting
 

@@ -3,13 +3,16 @@
 from collections.abc import Sequence
 
 from triton_lora.api.adapter import AdapterStatus, Revision
+from triton_lora.decide.observation import Claims
 from triton_lora.decide.policy import Policy
 from triton_lora.decide.room import figures, fit, shortage
 from triton_lora.decide.seats import Seat
 from triton_lora.decide.state import State
 
 
-def closed_gate(seats: Sequence[Seat], status: AdapterStatus, policy: Policy) -> State | None:
+def closed_gate(
+    seats: Sequence[Seat], status: AdapterStatus, policy: Policy, others: Claims
+) -> State | None:
     candidate, active = status.under_way, [seat for seat in seats if seat.active]
     if candidate is None:
         return None
@@ -22,7 +25,12 @@ def closed_gate(seats: Sequence[Seat], status: AdapterStatus, policy: Policy) ->
         return State("stalled", "InterfaceChanged", message)
     if lack := shortage(active, candidate):
         return lack
-    if len(active) == 1 and not policy.allow_downtime and fit(active[0], candidate) == "instead":
+    if not any(fit(seat, candidate) == "instead" for seat in active):
+        return None
+    if others.unreadies and status.placement is None and not status.drains:
+        message = "Waiting for another adapter's swap, since only one pod turns unready at a time."
+        return State("progressing", "WaitingForRoom", message)
+    if len(active) == 1 and not policy.allow_downtime:
         message = (
             f"The only replica has no room for two copies. {figures(active[0], candidate)} Add a "
             "replica, or set rollout.allowDowntime to unload the old revision first."

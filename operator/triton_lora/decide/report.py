@@ -11,6 +11,7 @@ from triton_lora.api.adapter import (
     Revision,
 )
 from triton_lora.api.conditions import AVAILABLE, Condition
+from triton_lora.artifacts.names import MARKER
 from triton_lora.decide.observation import AdapterObservation, Claim, PoolView
 from triton_lora.decide.rollout import Plan
 from triton_lora.decide.room import fit, shortage
@@ -71,7 +72,10 @@ def _draining(status: AdapterStatus) -> State | None:
     if not status.drains:
         return None
     pods = some([each.pod for each in status.drains])
-    return State("progressing", "Draining", f"Pod {pods} is out of the traffic, to be unloaded.")
+    message = f"Pod {pods} leaves the traffic, and unloads once its requests have stopped."
+    if status.placement is None:
+        message += f" For that, its readiness probe must ask for the model {MARKER}."
+    return State("progressing", "Draining", message)
 
 
 def _catching_up(plan: Plan, behind: Sequence[Seat], target: Revision) -> State:

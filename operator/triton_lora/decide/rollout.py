@@ -47,7 +47,8 @@ def roll_out(
     status = status.model_copy(update={"placement": placement})
     seats = seats_of(seen, pool, status)
 
-    gate, active = closed_gate(seats, status, policy), [seat for seat in seats if seat.active]
+    gate = closed_gate(seats, status, policy, seen.others)
+    active = [seat for seat in seats if seat.active]
     is_built = bool(active) and all(seat.model(status.under_way) for seat in active)
     is_open = is_built and gate is None and not adapter.spec.suspend
     if adapter.spec.suspend:

@@ -1,0 +1,110 @@
+import transformers
+
+from tests.builder.tiny_models import TEXT
+from tests.e2e.cluster import CLASSIFIER, eventually, message, reason
+from triton_lora.sandbox.session import holds
+
+CANARY, PAUSE = {"replicas": 1}, {"pause": {}}
+ANALYSIS = {"analysis": {"duration": "2s", "minRequests": 20, "maxLatencyRatio": 1000}}
+
+
+def command(cluster, name, verb, value):
+    cluster.kubectl("annotate", "--overwrite", f"lora/{name}", f"triton-lora.dev/{verb}={value}")
+    return cluster.until(f"lora/{name}", lambda e: e["status"]["acknowledged"].get(verb) == value)
+
+
+def reaches(cluster, name, phase):
+    found = cluster.until(f"lora/{name}", lambda e: reason(e) == phase or holds(e, "Stalled"))
+    assert reason(found) == phase, message(found)
+    return found
+
+
+def test_an_abort_a_retry_and_a_promotion_fail_no_request(cluster):
+    v1, v2, rollout = cluster.train(), cluster.train(), {"steps": [CANARY, PAUSE, ANALYSIS]}
+    cluster.serve("staged", v1.uri, rollout=rollout)
+    pods = cluster.ready_replicas()
+
+    with cluster.traffic("staged", v1, v2) as traffic:
+        cluster.kubectl.apply(cluster.adapter("staged", v2.uri, rollout=rollout))
+        status = reaches(cluster, "staged", "Paused")["status"]
+        revision, (canary,) = status["target"], status["progress"]["canaries"]
+        (other,) = (host for pod, host in pods.items() if pod != canary["pod"])
+        assert cluster.answers_as("staged", v2, [pods[canary["pod"]]])
+        assert cluster.answers_as("staged", v1, [other])
+
+        aborted = command(cluster, "staged", "abort", revision)
+        assert reason(aborted, "Stalled") == "Aborted"
+        assert traffic.await_only(v1.name)
+
+        # What a GitOps sync or an autoscaler does must not bring it back.
+        cluster.kubectl("annotate", "lora/staged", "triton-lora.dev/abort-")
+        assert reason(cluster.settle("staged", v2.uri, rollout=rollout, replicas=2)) == "Aborted"
+
+        jobs = cluster.jobs_created()
+        command(cluster, "staged", "retry", revision)
+        reaches(cluster, "staged", "Paused")
+        cluster.restart_operator()
+        command(cluster, "staged", "promote", "0123456789ab")
+        eventually(lambda: "CommandIgnored" in cluster.events("staged"))
+        assert reason(command(cluster, "staged", "promote", revision)) == "Analyzing"
+        done = reaches(cluster, "staged", "Serving")
+        assert traffic.await_only(v2.name)
+
+        cluster.serve("staged", v1.uri, rollout=rollout, replicas=2)
+        assert traffic.await_only(v1.name)
+
+    assert traffic.failures == []
+    assert cluster.jobs_created() == jobs
+    outcomes = [each["outcome"] for each in done["status"]["rollouts"]]
+    assert outcomes == ["Succeeded", "Aborted", "Succeeded"]
+
+
+def test_a_revision_that_passes_its_probes_but_fails_real_requests_stays_on_the_canary(
+    cluster, tmp_path
+):
+    # Its base takes 8 tokens, which the probes respect. Clients send 11.
+    config = transformers.BertConfig(**TEXT | {"max_position_embeddings": 8})
+    config.num_labels = CLASSIFIER.load(cluster.base_folder).config.num_labels
+    transformers.BertForSequenceClassification(config).save_pretrained(tmp_path)
+    cluster.kubectl.apply(cluster.base("short", source={"uri": cluster.upload(tmp_path, "short")}))
+    version, rollout = cluster.train(), {"steps": [CANARY, ANALYSIS]}
+    cluster.serve("guarded", version.uri)
+    pods = cluster.ready_replicas()
+
+    with cluster.traffic("guarded", version) as traffic:
+        failed = cluster.settle("guarded", version.uri, base="short", rollout=rollout)
+        assert reason(failed, "Stalled") == "AnalysisFailed", message(failed)
+        assert traffic.await_only(version.name)
+
+    (canary,) = failed["status"]["progress"]["canaries"]
+    host = pods.pop(canary["pod"])
+    assert traffic.failures
+    assert all(f"to {host}:" in failure for failure in traffic.failures)
+    measured = failed["status"]["progress"]["measurement"]
+    assert (measured["new"]["succeeded"], measured["old"]["failed"]) == (0, 0)
+    assert 20 <= measured["new"]["failed"] <= len(traffic.failures)
+    assert len(cluster.loaded(*pods.values(), "guarded")) == 2
+    assert failed["spec"]["baseModel"] == "short"
+    assert cluster.answers_as("guarded", version)
+
+
+def test_no_traffic_is_inconclusive_until_the_deadline_puts_the_canary_back(cluster):
+    v1, v2 = cluster.train(), cluster.train()
+    cluster.serve("idle", v1.uri)
+    cluster.kubectl.apply(cluster.adapter("idle", v2.uri, rollout={"steps": [ANALYSIS]}))
+    reaches(cluster, "idle", "Inconclusive")
+    late = cluster.settle("idle", v2.uri, rollout={"steps": [ANALYSIS], "deadline": "1s"})
+    assert reason(late, "Stalled") == "RolloutDeadlineExceeded"
+    eventually(lambda: cluster.answers_as("idle", v1))
+
+
+def test_a_revision_that_would_break_clients_waits_for_consent(cluster):
+    version = cluster.train()
+    cluster.serve("shaped", version.uri)
+    cluster.kubectl.apply(cluster.base("smaller", engine={"maxBatchSize": 4}))
+    held = cluster.settle("shaped", version.uri, base="smaller")
+    assert reason(held, "Stalled") == "InterfaceChanged"
+    (build,) = held["status"]["history"][0]["builds"]
+    assert "input input_ids INT64 [-1]" in build["tensors"]
+    assert all(len(cluster.loaded(host, "shaped")) == 2 for host in cluster.hosts())
+    cluster.serve("shaped", version.uri, base="smaller", rollout={"allowInterfaceChange": True})
