@@ -118,7 +118,8 @@ spec:
                       description: The pod's name.
                       type: string
                     state:
-                      description: Ready, Filling, Starting, Unreachable or Misconfigured.
+                      description: Ready, Filling, Starting, Unreachable, Misconfigured, or Taken by another
+                        pool.
                       type: string
                     target:
                       description: What its engines are built for.
@@ -149,6 +150,53 @@ spec:
                   - state
                   type: object
                 type: array
+              store:
+                properties:
+                  uri:
+                    description: The bucket and the prefix.
+                    type: string
+                  endpoint:
+                    type: string
+                    description: The S3 server.
+                required:
+                - uri
+                type: object
+                description: The store that this pool holds. No other pool of the cluster may use it.
+              cleanup:
+                properties:
+                  last:
+                    properties:
+                      time:
+                        description: When it ended.
+                        format: date-time
+                        type: string
+                      count:
+                        description: The models, bundles, uploads, logs and caches that it removed.
+                        type: integer
+                      size:
+                        description: Their bytes.
+                        type: integer
+                    required:
+                    - time
+                    - count
+                    - size
+                    type: object
+                    description: The operator's last collection that removed anything.
+                  blocked:
+                    properties:
+                      reason:
+                        description: The cause as one CamelCase word.
+                        type: string
+                      message:
+                        description: The cause and the fix.
+                        type: string
+                    required:
+                    - reason
+                    - message
+                    type: object
+                    description: Why nothing is collected.
+                type: object
+                description: How it stands with the store's clean-up.
             type: object
             default:
               observedGeneration: -1
@@ -242,6 +290,25 @@ spec:
                 - uri
                 type: object
                 description: The model store. The operator writes it and Triton reads it.
+              cleanup:
+                properties:
+                  enabled:
+                    default: true
+                    description: Without it, the operator only notes what is unused, and `triton-lora
+                      gc` removes it.
+                    type: boolean
+                  gracePeriod:
+                    default: 24h
+                    description: How long something stays in the store after its last use.
+                    maxLength: 18
+                    minLength: 2
+                    pattern: ^([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$
+                    type: string
+                type: object
+                default:
+                  enabled: true
+                  gracePeriod: 24h
+                description: How files that nothing uses any more leave the store.
               grpcPort:
                 default: 8001
                 description: Triton's gRPC port.

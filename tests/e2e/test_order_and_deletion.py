@@ -64,9 +64,14 @@ def test_deleting_unloads_every_revision_and_no_other_adapter(cluster, version):
 
 def test_deletion_ends_when_the_store_is_gone(cluster, version):
     cluster.serve("storeless", version.uri)
+    cluster.serve("keepsake", version.uri)
     with cluster.store_down():
         delete(cluster, "storeless")
         assert is_gone(cluster, "storeless", cluster.hosts())
+        cluster.kubectl.apply(cluster.adapter("keepsake", version.uri, deletionPolicy="Retain"))
+        delete(cluster, "keepsake")
+    assert "RetentionUnconfirmed" in cluster.events("keepsake")
+    eventually(lambda: list(cluster.store.objects("triton/.triton-lora/retained/default/keepsake")))
 
 
 def test_deletion_ends_when_the_pods_are_gone(cluster, version):

@@ -34,6 +34,11 @@ rules:
   - apiGroups: [""]
     resources: [nodes, secrets]
     verbs: [get]
+  # Its uid tells this cluster from any other that uses the same store.
+  - apiGroups: [""]
+    resources: [namespaces]
+    resourceNames: [kube-system]
+    verbs: [get]
   # Each adapter's own Service.
   - apiGroups: [""]
     resources: [services]

@@ -4,9 +4,9 @@ from typing import Annotated
 
 from pydantic import Field
 
-from triton_lora.api.conditions import Status
+from triton_lora.api.conditions import Failure, Status
 from triton_lora.api.memory import Size
-from triton_lora.api.model import Model, SecretRef
+from triton_lora.api.model import Duration, Model, SecretRef, Time
 from triton_lora.api.recipe import Target
 from triton_lora.api.resource import (
     AGE_COLUMN,
@@ -69,6 +69,13 @@ class MemoryBudget(Model):
     """What the adapters on one pod may take together, such as `20Gi`."""
 
 
+class CleanupSpec(Model):
+    enabled: bool = True
+    """Without it, the operator only notes what is unused, and `triton-lora gc` removes it."""
+    grace_period: Annotated[Duration, Field(max_length=18)] = "24h"
+    """How long something stays in the store after its last use."""
+
+
 class PoolSpec(Model):
     """Which pods run Triton, and where they read models."""
 
@@ -76,6 +83,8 @@ class PoolSpec(Model):
     """Selects the Triton pods in this namespace."""
     store: StoreSpec
     """The model store. The operator writes it and Triton reads it."""
+    cleanup: CleanupSpec = CleanupSpec()
+    """How files that nothing uses any more leave the store."""
     grpc_port: Annotated[int, Field(ge=1, le=65535)] = 8001
     """Triton's gRPC port."""
     http_port: Annotated[int, Field(ge=1, le=65535)] = 8000
@@ -99,11 +108,34 @@ class PoolReplica(Model):
     pod: str
     """The pod's name."""
     state: str
-    """Ready, Filling, Starting, Unreachable or Misconfigured."""
+    """Ready, Filling, Starting, Unreachable, Misconfigured, or Taken by another pool."""
     target: Target | None = None
     """What its engines are built for."""
     message: str | None = None
     """Why the replica is not ready."""
+
+
+class StorePlace(Model):
+    uri: str
+    """The bucket and the prefix."""
+    endpoint: str | None = None
+    """The S3 server."""
+
+
+class Collected(Model):
+    time: Time
+    """When it ended."""
+    count: int
+    """The models, bundles, uploads, logs and caches that it removed."""
+    size: int
+    """Their bytes."""
+
+
+class CleanupStatus(Model):
+    last: Collected | None = None
+    """The operator's last collection that removed anything."""
+    blocked: Failure | None = None
+    """Why nothing is collected."""
 
 
 class PoolStatus(Status):
@@ -111,6 +143,10 @@ class PoolStatus(Status):
     """Ready replicas out of all that the selector matches."""
     replicas: list[PoolReplica] = []
     """Each pod that the selector matches."""
+    store: StorePlace | None = None
+    """The store that this pool holds. No other pool of the cluster may use it."""
+    cleanup: CleanupStatus | None = None
+    """How it stands with the store's clean-up."""
 
 
 class TritonPool(Resource):

@@ -8,6 +8,8 @@ from triton_lora.artifacts.manifests import BundleKind
 
 PRIVATE = ".triton-lora"
 FORMAT_KEY = f"{PRIVATE}/format.json"
+OWNERS = f"{PRIVATE}/owners/"
+RETAINED = f"{PRIVATE}/retained/"
 
 
 def manifest_key(kind: BundleKind, identity: str) -> str:
@@ -18,8 +20,37 @@ def upload_folder(kind: BundleKind, identity: str, upload: str) -> str:
     return f"{_bundle_folder(kind, identity)}/{upload}"
 
 
+def upload_of(key: str) -> str:
+    """The folder of the upload that a bundle's file lies in, with a slash at the end."""
+    return "/".join(key.split("/")[:4]) + "/"
+
+
 def publication_key(model: str) -> str:
     return f"{PRIVATE}/models/{model}.json"
+
+
+def copy_key(model: str) -> str:
+    return f"{PRIVATE}/copies/{model}.json"
+
+
+def owner_key(installation: str, namespace: str) -> str:
+    return f"{owners_folder(installation)}{namespace}.json"
+
+
+def owners_folder(installation: str) -> str:
+    return f"{OWNERS}{installation}/"
+
+
+def retention_key(namespace: str, adapter: str, uid: str) -> str:
+    return f"{retention_folder(namespace, adapter)}{uid}.json"
+
+
+def retention_folder(namespace: str, adapter: str) -> str:
+    return f"{RETAINED}{namespace}/{adapter}/"
+
+
+def marks_key(installation: str) -> str:
+    return f"{PRIVATE}/unused/{installation}.json"
 
 
 def timing_cache_key(identity: str) -> str:

@@ -1,11 +1,12 @@
-"""The records of the store. Each is written last and once: without it, nothing exists."""
+"""The store's records. A manifest is written last and once: without it, nothing exists."""
 
 import json
 from typing import Literal, Self
 
 from pydantic import ValidationError
 
-from triton_lora.api.model import Model
+from triton_lora.api.adapter import Revision
+from triton_lora.api.model import Model, Time
 from triton_lora.api.recipe import Recipe, Target
 from triton_lora.artifacts.signature import Signature
 from triton_lora.errors import Refusal
@@ -72,6 +73,35 @@ class Publication(Record):
 
     artifact: str
     upload: str
+
+
+class Copy(Publication):
+    """Written before a model's folder and removed after it, so half a folder is known as ours."""
+
+    files: list[str]
+
+
+class Owner(Record):
+    """Names the pool that uses the store."""
+
+    installation: str
+    """The uid of the cluster's kube-system namespace."""
+    namespace: str
+    pool: str
+    uid: str
+
+
+class Retention(Record):
+    """What has to outlast an adapter."""
+
+    namespace: str
+    adapter: str
+    uid: str
+    revisions: list[Revision]
+
+
+class Marks(Record):
+    unused_since: dict[str, Time] = {}
 
 
 BundleKind = Literal["bases", "adapters", "samples", "exports", "artifacts"]

@@ -1,11 +1,13 @@
 """The model store: bundles of files behind manifests, and the model folders that Triton reads."""
 
+import copy
 import hashlib
 import secrets
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
-from typing import TypeVar
+from typing import Self, TypeVar
 
 from triton_lora.api.addresses import parse_address
 from triton_lora.artifacts import layout
@@ -13,11 +15,12 @@ from triton_lora.artifacts.manifests import (
     Artifact,
     Bundle,
     BundleKind,
+    Copy,
     Publication,
     Record,
     StoredFile,
 )
-from triton_lora.clients.store import Bucket, Connection, NotFound
+from triton_lora.clients.store import Bucket, Connection, NotFound, StoredObject
 from triton_lora.errors import Refusal
 
 R = TypeVar("R", bound=Record)
@@ -30,32 +33,37 @@ class ModelStore:
     """Every method blocks."""
 
     def __init__(self, uri: str, connection: Connection, read_timeout: float = 60) -> None:
-        address = parse_address(uri)
-        self.bucket = Bucket(address.root, connection, read_timeout)
-        self._prefix = f"{address.path}/" if address.path else ""
+        self.bucket = Bucket(parse_address(uri).root, connection, read_timeout)
+        self.prefix = _prefix_of(uri)
+
+    def at(self, uri: str) -> Self:
+        """Another prefix of the same bucket."""
+        other = copy.copy(self)
+        other.prefix = _prefix_of(uri)
+        return other
 
     def check(self) -> None:
         """Also leaves a first object, without which Triton refuses to start on the prefix."""
-        if self._read(layout.FORMAT_KEY, Record) is None:
-            self.bucket.write_once(self._prefix + layout.FORMAT_KEY, Record().to_bytes())
+        if self.read(layout.FORMAT_KEY, Record) is None:
+            self.bucket.write_once(self.prefix + layout.FORMAT_KEY, Record().to_bytes())
 
     def find(self, kind: BundleKind, identity: str, model: type[B]) -> B | None:
-        return self._read(layout.manifest_key(kind, identity), model)
+        return self.read(layout.manifest_key(kind, identity), model)
 
     def require(self, kind: BundleKind, identity: str, model: type[B]) -> B:
         if bundle := self.find(kind, identity, model):
             return bundle
         raise Refusal(
             "StoreIncomplete",
-            f"{self._uri(layout.manifest_key(kind, identity))} was removed from the store: restore "
+            f"{self.uri(layout.manifest_key(kind, identity))} was removed from the store: restore "
             "it, or create the resource that it came from again.",
         )
 
     def begin(self, kind: BundleKind, identity: str) -> "Upload":
-        return Upload(self.bucket, self._prefix, kind, identity)
+        return Upload(self.bucket, self.prefix, kind, identity)
 
     def read_file(self, file: StoredFile) -> bytes:
-        data = self.bucket.read(self._prefix + file.key)
+        data = self.bucket.read(self.prefix + file.key)
         if data is None or hashlib.sha256(data).hexdigest() != file.sha256:
             raise self._damaged(file)
         return data
@@ -66,56 +74,69 @@ class ModelStore:
             if not (folder / name).resolve().is_relative_to(folder.resolve()):
                 raise self._damaged(file)
             try:
-                self.bucket.download(self._prefix + file.key, folder / name)
+                self.bucket.download(self.prefix + file.key, folder / name)
             except NotFound as error:
                 raise self._damaged(file) from error
             if _sha256(folder / name) != file.sha256:
                 raise self._damaged(file)
 
-        _in_parallel(download_one, bundle.files)
+        in_parallel(download_one, bundle.files)
         return folder
 
     def publish(self, model: str, key: str, artifact: Artifact, config: str) -> None:
         """Copies an artifact into a model's folder, unless that folder is already whole."""
 
-        def copy(name: str) -> None:
+        def copy_one(name: str) -> None:
             file = artifact.files[name]
             try:
                 self.bucket.copy(
-                    self._prefix + file.key, self._prefix + layout.model_file_key(model, name)
+                    self.prefix + file.key, self.prefix + layout.model_file_key(model, name)
                 )
             except NotFound as error:
                 raise self._damaged(file) from error
 
-        if self._read(layout.publication_key(model), Publication):
+        if self.read(layout.publication_key(model), Publication):
             return
-        _in_parallel(copy, artifact.files)
-        self.bucket.write(self._prefix + layout.config_key(model), config.encode())
+        begun = Copy(artifact=key, upload=artifact.upload, files=list(artifact.files))
+        self.write(layout.copy_key(model), begun)
+        in_parallel(copy_one, artifact.files)
+        self.bucket.write(self.prefix + layout.config_key(model), config.encode())
         record = Publication(artifact=key, upload=artifact.upload)
-        self.bucket.write_once(self._prefix + layout.publication_key(model), record.to_bytes())
+        self.bucket.write_once(self.prefix + layout.publication_key(model), record.to_bytes())
 
     def read_timings(self, identity: str) -> bytes:
-        return self.bucket.read(self._prefix + layout.timing_cache_key(identity)) or b""
+        return self.bucket.read(self.prefix + layout.timing_cache_key(identity)) or b""
 
     def write_timings(self, identity: str, data: bytes) -> None:
-        self.bucket.write(self._prefix + layout.timing_cache_key(identity), data)
+        self.bucket.write(self.prefix + layout.timing_cache_key(identity), data)
 
     def write_log(self, job: str, attempt: str, text: bytes) -> None:
-        self.bucket.write(self._prefix + layout.log_key(job, attempt), text)
+        self.bucket.write(self.prefix + layout.log_key(job, attempt), text)
 
-    def _read(self, key: str, model: type[R]) -> R | None:
-        data = self.bucket.read(self._prefix + key)
-        return None if data is None else model.from_bytes(data, self._uri(key))
+    def write(self, key: str, record: Record) -> None:
+        self.bucket.write(self.prefix + key, record.to_bytes())
 
-    def _uri(self, key: str) -> str:
-        return f"s3://{self.bucket.name}/{self._prefix}{key}"
+    def delete(self, keys: Iterable[str]) -> None:
+        in_parallel(lambda key: self.bucket.delete(self.prefix + key), keys)
+
+    def objects(self, folder: str = "") -> list[StoredObject]:
+        """With keys relative to the store."""
+        found = self.bucket.objects(self.prefix + folder)
+        return [replace(each, key=each.key.removeprefix(self.prefix)) for each in found]
+
+    def read(self, key: str, model: type[R]) -> R | None:
+        data = self.bucket.read(self.prefix + key)
+        return None if data is None else model.from_bytes(data, self.uri(key))
+
+    def uri(self, key: str) -> str:
+        return f"s3://{self.bucket.name}/{self.prefix}{key}"
 
     def _damaged(self, file: StoredFile) -> Refusal:
         folder = "/".join(file.key.split("/")[:3])
         return Refusal(
             "StoreCorrupt",
-            f"{self._uri(file.key)} is missing or not as it was written: delete "
-            f"{self._uri(folder)}/manifest.json and retry, so that it is made again.",
+            f"{self.uri(file.key)} is missing or not as it was written: delete "
+            f"{self.uri(folder)}/manifest.json and retry, so that it is made again.",
         )
 
 
@@ -135,7 +156,7 @@ class Upload:
             self._bucket.upload(path, self._prefix + key)
             return StoredFile(key=key, size=path.stat().st_size, sha256=_sha256(path))
 
-        return dict(zip(files, _in_parallel(add, files), strict=True))
+        return dict(zip(files, in_parallel(add, files), strict=True))
 
     def add_folder(self, folder: Path) -> dict[str, StoredFile]:
         paths = sorted(path for path in folder.rglob("*") if path.is_file())
@@ -155,7 +176,12 @@ def is_intact(bundle: Bundle, folder: Path) -> bool:
     def matches(name: str) -> bool:
         return (folder / name).is_file() and _sha256(folder / name) == bundle.files[name].sha256
 
-    return all(_in_parallel(matches, bundle.files))
+    return all(in_parallel(matches, bundle.files))
+
+
+def _prefix_of(uri: str) -> str:
+    path = parse_address(uri).path
+    return f"{path}/" if path else ""
 
 
 def _sha256(path: Path) -> str:
@@ -163,6 +189,6 @@ def _sha256(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def _in_parallel(function: Callable[[T], U], items: Iterable[T]) -> list[U]:
+def in_parallel(function: Callable[[T], U], items: Iterable[T]) -> list[U]:
     with ThreadPoolExecutor(4) as pool:
         return list(pool.map(function, items))

@@ -1,8 +1,9 @@
 """One S3 bucket, with deadlines, and errors sorted into those that pass and those that do not."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from datetime import datetime
 from pathlib import Path
 from typing import Self
 
@@ -70,6 +71,16 @@ class StoredObject:
     key: str
     size: int
     etag: str
+    written: datetime
+
+
+@dataclass(frozen=True)
+class OpenUpload:
+    """A multipart upload that was neither completed nor aborted. No listing of objects shows it."""
+
+    key: str
+    id: str
+    started: datetime
 
 
 class Bucket:
@@ -118,7 +129,7 @@ class Bucket:
     def stat(self, key: str) -> StoredObject:
         with self._translated(key):
             head = self._s3.head_object(Bucket=self.name, Key=key)
-        return StoredObject(key, head["ContentLength"], head["ETag"])
+        return StoredObject(key, head["ContentLength"], head["ETag"], head["LastModified"])
 
     def write(self, key: str, data: bytes) -> None:
         with self._translated(key):
@@ -157,7 +168,27 @@ class Bucket:
         with self._translated(prefix):
             for page in pages:
                 for entry in page.get("Contents", []):
-                    yield StoredObject(entry["Key"], entry["Size"], entry["ETag"])
+                    yield StoredObject(
+                        entry["Key"], entry["Size"], entry["ETag"], entry["LastModified"]
+                    )
+
+    def open_uploads(self, prefix: str) -> list[OpenUpload]:
+        def under(asked: str) -> list[OpenUpload]:
+            paginator = self._s3.get_paginator("list_multipart_uploads")
+            return [
+                OpenUpload(entry["Key"], entry["UploadId"], entry["Initiated"])
+                for page in paginator.paginate(Bucket=self.name, Prefix=asked)
+                for entry in page.get("Uploads", [])
+                if entry["Key"].startswith(prefix)
+            ]
+
+        with self._translated(prefix):
+            # MinIO takes a prefix for a whole key, and answers only where there is none.
+            return under(prefix) or (under("") if prefix else [])
+
+    def abort(self, key: str, upload_id: str) -> None:
+        with self._translated(key), suppress(self._s3.exceptions.NoSuchUpload):
+            self._s3.abort_multipart_upload(Bucket=self.name, Key=key, UploadId=upload_id)
 
     @contextmanager
     def _translated(self, key: str) -> Iterator[None]:

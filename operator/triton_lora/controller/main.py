@@ -39,7 +39,8 @@ def run_operator(settings: Settings) -> None:
 async def _run(settings: Settings) -> None:
     asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_THREADS))
     kube, queue = await Kube.connect(), WorkQueue()
-    writer, pools = StatusWriter(kube), Pools(kube, queue)
+    writer = StatusWriter(kube)
+    pools = Pools(kube, queue, writer)
     jobs, slots = Jobs(kube, settings, writer), Slots(kube, queue)
     reconcilers: dict[str, Reconcile] = {
         TritonPool.kind: PoolReconciler(kube, pools, writer, settings.defaults),

@@ -1,43 +1,65 @@
 """What is known of each pool, shared by all passes: its replicas and its store."""
 
 import asyncio
-import base64
 from collections import defaultdict
+from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 
 from triton_lora.api.adapter import LoraAdapter
 from triton_lora.api.conditions import Failure
 from triton_lora.api.model import Json
 from triton_lora.api.pool import StoreSpec, TritonPool
-from triton_lora.clients.kube import NODES, PODS, SECRETS, Kind, Kube
+from triton_lora.clients.kube import NODES, PODS, Kind, Kube
 from triton_lora.clients.model_store import ModelStore
 from triton_lora.clients.store import Connection
+from triton_lora.clients.store_keys import connection_for
+from triton_lora.controller.cleaner import Cleaner
 from triton_lora.controller.ledger import Ledger
 from triton_lora.controller.pods import is_replica, read_pod
 from triton_lora.controller.queue import Key, WorkQueue
 from triton_lora.controller.replica import Replica
+from triton_lora.controller.status import StatusWriter
 from triton_lora.controller.store_session import StoreSession
+from triton_lora.controller.tenants import Tenants
 from triton_lora.decide.observation import PoolView, ReplicaView
-from triton_lora.decide.pool import needs_adapters
+from triton_lora.decide.pool import Standing, needs_adapters
 from triton_lora.decide.state import failure_of
+from triton_lora.decide.tenancy import STORE_TAKEN, pod_owner
 from triton_lora.errors import Refusal, TritonLoraError
 
 
 class Pool:
-    def __init__(self, resource: TritonPool, kube: Kube, queue: WorkQueue) -> None:
+    def __init__(
+        self,
+        resource: TritonPool,
+        kube: Kube,
+        queue: WorkQueue,
+        writer: StatusWriter,
+        tenants: Tenants,
+    ) -> None:
         self.resource = resource
         self.key = Key(resource.kind, resource.namespace, resource.name)
         self.replicas: dict[str, Replica] = {}
-        self.store: StoreSession | None = None
         self.ledger = Ledger(self._wake_adapter)
+        self.cleaner = Cleaner(kube, writer, tenants, self, lambda: queue.wake(self.key))
         self._kube = kube
         self._queue = queue
+        self._tenants = tenants
+        self._session: StoreSession | None = None
+        self._taken: dict[str, str] = {}
         self._pods: dict[str, ReplicaView] = {}
         self._terminating: list[ReplicaView] = []
         self._node_labels: dict[str, dict[str, str]] = {}
-        self._opened_with: tuple[StoreSpec, Connection] | None = None
+        self._opened_with: tuple[str, StoreSpec, Connection] | None = None
         self._secret_problem: Failure | None = None
         self._selector_problem: Failure | None = None
+
+    @property
+    def store(self) -> StoreSession | None:
+        """None also while it is another pool's, so that no step starts."""
+        problem = self._session and self._session.problem
+        return None if problem and problem.reason == STORE_TAKEN else self._session
 
     def view(self) -> PoolView:
         return PoolView(
@@ -46,31 +68,42 @@ class Pool:
                 self.replicas[name].view() if name in self.replicas else pod
                 for name, pod in sorted(self._pods.items())
             ],
-            self._secret_problem or (self.store.problem if self.store else None),
+            self._secret_problem or (self._session.problem if self._session else None),
             self._selector_problem,
             self._terminating,
         )
 
+    def standing(self) -> Standing:
+        store = self._tenants.of(self.resource).store
+        return Standing(self._taken, store, self.cleaner.status)
+
     def concerns(self, pod: Json) -> bool:
         metadata = pod["metadata"]
         selected = self.resource.spec.selector.matches(metadata.get("labels", {}))
-        return selected or metadata["name"] in self._pods
+        return selected or metadata["name"] in self._pods or metadata["name"] in self._taken
 
     def adapter_changed(self) -> None:
+        self.cleaner.wake()
         if needs_adapters(self.view()):
             self._queue.wake(self.key)
 
     async def sync(self, resource: TritonPool) -> None:
         before = (self.resource.spec, dict(self._pods), self._terminating, self._secret_problem)
+        retried = resource.retry_token != self.resource.retry_token
+        # The store first, so that no pass sees a new address before it is known to be ours.
+        await self._sync_store(resource)
         self.resource = resource
+        if retried:
+            self.cleaner.look_again()
         await self._sync_replicas()
-        await self._sync_store(resource.spec.store)
         if before != (resource.spec, self._pods, self._terminating, self._secret_problem):
             self._queue.wake_dependents(self.key)
+            self.cleaner.wake()
 
     async def close(self) -> None:
-        if self.store:
-            self.store.close()
+        await self.cleaner.close()
+        self._tenants.forget(self.resource)
+        self._close_session()
         replicas, self.replicas, self._pods = self.replicas, {}, {}
         await asyncio.gather(*(replica.close() for replica in replicas.values()))
 
@@ -78,6 +111,7 @@ class Pool:
         if adapters is None:
             self._queue.wake(self.key)
             self._queue.wake_dependents(self.key)
+            self.cleaner.wake()
             return
         self.adapter_changed()
         for name in adapters:
@@ -93,6 +127,7 @@ class Pool:
             self._selector_problem = None
         except Refusal as refusal:
             found, self._selector_problem = [], failure_of(refusal)
+        found = await self._own_pods(found)
         pods = list(filter(is_replica, found))
         self._node_labels = await self._labels_of_nodes(pods, spec.targets.gpu_label)
         views = [read_pod(pod, spec, self._node_labels[pod["metadata"]["uid"]]) for pod in pods]
@@ -113,6 +148,24 @@ class Pool:
                 self.replicas[view.pod] = Replica(view, self._changed)
         await asyncio.gather(*(replica.close() for replica in former.values()))
 
+    async def _own_pods(self, found: Sequence[Json]) -> list[Json]:
+        """Leaves out those of other pools, with which nothing at all is done."""
+        neighbours = await self._tenants.others(self.resource, self.key.namespace)
+        me, taken = self._tenants.of(self.resource), {}
+        for pod in found:
+            metadata = pod["metadata"]
+            name, terminating = metadata["name"], "deletionTimestamp" in metadata
+            # A conflict lasts until the pod is gone, so that it also decides on the successor.
+            if is_replica(pod) or (terminating and name in me.lost_pods):
+                owner = pod_owner(name, metadata.get("labels", {}), me, neighbours)
+                if owner is not me:
+                    taken[name] = owner.pool.name
+        own = [pod for pod in found if pod["metadata"]["name"] not in taken]
+        held = (pod["metadata"]["name"] for pod in own if is_replica(pod))
+        self._tenants.note_pods(self.resource, held, taken)
+        self._taken = taken
+        return own
+
     async def _labels_of_nodes(self, pods: list[Json], gpu_label: str) -> dict[str, dict[str, str]]:
         """By pod uid. Read until they name a GPU: feature discovery may label a new node late."""
         labels = {}
@@ -124,33 +177,31 @@ class Pool:
                 labels[uid] = node["metadata"].get("labels", {}) if node else {}
         return labels
 
-    async def _sync_store(self, spec: StoreSpec) -> None:
+    async def _sync_store(self, resource: TritonPool) -> None:
+        spec = resource.spec.store
         try:
-            connection = await self._connection(spec)
-            self._secret_problem = None
+            connection = await connection_for(self._kube, resource.namespace, spec)
         except Refusal as refusal:
             self._secret_problem = failure_of(refusal)
+            self._close_session()
             return
-        if (spec, connection) != self._opened_with:
+        if (opening := (resource.metadata.uid, spec, connection)) != self._opened_with:
+            self._close_session()
             store = await asyncio.to_thread(ModelStore, spec.uri, connection)
-            session = StoreSession(spec.uri, store, self._changed)
+            claim = partial(self._tenants.claim_store, resource)
+            session = StoreSession(spec.uri, store, self._changed, claim)
             with suppress(TritonLoraError):
                 await session.check()
-            if self.store:
-                self.store.close()
-            self.store, self._opened_with = session, (spec, connection)
+            self._session, self._opened_with = session, opening
             self._queue.wake_dependents(self.key)
+            self.cleaner.look_again()
+        self._secret_problem = None
 
-    async def _connection(self, spec: StoreSpec) -> Connection:
-        if spec.secret_ref is None:
-            return Connection(spec.endpoint, spec.region)
-        name = spec.secret_ref.name
-        secret = await self._kube.get(SECRETS, self.key.namespace, name) or {}
-        values = {
-            key: base64.b64decode(value).decode(errors="replace")
-            for key, value in secret.get("data", {}).items()
-        }
-        return Connection.from_secret(spec.endpoint, spec.region, name, values)
+    def _close_session(self) -> None:
+        """It stops watching and claiming, and serves on until the next one is open."""
+        self._opened_with = None
+        if self._session:
+            self._session.close()
 
 
 async def adapters_on(kube: Kube, pool: Key) -> list[LoraAdapter]:
@@ -163,8 +214,10 @@ async def adapters_on(kube: Kube, pool: Key) -> list[LoraAdapter]:
 
 
 class Pools:
-    def __init__(self, kube: Kube, queue: WorkQueue) -> None:
+    def __init__(self, kube: Kube, queue: WorkQueue, writer: StatusWriter) -> None:
         self._kube = kube
+        self._writer = writer
+        self._tenants = Tenants(kube)
         self._queue = queue
         self._pools: dict[Key, Pool] = {}
         self._readable: set[Key] = set()
@@ -189,7 +242,9 @@ class Pools:
                 return None
             resource = TritonPool.model_validate(found)
             if key not in self._pools:
-                self._pools[key] = Pool(resource, self._kube, self._queue)
+                self._pools[key] = Pool(
+                    resource, self._kube, self._queue, self._writer, self._tenants
+                )
             pool = self._pools[key]
             await pool.sync(resource)
             if key not in self._readable:
@@ -197,4 +252,5 @@ class Pools:
                 await asyncio.gather(*(each.first_read() for each in pool.replicas.values()))
                 pool.ledger.restore(await adapters_on(self._kube, key))
                 self._readable.add(key)
+                pool.cleaner.start()
             return pool

@@ -23,6 +23,7 @@ class BaseReconciler:
     async def __call__(self, key: Key) -> float | None:
         found = await self._kube.get(Kind.of(BaseModel), key.namespace, key.name)
         if found is None or found["metadata"].get("deletionTimestamp"):
+            self._wake_cleaners(key)
             return None
         base = BaseModel.model_validate(found)
         pool = await self._pools.get(key, base.spec.pool)
@@ -31,6 +32,12 @@ class BaseReconciler:
         jobs = await self._jobs.discard(base, jobs, outage_victims(jobs, view))
         seen = BaseObservation(base, view, jobs)
         decision = decide_base(seen, datetime.now(UTC))
-        await self._writer.write(base, decision.status, decision.state)
+        if await self._writer.write(base, decision.status, decision.state):
+            self._wake_cleaners(key)
         await self._jobs.apply(base, decision.status.attempt or "", decision.jobs, jobs)
         return jittered(BUSY_RESYNC_SECONDS if decision.jobs else RESYNC_SECONDS)
+
+    def _wake_cleaners(self, key: Key) -> None:
+        """Of every pool, since the base may have named another one before."""
+        for pool in self._pools.in_namespace(key.namespace):
+            pool.cleaner.wake()

@@ -32,10 +32,10 @@ class PoolReconciler:
         if (pool := await self._pools.sync(key)) is None:
             return None
         # Taken before the list, so that no replica is judged without it.
-        view = pool.view()
+        view, standing = pool.view(), pool.standing()
         filling = any(map(is_filling, view.replicas))
         adapters = await adapters_on(self._kube, key) if needs_adapters(view) else []
-        decision = decide_pool(view, adapters, self._defaults, datetime.now(UTC))
+        decision = decide_pool(view, adapters, self._defaults, datetime.now(UTC), standing)
         for pod in decision.admit:
             replica = pool.replicas.get(pod)
             if replica and not replica.activity[MARKER].steps:

@@ -1,4 +1,4 @@
-"""Takes a deleted adapter off the replicas. It needs neither the store nor the pool."""
+"""Ends a deleted adapter as its deletionPolicy says. It needs neither the store nor the pool."""
 
 import asyncio
 from datetime import UTC, datetime
@@ -11,13 +11,18 @@ from triton_lora.clients.triton_config import front_target
 from triton_lora.controller.pods import is_replica
 from triton_lora.controller.pools import Pool
 from triton_lora.controller.status import StatusWriter
+from triton_lora.decide.needs import retention_of
 
 _DELETION_SECONDS = 30.0
 
 
 async def remove(kube: Kube, writer: StatusWriter, adapter: LoraAdapter, pool: Pool | None) -> bool:
     """False where it wants another try."""
-    if left := await _unload_everywhere(kube, adapter, pool):
+    if adapter.spec.deletion_policy == "Orphan":
+        for replica in pool.replicas.values() if pool else ():
+            replica.abandon(adapter.name)
+        writer.event(adapter, "Orphaned", "The running pods keep the model until they restart.")
+    elif left := await _unload_everywhere(kube, adapter, pool):
         assert adapter.metadata.deletion_timestamp
         waited = datetime.now(UTC) - adapter.metadata.deletion_timestamp
         if waited.total_seconds() < _DELETION_SECONDS:
@@ -28,6 +33,13 @@ async def remove(kube: Kube, writer: StatusWriter, adapter: LoraAdapter, pool: P
         writer.event(adapter, "Removed", "No replica holds the adapter any more.")
     if pool:
         pool.ledger.forget(adapter.name)
+    settled = pool is not None and await pool.cleaner.adapter_deleted(adapter)
+    if retention_of(adapter) and not settled:
+        message = (
+            "The pool or its store is out of reach. The files that were noted there as retained "
+            "stay, but those of a revision from the last moments may be collected."
+        )
+        writer.event(adapter, "RetentionUnconfirmed", message, warning=True)
     return True
 
 

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import TypeVar
@@ -22,6 +22,7 @@ from triton_lora.controller.tasks import spawn
 from triton_lora.decide.actions import ModelRef
 from triton_lora.decide.observation import Stored
 from triton_lora.decide.state import failure_of
+from triton_lora.decide.tenancy import STORE_TAKEN
 from triton_lora.errors import Outage, Refusal, TritonLoraError
 
 T = TypeVar("T")
@@ -48,13 +49,21 @@ class Delivery:
 
 
 class StoreSession:
-    def __init__(self, uri: str, store: ModelStore, on_change: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        uri: str,
+        store: ModelStore,
+        on_change: Callable[[], None],
+        claim: Callable[["StoreSession"], Awaitable[None]] | None = None,
+    ) -> None:
+        """Nothing is written until `claim` has returned once."""
         self.uri = uri.rstrip("/")
         self.problem: Failure | None = None
-        self._store = store
+        self.files = store
         self._on_change = on_change
+        self._claim = claim
         self._deliveries: OrderedDict[str, Delivery] = OrderedDict()
-        self._publishing: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self._folder_locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._watcher = spawn(self._watch())
 
     def close(self) -> None:
@@ -62,16 +71,27 @@ class StoreSession:
 
     async def check(self) -> None:
         try:
-            await self._call(self._store.check)
-        except Refusal as refusal:
-            self._set_problem(refusal)
+            if self._claim:
+                await self._claim(self)
+                self._claim = None
+            await self._call(self.files.check)
+        except TritonLoraError as error:
+            self._set_problem(error)
             raise
         self._set_problem(None)
+
+    async def ask(self, call: Callable[[ModelStore], T]) -> T:
+        """For a few small requests."""
+        return await self._timed(lambda: call(self.files), _READ_SECONDS)
+
+    def folder_lock(self, model: str) -> asyncio.Lock:
+        """Held while a model's folder is written or removed."""
+        return self._folder_locks.setdefault(model, asyncio.Lock())
 
     async def find_upload(self, kind: BundleKind, key: str) -> Stored | Failure | None:
         model = Artifact if kind == "artifacts" else Bundle
         try:
-            bundle = await self._call(lambda: self._store.find(kind, key, model))
+            bundle = await self._call(lambda: self.files.find(kind, key, model))
         except Refusal as refusal:
             return failure_of(refusal)
         if isinstance(bundle, Artifact):
@@ -82,16 +102,18 @@ class StoreSession:
 
     async def publish(self, model: ModelRef) -> Delivery:
         """Makes sure that the model's folder is whole, by the store and not by memory."""
+        if self._claim:
+            await self.check()
         self._deliveries.pop(model.name, None)
         delivery = await self.delivery(model)
         artifact, backend = delivery.artifact, model.revision.recipe.engine.backend
         assert backend, "a recipe names its backend"
         config = model_config_text(model.name, backend, artifact.signature, model.revision.serving)
         # A second copy would touch the files of a model that the first has let Triton load.
-        async with self._publishing.setdefault(model.name, asyncio.Lock()):
+        async with self.folder_lock(model.name):
             try:
                 await self._timed(
-                    lambda: self._store.publish(model.name, _key(model), artifact, config),
+                    lambda: self.files.publish(model.name, _key(model), artifact, config),
                     _COPY_SECONDS,
                 )
             except StoreError as error:
@@ -112,16 +134,16 @@ class StoreSession:
 
     async def samples(self, key: str) -> list[Probe]:
         def read() -> list[Probe]:
-            file = self._store.require("samples", key, Bundle).files[SAMPLES_FILE]
-            return samples_from_bytes(self._store.read_file(file))
+            file = self.files.require("samples", key, Bundle).files[SAMPLES_FILE]
+            return samples_from_bytes(self.files.read_file(file))
 
         return await self._call(read)
 
     def _read_delivery(self, model: ModelRef) -> Delivery:
-        artifact = self._store.find("artifacts", _key(model), Artifact)
+        artifact = self.files.find("artifacts", _key(model), Artifact)
         if artifact is None or artifact.upload != model.build.upload:
             raise StaleModel
-        probes = Probes.from_bytes(self._store.read_file(artifact.probes))
+        probes = Probes.from_bytes(self.files.read_file(artifact.probes))
         return Delivery(artifact, probes, f"{self.uri}/{manifest_key('artifacts', _key(model))}")
 
     async def _call(self, call: Callable[[], T]) -> T:
@@ -135,13 +157,15 @@ class StoreSession:
         try:
             return await asyncio.wait_for(asyncio.to_thread(call), seconds)
         except TimeoutError as error:
-            message = f"{self.uri} at {self._store.bucket.endpoint} gave no answer in time."
+            message = f"{self.uri} at {self.files.bucket.endpoint} gave no answer in time."
             raise StoreError("StoreUnreachable", message) from error
 
     def _set_problem(self, error: TritonLoraError | None) -> None:
         # Only the first wording of an outage is kept, since each would be a status write.
-        if (error and error.reason) != (self.problem and self.problem.reason):
-            self.problem = failure_of(error) if error else None
+        problem = failure_of(error) if error else None
+        other_owner = problem and problem.reason == STORE_TAKEN and problem != self.problem
+        if other_owner or (error and error.reason) != (self.problem and self.problem.reason):
+            self.problem = problem
             self._on_change()
 
     async def _watch(self) -> None:
@@ -153,7 +177,7 @@ class StoreSession:
 
     async def _accepts_connections(self) -> bool:
         """Notices a store that has gone, without a request to log or to pay for."""
-        url = urlsplit(self._store.bucket.endpoint)
+        url = urlsplit(self.files.bucket.endpoint)
         port = url.port or (443 if url.scheme == "https" else 80)
         try:
             _, writer = await asyncio.wait_for(asyncio.open_connection(url.hostname, port), 3)

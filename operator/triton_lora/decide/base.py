@@ -13,6 +13,7 @@ from triton_lora.decide.actions import RunJob
 from triton_lora.decide.jobs import job_name, job_state
 from triton_lora.decide.observation import BaseObservation, PoolView
 from triton_lora.decide.state import State, conditions_for, pool_missing
+from triton_lora.decide.tenancy import STORE_TAKEN
 from triton_lora.errors import Refusal
 
 SNAPSHOTS_KEPT = 5
@@ -35,6 +36,8 @@ def decide_base(seen: BaseObservation, now: datetime) -> BaseDecision:
     base = seen.base
     if seen.pool is None:
         decision = BaseDecision(base.status, pool_missing(base.spec.pool))
+    elif (problem := seen.pool.store_problem) and problem.reason == STORE_TAKEN:
+        decision = BaseDecision(base.status, State.stalled_by(problem))
     else:
         try:
             _check_addresses(base)

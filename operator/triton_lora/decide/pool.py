@@ -1,15 +1,16 @@
 """A pool's health, and which new replicas may be let into the traffic."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from datetime import datetime
 
 from triton_lora.api.adapter import LoraAdapter
-from triton_lora.api.pool import PoolReplica, PoolStatus
+from triton_lora.api.pool import CleanupStatus, PoolReplica, PoolStatus, StorePlace
 from triton_lora.decide.admission import holds_back
 from triton_lora.decide.observation import Defaults, PoolView, ReplicaView
 from triton_lora.decide.prebuilt import backlog, prebuilt_condition
 from triton_lora.decide.state import State, conditions_for, some
+from triton_lora.decide.tenancy import POD_TAKEN, STORE_TAKEN, TAKEN
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,16 @@ class PoolDecision:
     state: State
     admit: tuple[str, ...]
     """The pods to load the marker on."""
+
+
+@dataclass(frozen=True)
+class Standing:
+    """What a pool has to report beyond that which its adapters see."""
+
+    taken: Mapping[str, str] = field(default_factory=dict)
+    """The owner of each pod that the selector matches and another pool holds."""
+    store: StorePlace | None = None
+    cleanup: CleanupStatus | None = None
 
 
 def is_filling(replica: ReplicaView) -> bool:
@@ -30,8 +41,13 @@ def needs_adapters(pool: PoolView) -> bool:
 
 
 def decide_pool(
-    pool: PoolView, adapters: Sequence[LoraAdapter], defaults: Defaults, now: datetime
+    pool: PoolView,
+    adapters: Sequence[LoraAdapter],
+    defaults: Defaults,
+    now: datetime,
+    standing: Standing | None = None,
 ) -> PoolDecision:
+    standing = standing or Standing()
     missing = {
         replica.pod: [each for each in adapters if holds_back(each, replica, pool)]
         for replica in pool.replicas
@@ -41,8 +57,12 @@ def decide_pool(
         _describe(each, missing.get(each.pod, [])).model_copy(update={"target": each.target})
         for each in pool.replicas
     ]
+    replicas += [
+        PoolReplica(pod=pod, state=TAKEN, message=f"It belongs to the TritonPool {owner}.")
+        for pod, owner in sorted(standing.taken.items())
+    ]
     ready = sum(replica.state == "Ready" for replica in replicas)
-    state = _state(pool, ready)
+    state = _state(pool, standing, ready)
     conditions = conditions_for(pool.resource, state, now)
     if pool.resource.spec.prebuild_for:
         conditions.append(prebuilt_condition(pool, adapters, defaults, now))
@@ -51,8 +71,25 @@ def decide_pool(
         conditions=conditions,
         pods=f"{ready}/{len(replicas)}",
         replicas=replicas,
+        store=standing.store,
+        cleanup=standing.cleanup,
     )
-    return PoolDecision(status, state, tuple(pod for pod, held in missing.items() if not held))
+    admit = () if _lacks_its_store(pool) else tuple(p for p, held in missing.items() if not held)
+    return PoolDecision(status, state, admit)
+
+
+def _lacks_its_store(pool: PoolView) -> bool:
+    return pool.store_problem is not None and pool.store_problem.reason == STORE_TAKEN
+
+
+def _pods_taken(taken: Mapping[str, str]) -> State:
+    causes = (
+        f"Pod {some(sorted(pod for pod in taken if taken[pod] == owner))} belongs to the "
+        f"TritonPool {owner}."
+        for owner in sorted(set(taken.values()))
+    )
+    advice = "A pod can be in one pool only: change spec.selector, or delete one of the pools."
+    return State("stalled", POD_TAKEN, " ".join((*causes, advice)))
 
 
 def _describe(replica: ReplicaView, missing: Sequence[LoraAdapter]) -> PoolReplica:
@@ -67,8 +104,12 @@ def _describe(replica: ReplicaView, missing: Sequence[LoraAdapter]) -> PoolRepli
     return PoolReplica(pod=replica.pod, state="Filling", message=message)
 
 
-def _state(pool: PoolView, ready: int) -> State:
+def _state(pool: PoolView, standing: Standing, ready: int) -> State:
     problems = [State.stalled_by(pool.selector_problem)] if pool.selector_problem else []
+    if standing.taken:
+        problems.append(_pods_taken(standing.taken))
+    if pool.store_problem and _lacks_its_store(pool):
+        problems.append(State.stalled_by(pool.store_problem))
     for reason, stalls in (("WrongControlMode", True), ("ReplicaUnreachable", False)):
         # A pod that is still starting is no fault while others serve.
         faulty = {
@@ -81,9 +122,9 @@ def _state(pool: PoolView, ready: int) -> State:
         if faulty:
             message = f"Pod {some(list(faulty))}: {next(iter(faulty.values())).message}"
             problems.append(State("stalled" if stalls else "troubled", reason, message))
-    if pool.store_problem:
+    if pool.store_problem and not _lacks_its_store(pool):
         problems.append(State.troubled_by(pool.store_problem))
-    if not pool.replicas and not pool.selector_problem:
+    if not (pool.replicas or pool.selector_problem or standing.taken):
         selector, namespace = pool.resource.spec.selector.query(), pool.resource.namespace
         message = (
             f"The selector '{selector}' matches no pod in the namespace {namespace}: "
@@ -95,4 +136,7 @@ def _state(pool: PoolView, ready: int) -> State:
         return State(problems[0].kind, problems[0].reason, " ".join(p.message for p in problems))
     if not ready:
         return State("progressing", "Filling", "No replica is ready yet: see status.replicas.")
-    return State("ready", "Serving", "The store is reachable and Triton takes our loads.")
+    message = "The store is reachable and Triton takes our loads."
+    if standing.cleanup and standing.cleanup.blocked:
+        message += f" Nothing is collected from the store. {standing.cleanup.blocked.message}"
+    return State("ready", "Serving", message)

@@ -1,0 +1,80 @@
+"""`triton-lora gc`: the operator's clean-up of a store, shown or run by hand."""
+
+import re
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from triton_lora.cli import kubectl_flags as flags
+
+if TYPE_CHECKING:
+    from triton_lora.api.model import Json
+
+_DURATION = r"(?=.)([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?"
+_ENDPOINT = r"https?://[-A-Za-z0-9._]+(:[0-9]{1,5})?/?|https?://\[[0-9A-Fa-f:]+\](:[0-9]{1,5})?/?"
+
+
+def gc(
+    pool: Annotated[
+        str | None, typer.Argument(help="The TritonPool. The default is the namespace's only one.")
+    ] = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Show it, and change nothing.")
+    ] = False,
+    grace: Annotated[
+        str | None, typer.Option(help="In place of the pool's grace period, such as 1h or 0s.")
+    ] = None,
+    release: Annotated[
+        list[str] | None,
+        typer.Option(metavar="ADAPTER", help="Stop retaining the files of this deleted adapter."),
+    ] = None,
+    endpoint: Annotated[
+        str | None, typer.Option(help="The store's S3 server, as this machine reaches it.")
+    ] = None,
+    output: flags.Output = None,
+    namespace: flags.Namespace = None,
+    context: flags.Context = None,
+    kubeconfig: flags.Kubeconfig = None,
+) -> None:
+    """Remove from a pool's store what has been unused for the grace period."""
+    if grace is not None and not re.fullmatch(_DURATION, grace):
+        raise typer.BadParameter("write a duration such as 24h, 90m or 0s.", param_hint="--grace")
+    if endpoint is not None and not re.fullmatch(_ENDPOINT, endpoint):
+        message = "write an address such as http://localhost:9000."
+        raise typer.BadParameter(message, param_hint="--endpoint")
+
+    from triton_lora.cli.gc_run import Options, collect
+
+    options = Options(pool, dry_run, grace, release or [], endpoint)
+    report = flags.run(lambda cluster: collect(cluster, options), kubeconfig, context, namespace)
+    if output:
+        flags.print_as(output, report.to_json())
+    else:
+        _print(report.to_json())
+
+
+def _print(report: "Json") -> None:
+    from triton_lora.api.memory import format_size
+
+    items = report["items"]
+    if items:
+        print(f"{'STATE':8} {'SIZE':>8}  {'DUE':20}  PATH")
+    for item in items:
+        remarks = " ".join(filter(None, (item.get("note"), item.get("held"))))
+        size, due = format_size(item["size"]), item.get("dueAt", "-")
+        print(f"{item['state']:8} {size:>8}  {due:20}  {item['path']}  {remarks}".rstrip())
+    if items:
+        print()
+
+    def total(*states: str) -> str:
+        sizes = [item["size"] for item in items if item["state"] in states]
+        return f"{len(sizes)} item{'s' * (len(sizes) != 1)} ({format_size(sum(sizes))})"
+
+    verb = "Would remove" if report["dryRun"] else "Removed"
+    print(f"{verb} {total('Due', 'Removed')} from {report['store']}.")
+    print(f"Unused, but kept for now: {total('Waiting', 'Held')}.", end=" ")
+    print(f"The grace period is {report['gracePeriod']}.")
+    if report["retained"]:
+        print(f"Retained, until --release names them: {', '.join(report['retained'])}.")
+    if blocked := report.get("blocked"):
+        print(f"Nothing is collected. {blocked['message']}")

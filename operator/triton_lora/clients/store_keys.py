@@ -1,0 +1,19 @@
+"""The keys of a pool's store, from its Secret."""
+
+import base64
+
+from triton_lora.api.pool import StoreSpec
+from triton_lora.clients.kube import SECRETS, Kube
+from triton_lora.clients.store import Connection
+
+
+async def connection_for(kube: Kube, namespace: str, spec: StoreSpec) -> Connection:
+    if spec.secret_ref is None:
+        return Connection(spec.endpoint, spec.region)
+    name = spec.secret_ref.name
+    secret = await kube.get(SECRETS, namespace, name) or {}
+    values = {
+        key: base64.b64decode(value).decode(errors="replace")
+        for key, value in secret.get("data", {}).items()
+    }
+    return Connection.from_secret(spec.endpoint, spec.region, name, values)

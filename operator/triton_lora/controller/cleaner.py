@@ -1,0 +1,271 @@
+"""Runs a pool's collections beside the passes: at the start, after a change, and when due."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from datetime import UTC, datetime, timedelta
+from typing import Protocol
+
+from triton_lora.api.adapter import LoraAdapter
+from triton_lora.api.conditions import Failure
+from triton_lora.api.memory import format_size
+from triton_lora.api.model import parse_duration
+from triton_lora.api.pool import CleanupStatus, Collected, TritonPool
+from triton_lora.artifacts import layout
+from triton_lora.artifacts.inventory import Item
+from triton_lora.artifacts.manifests import Marks, Retention
+from triton_lora.clients.kube import Kube
+from triton_lora.clients.model_store import ModelStore
+from triton_lora.clients.store_retention import release, retain
+from triton_lora.controller.collector import Collector, Survey, to_the_end
+from triton_lora.controller.status import StatusWriter
+from triton_lora.controller.store_session import StoreSession
+from triton_lora.controller.tasks import spawn
+from triton_lora.controller.tenants import Tenants, sign
+from triton_lora.controller.usage import read_usage
+from triton_lora.decide.garbage import marks_of, next_due, used_items
+from triton_lora.decide.needs import Loaded, Needs, Usage, needs_of, retention_of, revisions_of
+from triton_lora.decide.observation import PoolView
+from triton_lora.decide.state import failure_of
+from triton_lora.errors import TritonLoraError
+
+log = logging.getLogger(__name__)
+
+# A rollout writes status in bursts, and a fleet's without a break.
+_QUIET_SECONDS = 1.0
+_LONGEST_WAIT_SECONDS = 30.0
+# No event tells of the end of a Job whose owner is gone, or of a record that someone deleted.
+_JOB_WAIT = timedelta(seconds=30)
+_LONG_WAIT = timedelta(hours=1)
+_FIRST_RETRY = timedelta(seconds=10)
+
+
+class CleanedPool(Protocol):
+    resource: TritonPool
+
+    @property
+    def store(self) -> StoreSession | None: ...
+
+    def view(self) -> PoolView: ...
+
+
+class Cleaner:
+    def __init__(
+        self,
+        kube: Kube,
+        writer: StatusWriter,
+        tenants: Tenants,
+        pool: CleanedPool,
+        on_change: Callable[[], None],
+    ) -> None:
+        self.status = pool.resource.status.cleanup
+        self._kube = kube
+        self._writer = writer
+        self._tenants = tenants
+        self._pool = pool
+        self._on_change = on_change
+        self._woken = asyncio.Event()
+        self._task: asyncio.Task[None] | None = None
+        self._collector: Collector | None = None
+        self._surveyed: object = None
+        """All that the last survey depended on. While that stands, the store is left in peace."""
+        self._due_at: datetime | None = None
+        self._deleted: dict[str, LoraAdapter] = {}
+        """By uid. They may have come and gone between two surveys."""
+        self._unsettled: set[str] = set()
+
+    def start(self) -> None:
+        self._task = spawn(self._run())
+        self.wake()
+
+    def wake(self) -> None:
+        self._woken.set()
+
+    def look_again(self) -> None:
+        self._surveyed = None
+        self.wake()
+
+    async def close(self) -> None:
+        if self._task:
+            self._task.cancel()
+        # Adapters that are deleted after their pool can no longer reach its store.
+        if session := self._session():
+            pool = self._pool.resource
+            try:
+                usage = await read_usage(self._kube, pool, [pool.namespace], Loaded())
+                await session.ask(lambda store: _retain_ahead(store, usage, {}))
+            except TritonLoraError as error:
+                log.warning("%s: retained files were not noted: %s", session.uri, error)
+
+    async def adapter_deleted(self, adapter: LoraAdapter) -> bool:
+        """False where the store has yet to learn what the adapter leaves. It is told later."""
+        uid, settled = adapter.metadata.uid, False
+        if session := self._session():
+            with suppress(TritonLoraError):
+                await session.ask(lambda store: _settle(store, adapter))
+                settled = True
+        self._deleted[uid] = adapter
+        if not settled:
+            self._unsettled.add(uid)
+        self.look_again()
+        return settled
+
+    def _session(self) -> StoreSession | None:
+        return None if self._pool.view().store_problem else self._pool.store
+
+    async def _run(self) -> None:
+        look_at, retry = None, _FIRST_RETRY
+        while True:
+            await self._wait(look_at)
+            if (session := self._session()) is None:
+                look_at = None  # the end of the problem wakes us
+                continue
+            try:
+                look_at, retry = await self._clean(session), _FIRST_RETRY
+                continue
+            except TritonLoraError as error:
+                # An outage of the store has its own place in the pool's conditions.
+                with suppress(TritonLoraError):
+                    await session.check()
+                if self._session() is session:
+                    self._report(blocked=failure_of(error))
+            except Exception:
+                log.exception("%s: the collection failed", session.uri)
+            self._surveyed = None
+            look_at, retry = datetime.now(UTC) + retry, min(retry * 2, _LONG_WAIT)
+
+    async def _wait(self, until: datetime | None) -> None:
+        with suppress(TimeoutError):
+            seconds = (until - datetime.now(UTC)).total_seconds() if until else None
+            await asyncio.wait_for(self._woken.wait(), seconds)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_LONGEST_WAIT_SECONDS):
+                while self._woken.is_set():
+                    self._woken.clear()
+                    await asyncio.sleep(_QUIET_SECONDS)
+
+    async def _clean(self, session: StoreSession) -> datetime | None:
+        """Returns when to look again."""
+        pool = self._pool.resource
+        if self._collector is None or self._collector.store is not session.files:
+            owner = await self._tenants.owner_record(pool)
+            self._collector = Collector(
+                self._kube, session.files, owner, self._loaded, session.folder_lock
+            )
+            self._surveyed = None
+        collector = self._collector
+        usage = await collector.usage(pool)
+        is_due = self._due_at is not None and self._due_at <= datetime.now(UTC)
+        if is_due or self._surveyed != await to_the_end(_essence, usage):
+            # A change during the collection sets it to None, and so asks for another.
+            self._surveyed = started = object()
+            usage = await self._collect(collector, pool)
+            essence = await to_the_end(_essence, usage)
+            if self._surveyed is started:
+                self._surveyed = essence
+        waits = [_LONG_WAIT if job.ended else _JOB_WAIT for job in usage.jobs]
+        times = [self._due_at, *(datetime.now(UTC) + wait for wait in waits)]
+        return min(filter(None, times), default=None)
+
+    async def _collect(self, collector: Collector, pool: TritonPool) -> Usage:
+        store, deleted = collector.store, dict(self._deleted)
+        # Another cluster's admin may have taken our record for a stale one.
+        await to_the_end(sign, store, collector.owner)
+        for uid in [each for each in deleted if each in self._unsettled]:
+            await to_the_end(_settle, store, deleted[uid])
+            self._unsettled.discard(uid)
+        stored = await collector.survey(pool)
+        retained = await to_the_end(_retain_ahead, store, stored.usage, stored.inventory.retained)
+        survey = replace(stored, inventory=replace(stored.inventory, retained=retained))
+        survey = await to_the_end(_used_lately, survey, list(deleted.values()))
+
+        grace, now = parse_duration(pool.spec.cleanup.grace_period), datetime.now(UTC)
+        # What the other cluster uses is unknown, so no grace period runs while it is there.
+        garbage = [] if survey.shared else await to_the_end(survey.garbage, grace, now)
+        marks = marks_of(garbage)
+        await self._write_marks(collector, stored.marks, marks)
+        for uid in deleted:
+            self._deleted.pop(uid, None)
+        if survey.shared:
+            self._due_at = now + _LONG_WAIT
+            self._report(blocked=failure_of(survey.shared))
+            return survey.usage
+
+        removed = await collector.sweep(survey, grace, now) if pool.spec.cleanup.enabled else []
+        gone = {item.id for item in removed}
+        await self._write_marks(collector, marks, {k: v for k, v in marks.items() if k not in gone})
+        self._due_at = next_due(garbage, now) if pool.spec.cleanup.enabled else None
+        if pool.spec.cleanup.enabled and len(removed) < sum(e.is_due(now) for e in garbage):
+            self._due_at = now + _FIRST_RETRY
+        self._report(removed=removed)
+        return survey.usage
+
+    async def _write_marks(
+        self, collector: Collector, old: Mapping[str, datetime], new: dict[str, datetime]
+    ) -> None:
+        if new != old:
+            key = layout.marks_key(collector.owner.installation)
+            await to_the_end(collector.store.write, key, Marks(unused_since=new))
+
+    async def _loaded(self) -> Loaded:
+        view = self._pool.view()
+        unread = [e for e in view.replicas if e.address and not e.controllable]
+        return Loaded(
+            frozenset(model for replica in view.replicas for model in replica.serves),
+            tuple(each.pod for each in (*unread, *view.terminating)),
+        )
+
+    def _report(self, removed: Sequence[Item] = (), blocked: Failure | None = None) -> None:
+        pool, before = self._pool.resource, self.status or CleanupStatus()
+        last = before.last
+        if removed:
+            size = sum(item.size for item in removed)
+            last = Collected(time=datetime.now(UTC), count=len(removed), size=size)
+            message = f"Unused items removed from the store: {len(removed)}, {format_size(size)}."
+            self._writer.event(pool, "Collected", message)
+        if blocked and blocked != before.blocked:
+            message = f"Nothing is collected from the store. {blocked.message}"
+            self._writer.event(pool, blocked.reason, message, warning=True)
+        status = CleanupStatus(last=last, blocked=blocked) if last or blocked else None
+        if status != self.status:
+            self.status = status
+            self._on_change()
+
+
+def _essence(usage: Usage) -> object:
+    jobs = {(job.name, job.created, job.ended) for job in usage.jobs}
+    retentions = list(map(retention_of, usage.own_adapters))
+    return usage.pool.spec.cleanup, needs_of(usage), jobs, list(filter(None, retentions))
+
+
+def _settle(store: ModelStore, adapter: LoraAdapter) -> None:
+    if retention := retention_of(adapter):
+        retain(store, retention, {})
+    elif adapter.spec.deletion_policy == "Delete":
+        release(store, adapter.namespace, adapter.name)
+
+
+def _retain_ahead(
+    store: ModelStore, usage: Usage, known: Mapping[str, Retention]
+) -> dict[str, Retention]:
+    """When the adapter is deleted the store may be out of reach. Returns the records that stand."""
+    standing = dict(known)
+    for adapter in usage.own_adapters:
+        key = layout.retention_key(adapter.namespace, adapter.name, adapter.metadata.uid)
+        if retention := retention_of(adapter):
+            retain(store, retention, known)
+            standing[key] = retention
+        elif standing.pop(key, None):
+            store.delete([key])
+    return standing
+
+
+def _used_lately(survey: Survey, adapters: Sequence[LoraAdapter]) -> Survey:
+    """Starts the grace period afresh for what these adapters used."""
+    needs = Needs()
+    for adapter in adapters:
+        needs.add_revisions(adapter.name, revisions_of(adapter))
+    used = used_items(survey.inventory, needs)
+    return replace(survey, marks={k: v for k, v in survey.marks.items() if k not in used})

@@ -1,0 +1,79 @@
+"""Reads from the API server who uses a store."""
+
+import asyncio
+from collections.abc import Iterable, Sequence
+from datetime import datetime
+
+from pydantic import ValidationError
+
+from triton_lora.api.adapter import LoraAdapter
+from triton_lora.api.base_model import BaseModel
+from triton_lora.api.model import GROUP, Json
+from triton_lora.api.pool import TritonPool
+from triton_lora.artifacts.jobs import REQUEST_VARIABLE, JobRequest
+from triton_lora.clients.kube import JOBS, Kind, Kube
+from triton_lora.controller.labels import JOB_LABEL
+from triton_lora.decide.job_reading import job_end
+from triton_lora.decide.needs import JobUse, Loaded, Usage
+from triton_lora.errors import Refusal
+
+_CLAIM = f"claims.{GROUP}/"
+
+
+async def read_usage(
+    kube: Kube, pool: TritonPool, namespaces: Iterable[str], loaded: Loaded
+) -> Usage:
+    """All of it or an error: what is missing here would be collected."""
+
+    async def listed(kind: Kind, labels: str = "") -> list[Json]:
+        return [each for name in namespaces for each in await kube.list(kind, name, labels)]
+
+    # Jobs first: what one of them needs passes to its owner's status when it ends.
+    jobs = await listed(JOBS, JOB_LABEL)
+    pools, bases, adapters = [
+        await listed(Kind.of(kind)) for kind in (TritonPool, BaseModel, LoraAdapter)
+    ]
+
+    def parsed() -> Usage:
+        return Usage(
+            pool,
+            [TritonPool.model_validate(each) for each in pools],
+            [BaseModel.model_validate(each) for each in bases],
+            [LoraAdapter.model_validate(each) for each in adapters],
+            _uses(jobs),
+            loaded,
+        )
+
+    try:
+        # Hundreds of histories would hold up the passes.
+        return await asyncio.to_thread(parsed)
+    except ValidationError as error:
+        message = (
+            f"A {error.title} cannot be read, so there is no telling what it needs: use the "
+            "release that wrote it."
+        )
+        raise Refusal("UsageUnknown", message) from error
+
+
+def _uses(jobs: Sequence[Json]) -> list[JobUse]:
+    uses = []
+    for job in jobs:
+        metadata = job["metadata"]
+        requests = (
+            variable.get("value", "")
+            for container in job["spec"]["template"]["spec"]["containers"]
+            for variable in container.get("env", [])
+            if variable["name"] == REQUEST_VARIABLE
+        )
+        if request := next(requests, None):
+            labels = metadata["labels"].items()
+            uses.append(
+                JobUse(
+                    metadata["name"],
+                    JobRequest.model_validate_json(request),
+                    datetime.fromisoformat(metadata["creationTimestamp"]),
+                    ended=job_end(job) is not None,
+                    claims={k.removeprefix(_CLAIM): v for k, v in labels if k.startswith(_CLAIM)},
+                )
+            )
+    return uses
