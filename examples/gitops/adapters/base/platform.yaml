@@ -1,0 +1,19 @@
+# Writing these two is an admin's right: give this file its own owners.
+apiVersion: triton-lora.dev/v1alpha1
+kind: TritonPool
+metadata: {name: triton}
+spec:
+  selector: {matchLabels: {app: triton}}
+  store:
+    uri: s3://models/triton
+    region: us-east-1
+    secretRef: {name: store}
+---
+apiVersion: triton-lora.dev/v1alpha1
+kind: BaseModel
+metadata: {name: distilbert}
+spec:
+  pool: triton
+  source: {uri: hf://distilbert/distilbert-base-uncased}
+  task: text-classification
+  engine: {backend: tensorrt, precision: fp16, maxBatchSize: 8}
