@@ -158,6 +158,7 @@ def test_a_newer_spec_takes_the_canary_back(world):
         ((100, 0, 1), (100, 0, 1), "Analyzing", "Verifying"),
         ((99, 0, 1), (100, 0, 1), "Analyzing", "Inconclusive"),
         ((100, 0, 1), (99, 0, 1), "Analyzing", "Inconclusive"),
+        ((10, 90, 1), (5, 0, 1), "AnalysisFailed", "AnalysisFailed"),
         ((0, 0, 1), (0, 0, 1), "Analyzing", "Inconclusive"),
         ((90, 10, 1), (100, 0, 1), "AnalysisFailed", "AnalysisFailed"),
         ((90, 10, 1), (90, 10, 1), "Analyzing", "Verifying"),

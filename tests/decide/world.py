@@ -57,6 +57,7 @@ class World:
     def __init__(self, name="support"):
         self.name = name
         self.others = Claims()
+        self.service_problem = None
         self.size = 100
         self.tensors = ("output logits FP32 [2]",)
         """Of what is built next, like `size`."""
@@ -165,7 +166,10 @@ class World:
                 self.adapter, self.base, pool, holdings, self.jobs, uploads, self.outcomes
             )
             self.decision = decide_adapter(
-                replace(seen, wave=self.wave, others=self.others), self.now
+                replace(
+                    seen, wave=self.wave, others=self.others, service_problem=self.service_problem
+                ),
+                self.now,
             )
             self.outcomes = []
             after = self.decision.status.to_json()

@@ -195,10 +195,14 @@ spec:
                   revision:
                     description: The revision that was put back.
                     type: string
+                  request:
+                    description: Fingerprint of the settings that asked for it.
+                    type: string
                 required:
                 - reason
                 - message
                 - revision
+                - request
                 type: object
                 description: An abort or a failed step. It stands until a retry, or a spec with another
                   revision.
@@ -1187,6 +1191,12 @@ spec:
                   - state
                   type: object
                 type: array
+              memory:
+                additionalProperties:
+                  type: integer
+                default: {}
+                description: The bytes that each Triton model counts as, while it is wanted or loaded.
+                type: object
               drains:
                 default: []
                 description: Pods that are out of the traffic, to be unloaded or to swap without room
@@ -1249,6 +1259,7 @@ spec:
               history: []
               rollouts: []
               replicas: []
+              memory: {}
               drains: []
               faults: []
             description: What Triton reports as serving, and how the rollout stands.

@@ -170,6 +170,8 @@ class Fault(Failure):
 class Rejection(Failure):
     revision: str
     """The revision that was put back."""
+    request: str
+    """Fingerprint of the settings that asked for it."""
 
 
 class Drain(Model):
@@ -245,6 +247,8 @@ class AdapterStatus(Status):
     """The latest rollouts with their outcomes, newest first."""
     replicas: list[AdapterReplica] = []
     """What each running pod that should have the adapter, or still has it, serves."""
+    memory: dict[str, int] = {}
+    """The bytes that each Triton model counts as, while it is wanted or loaded."""
     drains: list[Drain] = []
     """Pods that are out of the traffic, to be unloaded or to swap without room for two copies."""
     faults: list[Fault] = []

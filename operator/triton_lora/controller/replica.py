@@ -28,6 +28,7 @@ class Activity:
     verified: set[str] = field(default_factory=set)
     steps: dict[str, asyncio.Task[None]] = field(default_factory=dict)
     flipping: str | None = None
+    withdrawing: bool = False
     flip_state: FlipState = "unknown"
     flipped_at: datetime | None = None
 
@@ -81,6 +82,7 @@ class Replica:
             verified=frozenset(activity.verified & self._loaded),
             busy=frozenset(activity.steps),
             flipping=activity.flipping,
+            withdrawing=activity.withdrawing,
             flip_state=activity.flip_state,
             flipped_at=activity.flipped_at,
             counters=self._counters(adapter),

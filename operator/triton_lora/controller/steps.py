@@ -75,11 +75,11 @@ class Steps:
             finally:
                 del activity.steps[model]
                 if moves_front:
-                    activity.flipping = None
+                    activity.flipping, activity.withdrawing = None, False
                 self._queue.wake(key)
 
         if moves_front:
-            activity.flipping = model
+            activity.flipping, activity.withdrawing = model, isinstance(step, Withdraw)
         activity.steps[model] = spawn(run())
 
     async def _perform(

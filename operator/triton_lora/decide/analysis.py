@@ -56,8 +56,12 @@ def measure(
 
 def judge(measured: Measurement, rule: Analysis, is_due: bool) -> Verdict:
     new, old = measured.new, measured.old
-    if min(new.requests, old.requests) < rule.min_requests:
+    if new.requests < rule.min_requests:
         return "inconclusive"
+    if old.requests < rule.min_requests:
+        # Failing most requests needs no comparison, unless the old one's few fared as badly.
+        allowed = max(0.5, old.error_rate + rule.max_error_rate_increase)
+        return "errors" if new.error_rate > allowed else "inconclusive"
     excess = new.error_rate - old.error_rate
     if excess > rule.max_error_rate_increase:
         # Where the old revision never fails, no failure is chance.

@@ -69,7 +69,9 @@ def reject(status: AdapterStatus, reason: str, cause: str) -> AdapterStatus:
     assert status.candidate
     revision = status.candidate.id
     message = f"{cause} Revision {revision} is taken back: retry it, or apply another."
-    rejection = Rejection(revision=revision, reason=reason, message=message)
+    rejection = Rejection(
+        revision=revision, request=status.candidate.request, reason=reason, message=message
+    )
     return uphold_rejection(status.model_copy(update={"rejection": rejection}), resolved=True)
 
 
@@ -79,7 +81,9 @@ def uphold_rejection(status: AdapterStatus, resolved: bool) -> AdapterStatus:
     if rejection and candidate and candidate.id == rejection.revision:
         failure = Failure(reason=rejection.reason, message=rejection.message)
         return status.model_copy(update={"failure": failure})
-    if rejection and (candidate or (resolved and not status.failure)):
+    # A followed source gives the same bytes again under the same request.
+    is_reverted = rejection and status.current and status.current.request != rejection.request
+    if rejection and (candidate or (resolved and is_reverted and not status.failure)):
         return status.model_copy(update={"rejection": None})
     return status
 

@@ -18,17 +18,25 @@ def plan_drains(
     seen: AdapterObservation, seats: Sequence[Seat], wanted: Wanted, policy: Policy, now: datetime
 ) -> list[Drain]:
     active = [seat for seat in seats if seat.active]
-    swapping = [e for e in seats if e.chosen and e.drain and not _is_back(e, wanted[e.pod])]
+
+    def is_covered(seat: Seat) -> bool:
+        return policy.allow_downtime if len(active) == 1 else has_cover(seat, seats)
+
+    def is_needed_back(seat: Seat) -> bool:
+        could_serve = seat.placed and seat.holding.answers and seat.replica.controllable
+        return could_serve and not is_covered(seat)
+
+    under_way = (e for e in seats if e.chosen and e.drain and not _is_back(e, wanted[e.pod]))
+    swapping = [seat for seat in under_way if not is_needed_back(seat)]
     for seat in seats:
         if not seat.chosen or seat.drain or fit(seat, wanted[seat.pod]) != "instead":
             continue
         has_turn = not swapping and (seat.placed or not seen.others.unreadies)
-        is_covered = policy.allow_downtime if len(active) == 1 else has_cover(seat, seats)
         # One that gets no traffic anyway takes nothing away, and may be what the others wait for.
-        if not seat.expected or (seat.active and has_turn and is_covered):
+        if not seat.expected or (seat.active and has_turn and is_covered(seat)):
             swapping.append(seat)
 
-    is_replaced = bool(active) and all(seat.holding.front for seat in active)
+    is_replaced = bool(active) and all(seat.holding.answers for seat in active)
     leaving = [e for e in seats if is_replaced and not e.chosen and e.holding.front]
     return [
         Drain(pod=seat.pod, out_since=_out_since(seen, seat, now))
@@ -38,7 +46,7 @@ def plan_drains(
 
 def has_cover(seat: Seat, seats: Sequence[Seat]) -> bool:
     """Another replica takes the requests meanwhile."""
-    others = (e for e in seats if e.active and e is not seat and e.holding.front and not e.drain)
+    others = (e for e in seats if e.active and e is not seat and e.holding.answers and not e.drain)
     return any(each.placed or each.replica.pod_ready for each in others)
 
 

@@ -27,7 +27,7 @@ def record_outcomes(
         elif fault := _fault(outcome, before, now):
             faults[outcome.pod, outcome.model] = fault
 
-    revisions = (each for each in (status.candidate, status.current) if each)
+    revisions = (each for each in (status.candidate, *status.history) if each)
     models = {build.model for revision in revisions for build in revision.builds}
     incarnations = {replica.pod: replica.incarnation for replica in pool.replicas}
     kept = []

@@ -23,7 +23,9 @@ def closed_gate(
             "set rollout.allowInterfaceChange."
         )
         return State("stalled", "InterfaceChanged", message)
-    if lack := shortage(active, candidate):
+    # A pod that another adapter's swap has made unready must be able to come back.
+    away = [e for e in seats if e.chosen and not e.active and e.holding.front]
+    if lack := shortage(active + away, candidate):
         return lack
     if not any(fit(seat, candidate) == "instead" for seat in active):
         return None

@@ -81,6 +81,7 @@ class Holding:
     """Models with a step under way."""
     flipping: str | None = None
     """The model that a flip is under way to. Until it ends, `front` stays as it was."""
+    withdrawing: bool = False
     flip_state: FlipState = "unknown"
     """`overdue`: our last flip got no answer. `unknown`: we have made none since we started."""
     flipped_at: datetime | None = None
@@ -88,6 +89,10 @@ class Holding:
     called_at: datetime | None = None
     """When the count of requests to the adapter's name was last seen to move."""
     read_at: datetime | None = None
+
+    @property
+    def answers(self) -> bool:
+        return self.front is not None and not self.withdrawing
 
 
 @dataclass(frozen=True)

@@ -26,6 +26,8 @@ def place(adapter: LoraAdapter, seats: Sequence[Seat], status: AdapterStatus) ->
             fit(seat, status.under_way) == "never",
             seat.pod not in held,
             seat.holding.front is None,
+            # Or scaling down could leave only canaries.
+            seat.points_at(status.under_way),
             nodes[seat.replica.node],
             seat.others.steady / (seat.replica.budget or 2**40),
             fingerprint(adapter.name, seat.pod),

@@ -35,6 +35,8 @@ def rollout_state(
     expected = [seat for seat in plan.seats if seat.expected]
     behind = [seat for seat in expected if not seat.serves(target)]
     if expected and not behind and not (plan.shortfall and building):
+        if seen.service_problem and status.placement is not None:
+            return State.stalled_by(seen.service_problem)
         return plan.shortfall or _draining(status) or _serving(seen, expected, status, target)
     for seat in behind:
         if obstacle := seat.obstacle(target):
@@ -55,8 +57,6 @@ def _serving(
     where = "every ready replica" if status.placement is None else some(status.placement)
     message = f"Revision {revision.id} serves on {where}."
     if problem := seen.service_problem:
-        if status.placement is not None:
-            return State.stalled_by(problem)
         message += f" It has no Service of its own: {problem.message}"
     if any(build and build.inconclusive for build in (e.build(revision) for e in seats)):
         message += (
@@ -73,7 +73,7 @@ def _draining(status: AdapterStatus) -> State | None:
         return None
     pods = some([each.pod for each in status.drains])
     message = f"Pod {pods} leaves the traffic, and unloads once its requests have stopped."
-    if status.placement is None:
+    if status.placement is None and not all(each.out_since for each in status.drains):
         message += f" For that, its readiness probe must ask for the model {MARKER}."
     return State("progressing", "Draining", message)
 
@@ -146,11 +146,21 @@ def with_replicas(adapter: LoraAdapter, status: AdapterStatus, plan: Plan) -> Ad
     serving = sum(seat.chosen and seat.serves(status.current) for seat in plan.seats)
     update = {
         "replicas": replicas,
+        "memory": _memory_in_use(plan),
         "pods": f"{serving}/{adapter.spec.replicas or len(plan.seats)}",
         "ready_replicas": len(routed),
         "service": service_name(adapter.name),
     }
     return status.model_copy(update=update)
+
+
+def _memory_in_use(plan: Plan) -> dict[str, int]:
+    memory: dict[str, int] = {}
+    for seat in plan.seats:
+        wanted = (seat.model(each) for each in (plan.status.candidate, plan.status.current))
+        names = {*seat.holding.loaded, *seat.holding.busy, *(each.name for each in wanted if each)}
+        memory |= {name: seat.memory[name] for name in names & seat.memory.keys()}
+    return memory
 
 
 def _replica_state(seat: Seat, plan: Plan) -> ReplicaState:

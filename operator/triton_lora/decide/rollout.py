@@ -75,7 +75,7 @@ def roll_out(
         routes=routes_of(seats, status, wanted),
         claims=claims,
         wake_times=(stage.wake_at, *wake_times(seats, status, policy, now)),
-        waiting=(gate if status.under_way else None) or stage.waiting,
+        waiting=stage.waiting or (gate if status.under_way else None),
         shortfall=lacking,
         new_pod_shortage=shortage(new_pods, status.current) if status.current else None,
     )

@@ -34,6 +34,11 @@ def fit(seat: Seat, revision: Revision | None) -> Fit:
     return "instead" if others.peak + size <= budget else "later"
 
 
+def fit_together(seat: Seat, one: Revision | None, other: Revision | None) -> bool:
+    budget = seat.replica.budget
+    return budget is None or seat.others.steady + need(seat, one) + need(seat, other) <= budget
+
+
 def is_cramped(seat: Seat, revision: Revision | None) -> bool:
     """It cannot be loaded beside all that is there."""
     budget, total = seat.replica.budget, seat.others.peak + _held(seat) + need(seat, revision)
@@ -115,5 +120,5 @@ def _held(seat: Seat) -> int:
 def _size(seat: Seat, model: str | None) -> int:
     if model is None:
         return 0
-    # Status has forgotten a superseded candidate, which is likely the size of the others.
+    # A model that status does not know is likely the size of the others.
     return seat.memory.get(model, max(seat.memory.values(), default=0))

@@ -26,6 +26,6 @@ def routes_of(seats: Sequence[Seat], status: AdapterStatus, wanted: Wanted) -> l
         if not replica.controllable:
             # The fault may lie between us and the pod, so the kubelet's word counts.
             return bool(replica.pod_ready and seat.report and seat.report.routed)
-        return seat.holding.front is not None and (seat.placed or replica.in_service)
+        return seat.holding.answers and (seat.placed or replica.in_service)
 
     return [seat.replica for seat in seats if is_routed(seat)]

@@ -8,7 +8,7 @@ from triton_lora.api.adapter import AdapterReplica, AdapterStatus, Build, Drain,
 from triton_lora.api.conditions import Failure
 from triton_lora.api.pool import PoolSpec
 from triton_lora.decide.actions import ModelRef
-from triton_lora.decide.claims import memory_of
+from triton_lora.decide.claims import memory_by_model
 from triton_lora.decide.faults import is_spent
 from triton_lora.decide.observation import (
     AdapterObservation,
@@ -74,7 +74,7 @@ class Seat:
         """Read back, with no flip of ours that could yet change it."""
         holding = self.holding
         steady = holding.flipping in (None, holding.front) and holding.flip_state != "overdue"
-        return self.replica.controllable and steady and self.points_at(revision)
+        return self.replica.controllable and steady and holding.answers and self.points_at(revision)
 
     def has_staged(self, revision: Revision) -> bool:
         model = self.model(revision)
@@ -106,13 +106,7 @@ class Seat:
 
 
 def seats_of(seen: AdapterObservation, pool: PoolView, status: AdapterStatus) -> list[Seat]:
-    memory = {
-        build.model: memory_of(revision, build, seen.base)
-        for revision in (status.candidate, *status.history)
-        if revision
-        for build in revision.builds
-        if build.model
-    }
+    memory = memory_by_model(seen, pool, status)
     reports = {(each.pod, each.incarnation): each for each in seen.adapter.status.replicas}
     drains = {each.pod: each for each in seen.adapter.status.drains}
     return [

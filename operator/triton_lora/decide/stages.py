@@ -46,28 +46,27 @@ def advance(
             return Advance(status.model_copy(update={"failure": obstacle}))
 
     progress = _progress_of(status, policy)
-    if progress.step and (pod := restarted_canary(seats, progress)):
+    if pod := restarted_canary(seats, progress):
         cause = f"Triton stopped on the canary {pod}: see its log."
         return Advance(reject(status, "CanaryRestarted", cause))
-    if promotion and progress.step:
+    # A step that was edited meanwhile is not the one that was promoted.
+    if progress.step and (promotion == "full" or (promotion and progress is status.progress)):
         progress = _pass(progress, len(progress.steps) if promotion == "full" else 1)
-    if not is_open:
-        # Once it has traffic, waiting for room counts against the deadline like any other wait.
-        has_traffic = any(seat.points_at(candidate) for seat in seats)
-        since = (progress.since or next_whole_second(now)) if has_traffic else None
-        held = Advance(_with(status, progress, since=since))
-        return _within_deadline(held, policy, now) if since else held
 
-    while progress.step:
-        progress = progress.model_copy(
-            update={
-                "since": progress.since or next_whole_second(now),
-                "canaries": choose_canaries(seats, status, progress),
-            }
-        )
+    # A closed gate keeps the candidate from further replicas, but not from being judged.
+    while progress.step and (is_open or _is_watching(seats, status, progress)):
+        canaries = choose_canaries(seats, status, progress) if is_open else progress.canaries
+        since = progress.since or next_whole_second(now)
+        progress = progress.model_copy(update={"since": since, "canaries": canaries})
         if unfinished := _take_step(seats, _with(status, progress), now):
             return _within_deadline(unfinished, policy, now)
         progress = _pass(progress)
+    if not is_open:
+        # Once it has traffic, waiting for room counts against the deadline like any other wait.
+        if not any(seat.points_at(candidate) for seat in seats):
+            return Advance(_with(status, progress, since=None))
+        held = _with(status, progress, since=progress.since or next_whole_second(now))
+        return _within_deadline(Advance(held), policy, now)
 
     active = [seat for seat in seats if seat.active]
     if all(seat.serves(candidate) for seat in active):
@@ -89,6 +88,13 @@ def _progress_of(status: AdapterStatus, policy: Policy) -> Progress:
         return status.progress
     # Steps that were edited on the way are taken from the first, on the canaries that there are.
     return Progress(steps=steps, canaries=status.progress.canaries if status.progress else [])
+
+
+def _is_watching(seats: Sequence[Seat], status: AdapterStatus, progress: Progress) -> bool:
+    """A pause or an analysis is under way, and needs nothing loaded."""
+    serving = {seat.pod for seat in seats if seat.serves(status.candidate)}
+    pods = {canary.pod for canary in progress.canaries}
+    return progress.steps[progress.passed].replicas is None and bool(pods) and pods <= serving
 
 
 def _is_update(status: AdapterStatus) -> bool:

@@ -8,7 +8,7 @@ from triton_lora.artifacts.names import MARKER
 from triton_lora.decide.actions import Flip, ReplicaAction, Stage, Unload, Unmark, Withdraw
 from triton_lora.decide.drains import Wanted, has_cover, is_quiet
 from triton_lora.decide.policy import Policy
-from triton_lora.decide.room import fit, is_cramped, may_load
+from triton_lora.decide.room import fit, fit_together, is_cramped, may_load
 from triton_lora.decide.seats import Seat
 
 # A request takes hold of the front first and of its target just after, so let those arrive.
@@ -28,7 +28,9 @@ def assign(seats: Sequence[Seat], status: AdapterStatus, targets: Collection[str
     cleared = candidate and is_cleared([e for e in seats if e.pod in targets], candidate)
 
     def wanted(seat: Seat) -> Revision | None:
-        is_due = seat.pod in targets and seat.active and (cleared or seat.drain)
+        # An empty pod with room for one revision would only have to unload the old one again.
+        skips_old = seat.holding.front is None and not fit_together(seat, current, candidate)
+        is_due = seat.pod in targets and seat.active and (cleared or seat.drain or skips_old)
         if seat.points_at(candidate) or is_due:
             return candidate
         # One that is leaving loads nothing more, but must not answer with a rejected revision.
@@ -62,7 +64,7 @@ def next_steps(
         peers = [seat] if policy.load_all_at_once else in_step
         if coming and coming is not own and (step := _staging(seat, peers, coming, now)):
             yield step
-        yield from _retiring(seat, _kept(seat, status, own, coming, policy, now), own, now)
+        yield from _retiring(seat, status, _kept(seat, status, own, coming, policy, now), own, now)
 
 
 def wake_times(
@@ -72,7 +74,7 @@ def wake_times(
     yield from (seat.holding.flipped_at + UNLOAD_GRACE for seat in seats if seat.holding.flipped_at)
     if status.current and status.current.serving_since:
         yield status.current.serving_since + policy.rollback_window
-    if status.drains:
+    if any(drain.out_since for drain in status.drains):
         yield now + _DRAIN_POLL
 
 
@@ -84,7 +86,7 @@ def _vacating(
         return None
     if seat.chosen and fit(seat, wanted) != "instead":
         return None
-    if seat.chosen and not has_cover(seat, seats):
+    if seat.chosen and (seat.placed or seat.replica.in_service) and not has_cover(seat, seats):
         # Requests would never stop, and an unready pod would take every other adapter down too.
         is_alone = not any(each.active and each is not seat for each in seats)
         return Withdraw(seat.pod, holding.front) if is_alone and policy.allow_downtime else None
@@ -123,7 +125,7 @@ def _staging(seat: Seat, seats: Sequence[Seat], candidate: Revision, now: dateti
         return None
     # One replica goes first, so that a model that crashes Triton cannot crash them all.
     alike = (each for each in seats if each.active and each.model(candidate) == model)
-    peers = [each for each in alike if fit(each, candidate) == "now"]
+    peers = [each for each in alike if each is seat or fit(each, candidate) == "now"]
     proven = any(each.has_staged(candidate) for each in peers)
     tried = (e for e in peers if model.name in e.holding.busy or e.fault(candidate))
     if proven or model.name in seat.holding.loaded or seat is next(tried, peers[0]):
@@ -153,7 +155,11 @@ def _kept(
 
 
 def _retiring(
-    seat: Seat, kept: Sequence[Revision | None], wanted: Revision | None, now: datetime
+    seat: Seat,
+    status: AdapterStatus,
+    kept: Sequence[Revision | None],
+    wanted: Revision | None,
+    now: datetime,
 ) -> Iterator[ReplicaAction]:
     holding = seat.holding
     needed = {model.name for revision in kept if (model := seat.model(revision))}
@@ -165,8 +171,13 @@ def _retiring(
     if holding.front and holding.flip_state == "unknown":
         # A flip sent before the operator restarted could still land, on a model that is gone by
         # then. Triton makes flips in order, so one of our own rules that out.
-        model = seat.model(wanted)
-        if model and seat.points_at(wanted) and seat.may_try(wanted, now):
-            yield Flip(seat.pod, model)
-        return
+        served = next((e for e in (wanted, *status.history) if seat.points_at(e)), None)
+        if served is not wanted and not is_cramped(seat, wanted):
+            return
+        if model := seat.model(served):
+            if seat.may_try(served, now):
+                yield Flip(seat.pod, model)
+            return
+        if wanted is None:
+            return
     yield from (Unload(seat.pod, name) for name in sorted(spare))
