@@ -4,11 +4,16 @@ Every command imports this at its start, so what is heavy loads only in `run`.
 """
 
 import json
-from collections.abc import Awaitable, Callable
+import shlex
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal, TypeVar
 
 import typer
+
+from triton_lora.cli.completion import adapter_names, contexts, namespaces
+from triton_lora.errors import TritonLoraError
 
 if TYPE_CHECKING:
     from triton_lora.plugin.cluster import Cluster
@@ -16,18 +21,30 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _PANEL = "Cluster"
+_ALL = ("--all-namespaces", "-A")
 
 Namespace = Annotated[
     str | None,
-    typer.Option("--namespace", "-n", help="The default is the context's.", rich_help_panel=_PANEL),
+    typer.Option(
+        "--namespace",
+        "-n",
+        help="The default is the context's.",
+        autocompletion=namespaces,
+        rich_help_panel=_PANEL,
+    ),
 ]
 AllNamespaces = Annotated[
     bool,
-    typer.Option("--all-namespaces", "-A", help="Look in every namespace.", rich_help_panel=_PANEL),
+    typer.Option(*_ALL, help="Look in every namespace.", rich_help_panel=_PANEL),
 ]
 Context = Annotated[
     str | None,
-    typer.Option("--context", help="The kubeconfig's context to use.", rich_help_panel=_PANEL),
+    typer.Option(
+        "--context",
+        help="The kubeconfig's context to use.",
+        autocompletion=contexts,
+        rich_help_panel=_PANEL,
+    ),
 ]
 Kubeconfig = Annotated[
     Path | None,
@@ -36,6 +53,9 @@ Kubeconfig = Annotated[
         help="The default is $KUBECONFIG, or ~/.kube/config.",
         rich_help_panel=_PANEL,
     ),
+]
+AdapterName = Annotated[
+    str, typer.Argument(help="A LoraAdapter, as NAME or lora/NAME.", autocompletion=adapter_names)
 ]
 Format = Literal["json", "yaml"]
 Output = Annotated[Format | None, typer.Option("--output", "-o", help="Print this, for programs.")]
@@ -57,6 +77,59 @@ def run(
             return await work(cluster)
 
     return asyncio.run(connect_and_work())
+
+
+def adapter_name(argument: str) -> str:
+    from triton_lora.api.adapter import LoraAdapter
+    from triton_lora.plugin.cluster import name_in
+
+    return name_in(argument, LoraAdapter)
+
+
+def refuse_name_with_all(name: str | None, all_namespaces: bool) -> None:
+    if name == "":
+        raise typer.BadParameter("the name is empty. Leave it out to mean all.")
+    if name and all_namespaces:
+        raise typer.BadParameter("a name belongs to one namespace: give -n in place of -A.")
+
+
+def seconds_in(timeout: str) -> float | None:
+    """None for no limit, which is written as 0."""
+    from pydantic import TypeAdapter, ValidationError
+
+    from triton_lora.api.model import Duration, parse_duration
+
+    try:
+        text = TypeAdapter(Duration).validate_python(timeout + "s" * timeout.isdecimal())
+    except ValidationError as error:
+        message = f"{timeout!r} is no length of time: write 90s, 10m or 1h30m."
+        raise typer.BadParameter(message, param_hint="--timeout") from error
+    return parse_duration(text).total_seconds() or None
+
+
+def repeated(kubeconfig: Path | None, context: str | None, namespace: str | None) -> str:
+    """The same flags again, for the end of a suggested command."""
+    given = {"-n": namespace, "--context": context, "--kubeconfig": kubeconfig}
+    return "".join(f" {flag} {shlex.quote(str(each))}" for flag, each in given.items() if each)
+
+
+def command_first(words: list[str]) -> list[str]:
+    """kubectl takes these flags before the command as well."""
+    valued, at = ("-n", "--namespace", "--context", "--kubeconfig"), 0
+    while at < len(words) and (words[at].startswith(valued) or words[at] in _ALL):
+        at += 2 if words[at] in valued else 1
+    return [words[at], *words[:at], *words[at + 1 :]] if at < len(words) else words
+
+
+@contextmanager
+def failure_printed_as(output: Format | None) -> Iterator[None]:
+    """So that a program which reads the output always finds a verdict in it."""
+    try:
+        yield
+    except TritonLoraError as error:
+        if output:
+            print_as(output, {"ok": False, "reason": error.reason, "message": error.message})
+        raise
 
 
 def print_as(output: Format, data: object) -> None:

@@ -1,12 +1,17 @@
 """The `triton-lora` command."""
 
+import copy
+import os
 import sys
 
 import typer
 
-from triton_lora.cli import cluster, sandbox
+from triton_lora.cli import checks, cluster, sandbox, status, steering
 from triton_lora.cli.build import build
+from triton_lora.cli.completion import answer_kubectl
+from triton_lora.cli.gc import gc
 from triton_lora.cli.inspect import inspect
+from triton_lora.cli.kubectl_flags import command_first
 from triton_lora.cli.merge import merge
 from triton_lora.cli.process import trim_start_and_exit
 from triton_lora.errors import TritonLoraError
@@ -21,19 +26,35 @@ app.command()(build)
 app.command()(inspect)
 app.command()(sandbox.demo)
 app.add_typer(sandbox.app, name="sandbox")
+for command in (
+    *(status.status, status.history, checks.logs),
+    *(steering.promote, steering.abort, steering.retry, steering.undo),
+    *(steering.suspend, steering.resume, checks.plan, checks.doctor, gc),
+):
+    app.command(rich_help_panel="On a cluster")(command)
 for internal in (cluster.operator, cluster.job, cluster.crds):
     app.command(hidden=True)(internal)
+
+
+def _narrowed_to(names: list[str]) -> typer.Typer:
+    """Typer reads every command's signature at the start, which takes a millisecond each."""
+    narrow, commands = copy.copy(app), app.registered_commands
+    named = [each for each in commands if each.callback and each.callback.__name__ in names]
+    narrow.registered_commands = named or commands
+    return narrow
 
 
 def main() -> None:
     trim_start_and_exit()
     try:
-        app()
+        is_plugin = os.path.basename(sys.argv[0]).startswith("kubectl")
+        words = command_first(sys.argv[1:])
+        _narrowed_to(words[:1])(words, prog_name="kubectl triton-lora" if is_plugin else None)
     except TritonLoraError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(1)
     except ModuleNotFoundError as error:
-        is_for_plugin = (error.name or "").partition(".")[0] in ("aiohttp", "kubernetes")
+        is_for_plugin = (error.name or "").partition(".")[0] in ("aiohttp", "celpy", "kubernetes")
         extra = "[plugin], or with [sandbox]" if is_for_plugin else "[sandbox]"
         print(
             f"error: this command needs {error.name}, which is not installed: install "
@@ -41,3 +62,9 @@ def main() -> None:
             file=sys.stderr,
         )
         sys.exit(1)
+
+
+def complete_for_kubectl() -> None:
+    trim_start_and_exit()
+    *before, last = sys.argv[1:] or [""]
+    answer_kubectl(app, [*command_first(before), last])

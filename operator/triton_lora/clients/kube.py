@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Self
@@ -136,7 +136,7 @@ class Kube:
 
     async def stream(
         self, path: str, query: dict[str, str], seconds: float, *, lines: bool = True
-    ) -> AsyncIterator[bytes]:
+    ) -> AsyncGenerator[bytes, None]:
         """An answer as it arrives: a watch line by line, or a log in pieces of any size."""
         with _translated("GET", path):
             response = await self._send("GET", path, None, query, _JSON, seconds)

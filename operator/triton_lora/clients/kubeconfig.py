@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from logging.handlers import BufferingHandler
@@ -56,6 +56,17 @@ async def log_in(kubeconfig: Path | None, context: str | None) -> Login:
         raise _unusable(", ".join(map(str, files)) or "this pod", str(error)) from error
 
 
+def context_names(kubeconfig: Path | None) -> list[str]:
+    try:
+        return _context_names(filter(None, map(_read, _files(kubeconfig))))
+    except _MALFORMED as error:
+        raise _unusable(str(kubeconfig), str(error)) from error
+
+
+def _context_names(contents: Iterable[Any]) -> list[str]:
+    return [each["name"] for file in contents for each in file.get("contexts") or ()]
+
+
 def _files(kubeconfig: Path | None) -> list[Path]:
     if kubeconfig:
         if not kubeconfig.expanduser().exists():
@@ -67,7 +78,7 @@ def _files(kubeconfig: Path | None) -> list[Path]:
 
 async def _load(files: list[Path], context: str | None, configuration: Any) -> str:
     contents = {str(file): content for file in files if (content := _read(file))}
-    names = [each["name"] for file in contents.values() for each in file.get("contexts") or ()]
+    names = _context_names(contents.values())
     # kubectl takes the first file's current context. The library would take the last one's.
     currents = (file.get("current-context") for file in contents.values())
     context = context or next(filter(None, currents), None)

@@ -14,6 +14,7 @@ from triton_lora.api.resource import Resource
 from triton_lora.clients.kube import ApiError, Kind, Kube, NotServed
 from triton_lora.clients.kubeconfig import log_in
 from triton_lora.errors import Outage, Refusal, TritonLoraError
+from triton_lora.plugin.gitops import FIELD_MANAGER
 
 R = TypeVar("R", bound=Resource)
 
@@ -44,6 +45,18 @@ class Cluster:
     async def find(self, kind: type[R], name: str) -> R | None:
         found = await self.kube.get(Kind.of(kind), self.namespace, name)
         return parsed(kind, found) if found else None
+
+    async def patch(self, resource: R, change: Json) -> R:
+        """Raises Conflict where the object is no longer as it was read."""
+        version = {"resourceVersion": resource.metadata.resource_version}
+        found = await self.kube.call(
+            "PATCH",
+            Kind.of(type(resource)).path(resource.namespace, resource.name),
+            change | {"metadata": change.get("metadata", {}) | version},
+            {"fieldManager": FIELD_MANAGER},
+            "application/merge-patch+json",
+        )
+        return parsed(type(resource), found)
 
     async def list(self, kind: type[R], all_namespaces: bool = False) -> list[R]:
         found = await self.kube.list(Kind.of(kind), None if all_namespaces else self.namespace)

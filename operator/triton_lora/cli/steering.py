@@ -1,0 +1,183 @@
+"""`triton-lora promote`, `abort`, `retry`, `suspend`, `resume` and `undo`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from triton_lora.cli import kubectl_flags as flags
+from triton_lora.cli.completion import revision_ids
+from triton_lora.cli.kubectl_flags import AdapterName, Context, Kubeconfig, Namespace, Output
+
+if TYPE_CHECKING:
+    from triton_lora.api.commands import Command
+
+Guard = Annotated[
+    str | None,
+    typer.Option(
+        "--revision", help="Refuse unless it is about this revision.", autocompletion=revision_ids
+    ),
+]
+Timeout = Annotated[
+    str, typer.Option(metavar="TIME", help="How long to wait for the operator. 0 is for ever.")
+]
+Where = tuple[Path | None, str | None, str | None]
+
+
+def promote(
+    name: AdapterName,
+    full: Annotated[bool, typer.Option("--full", help="Skip all remaining steps.")] = False,
+    revision: Guard = None,
+    timeout: Timeout = "30s",
+    namespace: Namespace = None,
+    context: Context = None,
+    kubeconfig: Kubeconfig = None,
+    output: Output = None,
+) -> None:
+    """Pass the pause or the analysis that a rollout is at."""
+    _give("promote", name, revision, timeout, (kubeconfig, context, namespace), output, full)
+
+
+def abort(
+    name: AdapterName,
+    revision: Guard = None,
+    timeout: Timeout = "30s",
+    namespace: Namespace = None,
+    context: Context = None,
+    kubeconfig: Kubeconfig = None,
+    output: Output = None,
+) -> None:
+    """Stop a rollout, and put every replica back. The spec stays as it is."""
+    _give("abort", name, revision, timeout, (kubeconfig, context, namespace), output)
+
+
+def retry(
+    name: AdapterName,
+    revision: Guard = None,
+    timeout: Timeout = "30s",
+    namespace: Namespace = None,
+    context: Context = None,
+    kubeconfig: Kubeconfig = None,
+    output: Output = None,
+) -> None:
+    """Try a failed or aborted rollout again."""
+    _give("retry", name, revision, timeout, (kubeconfig, context, namespace), output)
+
+
+def _give(
+    command: "Command",
+    name: str,
+    guard: str | None,
+    timeout: str,
+    where: Where,
+    output: flags.Format | None,
+    full: bool = False,
+) -> None:
+    from triton_lora.plugin.standing import EXIT_UNFINISHED
+    from triton_lora.plugin.steering import Order, give
+    from triton_lora.plugin.text import tell
+
+    name, seconds, order = (
+        flags.adapter_name(name),
+        flags.seconds_in(timeout),
+        Order(command, guard, full),
+    )
+    receipt = flags.run(lambda cluster: give(cluster, name, order, seconds), *where)
+    if output:
+        result = {"revision": receipt.revision, "acknowledged": receipt.is_acknowledged}
+        flags.print_as(output, {"name": name, "command": command} | result)
+    if not receipt.is_acknowledged:
+        tell(
+            f"The request to {command} is recorded, but the operator has not acted on it within "
+            f"{timeout}. It will when it runs, which `doctor` checks."
+        )
+        raise typer.Exit(EXIT_UNFINISHED)
+    if not output:
+        done = {"promote": "promoted", "abort": "aborted", "retry": "is tried again"}[command]
+        what = f"revision {receipt.revision}" if receipt.revision else "the source"
+        print(f"lora/{name}: {what} {done}{' past all steps' if full else ''}")
+
+
+def suspend(
+    name: AdapterName,
+    namespace: Namespace = None,
+    context: Context = None,
+    kubeconfig: Kubeconfig = None,
+    output: Output = None,
+) -> None:
+    """Hold the rollout under way, and start no other. What serves goes on serving."""
+    _set_suspended(name, True, (kubeconfig, context, namespace), output)
+
+
+def resume(
+    name: AdapterName,
+    namespace: Namespace = None,
+    context: Context = None,
+    kubeconfig: Kubeconfig = None,
+    output: Output = None,
+) -> None:
+    """Let a suspended adapter's rollouts go on."""
+    _set_suspended(name, False, (kubeconfig, context, namespace), output)
+
+
+def _set_suspended(name: str, suspended: bool, where: Where, output: flags.Format | None) -> None:
+    from triton_lora.plugin.steering import set_suspended
+    from triton_lora.plugin.text import tell
+
+    name = flags.adapter_name(name)
+    changed, owner = flags.run(lambda cluster: set_suspended(cluster, name, suspended), *where)
+    if owner:
+        tell(f"warning: {owner} sets spec.suspend, and its next sync will put it back.")
+    if output:
+        flags.print_as(output, {"name": name, "suspended": suspended, "changed": changed})
+    elif changed:
+        print(f"lora/{name} {'suspended' if suspended else 'resumed'}")
+    else:
+        print(f"lora/{name} is {'already' if suspended else 'not'} suspended")
+
+
+def undo(
+    name: AdapterName,
+    to: Annotated[
+        str | None,
+        typer.Option(
+            metavar="REVISION",
+            help="The default is what served before the latest change.",
+            autocompletion=revision_ids,
+        ),
+    ] = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Change nothing, and print the manifest for Git.")
+    ] = False,
+    keep_base: Annotated[
+        bool,
+        typer.Option("--keep-base", help="Go on even though the BaseModel has changed as well."),
+    ] = False,
+    namespace: Namespace = None,
+    context: Context = None,
+    kubeconfig: Kubeconfig = None,
+    output: Output = None,
+) -> None:
+    """Point the spec back at an earlier revision."""
+    from triton_lora.plugin import undo as undoing
+    from triton_lora.plugin.text import columns, plain, program, show, tell
+
+    name, where = flags.adapter_name(name), (kubeconfig, context, namespace)
+    result = flags.run(lambda at: undoing.undo(at, name, to, keep_base, dry_run), *where)
+    command, again = program(), flags.repeated(*where)
+    if dry_run or output:
+        flags.print_as(output or "yaml", result.manifest)
+    elif not result.changes:
+        print(f"lora/{name} already asks for revision {result.revision}")
+    else:
+        goal = "revision" if result.is_exact else "the adapter of revision"
+        rows = [(f"  {field}", f"{old} -> {new}") for field, old, new in result.changes]
+        show([plain(f"lora/{name} goes back to {goal} {result.revision}"), *columns(rows)])
+    for note in result.notes:
+        tell(f"note: {note}")
+    if result.owner and result.changes and not dry_run:
+        tell(
+            f"warning: {result.owner} owns this object, and its next sync will take this back. "
+            f"Commit what this prints: {command} undo {name} --to {result.revision} --dry-run"
+            f"{'' if result.is_exact else ' --keep-base'}{again}"
+        )

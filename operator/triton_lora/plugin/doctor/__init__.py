@@ -1,0 +1,1 @@
+"""Checks an installation through the API server alone, so that it works from anywhere."""

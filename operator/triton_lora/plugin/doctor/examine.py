@@ -1,0 +1,54 @@
+"""Reads what the checks need, and runs them."""
+
+from dataclasses import replace
+
+from triton_lora.api.base_model import BaseModel
+from triton_lora.api.pool import TritonPool
+from triton_lora.decide.observation import Defaults
+from triton_lora.errors import Refusal
+from triton_lora.plugin.cluster import Cluster
+from triton_lora.plugin.doctor.findings import Finding
+from triton_lora.plugin.doctor.operator_checks import check_rights, check_running
+from triton_lora.plugin.doctor.pool_checks import check_pool
+from triton_lora.plugin.surroundings import (
+    defaults_in,
+    if_allowed,
+    operator_deployments,
+    read_fleet,
+)
+
+
+async def examine(cluster: Cluster, name: str | None, all_namespaces: bool) -> list[Finding]:
+    if name:
+        pools = [await cluster.get(TritonPool, name)]
+    else:
+        pools = await cluster.list(TritonPool, all_namespaces)
+    deployments = await operator_deployments(cluster)
+    running = check_running(deployments)
+    deployment = deployments[0] if deployments else None
+    rights = await check_rights(cluster, deployment, {pool.namespace for pool in pools})
+    findings = _about("Operator", [running, rights])
+    defaults = defaults_in(deployment) if deployment else Defaults()
+    for pool in pools:
+        nearby = replace(cluster, namespace=pool.namespace)
+        bases = await if_allowed(nearby.list(BaseModel)) or []
+        if deployment is None:
+            # Which backend the others get is not known.
+            bases = [each for each in bases if each.spec.engine.backend]
+        try:
+            fleet = await read_fleet(nearby, pool)
+            found = check_pool(fleet, bases, defaults, running.result == "fail")
+        except Refusal as refusal:
+            found = [Finding(check="pods", result="fail", message=refusal.message)]
+        findings += _about(f"TritonPool {pool.namespace}/{pool.name}", found)
+    if not pools:
+        place = "the cluster" if all_namespaces else f"the namespace {cluster.namespace}"
+        message, fix = f"There is none in {place}.", "Create one, or check -n."
+        findings += _about(
+            "TritonPool", [Finding(check="exists", result="fail", message=message, fix=fix)]
+        )
+    return findings
+
+
+def _about(subject: str, findings: list[Finding]) -> list[Finding]:
+    return [each.model_copy(update={"subject": subject}) for each in findings]

@@ -1,0 +1,149 @@
+"""What a Triton pod's own spec shows: its flags, its probe and its hook."""
+
+import re
+import shlex
+from dataclasses import dataclass
+from urllib.parse import urlsplit
+
+from triton_lora.api.model import Json
+from triton_lora.api.pool import PoolSpec, StoreSpec
+from triton_lora.artifacts.names import MARKER
+from triton_lora.controller.pods import _triton_container
+from triton_lora.plugin.doctor.findings import Finding
+
+_PROBE_PATH = f"/v2/models/{MARKER}/ready"
+_REPOSITORY = re.compile(r"s3://((?:https?://)?(?P<server>[0-9A-Za-z.-]+:[0-9]+)/)?(?P<path>.*)")
+
+
+@dataclass(frozen=True)
+class CommandLine:
+    words: list[str]
+
+    @classmethod
+    def of(cls, container: Json) -> "CommandLine":
+        variables = {e["name"]: e["value"] for e in container.get("env", []) if "value" in e}
+        words = []
+        for part in (*container.get("command", []), *container.get("args", [])):
+            text = re.sub(r"\$[({]?(\w+)[)}]?", lambda m: variables.get(m[1], m[0]), part)
+            lexer = shlex.shlex(text.replace("\\\n", " "), posix=True, punctuation_chars=";&|")
+            lexer.whitespace_split = True
+            try:
+                words += list(lexer)
+            except ValueError:
+                words += text.split()
+        return cls(words)
+
+    def values(self, *flags: str) -> list[str] | None:
+        """None where a script, the image or a variable may supply what is not seen here."""
+        found = []
+        for word, following in zip(self.words, [*self.words[1:], ""], strict=False):
+            name, equals, value = word.partition("=")
+            if name in flags:
+                found.append(value if equals else following)
+        if found:
+            return None if any("$" in each for each in found) else found
+        is_direct = any(word.rpartition("/")[2] == "tritonserver" for word in self.words)
+        return [] if is_direct and not any(e.startswith("$") for e in self.words) else None
+
+
+def check_pod(pod: Json, pool: PoolSpec, reported: str | None) -> list[Finding]:
+    """`reported` is the pod's state in the pool's status."""
+    container = _triton_container(pod, pool.grpc_port)
+    line = CommandLine.of(container)
+    return [
+        _control_mode(line, reported),
+        _strict_readiness(line),
+        _repository(line, pool.store),
+        _probe(container),
+        _pre_stop(container, pod["spec"].get("terminationGracePeriodSeconds", 30)),
+    ]
+
+
+def _hidden(check: str, flag: str) -> Finding:
+    message = f"A script or a variable starts Triton, so look for {flag} in it."
+    return Finding(check=check, result="unknown", message=message)
+
+
+def _control_mode(line: CommandLine, reported: str | None) -> Finding:
+    check, flag = "control mode", "--model-control-mode=explicit"
+    modes = line.values("--model-control-mode")
+    if reported == "Ready" or (modes and modes[-1].lower() == "explicit"):
+        return Finding(check=check, result="pass", message="Triton runs in explicit mode.")
+    if modes is None and reported != "Misconfigured":
+        return _hidden(check, flag)
+    message = "Triton is not in explicit mode, so it refuses every load."
+    return Finding(check=check, result="fail", message=message, fix=f"Start Triton with {flag}.")
+
+
+def _strict_readiness(line: CommandLine) -> Finding:
+    check, flag = "strict readiness", "--strict-readiness=false"
+    if (values := line.values("--strict-readiness")) is None:
+        return _hidden(check, flag)
+    if values and values[-1].lower() in ("false", "off", "0"):
+        return Finding(check=check, result="pass", message="It is off.")
+    message = "It is on, so one failed load marks the server unready for good."
+    return Finding(check=check, result="fail", message=message, fix=f"Start Triton with {flag}.")
+
+
+def _repository(line: CommandLine, store: StoreSpec) -> Finding:
+    check, path = "model repository", store.uri.removeprefix("s3://").strip("/")
+    url = urlsplit(store.endpoint or "")
+    has_port = re.search(r":[0-9]+$", url.netloc)
+    server = url.netloc if has_port else f"{url.netloc}:{443 if url.scheme == 'https' else 80}"
+    expected = f"s3://{url.scheme}://{server}/{path}" if store.endpoint else f"s3://{path}"
+    flag = f"--model-repository={expected}"
+    if (values := line.values("--model-repository", "--model-store")) is None:
+        return _hidden(check, flag)
+    parts = filter(None, map(_REPOSITORY.fullmatch, values))
+    servers = [e["server"] for e in parts if re.sub("/+", "/", e["path"]).strip("/") == path]
+    if (server if store.endpoint else None) in servers:
+        return Finding(check=check, result="pass", message=f"Triton reads {store.uri}.")
+    message = f"Triton reads {', '.join(values) or 'no repository'}, and the store is {expected}."
+    if servers:
+        # One server may well have two names.
+        fix = f"Unless both lead to one server, start Triton with {flag}."
+        return Finding(check=check, result="warning", message=message, fix=fix)
+    fix = f"Start Triton with {flag}, or correct the pool's spec.store."
+    return Finding(check=check, result="fail", message=message, fix=fix)
+
+
+def _probe(container: Json) -> Finding:
+    check, probe = "readiness probe", container.get("readinessProbe", {})
+    command = " ".join(probe.get("exec", {}).get("command", []))
+    path = probe.get("httpGet", {}).get("path", "")
+    if f"/{path.lstrip('/')}" == _PROBE_PATH or _PROBE_PATH in command:
+        return Finding(check=check, result="pass", message=f"It asks for {MARKER}.")
+    if command and "/v2/" not in command:
+        message = f"It runs a command, so see that this asks for {_PROBE_PATH}."
+        return Finding(check=check, result="unknown", message=message)
+    cause = f"It does not ask for {MARKER}" if probe else "There is none"
+    return Finding(
+        check=check,
+        result="fail",
+        message=f"{cause}, so a new pod gets traffic while it is still empty.",
+        fix=f"Set readinessProbe.httpGet to the path {_PROBE_PATH} on Triton's HTTP port.",
+    )
+
+
+def _pre_stop(container: Json, grace_seconds: int) -> Finding:
+    check, hook = "preStop hook", container.get("lifecycle", {}).get("preStop")
+    if not hook:
+        return Finding(
+            check=check,
+            result="warning",
+            message="There is none, so a pod that stops refuses requests that still come to it.",
+            fix='Set lifecycle.preStop.exec.command to [sleep, "10"].',
+        )
+    sleeps = re.search(r"\bsleep ([0-9]+)s?\b", " ".join(hook.get("exec", {}).get("command", [])))
+    seconds = int(sleeps[1]) if sleeps else hook.get("sleep", {}).get("seconds")
+    if seconds is None:
+        message = "It is no plain sleep, so see that it waits until the traffic has left."
+        return Finding(check=check, result="unknown", message=message)
+    if not 0 < seconds < grace_seconds:
+        return Finding(
+            check=check,
+            result="warning",
+            message=f"It sleeps for {seconds}s of a grace period of {grace_seconds}s.",
+            fix="Sleep for about 10s, and leave Triton time within terminationGracePeriodSeconds.",
+        )
+    return Finding(check=check, result="pass", message=f"It sleeps for {seconds}s.")

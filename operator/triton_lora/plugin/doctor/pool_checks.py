@@ -1,0 +1,176 @@
+"""A pool's checks. What needs the pods' network is taken from the operator's report."""
+
+from collections.abc import Iterator, Sequence
+
+from triton_lora.api.base_model import BaseModel
+from triton_lora.api.conditions import READY
+from triton_lora.api.memory import format_size
+from triton_lora.api.model import Json
+from triton_lora.api.pool import PoolReplica, TritonPool
+from triton_lora.decide.observation import Defaults, PoolView, ReplicaView
+from triton_lora.decide.targets import awaits_label
+from triton_lora.decide.tenancy import STORE_TAKEN, TAKEN
+from triton_lora.plugin.doctor.findings import Finding, by_kind_of_pod
+from triton_lora.plugin.doctor.pod_checks import check_pod
+from triton_lora.plugin.surroundings import Fleet
+from triton_lora.plugin.text import counted
+
+_POD_CHECKS = ("control mode", "strict readiness", "model repository", "readiness probe")
+# Ready names the first problem of a pool, and a store that fails comes before these.
+_STORE_IS_FINE = ("Serving", "Filling", "NoReplicas")
+
+
+def check_pool(
+    fleet: Fleet, bases: Sequence[BaseModel], defaults: Defaults, operator_is_down: bool
+) -> list[Finding]:
+    pool = fleet.pool
+    is_current = pool.status.observed_generation == pool.metadata.generation
+    is_reported = is_current and not operator_is_down
+    reports = {each.pod: each for each in pool.status.replicas} if is_reported else {}
+    backends = {
+        e.spec.engine.backend or defaults.backend for e in bases if e.spec.pool == pool.name
+    }
+    findings = [_report(pool, is_current), *_pods(fleet, reports)]
+    if is_reported:
+        findings += by_kind_of_pod((pod, _reach(each, pool)) for pod, each in reports.items())
+        findings.append(_store(pool))
+    else:
+        message = "Only the operator can tell, and its report is not up to date."
+        findings += [
+            Finding(check=check, result="unknown", message=message)
+            for check in ("reachability", "store")
+        ]
+    return findings + _gpus(fleet, "tensorrt" in backends)
+
+
+def _report(pool: TritonPool, is_current: bool) -> Finding:
+    ready = pool.status.condition(READY)
+    if not (is_current and ready):
+        return Finding(
+            check="status",
+            result="fail",
+            message="The operator has not reported on the latest spec.",
+            fix="If this lasts, see that the operator runs, and read its log.",
+        )
+    if ready.status == "True":
+        return Finding(check="status", result="pass", message="The pool was last reported Ready.")
+    return Finding(
+        check="status",
+        result="warning" if ready.reason == "Filling" else "fail",
+        message=f"The pool is not Ready ({ready.reason}). {ready.message}",
+    )
+
+
+def _pods(fleet: Fleet, reports: dict[str, PoolReplica]) -> Iterator[Finding]:
+    pool = fleet.pool
+    if fleet.pods is None:
+        message = f"You may not list the pods in {pool.namespace}."
+        for check in ("pods", *_POD_CHECKS, "preStop hook"):
+            yield Finding(check=check, result="unknown", message=message)
+        return
+    selector = pool.spec.selector.query()
+    if not fleet.pods:
+        message, fix = f"No pod matches '{selector}'.", "Start Triton, or correct spec.selector."
+        yield Finding(check="pods", result="fail", message=message, fix=fix)
+        return
+    message = f"'{selector}' matches {counted(len(fleet.pods), 'pod')}."
+    yield Finding(check="pods", result="pass", message=message)
+    states = {pod: report.state for pod, report in reports.items()}
+    pods = {pod["metadata"]["name"]: pod for pod in fleet.pods}
+    found = [check_pod(pod, pool.spec, states.get(name)) for name, pod in pods.items()]
+    for one_check in zip(*found, strict=True):
+        yield from by_kind_of_pod(zip(pods, one_check, strict=True))
+
+
+def _reach(report: PoolReplica, pool: TritonPool) -> Finding:
+    check, port = "reachability", pool.spec.grpc_port
+    if report.state == "Starting":
+        message = "Triton's container does not run: `kubectl describe pod` says why."
+        return Finding(check=check, result="unknown", message=message)
+    if report.state == TAKEN:
+        fix = "Change spec.selector, or delete one of the pools."
+        return Finding(check=check, result="fail", message=report.message or TAKEN, fix=fix)
+    if report.state == "Unreachable":
+        return Finding(
+            check=check,
+            result="fail",
+            message=report.message or "The operator gets no answer.",
+            fix=f"Let the operator reach port {port} without TLS: check spec.grpcPort, network "
+            "policies and the pod's log.",
+        )
+    if report.state == "Filling":
+        message = f"The operator reaches Triton, which is not ready yet. {report.message or ''}"
+        fix = "If this lasts, read the pool's Events and the status of those adapters."
+        return Finding(check=check, result="warning", message=message.strip(), fix=fix)
+    return Finding(check=check, result="pass", message=f"The operator reaches port {port}.")
+
+
+def _store(pool: TritonPool) -> Finding:
+    ready, store = pool.status.condition(READY), pool.spec.store
+    if ready and ready.reason == STORE_TAKEN:
+        fix = "Give each pool a prefix of its own."
+        return Finding(check="store", result="fail", message=ready.message, fix=fix)
+    if ready and ready.reason in _STORE_IS_FINE:
+        if blocked := pool.status.cleanup and pool.status.cleanup.blocked:
+            message = f"The operator reads it, but collects nothing. {blocked.message}"
+            fix = "`gc --dry-run` shows what is piling up."
+            return Finding(check="store", result="warning", message=message, fix=fix)
+        return Finding(check="store", result="pass", message=f"The operator reads {store.uri}.")
+    if ready is None or not ready.reason.startswith(("Store", "Credentials")):
+        message = "The operator reports another problem first: see the status above."
+        return Finding(check="store", result="unknown", message=message)
+    keys = f"the Secret {store.secret_ref.name}" if store.secret_ref else "the operator's identity"
+    fix = f"Check spec.store, and that {keys} may list the bucket and write below the prefix."
+    return Finding(check="store", result="fail", message=ready.message, fix=fix)
+
+
+def _gpus(fleet: Fleet, builds_engines: bool) -> list[Finding]:
+    view = fleet.view()
+    replicas = [each for each in view.replicas if each.target]
+    needs_gpu = builds_engines or any(map(_asks_for_gpu, fleet.pods or ()))
+    if not replicas:
+        return [Finding(check="GPU labels", result="unknown", message="No pod is on a node.")]
+    if not needs_gpu and not any(each.target and each.target.gpu for each in replicas):
+        message = "None is needed: no pod is seen to ask for a GPU, and no base for TensorRT."
+        return [Finding(check="GPU labels", result="pass", message=message)]
+    return [
+        *by_kind_of_pod((e.pod, _gpu_label(e, view, builds_engines)) for e in replicas),
+        *by_kind_of_pod((e.pod, _budget(e, fleet.node_labels is not None)) for e in replicas),
+    ]
+
+
+def _asks_for_gpu(pod: Json) -> bool:
+    limits = (each.get("resources", {}).get("limits", {}) for each in pod["spec"]["containers"])
+    return any(name.startswith("nvidia.com/") for each in limits for name in each)
+
+
+def _gpu_label(replica: ReplicaView, pool: PoolView, builds_engines: bool) -> Finding:
+    check, label = "GPU labels", pool.resource.spec.targets.gpu_label
+    assert replica.target
+    if replica.target.gpu:
+        return Finding(check=check, result="pass", message=f"The GPU is {replica.target.gpu}.")
+    waits = builds_engines and awaits_label(replica.target, pool)
+    effect = "its builds wait" if waits else "an engine may be built on another type of GPU"
+    return Finding(
+        check=check,
+        result="fail" if builds_engines else "warning",
+        message=f"The node lacks the label {label}, so {effect}.",
+        fix="Install NVIDIA's GPU Feature Discovery, or set spec.targets.gpuLabel or "
+        "spec.targets.gpu.",
+    )
+
+
+def _budget(replica: ReplicaView, nodes_were_read: bool) -> Finding:
+    check = "memory budget"
+    if replica.budget is not None:
+        message = f"Adapters may take {format_size(replica.budget)} of a pod."
+        return Finding(check=check, result="pass", message=message)
+    if not nodes_were_read:
+        message = "The pool sets none, and you may not read the nodes' labels."
+        return Finding(check=check, result="unknown", message=message)
+    return Finding(
+        check=check,
+        result="warning",
+        message="There is none, so one adapter too many can run the GPU out of memory.",
+        fix="Set spec.memoryBudgets, or give the node the label nvidia.com/gpu.memory.",
+    )

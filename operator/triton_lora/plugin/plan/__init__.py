@@ -1,0 +1,1 @@
+"""What applying some manifests would set off. It changes nothing."""

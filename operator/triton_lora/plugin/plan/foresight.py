@@ -1,0 +1,83 @@
+"""Runs the operator's own decisions, and answers for the Jobs from what earlier ones found.
+
+Where none has seen the bytes, a placeholder stands for their digest, and the plan says so.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
+
+from triton_lora.api.adapter import AdapterStatus, Revision
+from triton_lora.api.base_model import BaseModel
+from triton_lora.api.recipe import Fit
+from triton_lora.artifacts.jobs import InspectStep, JobResult
+from triton_lora.decide.base import decide_base
+from triton_lora.decide.commands import take_orders, uphold_rejection
+from triton_lora.decide.observation import AdapterObservation, BaseObservation, JobView, PoolView
+from triton_lora.decide.resolve import resolve
+from triton_lora.decide.state import State
+
+_UNSEEN = "unseen:"
+
+
+@dataclass(frozen=True)
+class BaseOutlook:
+    base: BaseModel
+    """With the status that it would get."""
+    needs_snapshot: bool = False
+    obstacle: State | None = None
+
+
+@dataclass(frozen=True)
+class AdapterOutlook:
+    seen: AdapterObservation
+    status: AdapterStatus
+    needs_inspection: bool = False
+    obstacle: State | None = None
+
+    @property
+    def revision(self) -> Revision | None:
+        return self.status.under_way or self.status.current
+
+
+def is_unseen(digest: str) -> bool:
+    return digest.startswith(_UNSEEN)
+
+
+def is_known(revision: Revision) -> bool:
+    return not (is_unseen(revision.recipe.base) or is_unseen(revision.recipe.adapter))
+
+
+def foresee_base(base: BaseModel, pool: PoolView | None) -> BaseOutlook:
+    now, source = datetime.now(UTC), base.spec.source
+    decision = first = decide_base(BaseObservation(base, pool), now)
+    for run in first.jobs:
+        result = JobResult(digest=source.digest or _UNSEEN + source.uri, resolved=source.uri)
+        done = {run.name: JobView(run.name, "", result)}
+        decision = decide_base(BaseObservation(base, pool, done), now)
+    obstacle = None if decision.state.kind == "ready" else decision.state
+    foreseen = base.model_copy(update={"status": decision.status})
+    return BaseOutlook(foreseen, bool(first.jobs), obstacle)
+
+
+def foresee_adapter(seen: AdapterObservation, earlier: Sequence[Revision]) -> AdapterOutlook:
+    now, ordered = datetime.now(UTC), take_orders(seen.adapter).status
+    seen = replace(seen, adapter=seen.adapter.model_copy(update={"status": ordered}))
+    resolution = first = resolve(seen, now)
+    for run in first.jobs if first.pending else ():
+        assert isinstance(run.request.step, InspectStep)
+        done = {run.name: JobView(run.name, "", _inspection(run.request.step, earlier))}
+        resolution = resolve(replace(seen, jobs=done), now)
+    status = uphold_rejection(resolution.status, resolved=resolution.pending is None)
+    return AdapterOutlook(seen, status, resolution is not first, resolution.pending)
+
+
+def _inspection(step: InspectStep, earlier: Sequence[Revision]) -> JobResult:
+    source = step.fetch.source
+    digest = step.pinned or source.digest
+    for recipe in (each.recipe for each in earlier):
+        has_task = step.task in (None, recipe.fit.task)
+        if (recipe.adapter, recipe.base) == (digest, step.base) and has_task:
+            return JobResult(digest=digest, fit=recipe.fit)
+    placeholder = Fit(task=step.task or "feature-extraction")
+    return JobResult(digest=_UNSEEN + (digest or source.uri), fit=placeholder)

@@ -1,0 +1,177 @@
+"""Puts the changed adapters on a pool's pods by the operator's rules, and adds up their memory."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from triton_lora.api.adapter import AdapterStatus, LoraAdapter
+from triton_lora.api.memory import format_size
+from triton_lora.decide.claims import claims_in, sum_of
+from triton_lora.decide.gates import closed_gate
+from triton_lora.decide.observation import Claim, Claims, Holding, PoolView
+from triton_lora.decide.placement import place, shortfall
+from triton_lora.decide.policy import policy_of
+from triton_lora.decide.room import fit, need, shortage
+from triton_lora.decide.seats import Seat, seats_of
+from triton_lora.decide.state import State, some
+from triton_lora.plugin.plan.builds import Provision
+from triton_lora.plugin.plan.foresight import AdapterOutlook, is_known
+from triton_lora.plugin.plan.result import PodMemory
+
+# What a placeholder must not show up as.
+_UNKNOWN_REVISION = "The new revision"
+
+
+@dataclass(frozen=True)
+class Seating:
+    pods: list[PodMemory]
+    obstacles: dict[str, State]
+    notes: dict[str, list[str]]
+
+
+@dataclass(frozen=True)
+class Mover:
+    """An adapter that the change touches."""
+
+    outlook: AdapterOutlook
+    provision: Provision
+
+    @property
+    def adapter(self) -> LoraAdapter:
+        return self.outlook.seen.adapter
+
+    @property
+    def status(self) -> AdapterStatus:
+        status, built = self.outlook.status, self.provision.revision
+        if status.under_way:
+            return status.model_copy(update={"candidate": built})
+        return status.model_copy(update={"history": [built, *status.history[1:]]})
+
+    def seats(self, pool: PoolView, others: Claims, placement: list[str] | None) -> list[Seat]:
+        status = self.status.model_copy(update={"placement": placement})
+        seen = replace(self.outlook.seen, others=others)
+        served = {each.pod for each in self.adapter.status.replicas if each.revision}
+        seats = []
+        for seat in seats_of(seen, pool, status):
+            model = seat.model(status.current) if seat.pod in served else None
+            held = Holding(model.name, loaded=frozenset({model.name})) if model else Holding()
+            seats.append(replace(seat, holding=held))
+        return seats
+
+
+def seat_adapters(pool: PoolView, live: Sequence[LoraAdapter], movers: Sequence[Mover]) -> Seating:
+    now = {adapter.name: _steady(claims_in(adapter.status)) for adapter in live}
+    after, placements = dict(now), {}
+
+    def others(mover: Mover) -> Claims:
+        return sum_of(claims for name, claims in after.items() if name != mover.adapter.name)
+
+    # Those that have no choice of pods go first, and newcomers last.
+    for mover in sorted(
+        movers, key=lambda e: (bool(e.adapter.spec.replicas), not e.status.current)
+    ):
+        name, status = mover.adapter.name, mover.status
+        seats = mover.seats(pool, others(mover), status.placement)
+        placements[name] = place(mover.adapter, seats, status)
+        seats = mover.seats(pool, others(mover), placements[name])
+        after[name] = Claims({seat.pod: _claim(seat, mover) for seat in seats if seat.chosen})
+
+    seated = {e.adapter.name: e.seats(pool, others(e), placements[e.adapter.name]) for e in movers}
+    obstacles = {e.adapter.name: _obstacle(e, seated, placements[e.adapter.name]) for e in movers}
+    return Seating(
+        [_pod(pool, index, now, after, movers, seated) for index in range(len(pool.replicas))],
+        {name: state for name, state in obstacles.items() if state},
+        {e.adapter.name: _notes(e, seated[e.adapter.name]) for e in movers},
+    )
+
+
+def _steady(claims: Claims) -> Claims:
+    """Rollback windows that are open now will have closed."""
+    return Claims({pod: Claim(each.steady, each.steady) for pod, each in claims.by_pod.items()})
+
+
+def _claim(seat: Seat, mover: Mover) -> Claim:
+    size = need(seat, mover.provision.revision)
+    return Claim(size, size)
+
+
+def _obstacle(
+    mover: Mover, seated: Mapping[str, list[Seat]], placement: list[str] | None
+) -> State | None:
+    adapter, seats, revision = mover.adapter, seated[mover.adapter.name], mover.provision.revision
+    status = mover.status.model_copy(update={"placement": placement})
+    state = (
+        closed_gate(seats, status, policy_of(adapter, mover.outlook.seen.base), Claims())
+        or shortage([seat for seat in seats if seat.chosen], revision)
+        or shortfall(adapter.spec.replicas, seats, status)
+    )
+    if state is None or not seats:
+        return None
+    if is_known(revision):
+        return state
+    return replace(
+        state, message=state.message.replace(f"Revision {revision.id}", _UNKNOWN_REVISION)
+    )
+
+
+def _notes(mover: Mover, seats: Sequence[Seat]) -> list[str]:
+    chosen = [seat for seat in seats if seat.chosen]
+    pods, notes = [seat.pod for seat in chosen], []
+    if mover.adapter.spec.replicas and pods and pods != mover.adapter.status.placement:
+        notes.append(f"It would be placed on {some(pods)}.")
+    if tight := [seat.pod for seat in chosen if fit(seat, mover.status.under_way) == "instead"]:
+        notes.append(f"Two copies do not fit on {some(tight)}, so each leaves the traffic to swap.")
+    return notes
+
+
+def _pod(
+    pool: PoolView,
+    index: int,
+    now: Mapping[str, Claims],
+    after: Mapping[str, Claims],
+    movers: Sequence[Mover],
+    seated: Mapping[str, list[Seat]],
+) -> PodMemory:
+    replica, second_copies, estimated, unknown = pool.replicas[index], 0, [], []
+    for mover in movers:
+        name, base = mover.adapter.name, mover.outlook.seen.base
+        seat, revision = seated[name][index], mover.provision.revision
+        if not seat.chosen:
+            continue
+        if seat.holding.front and not seat.points_at(revision) and fit(seat, revision) == "now":
+            second_copies += seat.memory[seat.holding.front]
+        build = seat.build(revision)
+        if not need(seat, revision):
+            unknown.append(name)
+        elif (
+            build and build.target in mover.provision.estimated and not (base and base.spec.memory)
+        ):
+            estimated.append(name)
+
+    def total(claims: Mapping[str, Claims]) -> int:
+        return sum_of(claims.values()).by_pod.get(replica.pod, Claim()).steady
+
+    return PodMemory(
+        namespace=pool.resource.namespace,
+        pool=pool.resource.name,
+        pod=replica.pod,
+        budget=replica.budget,
+        now=total(now),
+        after=total(after),
+        peak=total(after) + second_copies,
+        estimated=estimated,
+        unknown=unknown,
+    )
+
+
+def overdraft(pods: Sequence[PodMemory], budget_changed: bool) -> State | None:
+    """A pod that is over its budget already is not this change's fault, unless it adds to that."""
+    over = [
+        e for e in pods if e.budget and e.after > e.budget and (budget_changed or e.after > e.now)
+    ]
+    if not over:
+        return None
+    message = (
+        f"Adapters would take {format_size(over[0].after)} of a budget of "
+        f"{format_size(over[0].budget or 0)} on {some([each.pod for each in over])}."
+    )
+    return State("stalled", "NoRoom", message)

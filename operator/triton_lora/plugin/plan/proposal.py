@@ -1,0 +1,150 @@
+"""The resources of a namespace as they would be after an apply."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+from triton_lora.api.crds import KINDS
+from triton_lora.api.model import API_VERSION, GROUP, RETRY_ANNOTATION, Json
+from triton_lora.api.resource import Resource
+from triton_lora.plugin.cluster import parsed
+from triton_lora.plugin.gitops import applied_fields, spec_after_apply
+from triton_lora.plugin.plan.manifests import Document
+from triton_lora.plugin.plan.result import Action, Change, PlannedObject, Problem
+from triton_lora.plugin.plan.validation import faults_in
+from triton_lora.plugin.way_back import changes
+
+R = TypeVar("R", bound=Resource)
+
+_KINDS = {kind.kind: kind for kind in KINDS}
+_LABEL = re.compile(r"[a-z0-9]([-a-z0-9]*[a-z0-9])?")
+
+
+@dataclass(frozen=True)
+class Manifest:
+    kind: type[Resource]
+    namespace: str
+    name: str
+    content: Json
+
+
+@dataclass(frozen=True)
+class Proposed(Generic[R]):
+    after: R
+    before: R | None
+    is_listed: bool = False
+    """The files have it."""
+    notes: tuple[str, ...] = ()
+
+    @property
+    def is_changed(self) -> bool:
+        return self.after != self.before
+
+    def described(self, is_affected: bool = False, **findings: Any) -> PlannedObject:
+        after, before = self.after, self.before
+        action: Action = "affected" if is_affected else "unchanged"
+        if self.is_changed:
+            action = "update" if before else "create"
+        differences = changes(_spec(before), _spec(after)) if before else []
+        return PlannedObject(
+            kind=after.kind,
+            namespace=after.namespace,
+            name=after.name,
+            action=action,
+            changes=[Change(field=field, old=old, new=new) for field, old, new in differences],
+            **findings | {"notes": [*self.notes, *findings.get("notes", ())]},
+        )
+
+
+def subject_of(kind: str, namespace: str, name: str) -> str:
+    return f"{kind} {namespace}/{name}"
+
+
+def pick_manifests(
+    documents: Sequence[Document], namespace: str, is_forced: bool
+) -> tuple[list[Manifest], list[Problem]]:
+    """Ours, and what is wrong with them. `is_forced`: the namespace was given with -n."""
+    picked, problems = dict[tuple[str, str, str], Manifest](), []
+    for document in filter(_is_ours, documents):
+        content = _without_nulls(document.content)
+        metadata = content["metadata"] if isinstance(content.get("metadata"), dict) else {}
+        home, name = metadata.get("namespace") or namespace, metadata.get("name")
+        key = (str(content.get("kind")), str(home), str(name))
+        faults = _faults(content, metadata)
+        if is_forced and home != namespace:
+            faults.append(f"its namespace is not {namespace}: leave out -n")
+        if key in picked and picked[key].content.get("spec") != document.content.get("spec"):
+            faults.append("it is given twice, with different specs: keep one")
+        subject = f"{subject_of(*key)} in {document.place}"
+        problems += [Problem(subject=subject, reason="Invalid", message=each) for each in faults]
+        if not faults:
+            picked[key] = Manifest(_KINDS[key[0]], key[1], key[2], document.content)
+    return list(picked.values()), problems
+
+
+def _is_ours(document: Document) -> bool:
+    """Other projects have kinds of the same names, but a slip in our group must not hide one."""
+    version, kind = str(document.content.get("apiVersion") or ""), document.content.get("kind")
+    group = version.rpartition("/")[0]
+    return group == GROUP or (str(kind) in _KINDS and (not group or "triton" in group))
+
+
+def _faults(content: Json, metadata: Json) -> list[str]:
+    if content.get("apiVersion") != API_VERSION:
+        return [f"apiVersion must be {API_VERSION}"]
+    if (kind := _KINDS.get(str(content.get("kind")))) is None:
+        return [f"kind must be one of {', '.join(_KINDS)}"]
+    # What `kubectl get -o yaml` adds is not the manifest's to set.
+    authored = {k: v for k, v in metadata.items() if k in ("name", "labels", "annotations")}
+    manifest = {k: v for k, v in content.items() if k != "status"} | {"metadata": authored}
+    if faults := faults_in(kind, manifest):
+        return faults
+    names = {key: metadata.get(key) or "default" for key in ("name", "namespace")}
+    return [
+        f"metadata.{key}: use lower-case letters, digits and dashes"
+        for key, value in names.items()
+        if not (isinstance(value, str) and _LABEL.fullmatch(value))
+    ]
+
+
+def propose(
+    kind: type[R], live: Sequence[Json], manifests: Sequence[Manifest]
+) -> Mapping[str, Proposed[R]]:
+    """By name, for one namespace."""
+    found = {each["metadata"]["name"]: each for each in live}
+    proposed = {name: Proposed(now := parsed(kind, each), now) for name, each in found.items()}
+    for manifest in manifests:
+        if manifest.kind is kind:
+            proposed[manifest.name] = _applied(kind, found.get(manifest.name), manifest)
+    return dict(sorted(proposed.items()))
+
+
+def _applied(kind: type[R], live: Json | None, manifest: Manifest) -> Proposed[R]:
+    spec = manifest.content["spec"]
+    metadata: Json = {"name": manifest.name, "namespace": manifest.namespace}
+    alone = parsed(kind, {"metadata": metadata, "spec": _without_nulls(spec)})
+    if live is None:
+        return Proposed(alone, None, is_listed=True)
+    before, metadata = parsed(kind, live), dict(live["metadata"])
+    merged = _without_nulls(spec_after_apply(live["spec"], applied_fields(live), spec))
+    if _spec(parsed(kind, live | {"spec": merged})) != _spec(before):
+        metadata["generation"] = before.metadata.generation + 1
+    if retry := (manifest.content["metadata"].get("annotations") or {}).get(RETRY_ANNOTATION):
+        metadata["annotations"] = before.metadata.annotations | {RETRY_ANNOTATION: retry}
+    after = parsed(kind, live | {"metadata": metadata, "spec": merged})
+    notes = tuple(
+        f"{field} stays {kept}: no apply has set it, so none removes it."
+        for field, _, kept in changes(_spec(alone), _spec(after))
+    )
+    return Proposed(after, before, True, notes)
+
+
+def _spec(resource: Resource) -> Json:
+    return dict(resource.to_json()["spec"])
+
+
+def _without_nulls(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_nulls(each) for key, each in value.items() if each is not None}
+    return [_without_nulls(each) for each in value] if isinstance(value, list) else value

@@ -1,0 +1,273 @@
+"""All that there is to say about one adapter, as `status -o json` prints it."""
+
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from typing import Literal
+
+from triton_lora.api.adapter import AdapterStatus, LoraAdapter, Revision
+from triton_lora.api.conditions import AVAILABLE
+from triton_lora.api.model import Json, Model, Time
+from triton_lora.api.recipe import Target
+from triton_lora.api.rollout import Analysis, Progress, RolloutStep, Traffic
+from triton_lora.decide.claims import claims_in, sum_of
+from triton_lora.decide.job_reading import job_end
+from triton_lora.plugin.standing import Standing, Verdict
+from triton_lora.plugin.text import counted, public_address
+
+StepState = Literal["Passed", "Current", "Failed", "Waiting"]
+
+_JOB_REASONS = ("Inspecting", "Exporting", "Building", "WaitingForBase")
+_POOL_REASONS = (
+    "NoReplicas",
+    "PoolNotFound",
+    "ReplicaUnreachable",
+    "StoreUnreachable",
+    "LoadFailed",
+)
+
+
+class RevisionSummary(Model):
+    id: str
+    source: str
+    digest: str
+    since: Time | None = None
+
+
+class StepSummary(Model):
+    description: str
+    state: StepState
+    since: Time | None = None
+
+
+class Figures(Model):
+    requests: int
+    failed: int
+    error_rate: float
+    mean_milliseconds: float
+
+
+class AnalysisSummary(Model):
+    new: Figures
+    old: Figures
+    limits: Analysis
+
+
+class BuildSummary(Model):
+    revision: str
+    target: Target
+    state: str
+    size: int | None = None
+
+
+class JobSummary(Model):
+    name: str
+    since: Time
+
+
+class ReplicaSummary(Model):
+    pod: str
+    state: str
+    revision: str | None = None
+    canary: bool = False
+    routed: bool = False
+    memory: int | None = None
+    peak_memory: int | None = None
+    pod_memory: int | None = None
+    """What all adapters take there."""
+    budget: int | None = None
+
+
+class Suggestion(Model):
+    command: str
+    effect: str
+
+
+class Story(Model):
+    namespace: str
+    name: str
+    state: Verdict
+    reason: str
+    message: str
+    available: bool
+    suspended: bool
+    base_model: str
+    source: str
+    pool: str | None
+    service: str | None
+    pods: str | None
+    serving: RevisionSummary | None
+    candidate: RevisionSummary | None
+    steps: list[StepSummary]
+    analysis: AnalysisSummary | None
+    jobs: list[JobSummary]
+    builds: list[BuildSummary]
+    replicas: list[ReplicaSummary]
+    notes: list[str]
+    next: list[Suggestion]
+
+
+def story_of(
+    adapter: LoraAdapter,
+    standing: Standing,
+    jobs: Sequence[Json] = (),
+    budgets: Mapping[str, int | None] | None = None,
+    neighbours: Sequence[LoraAdapter] | None = None,
+) -> Story:
+    status, available = adapter.status, adapter.status.condition(AVAILABLE)
+    running = (job["metadata"] for job in jobs if not job_end(job))
+    return Story(
+        namespace=adapter.namespace,
+        name=adapter.name,
+        state=standing.verdict,
+        reason=standing.reason,
+        message=standing.message,
+        available=available is not None and available.status == "True",
+        suspended=bool(adapter.spec.suspend),
+        base_model=adapter.spec.base_model,
+        source=public_address(adapter.spec.source.uri),
+        pool=status.pool,
+        service=status.service,
+        pods=status.pods,
+        serving=_revision(status.current),
+        candidate=_revision(status.candidate),
+        steps=_steps(status),
+        analysis=_analysis(status.progress),
+        jobs=[
+            JobSummary(name=each["name"], since=datetime.fromisoformat(each["creationTimestamp"]))
+            for each in running
+        ],
+        builds=_builds(status),
+        replicas=_replicas(adapter, budgets or {}, neighbours),
+        notes=_notes(adapter, standing),
+        next=_suggestions(adapter, standing),
+    )
+
+
+def _revision(revision: Revision | None) -> RevisionSummary | None:
+    if revision is None:
+        return None
+    return RevisionSummary(
+        id=revision.id,
+        source=public_address(revision.resolved),
+        digest=revision.recipe.adapter,
+        since=revision.serving_since,
+    )
+
+
+def _steps(status: AdapterStatus) -> list[StepSummary]:
+    progress = status.progress
+    if not (progress and progress.steps):
+        return []
+    steps = []
+    for index, text in enumerate([*map(_described, progress.steps), "switch all replicas"]):
+        state: StepState = "Passed" if index < progress.passed else "Waiting"
+        if index == progress.passed and (status.failure or progress.since):
+            state = "Failed" if status.failure else "Current"
+        since = progress.since if state == "Current" else None
+        steps.append(StepSummary(description=text, state=state, since=since))
+    return steps
+
+
+def _described(step: RolloutStep) -> str:
+    if step.analysis:
+        return f"analyse for {step.analysis.duration}"
+    if step.pause:
+        return f"pause for {step.pause.duration}" if step.pause.duration else "pause until promoted"
+    if isinstance(step.replicas, int):
+        return f"switch {counted(step.replicas, 'replica')}"
+    return f"switch {step.replicas} of the replicas"
+
+
+def _analysis(progress: Progress | None) -> AnalysisSummary | None:
+    if not (progress and progress.measurement and progress.step and progress.step.analysis):
+        return None
+    new, old = _figures(progress.measurement.new), _figures(progress.measurement.old)
+    return AnalysisSummary(new=new, old=old, limits=progress.step.analysis)
+
+
+def _figures(traffic: Traffic) -> Figures:
+    return Figures(
+        requests=traffic.requests,
+        failed=traffic.failed,
+        error_rate=traffic.error_rate,
+        mean_milliseconds=traffic.mean_milliseconds,
+    )
+
+
+def _builds(status: AdapterStatus) -> list[BuildSummary]:
+    return [
+        BuildSummary(
+            revision=revision.id,
+            target=build.target,
+            state=build.failure.reason if build.failure else "Built",
+            size=build.size,
+        )
+        for revision in filter(None, (status.candidate, status.current))
+        for build in revision.builds
+    ]
+
+
+def _replicas(
+    adapter: LoraAdapter,
+    budgets: Mapping[str, int | None],
+    neighbours: Sequence[LoraAdapter] | None,
+) -> list[ReplicaSummary]:
+    status = adapter.status
+    canaries = (
+        {e.pod for e in status.progress.canaries} if status.progress and status.under_way else ()
+    )
+    others = (each for each in neighbours or () if each.name != adapter.name)
+    taken = sum_of(claims_in(each.status) for each in (adapter, *others)).by_pod
+    return [
+        ReplicaSummary(
+            pod=each.pod,
+            state=each.state,
+            revision=each.revision,
+            canary=each.pod in canaries,
+            routed=bool(each.routed),
+            memory=each.memory,
+            peak_memory=each.peak_memory,
+            pod_memory=None if neighbours is None else taken[each.pod].peak,
+            budget=budgets.get(each.pod),
+        )
+        for each in status.replicas
+    ]
+
+
+def _notes(adapter: LoraAdapter, standing: Standing) -> list[str]:
+    status, newest = adapter.status, adapter.status.candidate or adapter.status.current
+    builds = (build for revision in status.history[:1] for build in revision.builds)
+    failures = (status.background, status.source_failure, *(build.failure for build in builds))
+    notes = [each.message for each in failures if each]
+    notes += [f"Pod {fault.pod}: {fault.message}" for fault in status.faults]
+    if adapter.spec.replicas and status.service:
+        notes.append(f"It is not on every pod, so call it through the Service {status.service}.")
+    notes += newest.notes if newest else []
+    return [each for each in dict.fromkeys(notes) if each not in standing.message]
+
+
+def _suggestions(adapter: LoraAdapter, standing: Standing) -> list[Suggestion]:
+    status, name, options = adapter.status, adapter.name, list[tuple[str, str]]()
+    is_stalled, step = standing.verdict == "Stalled", status.progress and status.progress.step
+    if standing.verdict in ("Pending", "Deleting"):
+        return [Suggestion(command="doctor", effect="if this lasts, see whether the operator runs")]
+    if adapter.spec.suspend:
+        options.append((f"resume {name}", "let rollouts go on"))
+    elif status.under_way and step and step.replicas is None and not is_stalled:
+        options.append((f"promote {name}", "pass this step"))
+        options.append((f"promote {name} --full", "skip all steps"))
+    builds = status.candidate.builds if status.candidate else []
+    job_failed = status.failure and (not status.candidate or any(e.failure for e in builds))
+    if job_failed or standing.reason == "BaseModelStalled":
+        options.append((f"logs {name}", "read the Job's log"))
+    elif standing.reason in _JOB_REASONS:
+        options.append((f"logs {name} -f", "follow the Job's log"))
+    if standing.reason in _POOL_REASONS:
+        options.append(("doctor", "check the pool"))
+    if status.under_way and status.current:
+        options.append((f"abort {name}", f"put every replica back on {status.current.id}"))
+    if status.failure and not adapter.spec.suspend:
+        options.append((f"retry {name}", "try the same spec again"))
+    if is_stalled and status.current and status.target != status.current.id:
+        options.append((f"undo {name}", f"point the spec back at {status.current.id}"))
+    return [Suggestion(command=command, effect=effect) for command, effect in options]

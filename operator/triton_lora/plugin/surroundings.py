@@ -1,0 +1,135 @@
+"""What lies around an adapter. A user may lack the right to read any of it."""
+
+import asyncio
+from collections.abc import Awaitable
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, TypeVar
+
+from triton_lora.api.adapter import LoraAdapter
+from triton_lora.api.base_model import BaseModel
+from triton_lora.api.model import Json
+from triton_lora.api.pool import PoolReplica, TritonPool
+from triton_lora.api.resource import Resource
+from triton_lora.clients.kube import JOBS, NODES, PODS, ApiError, Kind
+from triton_lora.controller.labels import claim_label
+from triton_lora.controller.pods import is_replica, read_pod
+from triton_lora.decide.observation import Defaults, PoolView, ReplicaView
+from triton_lora.errors import Refusal
+from triton_lora.plugin.cluster import Cluster
+
+if TYPE_CHECKING:
+    from triton_lora.clients.model_store import ModelStore
+
+T = TypeVar("T")
+
+OPERATOR_LABEL = "app.kubernetes.io/name=triton-lora-operator"
+_DEPLOYMENTS = Kind("apps/v1", "deployments")
+_STORE_SECONDS = 10
+
+
+async def if_allowed(reading: Awaitable[T]) -> T | None:
+    try:
+        return await reading
+    except ApiError as error:
+        if error.status != 403:
+            raise
+        return None
+
+
+async def base_and_pool(
+    cluster: Cluster, adapter: LoraAdapter
+) -> tuple[BaseModel | None, TritonPool | None]:
+    cluster = replace(cluster, namespace=adapter.namespace)
+    base = await if_allowed(cluster.find(BaseModel, adapter.spec.base_model))
+    name = adapter.status.pool or (base.spec.pool if base else None)
+    return base, await if_allowed(cluster.find(TritonPool, name)) if name else None
+
+
+async def jobs_of(cluster: Cluster, owner: Resource) -> list[Json]:
+    """Oldest first."""
+    jobs = await cluster.kube.list(JOBS, owner.namespace, claim_label(owner))
+    live = (job for job in jobs if not job["metadata"].get("deletionTimestamp"))
+    return sorted(live, key=lambda job: job["metadata"]["creationTimestamp"])
+
+
+async def operator_deployments(cluster: Cluster) -> list[Json] | None:
+    everywhere = await if_allowed(cluster.kube.list(_DEPLOYMENTS, None, OPERATOR_LABEL))
+    if everywhere is not None:
+        return everywhere
+    nearby = cluster.kube.list(_DEPLOYMENTS, cluster.namespace, OPERATOR_LABEL)
+    return await if_allowed(nearby) or None
+
+
+def defaults_in(deployment: Json) -> Defaults:
+    containers = deployment["spec"]["template"]["spec"]["containers"]
+    variables = {e["name"]: e.get("value", "") for each in containers for e in each.get("env", [])}
+    is_onnx = variables.get("TRITON_LORA_DEFAULT_BACKEND") == "onnxruntime"
+    is_rtx = variables.get("TRITON_LORA_TENSORRT_RTX", "").lower() in ("1", "true")
+    return Defaults("onnxruntime" if is_onnx else "tensorrt", is_rtx)
+
+
+@dataclass(frozen=True)
+class Fleet:
+    """A pool's pods, as far as they can be read. The pool's status fills in for the rest."""
+
+    pool: TritonPool
+    pods: list[Json] | None
+    node_labels: dict[str, dict[str, str]] | None
+
+    def view(self) -> PoolView:
+        if self.pods is None:
+            reported = (each for each in self.pool.status.replicas if each.target)
+            return PoolView(self.pool, [self._from_report(each) for each in reported])
+        return PoolView(self.pool, [self._from_pod(each) for each in self.pods])
+
+    def labels_at(self, pod: Json) -> dict[str, str]:
+        if self.node_labels is None:
+            return self._reported_labels(pod["metadata"]["name"])
+        return self.node_labels.get(pod["spec"].get("nodeName"), {})
+
+    def _from_pod(self, pod: Json) -> ReplicaView:
+        return read_pod(pod, self.pool.spec, self.labels_at(pod))
+
+    def _from_report(self, replica: PoolReplica) -> ReplicaView:
+        assert replica.target
+        container = {"name": "triton", "image": replica.target.image}
+        pod = {
+            "metadata": {"name": replica.pod, "uid": replica.pod},
+            "spec": {"containers": [container], "nodeName": replica.pod},
+        }
+        view = read_pod(pod, self.pool.spec, self._reported_labels(replica.pod))
+        return replace(view, pod_ready=replica.state == "Ready")
+
+    def _reported_labels(self, pod: str) -> dict[str, str]:
+        target = next((e.target for e in self.pool.status.replicas if e.pod == pod), None)
+        return {self.pool.spec.targets.gpu_label: target.gpu} if target and target.gpu else {}
+
+
+async def read_fleet(cluster: Cluster, pool: TritonPool) -> Fleet:
+    found = await if_allowed(cluster.kube.list(PODS, pool.namespace, pool.spec.selector.query()))
+    if found is None:
+        return Fleet(pool, None, None)
+    pods = sorted(filter(is_replica, found), key=lambda pod: pod["metadata"]["name"])
+    names = list({name for pod in pods if (name := pod["spec"].get("nodeName"))})
+    nodes = await if_allowed(asyncio.gather(*(cluster.kube.get(NODES, None, e) for e in names)))
+    if nodes is None:
+        return Fleet(pool, pods, None)
+    metadata = [node["metadata"] for node in nodes if node]
+    return Fleet(pool, pods, {each["name"]: each.get("labels", {}) for each in metadata})
+
+
+async def open_store(cluster: Cluster, pool: TritonPool, endpoint: str | None) -> "ModelStore":
+    """With the pool's keys where the user may read them, and else with the user's own."""
+    from botocore.exceptions import BotoCoreError
+
+    from triton_lora.clients.model_store import ModelStore
+    from triton_lora.clients.store import Connection
+    from triton_lora.clients.store_keys import connection_for
+
+    spec = pool.spec.store.model_copy(update={"endpoint": endpoint or pool.spec.store.endpoint})
+    keyed = await if_allowed(connection_for(cluster.kube, pool.namespace, spec))
+    connection = keyed or Connection(spec.endpoint, spec.region)
+    try:
+        return ModelStore(spec.uri, connection, _STORE_SECONDS)
+    except (BotoCoreError, ValueError) as error:
+        raise Refusal("StoreUnreachable", f"Cannot open {spec.uri}: {error}") from error

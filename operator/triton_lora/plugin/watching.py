@@ -1,0 +1,92 @@
+"""Follows adapters across dropped watches and restarts of the API server."""
+
+import asyncio
+import json
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing
+
+from triton_lora.api.adapter import LoraAdapter
+from triton_lora.api.model import Json
+from triton_lora.clients.kube import ApiError, Kind
+from triton_lora.errors import Refusal
+from triton_lora.plugin.cluster import Cluster, explained, parsed
+from triton_lora.plugin.text import tell
+
+# A connection that has died in silence is noticed after this long.
+_WATCH_SECONDS = 60
+_PAUSE_SECONDS = 1.0
+_PASSING = (0, 408, 410, 429, 500, 502, 503, 504)
+
+
+async def versions(
+    cluster: Cluster, name: str | None, all_namespaces: bool = False
+) -> AsyncGenerator[list[LoraAdapter], None]:
+    """The named adapter, or all of them: as they are now, and again after each change."""
+    path = Kind.of(LoraAdapter).path(None if all_namespaces else cluster.namespace)
+    query = {"fieldSelector": f"metadata.name={name}"} if name else {}
+    is_lost = False
+    while True:
+        try:
+            # Each watch starts from a fresh list, so nothing that happened in a gap is missed.
+            listing = await cluster.kube.call("GET", path, query=query)
+            is_lost = False
+            known = {_key(each): parsed(LoraAdapter, each) for each in listing["items"]}
+            yield _sorted(known)
+            watch = {
+                "watch": "true",
+                "resourceVersion": listing["metadata"]["resourceVersion"],
+                "timeoutSeconds": str(_WATCH_SECONDS),
+            }
+            async with aclosing(
+                cluster.kube.stream(path, query | watch, _WATCH_SECONDS + 5)
+            ) as lines:
+                async for line in lines:
+                    if not _take(line, known):
+                        break
+                    yield _sorted(known)
+        except ApiError as error:
+            if not is_passing(error):
+                raise
+            if not is_lost:
+                tell(f"Lost the watch, and trying again. {explained(error, cluster.server)}")
+            is_lost = True
+        await asyncio.sleep(_PAUSE_SECONDS)
+
+
+async def until(cluster: Cluster, name: str, check: Callable[[LoraAdapter], bool]) -> LoraAdapter:
+    async with aclosing(versions(cluster, name)) as changes:
+        async for adapters in changes:
+            if not adapters:
+                break
+            if check(adapters[0]):
+                return adapters[0]
+    raise deleted(name)
+
+
+def is_passing(error: ApiError) -> bool:
+    return error.status in _PASSING
+
+
+def deleted(name: str) -> Refusal:
+    return Refusal("NotFound", f"The LoraAdapter {name} was deleted.")
+
+
+def _take(line: bytes, known: dict[tuple[str, str], LoraAdapter]) -> bool:
+    """False where the watch cannot go on: it has expired, or was cut in the middle of a line."""
+    try:
+        event = json.loads(line)
+    except ValueError:
+        return False
+    if event["type"] == "DELETED":
+        known.pop(_key(event["object"]), None)
+    elif event["type"] in ("ADDED", "MODIFIED"):
+        known[_key(event["object"])] = parsed(LoraAdapter, event["object"])
+    return bool(event["type"] != "ERROR")
+
+
+def _key(found: Json) -> tuple[str, str]:
+    return found["metadata"]["namespace"], found["metadata"]["name"]
+
+
+def _sorted(known: dict[tuple[str, str], LoraAdapter]) -> list[LoraAdapter]:
+    return [known[key] for key in sorted(known)]

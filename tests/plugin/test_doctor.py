@@ -1,0 +1,167 @@
+"""Each mistake in a pod or a pool is found, and nothing passes that was not seen."""
+
+import re
+from pathlib import Path
+
+import pytest
+import yaml
+
+from tests.decide.world import POOL, START, stored_base
+from triton_lora.api.pool import PoolReplica, PoolStatus
+from triton_lora.decide.observation import Defaults
+from triton_lora.decide.state import State, conditions_for
+from triton_lora.plugin.doctor.operator_checks import RIGHTS, check_running
+from triton_lora.plugin.doctor.pod_checks import check_pod
+from triton_lora.plugin.doctor.pool_checks import check_pool
+from triton_lora.plugin.surroundings import Fleet
+
+ROOT = Path(__file__).parents[2]
+MODE, LENIENT = "--model-control-mode=explicit", "--strict-readiness=false"
+REPOSITORY = "--model-repository=s3://models/triton"
+FLAGS = ("control mode", "strict readiness", "model repository")
+LABELS = {"nvidia.com/gpu.product": "L4", "nvidia.com/gpu.memory": "23034"}
+
+
+def pod(**container):
+    """That of the example, which must pass."""
+    spec = next(yaml.safe_load_all((ROOT / "examples/triton.yaml").read_text()))["spec"]
+    spec = spec["template"]["spec"] | {"nodeName": "n"}
+    spec["containers"][0] |= container
+    return {"metadata": {"name": "a", "uid": "1"}, "spec": spec}
+
+
+def unwell(findings):
+    assert all(e.fix for e in findings if e.result in ("fail", "warning") and e.check != "status")
+    return {each.check: each.result for each in findings if each.result != "pass"}
+
+
+@pytest.mark.parametrize(
+    ("container", "expected"),
+    [
+        ({}, {}),
+        ({"command": ["tritonserver", LENIENT, REPOSITORY]}, {"control mode": "fail"}),
+        ({"command": ["tritonserver", MODE, REPOSITORY]}, {"strict readiness": "fail"}),
+        ({"command": ["tritonserver", MODE, LENIENT, f"{REPOSITORY}2"]}, {FLAGS[2]: "fail"}),
+        ({"command": ["tritonserver", MODE, LENIENT, "--model-store", "s3://models/triton/"]}, {}),
+        (
+            {
+                "command": [
+                    "sh",
+                    "-c",
+                    f"cd /; exec tritonserver {MODE} \\\n {LENIENT} {REPOSITORY};",
+                ]
+            },
+            {},
+        ),
+        ({"command": [], "args": ["tritonserver", MODE, "--strict-readiness=0", REPOSITORY]}, {}),
+        (
+            {
+                "command": ["tritonserver", MODE, LENIENT, "--model-repository=$(FROM)"],
+                "env": [{"name": "FROM", "value": "s3://models/triton"}],
+            },
+            {},
+        ),
+        ({"command": ["tritonserver", MODE, LENIENT, "--model-store=$(A)"]}, {FLAGS[2]: "unknown"}),
+        ({"command": ["/start.sh"]}, dict.fromkeys(FLAGS, "unknown")),
+        ({"command": ["sh", "-c", "tritonserver $MORE"]}, dict.fromkeys(FLAGS, "unknown")),
+        ({"readinessProbe": {}}, {"readiness probe": "fail"}),
+        (
+            {"readinessProbe": {"httpGet": {"path": "/v2/health/ready"}}},
+            {"readiness probe": "fail"},
+        ),
+        ({"readinessProbe": {"exec": {"command": ["/ready.sh"]}}}, {"readiness probe": "unknown"}),
+        ({"lifecycle": {}}, {"preStop hook": "warning"}),
+        ({"lifecycle": {"preStop": {"sleep": {"seconds": 5}}}}, {}),
+        ({"lifecycle": {"preStop": {"sleep": {"seconds": 60}}}}, {"preStop hook": "warning"}),
+    ],
+)
+def test_a_pod_is_judged_by_its_spec(container, expected):
+    assert unwell(check_pod(pod(**container), POOL.spec, None)) == expected
+
+
+@pytest.mark.parametrize(
+    ("endpoint", "repository", "expected"),
+    [
+        ("http://minio:9000", "s3://http://minio:9000/models/triton", None),
+        ("http://minio:9000/", "s3://minio:9000/models/triton", None),
+        ("https://s3.test", "s3://https://s3.test:443/models/triton", None),
+        ("http://minio:9000", "s3://minio.ml.svc:9000/models/triton", "warning"),
+        ("http://minio:9000", "s3://minio:9000/models/other", "fail"),
+        ("http://minio:9000", "/models/triton", "fail"),
+    ],
+)
+def test_the_repository_is_compared_with_the_store(endpoint, repository, expected):
+    store = POOL.spec.store.model_copy(update={"endpoint": endpoint})
+    triton = pod(command=["tritonserver", MODE, LENIENT, f"--model-repository={repository}"])
+
+    findings = check_pod(triton, POOL.spec.model_copy(update={"store": store}), None)
+
+    assert unwell(findings).get("model repository") == expected
+
+
+def examined(reason="Serving", replica="Ready", is_down=False, generation=1, **fleet):
+    state = State("ready" if reason == "Serving" else "troubled", reason, "So it is.")
+    status = PoolStatus(
+        observed_generation=generation,
+        conditions=conditions_for(POOL, state, START),
+        replicas=[PoolReplica(pod="a", state=replica, target={"image": "t", "gpu": "L4"})],
+    )
+    pool = POOL.model_copy(update={"status": status})
+    fleet = Fleet(**{"pool": pool, "pods": [pod()], "node_labels": {"n": LABELS}} | fleet)
+    return unwell(check_pool(fleet, [stored_base()], Defaults(), is_down))
+
+
+UNREPORTED = {"reachability": "unknown", "store": "unknown"}
+
+
+@pytest.mark.parametrize(
+    ("case", "expected"),
+    [
+        ({}, {}),
+        ({"reason": "StoreUnreachable"}, {"status": "fail", "store": "fail"}),
+        ({"reason": "CredentialsMissing"}, {"status": "fail", "store": "fail"}),
+        (
+            {"reason": "ReplicaUnreachable", "replica": "Unreachable"},
+            {"status": "fail", "reachability": "fail", "store": "unknown"},
+        ),
+        ({"reason": "StoreTaken"}, {"status": "fail", "store": "fail"}),
+        (
+            {"reason": "PodTaken", "replica": "Taken"},
+            {"status": "fail", "reachability": "fail", "store": "unknown"},
+        ),
+        ({"is_down": True}, UNREPORTED),
+        ({"generation": 0}, UNREPORTED | {"status": "fail"}),
+        ({"node_labels": {"n": {}}}, {"GPU labels": "fail", "memory budget": "warning"}),
+        ({"node_labels": None}, {"memory budget": "unknown"}),
+        (
+            {"pods": None, "node_labels": None},
+            dict.fromkeys(
+                ("pods", *FLAGS, "readiness probe", "preStop hook", "memory budget"), "unknown"
+            ),
+        ),
+    ],
+)
+def test_a_pool_is_judged_by_what_can_be_seen(case, expected):
+    assert examined(**case) == expected
+
+
+def test_exactly_one_operator_must_run():
+    down = {"metadata": {"namespace": "a", "name": "b"}}
+    up = down | {"status": {"availableReplicas": 1}}
+
+    results = [check_running(each).result for each in ([up], [], [down], [up, up], None)]
+
+    assert results == ["pass", "fail", "fail", "fail", "unknown"]
+
+
+def test_the_rights_that_are_checked_are_those_that_the_chart_grants():
+    template = (ROOT / "charts/triton-lora-operator/templates/rbac.yaml").read_text()
+    rules = yaml.safe_load(re.search(r"^rules:\n(  .*\n)+", template, re.MULTILINE)[0])["rules"]
+
+    assert set(RIGHTS) == {
+        (group, resource, verb)
+        for rule in rules
+        for group in rule["apiGroups"]
+        for resource in rule["resources"]
+        for verb in rule["verbs"]
+    }, "after a change to the chart's rules, change plugin/doctor/operator_checks.py too"

@@ -1,0 +1,231 @@
+"""What a plan foretells, for adapters that the operator's own decisions have rolled out."""
+
+import json
+from dataclasses import replace
+
+import pytest
+
+from tests.decide.world import stored_base
+from triton_lora.api.adapter import LoraAdapter
+from triton_lora.api.base_model import BaseModel
+from triton_lora.api.pool import TritonPool
+from triton_lora.api.recipe import Target
+from triton_lora.decide.observation import Defaults
+from triton_lora.plugin.plan.builds import Stock
+from triton_lora.plugin.plan.manifests import Document
+from triton_lora.plugin.plan.planner import Findings, Namespace, plan_namespace
+from triton_lora.plugin.plan.proposal import pick_manifests, propose
+from triton_lora.plugin.plan.survey import plan_from
+from triton_lora.plugin.plan.view import plan_lines
+from triton_lora.sandbox.session import manifest
+
+GI = 2**30
+DIGEST = "sha256:" + "1" * 64
+
+
+class EmptyStore:
+    """A stand-in."""
+
+    def find(self, *_):
+        return None
+
+
+def adapter(version, name="support", digest=None, **spec):
+    source = {"uri": f"s3://adapters/{version}", "digest": digest}
+    return manifest("LoraAdapter", name, **{"baseModel": "bert", "source": source} | spec)
+
+
+def base(**spec):
+    defaults = {"pool": "triton", "source": {"uri": "hf://acme/bert"}}
+    return manifest("BaseModel", "bert", **defaults | spec)
+
+
+def applied(resource, but=()):
+    found = resource.to_json()
+    spec = {key: value for key, value in found["spec"].items() if key not in but}
+    key = "kubectl.kubernetes.io/last-applied-configuration"
+    found["metadata"]["annotations"][key] = json.dumps({"spec": spec})
+    return [found]
+
+
+def plan(world, *objects, store_problem=None, unapplied=()):
+    manifests, problems = pick_manifests([Document("f", e) for e in objects], "default", False)
+    assert problems == []
+    space = Namespace(
+        propose(TritonPool, applied(world.pool), manifests),
+        propose(BaseModel, applied(world.base), manifests),
+        propose(LoraAdapter, applied(world.adapter, but=unapplied), manifests),
+    )
+    fleet = replace(world.pool_view, resource=space.pools["triton"].after)
+    stock, findings = Stock(space.revisions(), EmptyStore(), store_problem), Findings()
+    plan_namespace(space, {"triton": fleet}, {"triton": stock}, Defaults(), findings)
+    result = plan_from(findings)
+    assert "unseen:" not in json.dumps(result.to_json()) + str(plan_lines(result))
+    return result
+
+
+def needs(result):
+    return {each.name: [build.need for build in each.builds] for each in result.objects}
+
+
+def reasons(result):
+    return {each.reason for each in result.problems}
+
+
+def with_memory(world, size, budget):
+    world.base = stored_base(memory=size)
+    world.replicas = {pod: replace(e, budget=budget * GI) for pod, e in world.replicas.items()}
+
+
+def test_the_same_manifests_need_nothing(world):
+    world.serve("v1")
+
+    result = plan(world, base(), adapter("v1"))
+
+    assert [(e.action, e.jobs, e.builds) for e in result.objects] == [("unchanged", [], [])] * 2
+
+
+def test_a_new_address_is_unknown_until_inspected(world):
+    world.serve("v1")
+
+    (planned,) = plan(world, adapter("v2")).objects
+
+    assert (planned.revision, planned.jobs) == (None, ["inspect"])
+    assert "unknown until inspected" in planned.builds[0].message
+
+
+def test_a_revert_is_a_cache_hit(world):
+    world.serve("v1")
+    first = world.status.serving
+    world.serve("v2")
+
+    result = plan(world, adapter("v1"))
+
+    assert (result.objects[0].revision, result.objects[0].jobs) == (first, [])
+    assert (result.totals.builds, result.totals.cache_hits) == (0, 1)
+
+
+def test_a_new_scale_gives_the_revision_that_the_operator_then_makes(world):
+    world.replicas["b"] = replace(world.replicas["b"], target=Target(image="t:2"))
+    world.serve("v1")
+
+    result = plan(world, adapter("v1", scale=0.5))
+    unsearched = plan(world, adapter("v1", scale=0.5), store_problem="It is down.")
+
+    world.serve("v1", scale=0.5)
+    assert result.objects[0].revision == world.status.serving
+    assert needs(result) == {"support": ["build", "build"]}
+    assert needs(unsearched) == {"support": ["unknown", "unknown"]}
+
+
+def test_new_adapters_find_known_bytes_and_share_new_ones(world):
+    world.digests["s3://adapters/v1"] = DIGEST
+    world.serve("v1")
+
+    result = plan(world, adapter("copy", "a", DIGEST), adapter("v2", "b"), adapter("v2", "c"))
+
+    assert needs(result) == {"a": ["history"], "b": ["unknown"], "c": ["shared"]}
+
+
+@pytest.mark.parametrize(
+    ("change", "jobs", "need"),
+    [
+        ({"engine": {"precision": "fp16"}}, ["inspect", "export"], "build"),
+        ({"serving": {"instances": 2}}, [], "history"),
+        ({"source": {"uri": "hf://acme/roberta"}}, ["inspect"], "unknown"),
+    ],
+)
+def test_a_change_of_the_base_is_a_wave_over_its_adapters(world, change, jobs, need):
+    world.serve("v1")
+
+    planned, affected = plan(world, base(**change)).objects
+
+    assert "rolls 1 adapter out again" in planned.notes[0]
+    assert planned.jobs == (["snapshot"] if "source" in change else [])
+    assert (affected.action, affected.jobs, affected.builds[0].need) == ("affected", jobs, need)
+
+
+def test_a_coming_image_is_built_for(world):
+    world.serve("v1")
+    pool = manifest("TritonPool", "triton", **world.pool.spec.to_json() | {"prebuildFor": ["t:2"]})
+
+    (build,) = plan(world, pool).objects[1].builds
+
+    assert (build.target.image, build.need) == ("t:2", "build")
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        (adapter("v1", baseModel="absent"), "BaseModelNotFound"),
+        (adapter("v1", source={"uri": "https://example.test/a"}), "SourceNotAllowed"),
+        (adapter("../v1"), "InvalidSource"),
+        (adapter("v1", replicas=3), "NotEnoughReplicas"),
+        (base(pool="absent"), "PoolChanged"),
+        (base(allowedSources=[]), "SourceNotAllowed"),
+        (base(engine={"maxBatchSize": 2}), "InterfaceChanged"),
+    ],
+)
+def test_what_would_stall_is_a_problem(world, change, reason):
+    world.serve("v1")
+
+    result = plan(world, change)
+
+    assert not result.ok
+    assert reason in reasons(result)
+
+
+def test_old_and_new_count_together(world):
+    with_memory(world, "4Gi", budget=10)
+    world.serve("v1")
+
+    result = plan(world, adapter("v2"))
+
+    assert result.ok
+    assert [(e.now, e.after, e.peak) for e in result.memory] == [(4 * GI, 4 * GI, 8 * GI)] * 2
+
+
+def test_adapters_that_fit_only_one_by_one_do_not_fit(world):
+    with_memory(world, "4Gi", budget=10)
+    world.serve("v1")
+
+    assert plan(world, adapter("v2", "a")).ok
+    result = plan(world, adapter("v2", "a"), adapter("v3", "b"))
+    assert reasons(result) == {"NoRoom"}
+    assert "12Gi of a budget of 10Gi" in result.problems[-1].message
+
+
+def test_placed_adapters_spread_into_the_room_that_there_is(world):
+    with_memory(world, "4Gi", budget=10)
+    world.serve("v1")
+
+    result = plan(world, adapter("v2", "a", replicas=1), adapter("v3", "b", replicas=1))
+
+    assert result.ok
+    assert [each.after for each in result.memory] == [8 * GI] * 2
+
+
+def test_a_single_replica_without_room_for_two_copies_needs_consent(world):
+    del world.replicas["b"]
+    with_memory(world, "6Gi", budget=10)
+    world.serve("v1")
+
+    assert reasons(plan(world, adapter("v2"))) == {"DowntimeNeeded"}
+    assert plan(world, adapter("v2", rollout={"allowDowntime": True})).ok
+
+
+def test_a_larger_figure_for_what_serves_can_overdraw_the_budget(world):
+    with_memory(world, "4Gi", budget=10)
+    world.serve("v1")
+
+    assert reasons(plan(world, base(memory="11Gi"))) == {"NoRoom"}
+
+
+def test_a_field_stays_unless_an_apply_had_set_it(world):
+    world.serve("v1", scale=0.5)
+
+    (kept,) = plan(world, adapter("v1"), unapplied=["scale"]).objects
+    (removed,) = plan(world, adapter("v1")).objects
+
+    assert (kept.action, removed.action) == ("unchanged", "update")
+    assert "scale stays 0.5" in kept.notes[0]

@@ -1,0 +1,155 @@
+"""What status says, what it does not trust, and which commands apply."""
+
+from datetime import timedelta
+
+import pytest
+
+from tests.decide.world import stored_base
+from triton_lora.api.conditions import Failure
+from triton_lora.api.rollout import Measurement, Traffic
+from triton_lora.errors import Refusal
+from triton_lora.plugin.history import entries_of
+from triton_lora.plugin.screen import screen
+from triton_lora.plugin.standing import standing_of
+from triton_lora.plugin.steering import Order, annotation_for
+from triton_lora.plugin.story import story_of
+from triton_lora.plugin.text import span
+
+MISFIT = Failure(reason="Misfit", message="It does not fit.")
+
+
+def edited(resource, **metadata):
+    return resource.model_copy(update={"metadata": resource.metadata.model_copy(update=metadata)})
+
+
+def verdict(world):
+    return standing_of(world.adapter, world.base, world.pool).verdict
+
+
+def shown(world):
+    story = story_of(world.adapter, standing_of(world.adapter), budgets={"a": 2**30})
+    return "\n".join(line.plain for line in screen(story, world.now, "t", " -n ml"))
+
+
+def reach(world, step):
+    world.serve("v1")
+    world.build("v2", rollout={"steps": [{"replicas": 1}, step]})
+    while world.decision.steps:
+        world.finish_steps()
+
+
+def give(world, command, **options):
+    value = annotation_for(world.adapter, Order(command, **options))
+    annotations = world.adapter.metadata.annotations | {f"triton-lora.dev/{command}": value}
+    world.adapter = edited(world.adapter, annotations=annotations)
+
+
+def test_a_status_that_is_behind_the_spec_is_not_trusted(world):
+    world.serve("v1")
+    assert verdict(world) == "RolledOut"
+
+    world.adapter = edited(world.adapter, generation=2)
+
+    assert verdict(world) == "Pending"
+
+
+@pytest.mark.parametrize("has_snapshot", [True, False])
+def test_a_status_that_is_behind_the_base_is_not_trusted(world, has_snapshot):
+    world.serve("v1")
+    base = edited(stored_base(source={"uri": "hf://acme/other"}), generation=2)
+
+    world.base = base if has_snapshot else base.model_copy(update={"status": world.base.status})
+
+    assert verdict(world) == "Pending"
+    world.decide()
+    assert verdict(world) != "Pending"
+
+
+def test_a_failure_is_not_trusted_once_a_retry_is_asked_for(world):
+    world.apply("v1")
+    world.finish_jobs(MISFIT)
+    assert verdict(world) == "Stalled"
+
+    give(world, "retry")
+
+    assert verdict(world) == "Pending"
+    world.decide()
+    assert verdict(world) == "Progressing"
+
+
+def test_a_pause_shows_the_steps_the_canary_and_what_to_do(world):
+    reach(world, {"pause": {}})
+
+    lines = [" ".join(line.split()) for line in shown(world).splitlines()]
+
+    assert {"Status: Paused", "1 Passed switch 1 replica", "Waiting switch all replicas"} < {*lines}
+    assert "t promote support -n ml # pass this step" in lines
+    assert sum(f"{world.status.target} (canary)" in line for line in lines) == 1
+
+
+def test_an_analysis_shows_its_figures(world):
+    reach(world, {"analysis": {}})
+    new = Traffic(succeeded=30, failed=10, microseconds=90_000)
+    progress = world.status.progress.model_copy(update={"measurement": Measurement(new=new)})
+    status = world.status.model_copy(update={"progress": progress})
+    world.adapter = world.adapter.model_copy(update={"status": status})
+
+    assert "new 40 25.00% 3.0ms old 0 - - limit >= 100" in " ".join(shown(world).split())
+
+
+def test_text_from_the_cluster_stays_text(world):
+    world.apply("v1", source={"uri": "s3://adapters/[bold]v1"})
+    world.finish_jobs(Failure(reason="Misfit", message="[/red] \x1b[2J\nnext"))
+
+    assert "s3://adapters/[bold]v1" in shown(world)
+    assert r"[/red] \x1b[2J next" in shown(world)
+
+
+@pytest.mark.parametrize(
+    ("command", "options", "reason"),
+    [
+        ("promote", {}, "Verifying"),
+        ("promote", {"full": True}, "Verifying"),
+        ("abort", {}, "Aborted"),
+    ],
+)
+def test_the_operator_acts_on_what_a_command_writes(world, command, options, reason):
+    reach(world, {"pause": {}})
+
+    give(world, command, guard=world.status.target[:6], **options)
+
+    assert world.decide().reason in (reason, "Switching")
+    assert verdict(world) != "Pending"
+
+
+def test_a_command_that_would_not_apply_is_refused(world):
+    def refused(command, cause, **options):
+        with pytest.raises(Refusal, match=cause):
+            give(world, command, **options)
+
+    world.serve("v1")
+    refused("promote", "no rollout is under way")
+    refused("abort", "use undo")
+    refused("retry", "nothing has failed")
+    world.build("v2", rollout={"steps": [{"replicas": 1}]})
+    refused("promote", "no pause or analysis")
+    refused("abort", f"its revision is {world.status.target}", guard=world.status.serving)
+    refused("abort", "its revision is", guard="")
+
+
+def test_history_marks_what_serves_and_what_can_come_back(world):
+    for number in range(11):
+        world.serve(f"v{number}")
+    world.serve("v9")
+
+    entries = entries_of(world.adapter)
+
+    assert [each.serving for each in entries] == [True] + [False] * 11
+    assert [each.restorable for each in entries] == [True] * 11 + [False]
+    assert entries[0].rollback
+
+
+def test_spans_keep_their_two_largest_units():
+    spans = [span(timedelta(seconds=each)) for each in (-1, 59, 61, 3605, 90_000)]
+
+    assert spans == ["0s", "59s", "1m1s", "1h", "1d1h"]
