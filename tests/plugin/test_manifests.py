@@ -111,6 +111,7 @@ def test_an_unreadable_file_is_refused_with_its_cause(cause):
         ("name: support", "name: a--b", "metadata.name: an adapter's name"),
         ("name: support", "generateName: a", "metadata.name: Field required"),
         ("name: support", "name: a\n  namespace: ../b", "metadata.namespace"),
+        ("name: support", 'name: ""', "metadata.name"),
         ("v1alpha1", "v1", "apiVersion must be"),
         ("triton-lora.dev", "triton-lora.io", "apiVersion must be"),
         ("LoraAdapter", "LoRAAdapter", "kind must be one of"),
@@ -121,6 +122,14 @@ def test_an_invalid_manifest_is_a_problem(old, new, fault):
 
     assert manifests == []
     assert fault in problem.message
+
+
+def test_a_base_needs_a_name_too():
+    assert "metadata.name" in pick(BASE.replace("{name: bert}", "{name: ''}"))[1][0].message
+
+
+def test_a_whole_number_may_have_a_point():
+    assert pick(ADAPTER.replace("scale: 0.05", "replicas: 2.0"))[1] == []
 
 
 def test_two_specs_for_one_object_are_a_problem():

@@ -156,8 +156,8 @@ def _check_keys(document: yaml.Node | None, place: str) -> None:
 def _objects(value: Any, place: str, depth: int = 0) -> Iterator[Json]:
     if depth > MAX_DEPTH:
         raise _invalid(place, f"it is nested over {MAX_DEPTH} levels deep")
-    if isinstance(value, dict) and str(value.get("kind")).endswith("List") and "items" in value:
-        value = value["items"] or []
+    if isinstance(value, dict) and isinstance(value.get("items"), list):
+        value = value["items"]
     if isinstance(value, list):
         for each in value:
             yield from _objects(each, place, depth + 1)

@@ -67,7 +67,7 @@ def pick_manifests(
     """Ours, and what is wrong with them. `is_forced`: the namespace was given with -n."""
     picked, problems = dict[tuple[str, str, str], Manifest](), []
     for document in filter(_is_ours, documents):
-        content = _without_nulls(document.content)
+        content = _as_sent(document.content)
         metadata = content["metadata"] if isinstance(content.get("metadata"), dict) else {}
         home, name = metadata.get("namespace") or namespace, metadata.get("name")
         key = (str(content.get("kind")), str(home), str(name))
@@ -100,7 +100,7 @@ def _faults(content: Json, metadata: Json) -> list[str]:
     manifest = {k: v for k, v in content.items() if k != "status"} | {"metadata": authored}
     if faults := faults_in(kind, manifest):
         return faults
-    names = {key: metadata.get(key) or "default" for key in ("name", "namespace")}
+    names = {"name": metadata["name"], "namespace": metadata.get("namespace") or "default"}
     return [
         f"metadata.{key}: use lower-case letters, digits and dashes"
         for key, value in names.items()
@@ -123,11 +123,11 @@ def propose(
 def _applied(kind: type[R], live: Json | None, manifest: Manifest) -> Proposed[R]:
     spec = manifest.content["spec"]
     metadata: Json = {"name": manifest.name, "namespace": manifest.namespace}
-    alone = parsed(kind, {"metadata": metadata, "spec": _without_nulls(spec)})
+    alone = parsed(kind, {"metadata": metadata, "spec": _as_sent(spec)})
     if live is None:
         return Proposed(alone, None, is_listed=True)
     before, metadata = parsed(kind, live), dict(live["metadata"])
-    merged = _without_nulls(spec_after_apply(live["spec"], applied_fields(live), spec))
+    merged = _as_sent(spec_after_apply(live["spec"], applied_fields(live), spec))
     if _spec(parsed(kind, live | {"spec": merged})) != _spec(before):
         metadata["generation"] = before.metadata.generation + 1
     if retry := (manifest.content["metadata"].get("annotations") or {}).get(RETRY_ANNOTATION):
@@ -144,7 +144,10 @@ def _spec(resource: Resource) -> Json:
     return dict(resource.to_json()["spec"])
 
 
-def _without_nulls(value: Any) -> Any:
+def _as_sent(value: Any) -> Any:
+    """Kubernetes drops nulls, and takes 2.0 for 2."""
+    if isinstance(value, float) and value.is_integer():
+        return int(value)
     if isinstance(value, dict):
-        return {key: _without_nulls(each) for key, each in value.items() if each is not None}
-    return [_without_nulls(each) for each in value] if isinstance(value, list) else value
+        return {key: _as_sent(each) for key, each in value.items() if each is not None}
+    return [_as_sent(each) for each in value] if isinstance(value, list) else value
