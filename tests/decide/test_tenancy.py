@@ -5,8 +5,9 @@ import pytest
 from tests.decide.world import START, replica, stored_base
 from triton_lora.api.conditions import Failure
 from triton_lora.api.pool import TritonPool
+from triton_lora.decide.adapter import decide_adapter
 from triton_lora.decide.base import decide_base
-from triton_lora.decide.observation import BaseObservation, Defaults, PoolView
+from triton_lora.decide.observation import AdapterObservation, BaseObservation, Defaults, PoolView
 from triton_lora.decide.pool import Standing, decide_pool
 from triton_lora.decide.tenancy import Tenant, place_of, pod_owner, store_rivals, tenant_of
 
@@ -93,3 +94,12 @@ def test_a_pool_without_its_store_admits_no_replica_and_starts_no_job():
 
     assert (pool.state.kind, pool.state.reason, pool.admit) == ("stalled", "StoreTaken", ())
     assert (base.state.kind, base.state.reason, base.jobs) == ("stalled", "StoreTaken", ())
+
+
+def test_an_adapter_that_serves_says_why_when_its_pool_loses_the_store(world):
+    world.serve("v1")
+    pool = PoolView(world.pool, list(world.replicas.values()), store_problem=TAKEN)
+    seen = AdapterObservation(world.adapter, world.base, pool, world.holdings)
+    decision = decide_adapter(seen, world.now)
+    assert (decision.state.kind, decision.state.reason) == ("stalled", "StoreTaken")
+    assert (decision.steps, len(decision.routes)) == ((), 2)

@@ -68,6 +68,7 @@ class AdapterReconciler:
             # Someone may have taken the finalizer off.
             for each in self._pools.in_namespace(key.namespace):
                 each.ledger.forget(key.name)
+                each.cleaner.wake()
             self._slots.line_up(key, [], urgent=False)
             return None
         adapter = LoraAdapter.model_validate(found)

@@ -18,6 +18,7 @@ from triton_lora.decide.base import snapshot_of
 from triton_lora.decide.jobs import job_name, job_state
 from triton_lora.decide.observation import AdapterObservation, PoolView
 from triton_lora.decide.state import State, pool_missing
+from triton_lora.decide.tenancy import STORE_TAKEN
 from triton_lora.errors import Refusal
 
 
@@ -122,6 +123,8 @@ def _unresolved(seen: AdapterObservation, state: State) -> Resolution:
 
 
 def _check_pool(base: BaseModel, pool: PoolView) -> None:
+    if (problem := pool.store_problem) and problem.reason == STORE_TAKEN:
+        raise Refusal(problem.reason, f"TritonPool {pool.resource.name}: {problem.message}")
     if pool.resource.name != base.spec.pool:
         raise Refusal(
             "PoolChanged",

@@ -65,7 +65,10 @@ class ClusterSession:
     def watch(self, target: str, seconds: float = 240) -> Iterator[Json]:
         """Each version of `kind/name`. Raises TimeoutError where the caller still wants more."""
         latest = None
-        command = ("get", target, "--watch", '--output=jsonpath={@}{"\\n"}')
+        kind, _, name = target.partition("/")
+        # Given a name, kubectl drops the watch's first event, and with it a change since its GET.
+        selector = f"--field-selector=metadata.name={name}"
+        command = ("get", kind, selector, "--watch", '--output=jsonpath={@}{"\\n"}')
         with self.kubectl.stream(*command) as watch:
             timer = threading.Timer(seconds, watch.kill)
             timer.start()
