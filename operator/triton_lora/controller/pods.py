@@ -28,7 +28,7 @@ def is_replica(pod: Json) -> bool:
 def read_pod(pod: Json, pool: PoolSpec, node_labels: Mapping[str, str]) -> ReplicaView:
     node_gpu = node_labels.get(pool.targets.gpu_label) or None
     port, annotations = pool.grpc_port, pod["metadata"].get("annotations", {})
-    container, status = _triton_container(pod, port), pod.get("status", {})
+    container, status = triton_container(pod, port), pod.get("status", {})
     target = Target(
         image=annotations.get(_IMAGE_ANNOTATION) or pool.targets.image or container["image"],
         gpu=annotations.get(_GPU_ANNOTATION) or pool.targets.gpu or node_gpu,
@@ -57,7 +57,7 @@ def _budget(pool: PoolSpec, gpu: str | None, mebibytes: str) -> int | None:
     return int(int(mebibytes) * 2**20 * _USABLE_SHARE) if mebibytes.isdecimal() else None
 
 
-def _triton_container(pod: Json, port: int) -> Json:
+def triton_container(pod: Json, port: int) -> Json:
     def likeness(container: Json) -> tuple[bool, bool, bool]:
         ports = (each["containerPort"] for each in container.get("ports", []))
         return port in ports, "tritonserver" in container["image"], "triton" in container["name"]

@@ -19,7 +19,7 @@ Promotion = Literal["step", "full"]
 
 # An autoscaler or a GitOps sync changes these, and neither may bring a failed revision back.
 _OPERATIONAL = {"replicas": None, "suspend": None, "deletion_policy": "Delete"}
-_VALUE_KEPT = 200
+VALUE_KEPT = 200
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ def take_orders(adapter: LoraAdapter) -> Orders:
         adapter.status.acknowledged,
         adapter.metadata.annotations,
     )
-    values = {each: annotations.get(annotation_of(each), "")[:_VALUE_KEPT] for each in COMMANDS}
+    values = {each: annotations.get(annotation_of(each), "")[:VALUE_KEPT] for each in COMMANDS}
     given, ignored = dict[Command, str](), []
     for command, value in values.items():
         if not value or value == getattr(before, command):

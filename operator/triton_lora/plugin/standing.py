@@ -10,7 +10,7 @@ from triton_lora.api.commands import COMMANDS, annotation_of
 from triton_lora.api.conditions import READY, STALLED
 from triton_lora.api.pool import TritonPool
 from triton_lora.decide.base import snapshot_of
-from triton_lora.decide.commands import _VALUE_KEPT
+from triton_lora.decide.commands import VALUE_KEPT
 from triton_lora.decide.observation import AdapterObservation, PoolView
 from triton_lora.decide.resolve import resolve
 
@@ -50,7 +50,7 @@ def unseen_change(adapter: LoraAdapter) -> str | None:
         return "the latest spec"
     for command in COMMANDS:
         value = adapter.metadata.annotations.get(annotation_of(command))
-        if value and value[:_VALUE_KEPT] != getattr(adapter.status.acknowledged, command):
+        if value and value[:VALUE_KEPT] != getattr(adapter.status.acknowledged, command):
             return f"the request to {command}"
     return None
 

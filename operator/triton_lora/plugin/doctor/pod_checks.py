@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 from triton_lora.api.model import Json
 from triton_lora.api.pool import PoolSpec, StoreSpec
 from triton_lora.artifacts.names import MARKER
-from triton_lora.controller.pods import _triton_container
+from triton_lora.controller.pods import triton_container
 from triton_lora.plugin.doctor.findings import Finding
 
 _PROBE_PATH = f"/v2/models/{MARKER}/ready"
@@ -48,7 +48,7 @@ class CommandLine:
 
 def check_pod(pod: Json, pool: PoolSpec, reported: str | None) -> list[Finding]:
     """`reported` is the pod's state in the pool's status."""
-    container = _triton_container(pod, pool.grpc_port)
+    container = triton_container(pod, pool.grpc_port)
     line = CommandLine.of(container)
     return [
         _control_mode(line, reported),
