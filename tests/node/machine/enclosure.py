@@ -40,9 +40,9 @@ def guarded(work):
         return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
 
     def stop(*_):
-        # A second Ctrl-C must not cut the clean-up short.
-        signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
-        raise KeyboardInterrupt
+        # No Ctrl-C may cut a clean-up short, not even one that a library's thread has received.
+        if signal.SIGTERM not in signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS):
+            raise KeyboardInterrupt
 
     code = 1
     try:

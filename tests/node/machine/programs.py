@@ -18,7 +18,7 @@ _DEBIAN = (
     *("buildah", "busybox-static", "conntrack", "containerd", "containernetworking-plugins"),
     *("iproute2", "iptables", "runc"),
 )
-_CONDA = {"dns": ("coredns",), "python": ("python=3.12", "pip", "libstdcxx")}
+_CONDA = {"dns": ("coredns=1.8.4",), "python": ("python=3.12", "pip", "libstdcxx")}
 
 
 @dataclass(frozen=True)

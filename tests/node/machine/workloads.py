@@ -48,7 +48,7 @@ def triton(state):
     del container["resources"]
     store = workloads.STORE_URI.replace("s3://", f"s3://{state.url('s3')}/")
     container["command"] = [w.replace(workloads.STORE_URI, store) for w in container["command"]]
-    container["readinessProbe"]["timeoutSeconds"] = 5
+    container["readinessProbe"] |= {"periodSeconds": 1, "timeoutSeconds": 5}
     container["lifecycle"]["preStop"]["exec"]["command"] = ["sleep", str(_PRE_STOP_SECONDS)]
     return deployment, service
 

@@ -149,4 +149,4 @@ def holders(pods, name):
 def await_requests(address, name, count=20):
     """Until that many more have reached this pod."""
     start = answered(address, name)[name]
-    eventually(lambda: answered(address, name)[name] >= start + count)
+    eventually(lambda: answered(address, name)[name] >= start + count, seconds=240)

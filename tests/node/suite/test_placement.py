@@ -42,9 +42,8 @@ def test_evacuating_the_only_pod_fails_no_request(cluster, old):
 
     with cluster.clients("lora-moved", "moved", old) as clients:
         cluster.annotate(f"pod/{before}", "evacuate", "true")
-        (after,) = cluster.ready("moved", lambda status: before not in status["placement"])[
-            "placement"
-        ]
+        moved = cluster.ready("moved", lambda status: before not in status["placement"])
+        (after,) = moved["placement"]
         eventually(lambda: holders(pods, "moved") == {after})
         assert clients.come_to_get_only(old)
 

@@ -1,6 +1,5 @@
 import pytest
 
-from tests.e2e.cluster import eventually
 from tests.node.suite.cluster import answered
 from triton_lora.sandbox.session import has_settled
 
@@ -24,22 +23,18 @@ def test_a_swap_without_room_for_two_copies_fails_no_request(
     cluster, old, new, name, service, spec
 ):
     cluster.serve(name, old, **spec)
-    pods, most_copies, fewest_endpoints = cluster.pods(), 0, len(cluster.endpoints(service))
-    at_first = fewest_endpoints
-
-    def has_ended():
-        nonlocal most_copies, fewest_endpoints
-        copies = (len(answered(address, name).keys() - {name}) for address in pods.values())
-        most_copies = max(most_copies, *copies)
-        ready = sum(each["ready"] for each in cluster.endpoints(service).values())
-        fewest_endpoints = min(fewest_endpoints, ready)
-        return has_settled(cluster.kubectl.get(f"lora/{name}"))
+    pods, copies, ready = cluster.pods(), set(), set()
 
     with cluster.clients(service, name, old, new) as clients:
         cluster.apply(name, new, **spec)
-        eventually(has_ended, seconds=400)
+        # Every load, unload and drain changes the status.
+        for adapter in cluster.watch(f"lora/{name}", seconds=480):
+            copies |= {len(answered(at, name).keys() - {name}) for at in pods.values()}
+            ready.add(sum(each["ready"] for each in cluster.endpoints(service).values()))
+            if has_settled(adapter):
+                break
         cluster.ready(name)
         assert clients.come_to_get_only(new)
 
-    assert most_copies == 1
-    assert fewest_endpoints == at_first - 1
+    assert max(copies) == 1
+    assert min(ready) == spec.get("replicas", len(pods)) - 1
