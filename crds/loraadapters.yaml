@@ -141,6 +141,9 @@ spec:
               pool:
                 type: string
                 description: The TritonPool on which the adapter is loaded.
+              store:
+                type: string
+                description: The store that has the revisions of its history.
               attempt:
                 type: string
                 description: Changes with the spec, the base and the retry annotation, and with it failures

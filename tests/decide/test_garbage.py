@@ -111,7 +111,10 @@ def test_only_a_pool_with_another_store_takes_an_adapter_out_of_the_count(store)
     other = POOL.to_json() | {"metadata": {"name": "other"}}
     other["spec"]["store"]["uri"] = "s3://models/other"
     assert kinds(store.kept(adapters=[moved])) == NEEDED
-    assert store.kept(adapters=[moved], pools=[TritonPool.model_validate(other)]) == []
+    pools = [TritonPool.model_validate(other)]
+    assert store.kept(adapters=[moved], pools=pools) == []
+    away = BASE.model_copy(update={"spec": BASE.spec.model_copy(update={"pool": "other"})})
+    assert kinds(store.kept(bases=[away], pools=pools)) == {"bases"}
 
 
 @pytest.mark.parametrize(

@@ -177,3 +177,15 @@ def test_any_other_source_is_refused(allowed, uri):
     with pytest.raises(Refusal) as refusal:
         permitted_fetch(Source(uri=uri), stored_base(allowedSources=allowed), POOL.spec.store)
     assert refusal.value.reason in ("SourceNotAllowed", "InvalidSource")
+
+
+@pytest.mark.parametrize(("store", "kept"), [("s3://models/triton", 2), ("s3://models/other", 0)])
+def test_the_history_follows_a_renamed_pool_as_long_as_the_store_is_the_same(world, store, kept):
+    world.serve("v1")
+    world.serve("v2")
+    renamed = world.pool.to_json()
+    renamed["metadata"]["name"], renamed["spec"]["store"]["uri"] = "renamed", store
+    world.pool = type(world.pool).model_validate(renamed)
+    state = world.edit_base(pool="renamed")
+    assert (len(world.status.history), state.kind == "ready") == (kept, bool(kept))
+    assert world.wanted_jobs == []

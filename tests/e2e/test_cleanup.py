@@ -189,15 +189,20 @@ def test_retain_keeps_the_files_and_orphan_the_model_too_until_they_are_released
 
 def test_retain_holds_when_the_pool_went_first_and_a_new_pool_needs_no_build(cluster, tidy):
     model = tidy.serve("late", tidy.version, deletionPolicy="Retain")
+    tidy.serve("later", tidy.version)
     builds = cluster.builds_started()
     cluster.kubectl("delete", TARGET)
-    tidy.delete("late")
+    cluster.kubectl(
+        "patch", "lora/later", "--type=merge", '-p={"spec":{"deletionPolicy":"Retain"}}'
+    )
+    tidy.delete("late", "later")
     tidy.configure()
     cluster.until("lora/anchor", lambda each: holds(each, "Ready"))
-    assert tidy.gc("--grace=0s")["retained"] == ["late"]
+    assert tidy.gc("--grace=0s")["retained"] == ["late", "later"]
     assert tidy.listed(model)
     assert cluster.builds_started() == builds
-    assert tidy.states("--grace=0s", "--release=late")[f"{model}/"] == "Removed"
+    assert tidy.states("--release=late", "--release=later")[f"{model}/"] == "Waiting"
+    eventually(lambda: f"{model}/" in tidy.marks())
 
 
 def test_nothing_is_collected_while_another_cluster_has_a_record(cluster, tidy):

@@ -268,7 +268,8 @@ spec:
                     maxLength: 253
                     pattern: ^https?://[-A-Za-z0-9._:\[\]]+/?$
                     type: string
-                    description: The S3 server, such as `http://minio:9000`. The default is AWS.
+                    description: 'The S3 server, such as `http://minio.ml.svc:9000`: the operator calls
+                      it from another namespace. The default is AWS.'
                   region:
                     maxLength: 63
                     pattern: ^[A-Za-z0-9]([-A-Za-z0-9]*[A-Za-z0-9])?$

@@ -220,6 +220,8 @@ class AdapterStatus(Status):
     """The pods that were chosen for `spec.replicas`."""
     pool: str | None = None
     """The TritonPool on which the adapter is loaded."""
+    store: str | None = None
+    """The store that has the revisions of its history."""
     attempt: str | None = None
     """Changes with the spec, the base and the retry annotation, and with it failures are
     forgotten."""

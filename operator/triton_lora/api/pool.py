@@ -27,7 +27,8 @@ class StoreSpec(Model):
     uri: Annotated[str, Field(max_length=512, pattern=_STORE_URI)]
     """`s3://bucket/prefix`: the same place as Triton's `--model-repository`."""
     endpoint: Endpoint | None = None
-    """The S3 server, such as `http://minio:9000`. The default is AWS."""
+    """The S3 server, such as `http://minio.ml.svc:9000`: the operator calls it from another
+    namespace. The default is AWS."""
     region: Region | None = None
     """The bucket's region."""
     secret_ref: SecretRef | None = None

@@ -10,11 +10,11 @@ from typing import Literal
 import aiohttp
 
 from triton_lora.api.conditions import Failure
-from triton_lora.api.model import Json, Model, Time, parse_duration
+from triton_lora.api.model import RETRY_ANNOTATION, Json, Model, Time, parse_duration
 from triton_lora.api.pool import TritonPool
 from triton_lora.artifacts import layout
 from triton_lora.artifacts.manifests import Owner, Retention
-from triton_lora.clients.kube import PODS, ApiError, Kube
+from triton_lora.clients.kube import PODS, ApiError, Kind, Kube
 from triton_lora.clients.model_store import ModelStore
 from triton_lora.clients.store import StoreError
 from triton_lora.clients.store_keys import connection_for
@@ -88,6 +88,8 @@ async def _collect(kube: Kube, pool: TritonPool, store: ModelStore, options: Opt
     if not options.dry_run:
         await asyncio.to_thread(store.delete, released)
         removed = {item.id for item in await collector.sweep(survey, grace, now)}
+        if released:
+            await _tell_operator(kube, pool, now)
     garbage = [] if survey.shared else survey.garbage(grace, now)
     return Report(
         pool=pool.name,
@@ -98,6 +100,12 @@ async def _collect(kube: Kube, pool: TritonPool, store: ModelStore, options: Opt
         retained=sorted({_name(each, pool) for each in _left_behind(survey).values()}),
         blocked=failure_of(survey.shared) if survey.shared else None,
     )
+
+
+async def _tell_operator(kube: Kube, pool: TritonPool, now: datetime) -> None:
+    """At rest it does not look at the store, and the grace period starts when it does."""
+    change = {"metadata": {"annotations": {RETRY_ANNOTATION: now.isoformat()}}}
+    await kube.patch(Kind.of(TritonPool), pool.namespace, pool.name, change)
 
 
 async def _pool(cluster: Cluster, name: str | None) -> TritonPool:

@@ -112,6 +112,9 @@ class Cleaner:
         self.look_again()
         return settled
 
+    def unsettled(self) -> list[LoraAdapter]:
+        return [each for uid, each in self._deleted.items() if uid in self._unsettled]
+
     def _session(self) -> StoreSession | None:
         return None if self._pool.view().store_problem else self._pool.store
 

@@ -146,7 +146,9 @@ async def to_the_end(call: Callable[P, T], *args: P.args, **kwargs: P.kwargs) ->
 
 
 def _due(survey: Survey, grace: timedelta, now: datetime) -> list[Item]:
-    return [each.item for each in survey.garbage(grace, now) if each.is_due(now)]
+    due = (each.item for each in survey.garbage(grace, now) if each.is_due(now))
+    # Aborting an upload takes a right of its own, whose lack must hold up nothing else.
+    return sorted(due, key=lambda item: bool(item.multipart))
 
 
 def _each(call: Callable[[Item], T], items: Iterable[Item]) -> list[T]:

@@ -22,10 +22,11 @@ from triton_lora.controller.replica import Replica
 from triton_lora.controller.status import StatusWriter
 from triton_lora.controller.store_session import StoreSession
 from triton_lora.controller.tenants import Tenants
+from triton_lora.decide.needs import retention_of
 from triton_lora.decide.observation import PoolView, ReplicaView
 from triton_lora.decide.pool import Standing, needs_adapters
 from triton_lora.decide.state import failure_of
-from triton_lora.decide.tenancy import STORE_TAKEN, pod_owner
+from triton_lora.decide.tenancy import STORE_TAKEN, place_of, pod_owner
 from triton_lora.errors import Refusal, TritonLoraError
 
 
@@ -221,10 +222,16 @@ class Pools:
         self._queue = queue
         self._pools: dict[Key, Pool] = {}
         self._readable: set[Key] = set()
+        self._left_behind: list[LoraAdapter] = []
         self._locks: defaultdict[Key, asyncio.Lock] = defaultdict(asyncio.Lock)
 
     def in_namespace(self, namespace: str) -> list[Pool]:
         return [pool for key, pool in self._pools.items() if key.namespace == namespace]
+
+    def deleted_without_pool(self, adapter: LoraAdapter) -> None:
+        """The next pool on its store notes what it retains."""
+        if retention_of(adapter):
+            self._left_behind.append(adapter)
 
     async def get(self, asker: Key, name: str) -> Pool | None:
         key = Key(TritonPool.kind, asker.namespace, name)
@@ -238,6 +245,8 @@ class Pools:
                 self._readable.discard(key)
                 if gone := self._pools.pop(key, None):
                     await gone.close()
+                    for adapter in gone.cleaner.unsettled():
+                        self.deleted_without_pool(adapter)
                     self._queue.wake_dependents(key)
                 return None
             resource = TritonPool.model_validate(found)
@@ -252,5 +261,9 @@ class Pools:
                 await asyncio.gather(*(each.first_read() for each in pool.replicas.values()))
                 pool.ledger.restore(await adapters_on(self._kube, key))
                 self._readable.add(key)
+                for adapter in list(self._left_behind):
+                    if adapter.status.store == place_of(resource).uri:
+                        self._left_behind.remove(adapter)
+                        await pool.cleaner.adapter_deleted(adapter)
                 pool.cleaner.start()
             return pool

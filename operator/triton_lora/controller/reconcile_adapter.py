@@ -175,6 +175,8 @@ class AdapterReconciler:
         pool = await self._pools.get(key, adapter.status.pool) if adapter.status.pool else None
         if not await remove(self._kube, self._writer, adapter, pool):
             return 1.0
+        if pool is None:
+            self._pools.deleted_without_pool(adapter)
         others = [each for each in adapter.metadata.finalizers if each != FINALIZER]
         await self._set_finalizers(adapter, others)
         return None

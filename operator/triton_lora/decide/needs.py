@@ -117,10 +117,10 @@ def needs_of(usage: Usage, retained: Iterable[Retention] = ()) -> Needs:
     for adapter in usage.adapters:
         if not usage.is_elsewhere(adapter.namespace, adapter.status.pool):
             needs.add_revisions(adapter.name, revisions_of(adapter))
+    # Whatever pool a base names now, since it goes by its status if it comes back.
     for base in usage.bases:
-        if not usage.is_elsewhere(base.namespace, base.spec.pool):
-            for snapshot in base.status.snapshots:
-                needs.add("bases", snapshot.digest)
+        for snapshot in base.status.snapshots:
+            needs.add("bases", snapshot.digest)
     for job in usage.jobs:
         if job.request.store.uri.rstrip("/") == place_of(usage.pool).uri:
             _add_job(needs, job, usage)

@@ -18,7 +18,7 @@ from triton_lora.decide.base import snapshot_of
 from triton_lora.decide.jobs import job_name, job_state
 from triton_lora.decide.observation import AdapterObservation, PoolView
 from triton_lora.decide.state import State, pool_missing
-from triton_lora.decide.tenancy import STORE_TAKEN
+from triton_lora.decide.tenancy import STORE_TAKEN, place_of
 from triton_lora.errors import Refusal
 
 
@@ -163,8 +163,12 @@ def _begin(
     status: AdapterStatus, attempt: str, wish: Wish | None, pool: PoolView | None
 ) -> AdapterStatus:
     """A new attempt forgets every failure, and takes what it can from the history."""
-    if pool and status.pool != pool.resource.name:
-        status = AdapterStatus(pool=pool.resource.name, acknowledged=status.acknowledged)
+    if pool:
+        name, store = pool.resource.name, place_of(pool.resource).uri
+        # A pool that was only renamed has all that the history refers to.
+        if status.pool != name and status.store != store:
+            status = AdapterStatus(acknowledged=status.acknowledged)
+        status = status.model_copy(update={"pool": name, "store": store})
     if attempt == status.attempt:
         return status
     history = [_without_failures(revision) for revision in status.history]
