@@ -138,6 +138,10 @@ def main(state):
     libraries = "/usr/lib/x86_64-linux-gnu"
     layers = f"--options=lowerdir={libraries}:{state.programs.debian}{libraries}"
     subprocess.run(["mount", "--types=overlay", layers, "overlay", libraries], check=True)
+    # Or it leaves a lock in /etc/cni.
+    settings = state.data / "containers.conf"
+    settings.write_text('[network]\nnetwork_config_dir = "/run/networks"\n')
+    os.environ["CONTAINERS_CONF"] = str(settings)
     os.umask(0o022)
     workshop, toolchain = _Workshop(state), state.toolchain
     offline = "--env=AWS_EC2_METADATA_DISABLED=true"

@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 from tests.e2e.cluster import eventually, reason
 from tests.node.suite.cluster import answered
 from triton_lora.sandbox.session import holds
@@ -33,7 +36,8 @@ def test_an_aborted_canary_and_an_undo_fail_no_request(cluster, old, new):
         assert clients.come_to_get_only(new)
 
         # It would stop at the pause, if a rollback took the steps.
-        assert cluster.serve("staged", old, rollout=CANARY)["serving"] == first
+        subprocess.run([sys.executable, "-m", "triton_lora", "undo", "staged"], check=True)
+        assert cluster.ready("staged")["serving"] == first
         assert clients.come_to_get_only(old)
 
 
