@@ -4,7 +4,7 @@ BIN := .venv/bin
 PYTEST := $(BIN)/pytest --numprocesses=2 --dist=loadgroup
 CHART := charts/triton-lora-operator
 
-.PHONY: help setup demo test test-slow test-gpu e2e lint generate bench images
+.PHONY: help setup demo test test-slow test-release test-gpu e2e lint generate bench images
 
 help: ## Show this list
 	@awk -F':.*## ' '/^[a-z0-9-]+:.*## / { printf "  %-13s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
@@ -29,10 +29,13 @@ demo: setup ## Roll out, update, break and revert an adapter under traffic
 	$(BIN)/triton-lora demo
 
 test: setup $(BINDINGS) ## Unit tests, and rollouts on the sandbox
-	$(PYTEST) -m 'not slow and not gpu'
+	$(PYTEST) -m 'not slow and not release and not gpu'
 
-test-slow: setup ## Every task on the sandbox, and the demo from a wheel and from a git URL
+test-slow: setup ## The longer stories on the sandbox
 	$(PYTEST) -m slow
+
+test-release: setup ## Every task, a model over 2 GB, and the demo from a wheel and from a git URL
+	$(PYTEST) -m release
 
 test-gpu: setup ## Build, run and compare real TensorRT engines; skips without a GPU
 	$(BIN)/pytest tests/gpu

@@ -9,7 +9,7 @@ from tests.builder.workshop import Workshop, assert_answers
 PROTOBUF_LIMIT = 2**31
 
 
-@pytest.mark.slow
+@pytest.mark.release
 @pytest.mark.usefixtures("rtx")
 def test_a_model_over_2_gib_is_served_and_built(tmp_path):
     # No single table is over the limit, and every layer's weights lie beyond it.

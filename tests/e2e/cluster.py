@@ -34,12 +34,14 @@ class Version:
         return np.allclose(answer["logits"], self.logits, atol=1e-4)
 
 
-def eventually(check, seconds=90):
+def eventually(check, seconds=90, longest_pause=0.4):
     """For what has no watch. Returns the first true result."""
-    deadline = time.monotonic() + seconds
+    deadline, pause = time.monotonic() + seconds, 0.05
     while not (result := check()):
         assert time.monotonic() < deadline, f"not within {seconds} s"
-        time.sleep(0.05)
+        time.sleep(pause)
+        # Most checks start a kubectl, which takes its processor time from what is waited for.
+        pause = min(pause * 1.3, longest_pause)
     return result
 
 
@@ -156,7 +158,7 @@ class Cluster(Session):
             live = (p for p in pods if p["status"]["phase"] in ("Pending", "Running"))
             return next((p for p in live if "deletionTimestamp" not in p["metadata"]), None)
 
-        return eventually(find)
+        return eventually(find, longest_pause=0.05)
 
     def log_of(self, build):
         found = self.store.objects(build["log"].removeprefix("s3://models/"))
@@ -197,7 +199,7 @@ class Cluster(Session):
 
     @contextmanager
     def frozen(self, pod):
-        process = eventually(lambda: self.process_of(pod))
+        process = eventually(lambda: self.process_of(pod), longest_pause=0.05)
         process.suspend()
         try:
             yield

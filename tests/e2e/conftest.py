@@ -12,6 +12,8 @@ def sandbox(tmp_path_factory):
         patch.setenv("TRITON_LORA_TENSORRT_RTX", "1")
         patch.setenv("SSL_CERT_FILE", str(write_certificate(folder / "trusted.pem")))
         with running(folder / "sandbox", GPUS) as state:
+            # Other tests of this worker need the machine's own certificates.
+            patch.undo()
             cluster = Cluster(state, folder)
             cluster.kubectl.apply(cluster.base())
             yield cluster

@@ -58,9 +58,13 @@ def artifact_with_other_weights(cluster, folder):
     ("make_fault", "expected_reason", "cause"),
     [
         (missing_source, "SourceNotFound", "s3://adapters/never-uploaded"),
-        (corrupt_file, "CorruptAdapter", "adapter_model.safetensors"),
-        (other_base, "AdapterMismatch", "shape"),
-        (artifact_that_does_not_load, "LoadFailed", "INVALID_PROTOBUF"),
+        pytest.param(
+            corrupt_file, "CorruptAdapter", "adapter_model.safetensors", marks=pytest.mark.slow
+        ),
+        pytest.param(other_base, "AdapterMismatch", "shape", marks=pytest.mark.slow),
+        pytest.param(
+            artifact_that_does_not_load, "LoadFailed", "INVALID_PROTOBUF", marks=pytest.mark.slow
+        ),
         (artifact_with_other_weights, "WrongAnswers", "logits is off by"),
     ],
 )
@@ -97,6 +101,7 @@ def test_a_bad_revision_stalls(cluster, good, tmp_path, make_fault, expected_rea
     assert cluster.answers_as("guarded", corrected)
 
 
+@pytest.mark.slow
 def test_a_damaged_artifact_is_rebuilt_as_the_message_advises(cluster, tmp_path):
     uri = artifact_that_does_not_load(cluster, tmp_path)
     stalled = cluster.settle("mended", uri)

@@ -148,6 +148,7 @@ def artifact_of(tidy, model):
     return key, json.loads(tidy.store.bucket.read(f"{NAME}/{key}"))
 
 
+@pytest.mark.slow
 def test_the_grace_period_outlasts_the_operator_and_ends_by_itself(cluster, tidy):
     folder = f"{tidy.serve('brief', tidy.version)}/"
     tidy.delete("brief")

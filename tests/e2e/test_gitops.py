@@ -11,6 +11,7 @@ from triton_lora.errors import Outage
 CANARY = {"steps": [{"replicas": 1}, {"pause": {}}]}
 
 
+@pytest.mark.slow
 def test_an_argo_cd_action_promotes_a_paused_rollout(cluster):
     old, new = cluster.train(), cluster.train()
     cluster.serve("synced", old.uri)

@@ -15,6 +15,7 @@ def _exported(sandbox):
     sandbox.warm_up()
 
 
+@pytest.mark.slow
 def test_a_base_says_how_its_jobs_run_and_a_cache_volume_saves_downloads(cluster, tmp_path):
     cluster.claim("cache", tmp_path)
     container = {"name": "job", "env": [{"name": "TEAM", "value": "ml"}]}
@@ -54,6 +55,7 @@ def test_a_base_says_how_its_jobs_run_and_a_cache_volume_saves_downloads(cluster
     assert "on the cache volume" not in build_log()
 
 
+@pytest.mark.slow
 def test_a_build_outlasts_preemption_and_eviction(cluster):
     version = cluster.train()
     cluster.kubectl.apply(cluster.base("busy", build={"queueName": "gpus"}))
@@ -100,6 +102,7 @@ def test_a_build_outlasts_preemption_and_eviction(cluster):
         ),
     ],
 )
+@pytest.mark.slow
 def test_a_pod_that_cannot_run_says_so_until_the_base_is_corrected(cluster, build, expected, words):
     cluster.kubectl.apply(cluster.base("mended"))
     cluster.until("basemodel/mended", has_settled)
@@ -126,7 +129,7 @@ def test_a_wave_keeps_its_limit_across_a_restart_and_halts_after_failures(cluste
         return sum("build.maxParallel" in message(each) for each in adapters())
 
     # No node has this label, so the Jobs stay.
-    started, change = len(cluster.jobs_created()), {"engine": {"maxBatchSize": 4}}
+    started, change = len(cluster.jobs_created()), {"engine": {"maxBatchSize": 16}}
     cluster.kubectl.apply(cluster.base("wave", build=limits | HELD, **change))
     eventually(lambda: waiting_for_a_slot() == 3)
     cluster.restart_operator()

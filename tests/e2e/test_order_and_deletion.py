@@ -31,6 +31,7 @@ def is_gone(cluster, name, hosts):
     return eventually(lambda: not any(cluster.loaded(host, name) for host in hosts), 10)
 
 
+@pytest.mark.slow
 def test_every_order_of_applying_converges_and_of_deleting_unloads(cluster, version):
     for order in itertools.permutations(three_resources(cluster, "ordered", version)):
         for resource in order:
@@ -74,6 +75,7 @@ def test_deletion_ends_when_the_store_is_gone(cluster, version):
     eventually(lambda: list(cluster.store.objects("triton/.triton-lora/retained/default/keepsake")))
 
 
+@pytest.mark.slow
 def test_deletion_ends_when_the_pods_are_gone(cluster, version):
     cluster.kubectl.apply(*three_resources(cluster, "podless", version))
     cluster.until("lora/podless", lambda each: holds(each, "Ready"))
@@ -84,6 +86,7 @@ def test_deletion_ends_when_the_pods_are_gone(cluster, version):
     delete(cluster, "podless")
 
 
+@pytest.mark.slow
 def test_a_frozen_replica_holds_up_neither_a_rollout_nor_a_deletion(cluster, version):
     update = cluster.train()
     cluster.kubectl.apply(*three_resources(cluster, "frozen", version))

@@ -44,6 +44,7 @@ def test_a_new_replica_is_filled_before_it_is_ready(cluster, version):
         cluster.hosts()
 
 
+@pytest.mark.slow
 def test_a_restarted_replica_stays_unready_for_as_long_as_it_cannot_be_filled(cluster, version):
     cluster.serve("phoenix", version.uri)
     (victim, host), (_, survivor) = cluster.ready_replicas().items()
@@ -110,6 +111,7 @@ def test_a_model_that_we_did_not_load_keeps_its_name(cluster, version):
         triton.unload_model("theirs")
 
 
+@pytest.mark.slow
 def test_a_rollout_waits_out_an_outage_of_the_store(cluster, version):
     update = cluster.train()
     cluster.serve("outage", version.uri)

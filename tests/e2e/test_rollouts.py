@@ -3,6 +3,7 @@ import time
 
 import numpy as np
 import peft
+import pytest
 import torch
 
 from tests.e2e.cluster import CLASSIFIER, INPUTS, eventually, reason
@@ -42,6 +43,7 @@ def test_an_update_a_bad_update_and_a_revert_fail_no_request(cluster):
     assert steps <= set(cluster.events("support"))
 
 
+@pytest.mark.slow
 def test_many_swaps_with_unloads_between_them_fail_no_request(cluster):
     versions = [cluster.train(), cluster.train()]
     rollout = {"rollbackWindow": "0s"}
@@ -87,6 +89,7 @@ def test_the_same_bytes_are_built_once_whatever_their_address_or_name(cluster, t
     assert cluster.answers_as("twin", version)
 
 
+@pytest.mark.slow
 def test_a_new_scale_uses_the_pinned_bytes_though_the_prefix_has_moved(cluster):
     pinned, later = cluster.train(), cluster.train()
     cluster.serve("scaled", pinned.uri)

@@ -2,6 +2,7 @@
 
 import json
 
+import pytest
 import torch
 
 from tests.e2e.cluster import CLASSIFIER, INPUTS, message, reason, triton_at
@@ -33,6 +34,7 @@ def test_serving_settings_roll_out_with_no_job(cluster):
         assert config.dynamic_batching.preferred_batch_size == [6]
 
 
+@pytest.mark.slow
 def test_fp16_passes_and_an_adapter_below_its_noise_is_reported(cluster):
     version = cluster.train()
     cluster.kubectl.apply(cluster.base("half", engine={"precision": "fp16"}))
@@ -42,6 +44,7 @@ def test_fp16_passes_and_an_adapter_below_its_noise_is_reported(cluster):
     assert "inconclusive" in message(cluster.serve("half", version.uri, base="half", scale=0.001))
 
 
+@pytest.mark.slow
 def test_samples_catch_a_wrong_base_of_the_same_shape(cluster, tmp_path):
     version = cluster.train()
     inputs = {name: values.tolist() for name, values in INPUTS.items()}

@@ -1,3 +1,4 @@
+import pytest
 import transformers
 
 from tests.builder.tiny_models import TEXT
@@ -88,6 +89,7 @@ def test_a_revision_that_passes_its_probes_but_fails_real_requests_stays_on_the_
     assert cluster.answers_as("guarded", version)
 
 
+@pytest.mark.slow
 def test_no_traffic_is_inconclusive_until_the_deadline_puts_the_canary_back(cluster):
     v1, v2 = cluster.train(), cluster.train()
     cluster.serve("idle", v1.uri)
@@ -98,6 +100,7 @@ def test_no_traffic_is_inconclusive_until_the_deadline_puts_the_canary_back(clus
     eventually(lambda: cluster.answers_as("idle", v1))
 
 
+@pytest.mark.slow
 def test_a_revision_that_would_break_clients_waits_for_consent(cluster):
     version = cluster.train()
     cluster.serve("shaped", version.uri)

@@ -75,6 +75,7 @@ def test_a_pod_of_a_new_gpu_type_waits_for_a_build_of_its_own(cluster, version):
     assert traffic.failures == []
 
 
+@pytest.mark.slow
 def test_an_image_upgrade_with_and_without_prebuilding(cluster, version):
     old, builds = (workloads.TRITON_IMAGE, GPUS[0]), cluster.builds_started()
     (host,) = cluster.hosts(NAME, count=1)

@@ -19,12 +19,19 @@ def git_url(folder):
     return f"git+{ROOT.as_uri()}"
 
 
-@pytest.mark.slow
+@pytest.fixture(scope="module")
+def tools(tmp_path_factory):
+    """One for both origins, since the dependencies are the same and take minutes to install."""
+    folder = tmp_path_factory.mktemp("environment")
+    subprocess.run([sys.executable, "-m", "venv", folder], check=True)
+    return folder / "bin"
+
+
+@pytest.mark.release
 @pytest.mark.timeout(1200)
 @pytest.mark.parametrize("origin", [wheel, git_url])
-def test_the_demo_runs(tmp_path, origin):
-    tools = tmp_path / "environment" / "bin"
-    subprocess.run([sys.executable, "-m", "venv", tools.parent], check=True)
+def test_the_demo_runs(tools, tmp_path, origin):
+    subprocess.run([tools / "pip", "uninstall", "--yes", "triton-lora-operator"], check=True)
     requirement = f"triton-lora-operator[sandbox] @ {origin(tmp_path)}"
     subprocess.run([tools / "pip", "install", "--quiet", requirement], check=True)
 
