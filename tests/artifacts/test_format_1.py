@@ -13,7 +13,17 @@ from triton_lora.api.crds import KINDS
 from triton_lora.api.pool import TritonPool
 from triton_lora.artifacts.identity import artifact_key, export_key, model_digest, revision_id
 from triton_lora.artifacts.layout import manifest_key, publication_key
-from triton_lora.artifacts.manifests import Artifact, BaseBundle, Bundle, Publication, Record
+from triton_lora.artifacts.manifests import (
+    Artifact,
+    BaseBundle,
+    Bundle,
+    Copy,
+    Marks,
+    Owner,
+    Publication,
+    Record,
+    Retention,
+)
 from triton_lora.artifacts.names import revision_model
 from triton_lora.artifacts.probes import Probes, is_conclusive
 from triton_lora.artifacts.samples import samples_from_bytes
@@ -54,6 +64,22 @@ def keeps(new, old):
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_resource_opens_whole(kind):
     assert all(keeps(opened(kind).to_json()[p], stored(kind)[p]) for p in ("spec", "status"))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_resource_opens_whole_after_an_aborted_rollout(kind):
+    found = json.loads((FOLDER / "aborted-rollout.json").read_text())[kind.kind]
+    again = kind.model_validate(found).to_json()
+    assert all(keeps(again[part], found[part]) for part in ("spec", "status"))
+
+
+def test_the_records_of_the_clean_up_open_whole():
+    models = {"copies": Copy, "owners": Owner, "retained": Retention, "unused": Marks}
+    records = json.loads((FOLDER / "cleanup-records.json").read_text())
+    assert {key.split("/")[1] for key in records} == set(models)
+    for key, record in records.items():
+        model = models[key.split("/")[1]]
+        assert keeps(model.from_bytes(json.dumps(record).encode(), key).to_json(), record), key
 
 
 def test_every_record_opens_whole():

@@ -16,7 +16,8 @@ def wheel(folder):
 
 
 def git_url(folder):
-    return f"git+{ROOT.as_uri()}"
+    # Older releases of pip take no URL without a host.
+    return f"git+{ROOT.as_uri()}".replace("file://", "file://localhost")
 
 
 @pytest.fixture(scope="module")
