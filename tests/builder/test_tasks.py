@@ -34,7 +34,11 @@ def test_the_merged_model_answers_as_the_unmerged_one(workshop, name):
 
 @pytest.mark.parametrize(
     "name",
-    ["text-classification", "causal-lm", pytest.param("diffusion-unet-xl", marks=pytest.mark.slow)],
+    [
+        "text-classification",
+        "causal-lm",
+        pytest.param("diffusion-unet-xl", marks=pytest.mark.release),
+    ],
 )
 def test_half_precision_keeps_fp32_outputs_and_passes_its_probes(workshop, name):
     trained = workshop.train(name)

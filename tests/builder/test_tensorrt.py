@@ -25,7 +25,7 @@ HALVES = ("fp16", "bf16")
     [
         *((name, "fp32") for name in TINY_MODELS),
         *itertools.product(["text-classification", "causal-lm"], HALVES),
-        *(pytest.param("diffusion-unet-xl", half, marks=pytest.mark.slow) for half in HALVES),
+        *(pytest.param("diffusion-unet-xl", half, marks=pytest.mark.release) for half in HALVES),
     ],
 )
 def test_an_engine_is_built(workshop, name, precision):

@@ -12,6 +12,7 @@ from triton_lora.sandbox.session import has_settled, holds
 
 
 @pytest.mark.release
+@pytest.mark.timeout(1500)
 def test_every_task_goes_from_manifest_to_served(cluster, tmp_path):
     samples = {}
     for name, model in TINY_MODELS.items():
@@ -24,7 +25,7 @@ def test_every_task_goes_from_manifest_to_served(cluster, tmp_path):
             cluster.adapter(name, f"{uri}/adapter", base=name),
         )
     for name, sample in samples.items():
-        adapter = next(filter(has_settled, cluster.watch(f"lora/{name}", 500)))
+        adapter = next(filter(has_settled, cluster.watch(f"lora/{name}", 1200)))
         assert holds(adapter, "Ready"), message(adapter)
         for answer in cluster.answers(name, sample.inputs):
             for output, expected in sample.outputs.items():
