@@ -17,6 +17,7 @@ from triton_lora.controller.queue import Reconcile, WorkQueue
 from triton_lora.controller.reconcile_adapter import AdapterReconciler
 from triton_lora.controller.reconcile_base import BaseReconciler
 from triton_lora.controller.reconcile_pool import PoolReconciler
+from triton_lora.controller.services import Services
 from triton_lora.controller.settings import Settings
 from triton_lora.controller.slots import Slots
 from triton_lora.controller.status import StatusWriter
@@ -41,19 +42,19 @@ async def _run(settings: Settings) -> None:
     kube, queue = await Kube.connect(), WorkQueue()
     writer = StatusWriter(kube)
     pools = Pools(kube, queue, writer)
-    jobs, slots = Jobs(kube, settings, writer), Slots(kube, queue)
+    jobs, slots, services = Jobs(kube, settings, writer), Slots(kube, queue), Services(kube)
     reconcilers: dict[str, Reconcile] = {
         TritonPool.kind: PoolReconciler(kube, pools, writer, settings.defaults),
         BaseModel.kind: BaseReconciler(kube, pools, jobs, writer),
         LoraAdapter.kind: AdapterReconciler(
-            kube, queue, pools, jobs, slots, writer, settings.defaults
+            kube, queue, pools, jobs, slots, services, writer, settings.defaults
         ),
     }
     try:
         await _await_crds(kube)
         async with asyncio.TaskGroup() as tasks:
             workers = tasks.create_task(queue.run(lambda key: reconcilers[key.kind](key)))
-            await watch(queue, pools, slots)
+            await watch(queue, pools, slots, services)
             workers.cancel()
     finally:
         await kube.close()

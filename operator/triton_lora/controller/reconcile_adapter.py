@@ -47,6 +47,7 @@ class AdapterReconciler:
         pools: Pools,
         jobs: Jobs,
         slots: Slots,
+        services: Services,
         writer: StatusWriter,
         defaults: Defaults,
     ) -> None:
@@ -58,7 +59,7 @@ class AdapterReconciler:
         self._writer = writer
         self._defaults = defaults
         self._steps = Steps(queue, writer)
-        self._services = Services(kube)
+        self._services = services
 
     async def __call__(self, key: Key) -> float | None:
         found = await self._kube.get(Kind.of(LoraAdapter), key.namespace, key.name)

@@ -27,23 +27,42 @@ class Services:
     def __init__(self, kube: Kube) -> None:
         self._kube = kube
         self._problems: dict[Key, Failure] = {}
+        self._applied: dict[Key, object] = {}
 
     def problem(self, key: Key) -> Failure | None:
         return self._problems.get(key)
 
+    def doubt(self, key: Key) -> None:
+        """One of the two objects has changed, so the next pass reads them."""
+        self._applied.pop(key, None)
+
     def forget(self, key: Key) -> None:
+        self.doubt(key)
         self._problems.pop(key, None)
 
     async def apply(
         self, key: Key, adapter: LoraAdapter, pool: PoolView, routes: Sequence[ReplicaView]
     ) -> None:
+        # A rollout makes dozens of passes, and few of them change a route.
+        wish = (
+            [_endpoint(adapter, each) for each in routes],
+            [each.uid for each in pool.terminating],
+            adapter.metadata.uid,
+            pool.resource.spec,
+        )
+        if self._applied.get(key) == wish:
+            return
+        # Noted only if no doubt arises meanwhile.
+        self._applied[key] = reading = object()
         try:
             service, slice = await asyncio.gather(
                 self._own(SERVICES, adapter), self._own(SLICES, adapter)
             )
             await self._apply_service(adapter, service)
             await self._apply_slice(adapter, slice, pool, routes)
-            self.forget(key)
+            self._problems.pop(key, None)
+            if self._applied.get(key) is reading:
+                self._applied[key] = wish
         except Refusal as refusal:
             self._problems[key] = failure_of(refusal)
         except ApiError as error:

@@ -14,13 +14,14 @@ from triton_lora.api.model import API_VERSION, GROUP, VERSION, Json
 from triton_lora.controller.labels import ADAPTER_LABEL, BASE_LABEL, JOB_LABEL, JOB_UID_LABEL
 from triton_lora.controller.pools import Pools
 from triton_lora.controller.queue import Key, WorkQueue
+from triton_lora.controller.services import Services
 from triton_lora.controller.slots import Slots
 from triton_lora.decide.job_reading import job_end
 
 _ROUTES = (("", "v1", "services"), ("discovery.k8s.io", "v1", "endpointslices"))
 
 
-async def watch(queue: WorkQueue, pools: Pools, slots: Slots) -> None:
+async def watch(queue: WorkQueue, pools: Pools, slots: Slots, services: Services) -> None:
     """Returns when the operator is told to stop."""
     registry = kopf.OperatorRegistry()
     job_owners: dict[str, list[Key]] = {}
@@ -62,7 +63,9 @@ async def watch(queue: WorkQueue, pools: Pools, slots: Slots) -> None:
     async def on_route(event: kopf.RawEvent, **_: Any) -> None:
         metadata = event["object"]["metadata"]
         if adapter := metadata.get("labels", {}).get(ADAPTER_LABEL):
-            queue.wake(Key(LoraAdapter.kind, metadata["namespace"], adapter))
+            key = Key(LoraAdapter.kind, metadata["namespace"], adapter)
+            services.doubt(key)
+            queue.wake(key)
 
     for routes in _ROUTES:
         kopf.on.event(*routes, registry=registry)(on_route)
