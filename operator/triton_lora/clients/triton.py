@@ -3,6 +3,7 @@
 Over HTTP a load would block every client connection that shares its worker thread.
 """
 
+import asyncio
 from collections.abc import Awaitable, Mapping
 from typing import Any, NamedTuple
 
@@ -106,7 +107,10 @@ class Triton:
 async def _call(call: Awaitable[Any]) -> Any:
     try:
         return await call
-    except grpc.aio.UsageError as error:
+    except (grpc.aio.UsageError, asyncio.CancelledError) as error:
+        # Closing a channel cancels its calls, which is no reason to end those who made them.
+        if (task := asyncio.current_task()) and task.cancelling():
+            raise asyncio.CancelledError from error
         raise NoAnswer("ReplicaUnreachable", "the connection was closed") from error
     except InferenceServerException as error:
         status, message = str(error.status()), str(error.message())

@@ -95,7 +95,10 @@ class WorkQueue:
             log.debug("%s changed during its pass", key)
         except Outage as error:
             log.warning("%s: %s", key, error)
-        except Exception:
+        except (Exception, asyncio.CancelledError):
+            # A cancellation that is not the worker's own would leave the key running for ever.
+            if (worker := asyncio.current_task()) and worker.cancelling():
+                raise
             log.exception("%s: the pass failed", key)
         else:
             self._failures.pop(key, None)
