@@ -34,7 +34,7 @@ test: setup $(BINDINGS) ## Unit tests, and rollouts on the sandbox
 test-slow: setup ## The longer stories on the sandbox
 	$(PYTEST) -m slow
 
-test-release: setup ## Every task, a model over 2 GB, and the demo from a wheel and from a git URL
+test-release: setup ## The longest stories, every task, and the demo from a wheel and from a git URL
 	$(PYTEST) -m release
 
 test-gpu: setup ## Build, run and compare real TensorRT engines; skips without a GPU

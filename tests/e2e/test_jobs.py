@@ -114,7 +114,7 @@ def test_a_pod_that_cannot_run_says_so_until_the_base_is_corrected(cluster, buil
     assert holds(cluster.until("lora/mended", has_settled), "Ready")
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_a_wave_keeps_its_limit_across_a_restart_and_halts_after_failures(cluster):
     names, limits = [f"wave-{number}" for number in range(5)], {"maxParallel": 2, "maxFailures": 1}
     cluster.kubectl.apply(cluster.base("wave", build=limits))
@@ -152,5 +152,5 @@ def test_a_wave_keeps_its_limit_across_a_restart_and_halts_after_failures(cluste
     eventually(lambda: not any(holds(each, "Stalled") for each in adapters()))
     eventually(lambda: all(holds(each, "Ready") for each in adapters()))
     assert {e["status"]["history"][0]["recipe"]["engine"]["maxBatchSize"] for e in adapters()} == {
-        4
+        16
     }

@@ -86,7 +86,7 @@ def test_deletion_ends_when_the_pods_are_gone(cluster, version):
     delete(cluster, "podless")
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_a_frozen_replica_holds_up_neither_a_rollout_nor_a_deletion(cluster, version):
     update = cluster.train()
     cluster.kubectl.apply(*three_resources(cluster, "frozen", version))

@@ -43,7 +43,7 @@ def test_an_update_a_bad_update_and_a_revert_fail_no_request(cluster):
     assert steps <= set(cluster.events("support"))
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_many_swaps_with_unloads_between_them_fail_no_request(cluster):
     versions = [cluster.train(), cluster.train()]
     rollout = {"rollbackWindow": "0s"}

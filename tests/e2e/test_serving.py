@@ -44,7 +44,7 @@ def test_fp16_passes_and_an_adapter_below_its_noise_is_reported(cluster):
     assert "inconclusive" in message(cluster.serve("half", version.uri, base="half", scale=0.001))
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_samples_catch_a_wrong_base_of_the_same_shape(cluster, tmp_path):
     version = cluster.train()
     inputs = {name: values.tolist() for name, values in INPUTS.items()}
