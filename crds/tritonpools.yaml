@@ -137,8 +137,14 @@ spec:
                         runtime:
                           enum:
                           - tensorrt-rtx
+                          - stand-in
                           type: string
-                          description: Set where TensorRT-RTX built the engine in place of TensorRT.
+                          description: Set where TensorRT-RTX built the engine in place of TensorRT, or
+                            the sandbox's stand-in in place of TensorRT-LLM.
+                        llmapi:
+                          type: boolean
+                          description: Set where the image's TensorRT-LLM has no engines, and so gets
+                            the merged checkpoint.
                       required:
                       - image
                       type: object
@@ -282,7 +288,7 @@ spec:
                         maxLength: 253
                         pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
                         type: string
-                    required:
+                    required: &id001
                     - name
                     type: object
                     description: Holds `AWS_ACCESS_KEY_ID` and `AWS_SECRET_ACCESS_KEY`. Without it, the
@@ -291,6 +297,30 @@ spec:
                 - uri
                 type: object
                 description: The model store. The operator writes it and Triton reads it.
+              sidecar:
+                properties:
+                  port:
+                    default: 8003
+                    description: Where the sidecar listens.
+                    maximum: 65535
+                    minimum: 1
+                    type: integer
+                  secretRef:
+                    properties:
+                      name:
+                        description: Name of a Secret in this namespace.
+                        maxLength: 253
+                        pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                        type: string
+                    required: *id001
+                    type: object
+                    description: Holds `token`, with which the operator signs its orders. The sidecar
+                      reads the same.
+                required:
+                - secretRef
+                type: object
+                description: Set where each pod has `triton-lora sidecar`, which fills a local repository
+                  for Triton. The backend `tensorrt-llm` needs it.
               cleanup:
                 properties:
                   enabled:
@@ -392,6 +422,10 @@ spec:
                       type: string
                       description: The server's TensorRT, such as `10.13.3`. A builder with another one
                         refuses to build.
+                    llmapi:
+                      type: boolean
+                      description: Whether its TensorRT-LLM has no engines. The default is true for releases
+                        after 26.07.
                   required:
                   - serverImage
                   type: object

@@ -220,6 +220,7 @@ spec:
                     enum:
                     - tensorrt
                     - onnxruntime
+                    - tensorrt-llm
                     type: string
                     description: The Triton backend to build for. The default is the operator's `defaultBackend`.
                   precision:
@@ -258,7 +259,8 @@ spec:
                     minimum: 2
                     type: integer
                     description: The most tokens in a text input. The default is the model's own limit,
-                      up to 1024.
+                      up to 1024. For `tensorrt-llm` it counts the prompt and the answer, and the default
+                      goes up to 4096.
                   minImageSize:
                     maximum: 8192
                     minimum: 64
@@ -276,6 +278,45 @@ spec:
                     type: integer
                     description: The longest side, in pixels, of a UNet's image. The default is what it
                       was trained on.
+                  maxNumTokens:
+                    maximum: 1048576
+                    minimum: 1
+                    type: integer
+                    description: 'For `tensorrt-llm`: the most tokens in one step, over all requests.
+                      The default is 8192, or `maxSequenceLength` if that is more.'
+                  tensorParallelism:
+                    maximum: 16
+                    minimum: 1
+                    type: integer
+                    description: 'For `tensorrt-llm`: the GPUs of a pod that the model is split over.
+                      The default is 1.'
+                  lora:
+                    properties:
+                      maxRank:
+                        default: 64
+                        description: The highest rank that a runtime adapter may have.
+                        maximum: 1024
+                        minimum: 1
+                        type: integer
+                      targetModules:
+                        items:
+                          enum:
+                          - q_proj
+                          - k_proj
+                          - v_proj
+                          - o_proj
+                          - gate_proj
+                          - up_proj
+                          - down_proj
+                          type: string
+                        maxItems: 7
+                        minItems: 1
+                        type: array
+                        description: The modules that runtime adapters may change. The default is all.
+                          Any of `q_proj`, `k_proj` and `v_proj` enables the three.
+                    type: object
+                    description: 'For `tensorrt-llm`: what the engine that runtime adapters share is built
+                      to take.'
                 type: object
                 default:
                   precision: fp32
@@ -335,6 +376,30 @@ spec:
                       maxQueueDelayMicroseconds: 0
                       preferredBatchSizes: []
                     description: How requests are joined into batches.
+                  kvCacheTokens:
+                    maximum: 2147483647
+                    minimum: 64
+                    type: integer
+                    description: 'For `tensorrt-llm`: the tokens that an engine''s key-value cache holds.
+                      The default is `maxBatchSize` times `maxSequenceLength`.'
+                  loraCache:
+                    properties:
+                      hostMemory:
+                        default: 1Gi
+                        description: For adapters in the pod's memory. It is raised to hold one of the
+                          highest rank.
+                        pattern: ^([0-9]{1,6}(\.[0-9]{1,3})?)(Ki|Mi|Gi|Ti|k|M|G|T)$
+                        type: string
+                      gpuFraction:
+                        default: 0.05
+                        description: The share of the GPU's free memory for the adapters of running requests.
+                        minimum: 0
+                        exclusiveMinimum: true
+                        maximum: 0.9
+                        type: number
+                    type: object
+                    description: 'For `tensorrt-llm`: where an engine keeps runtime adapters. One that
+                      it has evicted is sent to it again with the next request.'
                 type: object
                 default:
                   instances: 1

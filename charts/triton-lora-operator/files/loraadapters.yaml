@@ -124,6 +124,9 @@ spec:
               target:
                 type: string
                 description: The revision that the spec asks for, once that is known.
+              taskId:
+                type: integer
+                description: The `lora_task_id` of the serving revision, for a runtime adapter.
               pods:
                 type: string
                 description: Replicas that answer with the serving revision, out of all that should.
@@ -367,15 +370,34 @@ spec:
                             description: Config values that the adapter changes and that shape the graph,
                               such as `num_labels`.
                             type: object
-                        required: &id007
+                          prebuilt:
+                            properties:
+                              precision:
+                                description: The type of its weights.
+                                enum: &id007
+                                - fp32
+                                - fp16
+                                - bf16
+                                type: string
+                              tensorParallelism:
+                                description: The GPUs that it is split over.
+                                type: integer
+                            required: &id008
+                            - precision
+                            - tensorParallelism
+                            type: object
+                            description: Set where the base is an engine already, which then takes the
+                              place of the settings.
+                        required: &id009
                         - task
                         type: object
                       engine:
                         properties:
                           backend:
-                            enum: &id008
+                            enum: &id010
                             - tensorrt
                             - onnxruntime
+                            - tensorrt-llm
                             type: string
                             description: The Triton backend to build for. The default is the operator's
                               `defaultBackend`.
@@ -383,7 +405,7 @@ spec:
                             default: fp32
                             description: The type of the weights and the arithmetic. Floating-point inputs
                               and outputs stay FP32.
-                            enum: &id009
+                            enum: &id011
                             - fp32
                             - fp16
                             - bf16
@@ -415,7 +437,8 @@ spec:
                             minimum: 2
                             type: integer
                             description: The most tokens in a text input. The default is the model's own
-                              limit, up to 1024.
+                              limit, up to 1024. For `tensorrt-llm` it counts the prompt and the answer,
+                              and the default goes up to 4096.
                           minImageSize:
                             maximum: 8192
                             minimum: 64
@@ -434,9 +457,54 @@ spec:
                             type: integer
                             description: The longest side, in pixels, of a UNet's image. The default is
                               what it was trained on.
+                          maxNumTokens:
+                            maximum: 1048576
+                            minimum: 1
+                            type: integer
+                            description: 'For `tensorrt-llm`: the most tokens in one step, over all requests.
+                              The default is 8192, or `maxSequenceLength` if that is more.'
+                          tensorParallelism:
+                            maximum: 16
+                            minimum: 1
+                            type: integer
+                            description: 'For `tensorrt-llm`: the GPUs of a pod that the model is split
+                              over. The default is 1.'
+                          lora:
+                            properties:
+                              maxRank:
+                                default: 64
+                                description: The highest rank that a runtime adapter may have.
+                                maximum: 1024
+                                minimum: 1
+                                type: integer
+                              targetModules:
+                                items:
+                                  enum: &id012
+                                  - q_proj
+                                  - k_proj
+                                  - v_proj
+                                  - o_proj
+                                  - gate_proj
+                                  - up_proj
+                                  - down_proj
+                                  type: string
+                                maxItems: 7
+                                minItems: 1
+                                type: array
+                                description: The modules that runtime adapters may change. The default
+                                  is all. Any of `q_proj`, `k_proj` and `v_proj` enables the three.
+                            type: object
+                            description: 'For `tensorrt-llm`: what the engine that runtime adapters share
+                              is built to take.'
                         type: object
                         description: The engine settings, with the backend filled in.
-                    required: &id010
+                      mode:
+                        enum:
+                        - Runtime
+                        type: string
+                        description: Set where the adapter is not merged, but applied by an engine that
+                          adapters share.
+                    required: &id013
                     - base
                     - adapter
                     - options
@@ -465,7 +533,7 @@ spec:
                             minimum: 0
                             type: integer
                           preferredBatchSizes:
-                            default: &id011 []
+                            default: &id014 []
                             description: Batch sizes that run as soon as they are reached. None may exceed
                               `engine.maxBatchSize`.
                             items:
@@ -478,15 +546,40 @@ spec:
                         default:
                           enabled: true
                           maxQueueDelayMicroseconds: 0
-                          preferredBatchSizes: &id012 []
+                          preferredBatchSizes: &id015 []
                         description: How requests are joined into batches.
+                      kvCacheTokens:
+                        maximum: 2147483647
+                        minimum: 64
+                        type: integer
+                        description: 'For `tensorrt-llm`: the tokens that an engine''s key-value cache
+                          holds. The default is `maxBatchSize` times `maxSequenceLength`.'
+                      loraCache:
+                        properties:
+                          hostMemory:
+                            default: 1Gi
+                            description: For adapters in the pod's memory. It is raised to hold one of
+                              the highest rank.
+                            pattern: ^([0-9]{1,6}(\.[0-9]{1,3})?)(Ki|Mi|Gi|Ti|k|M|G|T)$
+                            type: string
+                          gpuFraction:
+                            default: 0.05
+                            description: The share of the GPU's free memory for the adapters of running
+                              requests.
+                            minimum: 0
+                            exclusiveMinimum: true
+                            maximum: 0.9
+                            type: number
+                        type: object
+                        description: 'For `tensorrt-llm`: where an engine keeps runtime adapters. One
+                          that it has evicted is sent to it again with the next request.'
                     type: object
                     default:
                       instances: 1
                       dynamicBatching:
                         enabled: true
                         maxQueueDelayMicroseconds: 0
-                        preferredBatchSizes: &id013 []
+                        preferredBatchSizes: &id016 []
                     description: How Triton runs it.
                   samples:
                     properties:
@@ -502,20 +595,20 @@ spec:
                         exclusiveMinimum: true
                         maximum: 1
                         type: number
-                    required: &id014
+                    required: &id017
                     - digest
                     - key
                     - tolerance
                     type: object
                     description: The user's samples that it has to reproduce.
                   notes:
-                    default: &id015 []
+                    default: &id018 []
                     description: What the merge had to assume.
                     items:
                       type: string
                     type: array
                   builds:
-                    default: &id016 []
+                    default: &id019 []
                     description: One for each kind of replica.
                     items:
                       properties:
@@ -533,11 +626,17 @@ spec:
                               description: The image's TensorRT version, where the pool's `builders` state
                                 it.
                             runtime:
-                              enum:
+                              enum: &id020
                               - tensorrt-rtx
+                              - stand-in
                               type: string
-                              description: Set where TensorRT-RTX built the engine in place of TensorRT.
-                          required: &id017
+                              description: Set where TensorRT-RTX built the engine in place of TensorRT,
+                                or the sandbox's stand-in in place of TensorRT-LLM.
+                            llmapi:
+                              type: boolean
+                              description: Set where the image's TensorRT-LLM has no engines, and so gets
+                                the merged checkpoint.
+                          required: &id021
                           - image
                           type: object
                         model:
@@ -572,7 +671,28 @@ spec:
                             type: string
                           type: array
                           description: Its inputs and outputs, with their types and shapes.
-                      required: &id018
+                        engine:
+                          properties:
+                            model:
+                              description: The name of the Triton model that generates.
+                              type: string
+                            upload:
+                              description: Which upload of the engine's artifact that is.
+                              type: string
+                            memory:
+                              description: An estimate of the bytes that it takes on each of its GPUs.
+                              type: integer
+                          required: &id022
+                          - model
+                          - upload
+                          - memory
+                          type: object
+                          description: 'For `tensorrt-llm`: what the model passes its requests to.'
+                        taskId:
+                          type: integer
+                          description: 'For a runtime adapter: its id in the engine''s cache, from a digest
+                            of its packed weights.'
+                      required: &id023
                       - target
                       type: object
                     type: array
@@ -580,7 +700,7 @@ spec:
                     format: date-time
                     type: string
                     description: When it last took over on all replicas.
-                required: &id019
+                required: &id024
                 - id
                 - request
                 - source
@@ -598,7 +718,7 @@ spec:
                         replicas:
                           maxLength: 4
                           x-kubernetes-int-or-string: true
-                          x-kubernetes-validations: &id020
+                          x-kubernetes-validations: &id025
                           - message: give a count from 1, or a share from 1% to 100%
                             rule: 'type(self) == int ? self >= 1 : self.matches(''^([1-9][0-9]?|100)%$'')'
                           description: Switch this many replicas in all, such as `1` or `25%`.
@@ -645,7 +765,7 @@ spec:
                           description: Compare the switched replicas' errors and latency with the old
                             revision's.
                       type: object
-                      x-kubernetes-validations: &id021
+                      x-kubernetes-validations: &id026
                       - message: a step has exactly one of replicas, pause and analysis
                         rule: '[has(self.replicas), has(self.pause), has(self.analysis)].exists_one(is,
                           is)'
@@ -900,12 +1020,25 @@ spec:
                               description: Config values that the adapter changes and that shape the graph,
                                 such as `num_labels`.
                               type: object
-                          required: *id007
+                            prebuilt:
+                              properties:
+                                precision:
+                                  description: The type of its weights.
+                                  enum: *id007
+                                  type: string
+                                tensorParallelism:
+                                  description: The GPUs that it is split over.
+                                  type: integer
+                              required: *id008
+                              type: object
+                              description: Set where the base is an engine already, which then takes the
+                                place of the settings.
+                          required: *id009
                           type: object
                         engine:
                           properties:
                             backend:
-                              enum: *id008
+                              enum: *id010
                               type: string
                               description: The Triton backend to build for. The default is the operator's
                                 `defaultBackend`.
@@ -913,7 +1046,7 @@ spec:
                               default: fp32
                               description: The type of the weights and the arithmetic. Floating-point
                                 inputs and outputs stay FP32.
-                              enum: *id009
+                              enum: *id011
                               type: string
                             optBatchSize:
                               maximum: 4096
@@ -943,7 +1076,8 @@ spec:
                               minimum: 2
                               type: integer
                               description: The most tokens in a text input. The default is the model's
-                                own limit, up to 1024.
+                                own limit, up to 1024. For `tensorrt-llm` it counts the prompt and the
+                                answer, and the default goes up to 4096.
                             minImageSize:
                               maximum: 8192
                               minimum: 64
@@ -962,9 +1096,47 @@ spec:
                               type: integer
                               description: The longest side, in pixels, of a UNet's image. The default
                                 is what it was trained on.
+                            maxNumTokens:
+                              maximum: 1048576
+                              minimum: 1
+                              type: integer
+                              description: 'For `tensorrt-llm`: the most tokens in one step, over all
+                                requests. The default is 8192, or `maxSequenceLength` if that is more.'
+                            tensorParallelism:
+                              maximum: 16
+                              minimum: 1
+                              type: integer
+                              description: 'For `tensorrt-llm`: the GPUs of a pod that the model is split
+                                over. The default is 1.'
+                            lora:
+                              properties:
+                                maxRank:
+                                  default: 64
+                                  description: The highest rank that a runtime adapter may have.
+                                  maximum: 1024
+                                  minimum: 1
+                                  type: integer
+                                targetModules:
+                                  items:
+                                    enum: *id012
+                                    type: string
+                                  maxItems: 7
+                                  minItems: 1
+                                  type: array
+                                  description: The modules that runtime adapters may change. The default
+                                    is all. Any of `q_proj`, `k_proj` and `v_proj` enables the three.
+                              type: object
+                              description: 'For `tensorrt-llm`: what the engine that runtime adapters
+                                share is built to take.'
                           type: object
                           description: The engine settings, with the backend filled in.
-                      required: *id010
+                        mode:
+                          enum:
+                          - Runtime
+                          type: string
+                          description: Set where the adapter is not merged, but applied by an engine that
+                            adapters share.
+                      required: *id013
                       type: object
                       description: Everything that determines the model's bytes.
                     serving:
@@ -988,7 +1160,7 @@ spec:
                               minimum: 0
                               type: integer
                             preferredBatchSizes:
-                              default: *id011
+                              default: *id014
                               description: Batch sizes that run as soon as they are reached. None may
                                 exceed `engine.maxBatchSize`.
                               items:
@@ -1001,15 +1173,40 @@ spec:
                           default:
                             enabled: true
                             maxQueueDelayMicroseconds: 0
-                            preferredBatchSizes: *id012
+                            preferredBatchSizes: *id015
                           description: How requests are joined into batches.
+                        kvCacheTokens:
+                          maximum: 2147483647
+                          minimum: 64
+                          type: integer
+                          description: 'For `tensorrt-llm`: the tokens that an engine''s key-value cache
+                            holds. The default is `maxBatchSize` times `maxSequenceLength`.'
+                        loraCache:
+                          properties:
+                            hostMemory:
+                              default: 1Gi
+                              description: For adapters in the pod's memory. It is raised to hold one
+                                of the highest rank.
+                              pattern: ^([0-9]{1,6}(\.[0-9]{1,3})?)(Ki|Mi|Gi|Ti|k|M|G|T)$
+                              type: string
+                            gpuFraction:
+                              default: 0.05
+                              description: The share of the GPU's free memory for the adapters of running
+                                requests.
+                              minimum: 0
+                              exclusiveMinimum: true
+                              maximum: 0.9
+                              type: number
+                          type: object
+                          description: 'For `tensorrt-llm`: where an engine keeps runtime adapters. One
+                            that it has evicted is sent to it again with the next request.'
                       type: object
                       default:
                         instances: 1
                         dynamicBatching:
                           enabled: true
                           maxQueueDelayMicroseconds: 0
-                          preferredBatchSizes: *id013
+                          preferredBatchSizes: *id016
                       description: How Triton runs it.
                     samples:
                       properties:
@@ -1025,17 +1222,17 @@ spec:
                           exclusiveMinimum: true
                           maximum: 1
                           type: number
-                      required: *id014
+                      required: *id017
                       type: object
                       description: The user's samples that it has to reproduce.
                     notes:
-                      default: *id015
+                      default: *id018
                       description: What the merge had to assume.
                       items:
                         type: string
                       type: array
                     builds:
-                      default: *id016
+                      default: *id019
                       description: One for each kind of replica.
                       items:
                         properties:
@@ -1053,11 +1250,15 @@ spec:
                                 description: The image's TensorRT version, where the pool's `builders`
                                   state it.
                               runtime:
-                                enum:
-                                - tensorrt-rtx
+                                enum: *id020
                                 type: string
-                                description: Set where TensorRT-RTX built the engine in place of TensorRT.
-                            required: *id017
+                                description: Set where TensorRT-RTX built the engine in place of TensorRT,
+                                  or the sandbox's stand-in in place of TensorRT-LLM.
+                              llmapi:
+                                type: boolean
+                                description: Set where the image's TensorRT-LLM has no engines, and so
+                                  gets the merged checkpoint.
+                            required: *id021
                             type: object
                           model:
                             type: string
@@ -1091,14 +1292,32 @@ spec:
                               type: string
                             type: array
                             description: Its inputs and outputs, with their types and shapes.
-                        required: *id018
+                          engine:
+                            properties:
+                              model:
+                                description: The name of the Triton model that generates.
+                                type: string
+                              upload:
+                                description: Which upload of the engine's artifact that is.
+                                type: string
+                              memory:
+                                description: An estimate of the bytes that it takes on each of its GPUs.
+                                type: integer
+                            required: *id022
+                            type: object
+                            description: 'For `tensorrt-llm`: what the model passes its requests to.'
+                          taskId:
+                            type: integer
+                            description: 'For a runtime adapter: its id in the engine''s cache, from a
+                              digest of its packed weights.'
+                        required: *id023
                         type: object
                       type: array
                     servingSince:
                       format: date-time
                       type: string
                       description: When it last took over on all replicas.
-                  required: *id019
+                  required: *id024
                   type: object
                 type: array
               rollouts:
@@ -1187,6 +1406,12 @@ spec:
                     peakMemory:
                       type: integer
                       description: The bytes that it takes or has reserved here now.
+                    engines:
+                      additionalProperties:
+                        type: integer
+                      type: object
+                      description: The bytes of each engine that it shares with other runtime adapters
+                        here.
                   required:
                   - pod
                   - incarnation
@@ -1328,6 +1553,13 @@ spec:
                 - uri
                 type: object
                 description: The adapter's files.
+              mode:
+                enum:
+                - Merged
+                - Runtime
+                type: string
+                description: 'Merged, the default, builds a model of its own. Runtime needs the backend
+                  `tensorrt-llm`, and no GPU build: one engine applies the adapter to each request.'
               samples:
                 properties:
                   uri:
@@ -1365,7 +1597,7 @@ spec:
                         replicas:
                           maxLength: 4
                           x-kubernetes-int-or-string: true
-                          x-kubernetes-validations: *id020
+                          x-kubernetes-validations: *id025
                           description: Switch this many replicas in all, such as `1` or `25%`.
                         pause:
                           properties:
@@ -1410,7 +1642,7 @@ spec:
                           description: Compare the switched replicas' errors and latency with the old
                             revision's.
                       type: object
-                      x-kubernetes-validations: *id021
+                      x-kubernetes-validations: *id026
                     maxItems: 20
                     type: array
                     description: The stages of an update. After the last, or with none, all replicas switch.

@@ -73,6 +73,9 @@ class AdapterSpec(MergeOptions):
     """The BaseModel in this namespace that the adapter was trained on."""
     source: AdapterSource
     """The adapter's files."""
+    mode: Literal["Merged", "Runtime"] | None = None
+    """Merged, the default, builds a model of its own. Runtime needs the backend `tensorrt-llm`, and
+    no GPU build: one engine applies the adapter to each request."""
     samples: Samples | None = None
     """A JSON or safetensors file of inputs, and of the outputs that they gave in training. Every
     replica must reproduce them. Nothing else can reveal a wrong base of the same shape."""
@@ -92,6 +95,15 @@ class AdapterSpec(MergeOptions):
         return MergeOptions(**{name: getattr(self, name) for name in MergeOptions.model_fields})
 
 
+class Engine(Model):
+    model: str
+    """The name of the Triton model that generates."""
+    upload: str
+    """Which upload of the engine's artifact that is."""
+    memory: int
+    """An estimate of the bytes that it takes on each of its GPUs."""
+
+
 class Build(Model):
     target: Target
     """What the engine is tied to."""
@@ -109,6 +121,10 @@ class Build(Model):
     """The bytes of the model's files."""
     tensors: list[str] | None = None
     """Its inputs and outputs, with their types and shapes."""
+    engine: Engine | None = None
+    """For `tensorrt-llm`: what the model passes its requests to."""
+    task_id: int | None = None
+    """For a runtime adapter: its id in the engine's cache, from a digest of its packed weights."""
 
 
 class Origin(Model):
@@ -203,6 +219,8 @@ class AdapterReplica(Model):
     """The bytes that the adapter takes here between rollouts."""
     peak_memory: int | None = None
     """The bytes that it takes or has reserved here now."""
+    engines: dict[str, int] | None = None
+    """The bytes of each engine that it shares with other runtime adapters here."""
 
 
 class AdapterStatus(Status):
@@ -210,6 +228,8 @@ class AdapterStatus(Status):
     """The revision that last took over on all replicas."""
     target: str | None = None
     """The revision that the spec asks for, once that is known."""
+    task_id: int | None = None
+    """The `lora_task_id` of the serving revision, for a runtime adapter."""
     pods: str | None = None
     """Replicas that answer with the serving revision, out of all that should."""
     ready_replicas: int | None = None

@@ -61,6 +61,8 @@ class Builder(Model):
         Annotated[str, Field(max_length=32, pattern=r"^[0-9]+(\.[0-9]+)+$")] | None
     ) = None
     """The server's TensorRT, such as `10.13.3`. A builder with another one refuses to build."""
+    llmapi: bool | None = None
+    """Whether its TensorRT-LLM has no engines. The default is true for releases after 26.07."""
 
 
 class MemoryBudget(Model):
@@ -77,6 +79,13 @@ class CleanupSpec(Model):
     """How long something stays in the store after its last use."""
 
 
+class SidecarSpec(Model):
+    port: Annotated[int, Field(ge=1, le=65535)] = 8003
+    """Where the sidecar listens."""
+    secret_ref: SecretRef
+    """Holds `token`, with which the operator signs its orders. The sidecar reads the same."""
+
+
 class PoolSpec(Model):
     """Which pods run Triton, and where they read models."""
 
@@ -84,6 +93,9 @@ class PoolSpec(Model):
     """Selects the Triton pods in this namespace."""
     store: StoreSpec
     """The model store. The operator writes it and Triton reads it."""
+    sidecar: SidecarSpec | None = None
+    """Set where each pod has `triton-lora sidecar`, which fills a local repository for Triton. The
+    backend `tensorrt-llm` needs it."""
     cleanup: CleanupSpec = CleanupSpec()
     """How files that nothing uses any more leave the store."""
     grpc_port: Annotated[int, Field(ge=1, le=65535)] = 8001

@@ -10,7 +10,7 @@ from pydantic import Field
 
 from triton_lora.api.model import Model
 
-Backend = Literal["tensorrt", "onnxruntime"]
+Backend = Literal["tensorrt", "onnxruntime", "tensorrt-llm"]
 Component = Literal["unet", "transformer", "text_encoder", "text_encoder_2", "text_encoder_3"]
 Precision = Literal["fp32", "fp16", "bf16"]
 Task = Literal[
@@ -31,6 +31,17 @@ Tokens = Annotated[int, Field(ge=1, le=1048576)]
 Pixels = Annotated[int, Field(ge=64, le=8192)]
 
 
+LoraModule = Literal["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+
+
+class LoraSupport(Model):
+    max_rank: Annotated[int, Field(ge=1, le=1024)] = 64
+    """The highest rank that a runtime adapter may have."""
+    target_modules: Annotated[list[LoraModule], Field(min_length=1, max_length=7)] | None = None
+    """The modules that runtime adapters may change. The default is all. Any of `q_proj`, `k_proj`
+    and `v_proj` enables the three."""
+
+
 class EngineSettings(Model):
     backend: Backend | None = None
     """The Triton backend to build for. The default is the operator's `defaultBackend`."""
@@ -45,13 +56,21 @@ class EngineSettings(Model):
     opt_sequence_length: Tokens | None = None
     """The length that TensorRT tunes for. The default is 128, or the nearest that is allowed."""
     max_sequence_length: Annotated[Tokens, Field(ge=2)] | None = None
-    """The most tokens in a text input. The default is the model's own limit, up to 1024."""
+    """The most tokens in a text input. The default is the model's own limit, up to 1024. For
+    `tensorrt-llm` it counts the prompt and the answer, and the default goes up to 4096."""
     min_image_size: Pixels | None = None
     """The shortest side, in pixels, of a UNet's image. The default is 64."""
     opt_image_size: Pixels | None = None
     """The side that TensorRT tunes for. The default is what the UNet was trained on."""
     max_image_size: Annotated[Pixels, Field(ge=128)] | None = None
     """The longest side, in pixels, of a UNet's image. The default is what it was trained on."""
+    max_num_tokens: Tokens | None = None
+    """For `tensorrt-llm`: the most tokens in one step, over all requests. The default is 8192, or
+    `maxSequenceLength` if that is more."""
+    tensor_parallelism: Annotated[int, Field(ge=1, le=16)] | None = None
+    """For `tensorrt-llm`: the GPUs of a pod that the model is split over. The default is 1."""
+    lora: LoraSupport | None = None
+    """For `tensorrt-llm`: what the engine that runtime adapters share is built to take."""
 
 
 class MergeOptions(Model):
@@ -63,6 +82,13 @@ class MergeOptions(Model):
     """Parts of a diffusion adapter to leave out, such as `text_encoder` when the base is a UNet."""
 
 
+class PrebuiltEngine(Model):
+    precision: Precision
+    """The type of its weights."""
+    tensor_parallelism: int
+    """The GPUs that it is split over."""
+
+
 class Fit(Model):
     """What an adapter needs of the graph that is exported from its base."""
 
@@ -70,6 +96,8 @@ class Fit(Model):
     """The task that the model is built for."""
     graph: dict[str, int] = {}
     """Config values that the adapter changes and that shape the graph, such as `num_labels`."""
+    prebuilt: PrebuiltEngine | None = None
+    """Set where the base is an engine already, which then takes the place of the settings."""
 
 
 class Recipe(Model):
@@ -83,6 +111,20 @@ class Recipe(Model):
     """The graph that the adapter needs."""
     engine: EngineSettings
     """The engine settings, with the backend filled in."""
+    mode: Literal["Runtime"] | None = None
+    """Set where the adapter is not merged, but applied by an engine that adapters share."""
+
+    @property
+    def is_llm(self) -> bool:
+        return self.engine.backend == "tensorrt-llm"
+
+    @property
+    def precision(self) -> Precision:
+        return (self.fit.prebuilt or self.engine).precision
+
+    @property
+    def tensor_parallelism(self) -> int:
+        return (self.fit.prebuilt or self.engine).tensor_parallelism or 1
 
 
 class Target(Model):
@@ -94,5 +136,8 @@ class Target(Model):
     """The type of GPU, where it is known."""
     tensorrt: str | None = None
     """The image's TensorRT version, where the pool's `builders` state it."""
-    runtime: Literal["tensorrt-rtx"] | None = None
-    """Set where TensorRT-RTX built the engine in place of TensorRT."""
+    runtime: Literal["tensorrt-rtx", "stand-in"] | None = None
+    """Set where TensorRT-RTX built the engine in place of TensorRT, or the sandbox's stand-in in
+    place of TensorRT-LLM."""
+    llmapi: bool | None = None
+    """Set where the image's TensorRT-LLM has no engines, and so gets the merged checkpoint."""

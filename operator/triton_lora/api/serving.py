@@ -7,6 +7,7 @@ from typing import Annotated
 
 from pydantic import Field
 
+from triton_lora.api.memory import Size
 from triton_lora.api.model import Model
 
 
@@ -21,8 +22,21 @@ class DynamicBatching(Model):
     """Batch sizes that run as soon as they are reached. None may exceed `engine.maxBatchSize`."""
 
 
+class LoraCache(Model):
+    host_memory: Size = "1Gi"
+    """For adapters in the pod's memory. It is raised to hold one of the highest rank."""
+    gpu_fraction: Annotated[float, Field(gt=0, le=0.9)] = 0.05
+    """The share of the GPU's free memory for the adapters of running requests."""
+
+
 class ServingSettings(Model):
     instances: Annotated[int, Field(ge=1, le=64)] = 1
     """Copies of the model that run side by side on each GPU of a replica."""
     dynamic_batching: DynamicBatching = DynamicBatching()
     """How requests are joined into batches."""
+    kv_cache_tokens: Annotated[int, Field(ge=64, le=2**31 - 1)] | None = None
+    """For `tensorrt-llm`: the tokens that an engine's key-value cache holds. The default is
+    `maxBatchSize` times `maxSequenceLength`."""
+    lora_cache: LoraCache | None = None
+    """For `tensorrt-llm`: where an engine keeps runtime adapters. One that it has evicted is sent
+    to it again with the next request."""

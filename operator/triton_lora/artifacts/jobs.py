@@ -62,6 +62,7 @@ class InspectStep(Model):
     options: MergeOptions
     task: Task | None = None
     engine: EngineSettings
+    mode: Literal["Runtime"] | None = None
 
 
 class ExportStep(Model):

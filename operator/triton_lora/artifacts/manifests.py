@@ -8,6 +8,7 @@ from pydantic import ValidationError
 from triton_lora.api.adapter import Revision
 from triton_lora.api.model import Model, Time
 from triton_lora.api.recipe import Recipe, Target
+from triton_lora.artifacts.llm import EngineFacts
 from triton_lora.artifacts.signature import Signature
 from triton_lora.errors import Refusal
 
@@ -66,6 +67,10 @@ class Artifact(Bundle):
     toolchain: dict[str, str]
     inconclusive: bool = False
     job: str | None = None
+    llm: EngineFacts | None = None
+    """Set where it is a TensorRT-LLM engine, or the checkpoint that takes the place of one."""
+    task_id: int | None = None
+    """Set where it is a packed adapter."""
 
 
 class Publication(Record):

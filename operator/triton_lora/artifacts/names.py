@@ -5,11 +5,17 @@ import re
 from triton_lora.api.adapter import RESERVED_PREFIX
 
 MARKER = f"{RESERVED_PREFIX}ready"
+ROUTER = f"{RESERVED_PREFIX}generate"
+ENGINE_PREFIX = f"{RESERVED_PREFIX}engine-"
 DIGEST_LENGTH = 12
 
 
 def revision_model(adapter: str, digest: str) -> str:
     return f"{adapter}--{digest[:DIGEST_LENGTH]}"
+
+
+def engine_model(digest: str) -> str:
+    return ENGINE_PREFIX + digest[:DIGEST_LENGTH]
 
 
 def scratch_front(adapter: str) -> str:

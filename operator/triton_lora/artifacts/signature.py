@@ -9,6 +9,7 @@ class TensorSpec(Model):
     """As Triton's inference protocol names it: FP32, INT64 and so on."""
     dims: list[int]
     """Without the batch dimension; -1 where the size varies."""
+    optional: bool | None = None
 
 
 class Signature(Model):

@@ -11,11 +11,13 @@ class Settings(BaseSettings):
 
     builder_image: str
     tensorrt_image: str
+    tensorrt_llm_image: str = "triton-lora-tensorrt-llm-builder:latest"
     image_pull_policy: str = "IfNotPresent"
     image_pull_secrets: list[str] = []
     default_backend: Backend = "tensorrt"
     tensorrt_rtx: bool = False
+    llm_stand_in: bool = False
 
     @property
     def defaults(self) -> Defaults:
-        return Defaults(self.default_backend, self.tensorrt_rtx)
+        return Defaults(self.default_backend, self.tensorrt_rtx, self.llm_stand_in)

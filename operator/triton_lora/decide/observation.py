@@ -49,6 +49,8 @@ class ReplicaView:
     budget: int | None = None
     """The bytes that all adapters may take together."""
     evacuating: bool = False
+    orchestrates: bool = False
+    """Its Triton starts TensorRT-LLM's ranks itself, and so can load a model for several GPUs."""
 
     @property
     def uid(self) -> str:
@@ -147,6 +149,7 @@ class Outcome:
 class Defaults:
     backend: Backend = "tensorrt"
     tensorrt_rtx: bool = False
+    llm_stand_in: bool = False
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,45 @@
+"""Probes and samples for models that take and give text. Text is kept as its UTF-8 bytes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from triton_lora.artifacts.probes import Probes, Tensors, Verdict, judge
+from triton_lora.errors import Refusal
+
+TEXT = "text_output"
+# Of the likeliest next token. Unlike that token itself, it moves only a little with rounding.
+LOG_PROB = "cum_log_probs"
+
+
+def encode_text(text: str) -> NDArray[Any]:
+    return np.frombuffer(text.encode(), np.uint8)
+
+
+def decode_text(tensor: NDArray[Any]) -> str:
+    return tensor.tobytes().decode()
+
+
+def greedy_request(prompt: str, max_tokens: int = 1) -> Tensors:
+    return {"text_input": encode_text(prompt), "max_tokens": np.array([max_tokens], np.int32)}
+
+
+def judge_generations(probes: Probes, answers: Sequence[Tensors]) -> Verdict:
+    """Each probe expects LOG_PROB of shape [1], or TEXT, or nothing but an answer."""
+    shows_adapter = False
+    for probe, answer in zip(probes.requests, answers, strict=True):
+        if TEXT not in probe.expected:
+            continue
+        given, expected = decode_text(answer[TEXT]), decode_text(probe.expected[TEXT])
+        if given != expected:
+            prompt = decode_text(probe.inputs["text_input"])
+            raise Refusal(
+                "WrongAnswers",
+                f"it gives wrong answers to its probes: {prompt!r} goes on with {given!r}, "
+                f"and not with {expected!r}",
+            )
+        shows_adapter |= expected != decode_text(probe.base[TEXT])
+    verdict = judge(probes, answers)
+    return Verdict(verdict.error, verdict.conclusive or shows_adapter)

@@ -1,0 +1,61 @@
+"""What the artifacts of the backend `tensorrt-llm` hold, and what clients send to their models."""
+
+from triton_lora.api.model import Model
+from triton_lora.api.recipe import Precision
+from triton_lora.artifacts.signature import Signature, TensorSpec
+
+# An engine's files are ENGINE_FOLDER and TOKENIZER_FILE. For llmapi they are CHECKPOINT_FOLDER and
+# the code of NVIDIA's model. A packed adapter has the last two.
+ENGINE_FOLDER = "engine"
+TOKENIZER_FILE = "tokenizer.json"
+CHECKPOINT_FOLDER = "checkpoint"
+LORA_WEIGHTS_FILE = "model.lora_weights.npy"
+LORA_CONFIG_FILE = "model.lora_config.npy"
+
+
+class EngineFacts(Model):
+    """Read from what was built, and not from what was asked for."""
+
+    precision: Precision
+    tensor_parallelism: int
+    max_batch_size: int
+    max_input_length: int
+    max_sequence_length: int
+    end_ids: list[int]
+    """Each of these tokens ends an answer."""
+    kv_bytes_per_token: int
+    """Over all ranks."""
+    max_lora_rank: int | None = None
+    largest_lora_bytes: int | None = None
+    """Of an adapter with that rank on every module that is enabled."""
+    llmapi: bool = False
+
+
+def _one(name: str, datatype: str, optional: bool | None = True) -> TensorSpec:
+    return TensorSpec(name=name, datatype=datatype, dims=[1], optional=optional)
+
+
+# Named and shaped as in NVIDIA's ensemble, so that its clients work.
+TEXT_SIGNATURE = Signature(
+    inputs=[
+        _one("text_input", "STRING", optional=None),
+        _one("max_tokens", "INT32", optional=None),
+        _one("stream", "BOOL"),
+        _one("temperature", "FP32"),
+        _one("top_k", "INT32"),
+        _one("top_p", "FP32"),
+        _one("repetition_penalty", "FP32"),
+        _one("presence_penalty", "FP32"),
+        _one("frequency_penalty", "FP32"),
+        _one("seed", "UINT64"),
+        TensorSpec(name="stop_words", datatype="STRING", dims=[-1], optional=True),
+        _one("add_special_tokens", "BOOL"),
+        _one("return_log_probs", "BOOL"),
+    ],
+    outputs=[
+        _one("text_output", "STRING", optional=None),
+        _one("finish_reason", "STRING", optional=None),
+        _one("cum_log_probs", "FP32", optional=None),
+    ],
+    max_batch_size=1,
+)

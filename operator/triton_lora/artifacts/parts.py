@@ -1,0 +1,38 @@
+"""The artifacts that a revision is served from. A runtime adapter has two, and all others one."""
+
+from typing import NamedTuple
+
+from triton_lora.api.recipe import EngineSettings, MergeOptions, Recipe, Target
+from triton_lora.artifacts.identity import artifact_key
+
+NO_ADAPTER = ""
+ANY_TARGET = Target(image="any")
+
+
+class Part(NamedTuple):
+    recipe: Recipe
+    target: Target
+
+    @property
+    def key(self) -> str:
+        return artifact_key(self.recipe, self.target)
+
+
+def own_part(recipe: Recipe, target: Target) -> Part:
+    """The one with the adapter and the probes. Packed weights depend on the precision alone."""
+    if recipe.mode is None:
+        return Part(recipe, target)
+    engine = EngineSettings(backend=recipe.engine.backend, precision=recipe.precision)
+    return Part(recipe.model_copy(update={"engine": engine}), ANY_TARGET)
+
+
+def engine_part(recipe: Recipe, target: Target) -> Part:
+    """The one that computes. All runtime adapters of a base share it."""
+    if recipe.mode is None:
+        return Part(recipe, target)
+    bare = {"adapter": NO_ADAPTER, "options": MergeOptions()}
+    return Part(recipe.model_copy(update=bare), target)
+
+
+def is_packing(recipe: Recipe) -> bool:
+    return recipe.mode is not None and recipe.adapter != NO_ADAPTER

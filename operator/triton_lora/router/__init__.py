@@ -1,0 +1,1 @@
+"""The python model that tokenises, generates and detokenises for all LLM revisions."""

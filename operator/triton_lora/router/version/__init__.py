@@ -1,0 +1,1 @@
+"""Runs inside Triton, which has NumPy and tokenizers, but not this package."""

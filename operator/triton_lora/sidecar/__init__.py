@@ -1,0 +1,1 @@
+"""Runs beside Triton, and keeps its local repository as the operator orders."""
