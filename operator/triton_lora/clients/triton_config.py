@@ -12,6 +12,7 @@ from triton_lora.artifacts.signature import Signature, TensorSpec
 
 _FRONT_PARAMETER = f"{GROUP}/front"
 _FRONT_FORMAT = "1"
+ENGINE_PARAMETER = f"{GROUP}/engine"
 
 # An ensemble needs a version folder. Sending one also keeps Triton from listing the store while
 # it holds the lock that every inference request needs.
@@ -29,7 +30,7 @@ def model_config_text(
     name: str, backend: Backend, signature: Signature, serving: ServingSettings
 ) -> str:
     """Complete, so that Triton need not open an engine to fill anything in."""
-    config, batching = _config(name, signature), serving.dynamic_batching
+    config, batching = bare_config(name, signature), serving.dynamic_batching
     config.backend = backend
     config.instance_group.add(
         count=serving.instances, kind="KIND_GPU" if backend == "tensorrt" else "KIND_AUTO"
@@ -43,13 +44,26 @@ def model_config_text(
 
 def front_config(name: str, target: str, signature: Signature) -> str:
     """A one-step ensemble that passes every tensor to and from `target`."""
-    config = _config(name, signature)
-    config.platform = "ensemble"
+    return _as_json(_front(name, target, signature))
+
+
+def front_config_text(name: str, target: str, signature: Signature) -> str:
+    return text_format.MessageToString(_front(name, target, signature))
+
+
+def _front(name: str, target: str, signature: Signature) -> Any:
+    config = passing_on(name, target, signature)
     config.parameters[_FRONT_PARAMETER].string_value = _FRONT_FORMAT
+    return config
+
+
+def passing_on(name: str, target: str, signature: Signature) -> Any:
+    config = bare_config(name, signature)
+    config.platform = "ensemble"
     step = config.ensemble_scheduling.step.add(model_name=target, model_version=-1)
     step.input_map.update({tensor.name: tensor.name for tensor in signature.inputs})
     step.output_map.update({tensor.name: tensor.name for tensor in signature.outputs})
-    return _as_json(config)
+    return config
 
 
 def front_target(config: Json) -> str | None:
@@ -59,19 +73,26 @@ def front_target(config: Json) -> str | None:
     return str(config["ensemble_scheduling"]["step"][0]["model_name"])
 
 
+def engine_of(config: Json) -> str | None:
+    """The engine that a revision needs, where it is not one itself."""
+    return config.get("parameters", {}).get(ENGINE_PARAMETER, {}).get("string_value") or None
+
+
 def marker_config(name: str) -> str:
     flag = [TensorSpec(name="unused", datatype="BOOL", dims=[1])]
-    config = _config(name, Signature(inputs=flag, outputs=flag, max_batch_size=0))
+    config = bare_config(name, Signature(inputs=flag, outputs=flag, max_batch_size=0))
     config.backend = "python"
     config.instance_group.add(kind=schema.ModelInstanceGroup.KIND_CPU, count=1)
     return _as_json(config)
 
 
-def _config(name: str, signature: Signature) -> Any:
+def bare_config(name: str, signature: Signature) -> Any:
     config = schema.ModelConfig(name=name, max_batch_size=signature.max_batch_size)
     for tensors, specs in ((config.input, signature.inputs), (config.output, signature.outputs)):
         for spec in specs:
-            tensors.add(name=spec.name, data_type=f"TYPE_{spec.datatype}", dims=spec.dims)
+            tensor = tensors.add(name=spec.name, data_type=f"TYPE_{spec.datatype}", dims=spec.dims)
+            if spec.optional:
+                tensor.optional = True
     return config
 
 

@@ -1,0 +1,127 @@
+"""What a replica's adapters share: its engines, and the folders in its local repository."""
+
+import asyncio
+import logging
+from collections import Counter
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from typing import Protocol
+
+from triton_lora.artifacts.names import ENGINE_PREFIX, MARKER, adapter_of
+from triton_lora.clients.triton import Triton
+from triton_lora.clients.triton_config import engine_of
+from triton_lora.controller.tasks import spawn
+from triton_lora.errors import TritonLoraError
+
+log = logging.getLogger(__name__)
+
+# After the operator's start, every rollout that was under way gets this long to take hold again.
+_HANDOVER_SECONDS = 30.0
+_RETRY_SECONDS = 5.0
+
+
+class Folders(Protocol):
+    async def keep_only(self, models: set[str]) -> None: ...
+
+
+class Server(Protocol):
+    @property
+    def triton(self) -> Triton: ...
+
+    @property
+    def sidecar(self) -> Folders | None: ...
+
+
+class Housekeeping:
+    def __init__(self, server: Server) -> None:
+        self._server = server
+        self._held: Counter[str] = Counter()
+        self._engines: dict[str, str | None] = {}
+        self._loads: dict[str, asyncio.Task[None]] = {}
+        self._tidying = asyncio.Lock()
+        self._woken = asyncio.Event()
+        self._task = spawn(self._run())
+
+    def wake(self) -> None:
+        self._woken.set()
+
+    def close(self) -> None:
+        for task in (self._task, *self._loads.values()):
+            task.cancel()
+
+    @asynccontextmanager
+    async def holding(self, *models: str) -> AsyncIterator[None]:
+        """Keeps these while nothing that is loaded says that they are needed."""
+        async with self._tidying:
+            self._held.update(models)
+        try:
+            yield
+        finally:
+            # In order, so that no tidying sees neither the hold nor the load that it led to.
+            spawn(self._release(models))
+
+    async def load_once(self, model: str, load: Callable[[], Awaitable[None]]) -> None:
+        """All who ask meanwhile share one try, since a load that fails can leak GPU memory."""
+
+        async def run() -> None:
+            try:
+                async with self.holding(model):
+                    if not await self._server.triton.is_loaded(model):
+                        async with self._tidying:
+                            await self._unload_spare_engines()
+                        await load()
+            finally:
+                del self._loads[model]
+
+        if model not in self._loads:
+            self._loads[model] = asyncio.create_task(run())
+        await asyncio.shield(self._loads[model])
+
+    async def _release(self, models: tuple[str, ...]) -> None:
+        async with self._tidying:
+            self._held -= Counter(models)
+        self.wake()
+
+    async def _run(self) -> None:
+        is_first = True
+        while await self._woken.wait():
+            self._woken.clear()
+            if self._server.sidecar is None:
+                continue
+            try:
+                if is_first and await self._server.triton.is_loaded(MARKER):
+                    await asyncio.sleep(_HANDOVER_SECONDS)
+                is_first = False
+                await self._tidy()
+            except TritonLoraError as error:
+                log.info("Cannot tidy %s yet: %s", self._server.triton.address, error)
+                await asyncio.sleep(_RETRY_SECONDS)
+                self.wake()
+
+    async def _tidy(self) -> None:
+        async with self._tidying:
+            loaded = await self._unload_spare_engines()
+            # A Triton that has restarted is about to need the same files again.
+            if MARKER in loaded and (sidecar := self._server.sidecar):
+                await sidecar.keep_only(loaded | self._held.keys())
+
+    async def _unload_spare_engines(self) -> set[str]:
+        """Returns what stays loaded."""
+        triton = self._server.triton
+        loaded = set(await triton.request_counts())
+        spare = {each for each in loaded if each.startswith(ENGINE_PREFIX)} - self._held.keys()
+        if not spare:
+            return loaded
+        known, self._engines = self._engines, {}
+        for revision in (each for each in loaded if adapter_of(each) != each):
+            if revision in known:
+                self._engines[revision] = known[revision]
+            elif config := await triton.config(revision):
+                self._engines[revision] = engine_of(config)
+            else:
+                # It is leaving, or being reloaded. The next read tells which.
+                return loaded
+        spare.difference_update(self._engines.values())
+        for engine in spare:
+            await triton.unload(engine)
+        return loaded - spare
