@@ -29,7 +29,7 @@ _CONDA_PACKAGES = (
     "pip",
 )
 # This build of Triton's python backend garbles every answer under NumPy 2.
-_BACKEND_PACKAGES = ("numpy==1.26.4", "onnxruntime==1.32.0")
+_BACKEND_PACKAGES = ("numpy==1.26.4", "onnxruntime==1.32.0", "tokenizers==0.23.3", "pyyaml==6.0.5")
 # The only build of NVIDIA's server that comes without a container image.
 _TRITON_WHEEL = "nvidia-pytriton==0.7.0"
 _TRITON_SHA256 = "21f063ff93bb426d0c06b7a55e7eb9efcfe62c0dddd9a908e9877e18710128df"
@@ -87,7 +87,7 @@ def install_toolchain() -> Toolchain:
             install_from_conda_forge(_CONDA_PACKAGES, toolchain.prefix)
             columns = (TextColumn("{task.description}"), BarColumn(), DownloadColumn())
             with Progress(*columns, console=console) as progress:
-                _pip(toolchain, progress, "onnxruntime", "install", *_BACKEND_PACKAGES)
+                _pip(toolchain, progress, "Python packages", "install", *_BACKEND_PACKAGES)
                 _install_triton(toolchain, progress)
             complete.touch()
     return toolchain

@@ -29,6 +29,7 @@ from triton_lora.sandbox.state import SandboxState
 
 _STAGE_SECONDS = 180
 _RTX = "TRITON_LORA_TENSORRT_RTX"
+_LLM_STAND_IN = "TRITON_LORA_LLM_STAND_IN"
 
 
 class Supervisor:
@@ -77,9 +78,10 @@ class Supervisor:
     def _install_chart(self, rtx: bool) -> None:
         packaged = Path(__file__).with_name("chart")
         in_checkout = Path(__file__).parents[3] / "charts" / "triton-lora-operator"
+        switches = [_LLM_STAND_IN, _RTX] if rtx else [_LLM_STAND_IN]
         values = {
             "defaultBackend": "onnxruntime",
-            "extraEnv": [{"name": _RTX, "value": "1"}] if rtx else [],
+            "extraEnv": [{"name": name, "value": "1"} for name in switches],
         }
         chart = packaged if packaged.exists() else in_checkout
         arguments = ("install", "triton-lora-operator", str(chart), "--values=-")

@@ -3,7 +3,6 @@
 import asyncio
 import itertools
 import logging
-from pathlib import Path
 
 from aiohttp import web
 
@@ -11,6 +10,7 @@ from triton_lora.api.model import Json
 from triton_lora.clients.kube import NODES, PODS, ApiError, Kube
 from triton_lora.sandbox.node.pod import PodRunner, log_file
 from triton_lora.sandbox.pki import server_context
+from triton_lora.sandbox.stand_in_backends import write_backends
 from triton_lora.sandbox.state import SandboxState
 
 log = logging.getLogger(__name__)
@@ -27,12 +27,7 @@ class NodeAgent:
         self._hosts = itertools.cycle(range(2, 255))
 
     async def register(self, pretend_gpus: int) -> None:
-        backends = self._state.data / "backends"
-        (backends / "onnxruntime").mkdir(parents=True)
-        (backends / "python").symlink_to(self._state.toolchain.triton / "backends" / "python")
-        stand_in = Path(__file__).parent.parent / "onnxruntime_backend.py"
-        (backends / "onnxruntime" / "model.py").write_bytes(stand_in.read_bytes())
-
+        write_backends(self._state.toolchain, self._state.data / "backends")
         await self._add_node(_NODE, pretend_gpus, {}, [])
         taint = {"key": _GPU, "effect": "NoSchedule"}
         for number, product in enumerate(self._state.gpus, start=1):
