@@ -78,9 +78,7 @@ def write_base(folder: Path, family="llama", dtype=torch.float32, **config) -> P
             head *= louder
     _sharpen(model, tokenizer, rate=2e-3)
     model.to(dtype).save_pretrained(folder)
-    saved = hf.PreTrainedTokenizerFast(
-        tokenizer_object=tokenizer, bos_token="<s>", eos_token="</s>"
-    )
+    special = {"bos_token": "<s>", "eos_token": "</s>"}
     hf.PreTrainedTokenizerFast(tokenizer_object=tokenizer, **special).save_pretrained(folder)
     return folder
 
