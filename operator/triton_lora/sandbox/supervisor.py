@@ -80,6 +80,7 @@ class Supervisor:
         in_checkout = Path(__file__).parents[3] / "charts" / "triton-lora-operator"
         switches = [_LLM_STAND_IN, _RTX] if rtx else [_LLM_STAND_IN]
         values = {
+            "replicas": 1,
             "defaultBackend": "onnxruntime",
             "extraEnv": [{"name": name, "value": "1"} for name in switches],
         }
