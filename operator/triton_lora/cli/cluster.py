@@ -21,6 +21,37 @@ def job(result_file: Annotated[Path, typer.Option()]) -> None:
     raise typer.Exit(run_job(result_file))
 
 
+def sidecar(
+    store: Annotated[str, typer.Option(help="The pool's spec.store.uri.")],
+    repository: Annotated[Path, typer.Option(help="Triton's --model-repository.")],
+    pod_uid: Annotated[str, typer.Option(envvar="POD_UID", help="The pod's metadata.uid.")],
+    endpoint: Annotated[str | None, typer.Option(help="The S3 server, if it is not AWS.")] = None,
+    region: Annotated[str | None, typer.Option(help="The bucket's region.")] = None,
+    store_keys: Annotated[
+        Path | None,
+        typer.Option(help="The store's Secret, mounted. Without it, the pod's own identity."),
+    ] = None,
+    token_file: Annotated[
+        Path | None,
+        typer.Option(help="The pool's token. Without it, $TRITON_LORA_SIDECAR_TOKEN."),
+    ] = None,
+    size_limit: Annotated[
+        str | None, typer.Option(help="The volume's sizeLimit, such as 100Gi.")
+    ] = None,
+    address: Annotated[
+        str | None, typer.Option(envvar="POD_IP", help="Where to listen. The default is all.")
+    ] = None,
+    port: Annotated[int, typer.Option(min=1, max=65535, help="The pool's sidecar.port.")] = 8003,
+) -> None:
+    """Fill a local repository for Triton, as the operator orders. A Triton pod runs this."""
+    from triton_lora.sidecar.server import run_sidecar
+    from triton_lora.sidecar.settings import Settings, size_from
+
+    limit = size_from(size_limit) if size_limit else None
+    settings = Settings(store, repository, pod_uid, endpoint, region, store_keys, token_file, limit)
+    run_sidecar(settings, address, port)
+
+
 def crds(folders: list[Path]) -> None:
     """Write the CRDs into each folder."""
     from triton_lora.api.crds import crd_files

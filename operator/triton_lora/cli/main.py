@@ -32,7 +32,7 @@ for command in (
     *(steering.suspend, steering.resume, checks.plan, checks.doctor, gc),
 ):
     app.command(rich_help_panel="On a cluster")(command)
-for internal in (cluster.operator, cluster.job, cluster.crds):
+for internal in (cluster.operator, cluster.job, cluster.sidecar, cluster.crds):
     app.command(hidden=True)(internal)
 
 

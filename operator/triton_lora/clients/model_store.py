@@ -3,9 +3,11 @@
 import copy
 import hashlib
 import secrets
+import threading
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Self, TypeVar
 
@@ -68,18 +70,39 @@ class ModelStore:
             raise self._damaged(file)
         return data
 
-    def download(self, bundle: Bundle, folder: Path) -> Path:
+    def download(
+        self, bundle: Bundle, folder: Path, on_bytes: Callable[[int], None] | None = None
+    ) -> Path:
+        """`on_bytes` is called by one thread at a time."""
+        received, counting = dict.fromkeys(bundle.files, 0), threading.Lock()
+
+        def count(name: str, size: int) -> None:
+            with counting:
+                received[name] += size
+                # Or a file that was replaced by a huge one would fill the disk first.
+                if received[name] > bundle.files[name].size:
+                    raise self._damaged(bundle.files[name])
+                if on_bytes:
+                    on_bytes(size)
+
         def download_one(name: str) -> None:
             file = bundle.files[name]
-            if not (folder / name).resolve().is_relative_to(folder.resolve()):
-                raise self._damaged(file)
             try:
-                self.bucket.download(self.prefix + file.key, folder / name)
+                self.bucket.download(self.prefix + file.key, folder / name, partial(count, name))
             except NotFound as error:
                 raise self._damaged(file) from error
             if _sha256(folder / name) != file.sha256:
                 raise self._damaged(file)
 
+        for name, file in bundle.files.items():
+            inside = _stays_inside(name) and _stays_inside(file.key)
+            if not (inside and file.key.startswith(f"{layout.PRIVATE}/")):
+                raise Refusal(
+                    "StoreCorrupt",
+                    f"The manifest of the upload {bundle.upload} in {self.uri('')} names a place "
+                    f"outside its folders ({name[:200]!r} from {file.key[:200]!r}): delete that "
+                    "manifest and retry, so that it is made again.",
+                )
         in_parallel(download_one, bundle.files)
         return folder
 
@@ -177,6 +200,10 @@ def is_intact(bundle: Bundle, folder: Path) -> bool:
         return (folder / name).is_file() and _sha256(folder / name) == bundle.files[name].sha256
 
     return all(in_parallel(matches, bundle.files))
+
+
+def _stays_inside(path: str) -> bool:
+    return "\0" not in path and not {"", ".", ".."} & set(path.split("/"))
 
 
 def _prefix_of(uri: str) -> str:

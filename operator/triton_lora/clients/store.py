@@ -54,7 +54,7 @@ class Connection:
     ) -> Self:
         # A Secret made from a file or by `echo | base64` ends in a newline.
         key_id, key, token = (
-            values.get(f"AWS_{each}", "").strip() or None
+            values.get(f"AWS_{each}", "").removeprefix("\ufeff").strip() or None
             for each in ("ACCESS_KEY_ID", "SECRET_ACCESS_KEY", "SESSION_TOKEN")
         )
         if not (key_id and key):

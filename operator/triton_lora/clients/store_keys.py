@@ -11,9 +11,12 @@ async def connection_for(kube: Kube, namespace: str, spec: StoreSpec) -> Connect
     if spec.secret_ref is None:
         return Connection(spec.endpoint, spec.region)
     name = spec.secret_ref.name
-    secret = await kube.get(SECRETS, namespace, name) or {}
-    values = {
-        key: base64.b64decode(value).decode(errors="replace")
-        for key, value in secret.get("data", {}).items()
-    }
+    data = await read_secret(kube, namespace, name)
+    values = {key: value.decode(errors="replace") for key, value in data.items()}
     return Connection.from_secret(spec.endpoint, spec.region, name, values)
+
+
+async def read_secret(kube: Kube, namespace: str, name: str) -> dict[str, bytes]:
+    """Empty where there is none."""
+    secret = await kube.get(SECRETS, namespace, name) or {}
+    return {key: base64.b64decode(value) for key, value in secret.get("data", {}).items()}

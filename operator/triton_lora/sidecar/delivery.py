@@ -1,0 +1,125 @@
+"""Carries out the operator's orders."""
+
+import asyncio
+import errno
+import logging
+import re
+from collections.abc import Collection
+from functools import lru_cache, partial
+from pathlib import Path
+
+from triton_lora.artifacts import layout
+from triton_lora.artifacts.manifests import Artifact
+from triton_lora.artifacts.names import ROUTER
+from triton_lora.artifacts.orders import ORDER_FORMAT, Order
+from triton_lora.clients.model_store import ModelStore
+from triton_lora.errors import Outage, Refusal
+from triton_lora.router.files import router_files
+from triton_lora.sidecar.repository import Repository, erase, is_ours
+from triton_lora.sidecar.room import Reservation, Room, repository_full
+from triton_lora.sidecar.settings import Settings
+
+log = logging.getLogger(__name__)
+
+_ARTIFACT_KEY = re.compile(r"(sha256:)?[0-9a-f]{12,64}")
+
+
+class Delivery:
+    def __init__(self, settings: Settings) -> None:
+        self.repository = Repository(settings.repository)
+        self._settings = settings
+        self._room = Room(self.repository, settings.size_limit)
+        self._store_with = lru_cache(maxsize=1)(partial(ModelStore, settings.store))
+        self._pulls: dict[str, asyncio.Task[None]] = {}
+        self._stopping = False
+
+    async def pull(self, model: str, order: Order, patience: float) -> bool:
+        """False while it goes on. The pull does not depend on anyone waiting for it."""
+        _check(model, order)
+        if model not in self._pulls:
+            self._pulls[model] = asyncio.create_task(asyncio.to_thread(self._fill, model, order))
+            self._pulls[model].add_done_callback(partial(self._ended, model))
+        done, _ = await asyncio.wait([self._pulls[model]], timeout=patience)
+        for pull in done:
+            pull.result()
+        return bool(done)
+
+    async def keep_only(self, models: Collection[str]) -> None:
+        # Without a pause, so that no order finds a folder whole which is about to go.
+        retired = sorted(set(self.repository.models()) - set(models) - set(self._pulls))
+        folders = [self.repository.set_aside(model) for model in retired]
+        for model, folder in zip(retired, folders, strict=True):
+            if folder:
+                await asyncio.to_thread(erase, folder)
+            log.info("Removed %s", model)
+
+    def stop(self) -> None:
+        self._stopping = True
+
+    def _ended(self, model: str, pull: asyncio.Task[None]) -> None:
+        del self._pulls[model]
+        if not pull.cancelled() and (error := pull.exception()):
+            log.warning("Cannot pull %s: %s", model, error)
+
+    def _fill(self, model: str, order: Order) -> None:
+        if self.repository.is_whole(model):
+            return
+        artifact = self._artifact(order.artifact, order.upload) if order.artifact else None
+        written = {f"1/{name}": text.encode() for name, text in order.texts.items()}
+        written["config.pbtxt"] = order.config.encode()
+        if model == ROUTER:
+            written |= {f"1/{name}": code for name, code in router_files().items()}
+        size = sum(map(len, written.values()))
+        size += sum(file.size for file in artifact.files.values()) if artifact else 0
+        try:
+            with self._room.reserved(model, size) as room, self.repository.staged(model) as folder:
+                if artifact:
+                    self._download(artifact, folder / "1", room)
+                for name, content in written.items():
+                    (folder / name).write_bytes(content)
+        except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                raise repository_full(f"the disk filled up while {model} was written") from error
+            message = f"Cannot write {model} to {self.repository.folder}: {error}."
+            raise Outage("PullFailed", f"{message} Check the pod's volume.") from error
+        log.info("Pulled %s, %d bytes", model, size)
+
+    def _artifact(self, key: str, upload: str | None) -> Artifact:
+        store = self._store_with(self._settings.connection())
+        artifact = store.find("artifacts", key, Artifact)
+        if artifact is None or artifact.upload != upload:
+            raise Outage(
+                "ArtifactMissing",
+                f"{store.uri(layout.manifest_key('artifacts', key))} at {store.bucket.endpoint} "
+                f"is missing or not of the upload {upload}. Unless it was just removed, the "
+                "sidecar reads another server than the pool: correct its --endpoint.",
+            )
+        return artifact
+
+    def _download(self, artifact: Artifact, folder: Path, room: Reservation) -> None:
+        def count(size: int) -> None:
+            if self._stopping:
+                raise Outage("SidecarUnreachable", "It is shutting down.")
+            room.written += size
+
+        self._store_with(self._settings.connection()).download(artifact, folder, count)
+
+
+def _check(model: str, order: Order) -> None:
+    if order.format > ORDER_FORMAT:
+        raise Refusal(
+            "SidecarTooOld",
+            f"The order has format {order.format}, which only a later release reads: give the "
+            "sidecar the operator's image.",
+        )
+    if not is_ours(model):
+        cause = f"{model[:80]!r} names no revision and no engine"
+    elif model == ROUTER and (order.artifact or order.texts):
+        cause = f"{ROUTER} takes no files but the sidecar's own"
+    elif (order.artifact is None) != (order.upload is None):
+        cause = "it must name both an artifact and its upload, or neither"
+    elif order.artifact is not None and not _ARTIFACT_KEY.fullmatch(order.artifact):
+        cause = f"{order.artifact[:80]!r} is no artifact's key"
+    else:
+        return
+    raise Refusal("OrderInvalid", f"The order is invalid: {cause}.")

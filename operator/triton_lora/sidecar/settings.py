@@ -1,0 +1,58 @@
+"""How one sidecar is set up. Credentials are read at each use, so that new ones are picked up."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from pydantic import TypeAdapter, ValidationError
+
+from triton_lora.api.memory import Size, parse_size
+from triton_lora.clients.sidecar_protocol import token_from
+from triton_lora.clients.store import Connection, StoreError
+from triton_lora.errors import Refusal
+
+TOKEN_VARIABLE = "TRITON_LORA_SIDECAR_TOKEN"
+_KEYS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
+
+
+@dataclass(frozen=True)
+class Settings:
+    store: str
+    repository: Path
+    pod_uid: str
+    endpoint: str | None = None
+    region: str | None = None
+    store_keys: Path | None = None
+    token_file: Path | None = None
+    size_limit: int | None = None
+
+    def token(self) -> bytes:
+        if self.token_file is None:
+            value = os.environb.get(TOKEN_VARIABLE.encode(), b"")
+            return token_from(value, f"Without --token-file, the variable {TOKEN_VARIABLE}")
+        return token_from(_content(self.token_file), f"The token in {self.token_file}")
+
+    def connection(self) -> Connection:
+        if (folder := self.store_keys) is None:
+            return Connection(self.endpoint, self.region)
+        values = {key: _content(folder / key).decode(errors="replace") for key in _KEYS}
+        try:
+            return Connection.from_secret(self.endpoint, self.region, f"at {folder}", values)
+        except Refusal as refusal:
+            # It says nothing against the model that was ordered.
+            raise StoreError(refusal.reason, refusal.message) from refusal
+
+
+def size_from(text: str) -> int:
+    try:
+        return parse_size(TypeAdapter(Size).validate_python(text))
+    except ValidationError:
+        message = f"--size-limit {text} is not a size: write it as 100Gi or 500M."
+        raise Refusal("SidecarMisconfigured", message) from None
+
+
+def _content(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError:
+        return b""
