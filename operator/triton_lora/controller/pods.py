@@ -1,5 +1,6 @@
 """What a pod's own record says about the Triton in it."""
 
+import re
 from collections.abc import Mapping
 
 from triton_lora.api.memory import parse_size
@@ -15,6 +16,9 @@ _EVACUATE_ANNOTATION = f"{GROUP}/evacuate"
 _MEMORY_LABEL = "nvidia.com/gpu.memory"
 # The rest is for CUDA's context and Triton's own pools.
 _USABLE_SHARE = 0.9
+# NVIDIA's launch script starts Triton through mpirun.
+_MPI = re.compile(r"\b(mpirun|mpiexec|launch_triton_server\.py)\b")
+_SIDECAR = re.compile(r"(^|triton[-_]lora\s+)sidecar(\s|$)")
 
 
 def is_replica(pod: Json) -> bool:
@@ -47,7 +51,23 @@ def read_pod(pod: Json, pool: PoolSpec, node_labels: Mapping[str, str]) -> Repli
         node=pod["spec"].get("nodeName"),
         budget=_budget(pool, target.gpu, node_labels.get(_MEMORY_LABEL, "")),
         evacuating=annotations.get(_EVACUATE_ANNOTATION) == "true",
+        orchestrates=orchestrates(container),
     )
+
+
+def orchestrates(container: Json) -> bool:
+    """Under mpirun, TensorRT-LLM's ranks are fixed at the start, whatever the variable says."""
+    variables = {each["name"]: each.get("value") for each in container.get("env", [])}
+    return variables.get("TRTLLM_ORCHESTRATOR") == "1" and not _MPI.search(command_line(container))
+
+
+def command_line(container: Json) -> str:
+    return " ".join((*container.get("command", []), *container.get("args", [])))
+
+
+def is_sidecar(container: Json) -> bool:
+    """Its image's entry point is `triton-lora`, so the command may be left out."""
+    return _SIDECAR.search(command_line(container)) is not None
 
 
 def _budget(pool: PoolSpec, gpu: str | None, mebibytes: str) -> int | None:
@@ -58,9 +78,10 @@ def _budget(pool: PoolSpec, gpu: str | None, mebibytes: str) -> int | None:
 
 
 def triton_container(pod: Json, port: int) -> Json:
-    def likeness(container: Json) -> tuple[bool, bool, bool]:
+    def likeness(container: Json) -> tuple[bool, ...]:
         ports = (each["containerPort"] for each in container.get("ports", []))
-        return port in ports, "tritonserver" in container["image"], "triton" in container["name"]
+        named = ("tritonserver" in container["image"], "triton" in container["name"])
+        return not is_sidecar(container), port in ports, *named
 
     containers: list[Json] = pod["spec"]["containers"]
     return max(containers, key=likeness)

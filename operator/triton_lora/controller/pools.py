@@ -17,6 +17,7 @@ from triton_lora.clients.store_keys import connection_for
 from triton_lora.controller.cleaner import Cleaner
 from triton_lora.controller.ledger import Ledger
 from triton_lora.controller.pods import is_replica, read_pod
+from triton_lora.controller.pool_access import Access, read_access
 from triton_lora.controller.queue import Key, WorkQueue
 from triton_lora.controller.replica import Replica
 from triton_lora.controller.status import StatusWriter
@@ -42,6 +43,7 @@ class Pool:
         self.resource = resource
         self.key = Key(resource.kind, resource.namespace, resource.name)
         self.replicas: dict[str, Replica] = {}
+        self.access = Access()
         self.ledger = Ledger(self._wake_adapter)
         self.cleaner = Cleaner(kube, writer, tenants, self, lambda: queue.wake(self.key))
         self._kube = kube
@@ -69,7 +71,9 @@ class Pool:
                 self.replicas[name].view() if name in self.replicas else pod
                 for name, pod in sorted(self._pods.items())
             ],
-            self._secret_problem or (self._session.problem if self._session else None),
+            self._secret_problem
+            or (self._session.problem if self._session else None)
+            or self.access.problem,
             self._selector_problem,
             self._terminating,
         )
@@ -90,10 +94,14 @@ class Pool:
 
     async def sync(self, resource: TritonPool) -> None:
         before = (self.resource.spec, dict(self._pods), self._terminating, self._secret_problem)
+        access = await read_access(self._kube, resource, self.access)
         retried = resource.retry_token != self.resource.retry_token
         # The store first, so that no pass sees a new address before it is known to be ours.
         await self._sync_store(resource)
         self.resource = resource
+        if access != self.access:
+            self.access = access
+            self._queue.wake_dependents(self.key)
         if retried:
             self.cleaner.look_again()
         await self._sync_replicas()
@@ -147,6 +155,8 @@ class Pool:
                 self.replicas[view.pod] = former.pop(view.pod)
             elif view.address:
                 self.replicas[view.pod] = Replica(view, self._changed)
+        for replica in self.replicas.values():
+            replica.use(self.access, lambda: self._queue.wake(self.key))
         await asyncio.gather(*(replica.close() for replica in former.values()))
 
     async def _own_pods(self, found: Sequence[Json]) -> list[Json]:

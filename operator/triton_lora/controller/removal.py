@@ -56,6 +56,8 @@ async def _unload_everywhere(kube: Kube, adapter: LoraAdapter, pool: Pool | None
     # Or an adapter that is created again at once would be taken for serving.
     replicas = pool.replicas.values() if pool else ()
     await asyncio.gather(*(each.refresh() for each in replicas if each.view().controllable))
+    for replica in replicas:
+        replica.housekeeping.wake()
     return [pod for pod, done in zip(addresses, removed, strict=True) if not done]
 
 

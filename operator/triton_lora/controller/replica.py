@@ -9,8 +9,11 @@ from datetime import UTC, datetime
 from triton_lora.api.conditions import Failure
 from triton_lora.api.rollout import Counters, Traffic
 from triton_lora.artifacts.names import MARKER, adapter_of, scratch_front
+from triton_lora.clients.sidecar import Sidecar
 from triton_lora.clients.triton import Counts, Triton, TritonError, WrongControlMode
 from triton_lora.clients.triton_config import front_target
+from triton_lora.controller.housekeeping import Housekeeping
+from triton_lora.controller.pool_access import Access
 from triton_lora.controller.tasks import spawn
 from triton_lora.decide.observation import FlipState, Holding, ReplicaView
 from triton_lora.decide.state import failure_of
@@ -39,6 +42,8 @@ class Replica:
         assert pod.address
         self.pod = pod
         self.triton = Triton(pod.address)
+        self.sidecar: Sidecar | None = None
+        self.housekeeping = Housekeeping(self)
         self.load_slots = asyncio.Semaphore(_PARALLEL_LOADS)
         self.activity: defaultdict[str, Activity] = defaultdict(Activity)
         self._on_change = on_change
@@ -59,7 +64,22 @@ class Replica:
         self._poller.cancel()
         for adapter in list(self.activity):
             self.abandon(adapter)
+        self.housekeeping.close()
+        if self.sidecar:
+            await self.sidecar.close()
         await self.triton.close()
+
+    def use(self, access: Access, on_rejected: Callable[[], None]) -> None:
+        """Follows the pool's spec and Secrets, and keeps all that is known of the replica."""
+        assert self.pod.address
+        if access.sidecar is None:
+            self.sidecar = None
+        elif self.sidecar:
+            self.sidecar.link = access.sidecar
+        else:
+            host = self.pod.address.rpartition(":")[0]
+            self.sidecar = Sidecar(host, self.pod.pod, self.pod.uid, access.sidecar, on_rejected)
+            self.housekeeping.wake()
 
     def abandon(self, adapter: str) -> None:
         for step in self.activity.pop(adapter, Activity()).steps.values():
@@ -157,6 +177,8 @@ class Replica:
                 activity.verified.discard(name)
         still = (name for name in fronts if counts.get(name) == self._counts.get(name))
         last_calls = {name: self._called_at.get(name, now) for name in still}
+        if self._read_at is None or self._loaded != counts.keys():
+            self.housekeeping.wake()
         self._called_at, self._read_at = dict.fromkeys(fronts, now) | last_calls, now
         self._counts, self._fronts, self._loaded = counts, fronts, frozenset(counts)
         self._revisions = {}
