@@ -59,7 +59,10 @@ class ClusterSession:
             pod["metadata"]["name"]: pod["status"]["podIP"]
             for pod in self.kubectl.get("pods", f"--selector=app={app}")["items"]
             if "deletionTimestamp" not in pod["metadata"]
-            and any(each["ready"] for each in pod["status"].get("containerStatuses", []))
+            and any(
+                (each["type"], each["status"]) == ("Ready", "True")
+                for each in pod["status"].get("conditions", [])
+            )
         }
 
     def watch(self, target: str, seconds: float = 240) -> Iterator[Json]:

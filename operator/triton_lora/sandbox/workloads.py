@@ -1,14 +1,21 @@
 """What runs in a new sandbox: MinIO, two Triton replicas and their TritonPool."""
 
+import hashlib
+from collections.abc import Mapping, Sequence
+
 from triton_lora.api.model import API_VERSION, Json
 from triton_lora.artifacts.names import MARKER
+from triton_lora.clients.sidecar_protocol import HEALTH, TOKEN_KEY
 from triton_lora.sandbox.state import REGION, TRITON_PORTS, SandboxState
 
 STORE_URI = "s3://models/triton"
 BUCKETS = ("models", "adapters")
 SECRET = "store"
+SIDECAR_SECRET = "sidecar"
 POOL = "triton"
 TRITON_IMAGE = "sandbox/tritonserver:24.10"
+_REPOSITORY = "/models"
+_SIDECAR_PORT = 8003
 
 
 def store_secret(state: SandboxState) -> Json:
@@ -17,6 +24,13 @@ def store_secret(state: SandboxState) -> Json:
         "AWS_SECRET_ACCESS_KEY": state.s3.secret_access_key,
     }
     return {"apiVersion": "v1", "kind": "Secret", "metadata": {"name": SECRET}, "stringData": keys}
+
+
+def sidecar_secret(state: SandboxState) -> Json:
+    """The same each time, so that applying it again changes nothing."""
+    token = {TOKEN_KEY: hashlib.sha256(f"sidecar {state.s3_secret}".encode()).hexdigest()}
+    metadata = {"name": SIDECAR_SECRET}
+    return {"apiVersion": "v1", "kind": "Secret", "metadata": metadata, "stringData": token}
 
 
 def minio(state: SandboxState) -> Json:
@@ -40,15 +54,21 @@ def triton(
     control_mode: str = "explicit",
     image: str = TRITON_IMAGE,
     gpu: str | None = None,
+    sidecar: bool = False,
+    env: Mapping[str, str] | None = None,
+    flags: Sequence[str] = (),
 ) -> Json:
+    """With `sidecar`, it needs `sidecar_secret`."""
+    remote = f"s3://{state.url('s3')}/{store.removeprefix('s3://')}"
     command = [
         "tritonserver",
-        f"--model-repository=s3://{state.url('s3')}/{store.removeprefix('s3://')}",
+        f"--model-repository={_REPOSITORY if sidecar else remote}",
         f"--model-control-mode={control_mode}",
         "--strict-readiness=false",
         "--disable-auto-complete-config",
         "--exit-on-error=false",
         "--exit-timeout-secs=5",
+        *flags,
     ]
     names = ("http", "grpc", "metrics")
     container = {
@@ -61,8 +81,10 @@ def triton(
             "timeoutSeconds": 5,
         },
     }
-    variables = {"AWS_DEFAULT_REGION": REGION}
+    variables = {"AWS_DEFAULT_REGION": REGION, **(env or {})}
     deployment = _deployment(name, replicas, image, command, variables, container)
+    if sidecar:
+        _add_sidecar(state, deployment["spec"]["template"]["spec"], store)
     if gpu:
         # The pool's label stays, so that Deployments on several types make one pool.
         deployment["metadata"]["name"] += f"-{gpu.lower()}"
@@ -74,7 +96,41 @@ def triton(
     return deployment
 
 
-def pool(state: SandboxState, name: str = POOL, store: str = STORE_URI) -> Json:
+def _add_sidecar(state: SandboxState, pod: Json, store: str) -> None:
+    repository = {"name": "repository", "mountPath": _REPOSITORY}
+    secrets = (SECRET, SIDECAR_SECRET)
+    container = {
+        "name": "sidecar",
+        "image": "sandbox/triton-lora-operator",
+        "restartPolicy": "Always",
+        "command": ["triton-lora", "sidecar"],
+        "args": [
+            f"--store={store}",
+            f"--endpoint={state.url('s3')}",
+            f"--region={REGION}",
+            f"--repository={_REPOSITORY}",
+            f"--store-keys=/secrets/{SECRET}",
+            f"--token-file=/secrets/{SIDECAR_SECRET}/{TOKEN_KEY}",
+        ],
+        "env": [{"name": "POD_UID", "valueFrom": {"fieldRef": {"fieldPath": "metadata.uid"}}}],
+        "startupProbe": {
+            "httpGet": {"path": HEALTH, "port": _SIDECAR_PORT},
+            "periodSeconds": 1,
+            "failureThreshold": 120,
+        },
+        "volumeMounts": [repository, *({"name": e, "mountPath": f"/secrets/{e}"} for e in secrets)],
+    }
+    pod["initContainers"] = [container]
+    pod["containers"][0]["volumeMounts"] = [repository | {"readOnly": True}]
+    pod["volumes"] = [
+        {"name": "repository", "emptyDir": {}},
+        *({"name": each, "secret": {"secretName": each}} for each in secrets),
+    ]
+
+
+def pool(
+    state: SandboxState, name: str = POOL, store: str = STORE_URI, sidecar: bool = False
+) -> Json:
     return {
         "apiVersion": API_VERSION,
         "kind": "TritonPool",
@@ -87,6 +143,7 @@ def pool(state: SandboxState, name: str = POOL, store: str = STORE_URI) -> Json:
                 "region": REGION,
                 "secretRef": {"name": SECRET},
             },
+            **({"sidecar": {"secretRef": {"name": SIDECAR_SECRET}}} if sidecar else {}),
         },
     }
 

@@ -1,1 +1,1 @@
-"""STAND-IN for a kubelet: it runs each pod's one container as a local process."""
+"""STAND-IN for a kubelet: it runs each container of a pod as a local process."""

@@ -8,7 +8,8 @@ from aiohttp import web
 
 from triton_lora.api.model import Json
 from triton_lora.clients.kube import NODES, PODS, ApiError, Kube
-from triton_lora.sandbox.node.pod import PodRunner, log_file
+from triton_lora.sandbox.node.container import log_file
+from triton_lora.sandbox.node.pod import PodRunner
 from triton_lora.sandbox.pki import server_context
 from triton_lora.sandbox.stand_in_backends import write_backends
 from triton_lora.sandbox.state import SandboxState
@@ -92,7 +93,7 @@ class NodeAgent:
 
     async def _serve_logs(self) -> None:
         async def logs(request: web.Request) -> web.Response:
-            path = log_file(self._state, request.match_info["namespace"], request.match_info["pod"])
+            path = log_file(self._state, **request.match_info)
             lines = path.read_bytes().splitlines(keepends=True) if path.exists() else []
             count = int(request.query.get("tailLines", len(lines)))
             return web.Response(body=b"".join(lines[max(len(lines) - count, 0) :]))
