@@ -199,7 +199,8 @@ def test_trouble_with_the_store_is_told_from_trouble_with_the_sidecar(pod):
     pod.run(rotated)
     with closed_port() as port:
         pod.run(store_is_down, endpoint=f"http://127.0.0.1:{port}")
-        for pod.port in (port, int(pod.settings.endpoint.rpartition(":")[2])):
+        for wrong in (port, int(pod.settings.endpoint.rpartition(":")[2])):
+            pod.port = wrong
             error = asyncio.run(failure(pod.client().pull(MODEL, order)))
             assert (type(error), error.reason) == (Outage, "SidecarUnreachable")
 
