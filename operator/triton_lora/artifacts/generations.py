@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from triton_lora.artifacts.probes import Probes, Tensors, Verdict, judge
+from triton_lora.artifacts.probes import Probe, Probes, Tensors, Verdict, judge
 from triton_lora.errors import Refusal
 
 TEXT = "text_output"
@@ -43,3 +43,23 @@ def judge_generations(probes: Probes, answers: Sequence[Tensors]) -> Verdict:
         shows_adapter |= expected != decode_text(probe.base[TEXT])
     verdict = judge(probes, answers)
     return Verdict(verdict.error, verdict.conclusive or shows_adapter)
+
+
+def judge_completions(
+    samples: Sequence[Probe], answers: Sequence[Tensors], tolerance: float
+) -> None:
+    """Rounding can turn a close choice, and all text after it. So a share of them may differ."""
+    texts = [
+        (number, decode_text(answer[TEXT]), decode_text(sample.expected[TEXT]))
+        for number, (sample, answer) in enumerate(zip(samples, answers, strict=True), start=1)
+    ]
+    # Libraries disagree on the space between a prompt and its completion.
+    wrong = [each for each in texts if each[1].strip() != each[2].strip()]
+    if len(wrong) > tolerance * len(samples):
+        number, given, expected = wrong[0]
+        raise Refusal(
+            "SamplesDiffer",
+            f"{len(wrong)} of {len(samples)} samples differ: number {number} goes on with "
+            f"{given[:80]!r}, and not with {expected[:80]!r}. Check that the base and the scale "
+            "are those of training, and that the samples are greedy; or raise samples.tolerance",
+        )

@@ -27,9 +27,9 @@ def revision_id(recipe: Recipe, serving: ServingSettings, samples: PinnedSamples
     return short_fingerprint(BUILD_FORMAT, recipe, serving, samples)
 
 
-def model_digest(revision: str, artifact: str, upload: str) -> str:
+def model_digest(revision: str, artifact: str, upload: str, engine: str | None = None) -> str:
     """A repaired artifact gets a new name in Triton, since a model's folder is never rewritten."""
-    return fingerprint(revision, artifact, upload)
+    return fingerprint(revision, artifact, upload, *([engine] if engine else []))
 
 
 def timing_cache_key(recipe: Recipe, target: Target) -> str:

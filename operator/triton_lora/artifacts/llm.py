@@ -2,6 +2,7 @@
 
 from triton_lora.api.model import Model
 from triton_lora.api.recipe import Precision
+from triton_lora.api.serving import ServingSettings
 from triton_lora.artifacts.signature import Signature, TensorSpec
 
 # An engine's files are ENGINE_FOLDER and TOKENIZER_FILE. For llmapi they are CHECKPOINT_FOLDER and
@@ -29,6 +30,12 @@ class EngineFacts(Model):
     largest_lora_bytes: int | None = None
     """Of an adapter with that rank on every module that is enabled."""
     llmapi: bool = False
+
+
+def kv_cache_tokens(facts: EngineFacts, serving: ServingSettings) -> int:
+    """Never too few for one request of the greatest length."""
+    wanted = serving.kv_cache_tokens or facts.max_batch_size * facts.max_sequence_length
+    return max(wanted, facts.max_sequence_length)
 
 
 def _one(name: str, datatype: str, optional: bool | None = True) -> TensorSpec:

@@ -3,7 +3,9 @@
 from typing import NamedTuple
 
 from triton_lora.api.recipe import EngineSettings, MergeOptions, Recipe, Target
-from triton_lora.artifacts.identity import artifact_key
+from triton_lora.api.serving import ServingSettings
+from triton_lora.artifacts.identity import artifact_key, fingerprint
+from triton_lora.artifacts.names import engine_model
 
 NO_ADAPTER = ""
 ANY_TARGET = Target(image="any")
@@ -32,6 +34,11 @@ def engine_part(recipe: Recipe, target: Target) -> Part:
         return Part(recipe, target)
     bare = {"adapter": NO_ADAPTER, "options": MergeOptions()}
     return Part(recipe.model_copy(update=bare), target)
+
+
+def engine_name(part: Part, upload: str, serving: ServingSettings) -> str:
+    caches = (serving.kv_cache_tokens, serving.lora_cache if part.recipe.mode else None)
+    return engine_model(fingerprint(part.key, upload, *caches))
 
 
 def is_packing(recipe: Recipe) -> bool:

@@ -2,12 +2,25 @@
 
 import re
 
+# It has TensorRT-LLM 1.2.1. From 1.3 on there is no trtllm-build.
+_LAST_WITH_LLM_ENGINES = "26.07"
 _RELEASE = re.compile(r"(?<![0-9.])[2-9][0-9]\.(0[1-9]|1[0-2])(?![0-9.])")
 
 
 def release_of(image: str) -> str | None:
     """`25.10` for `tritonserver:25.10-py3`, and None where the tag does not tell."""
-    _, _, tag = image.partition("@")[0].rpartition("/")[2].partition(":")
     # The TensorRT-LLM images bring a TensorRT of their own.
-    match = None if "trtllm" in tag else _RELEASE.search(tag)
+    return None if "trtllm" in _tag(image) else llm_release_of(image)
+
+
+def llm_release_of(image: str) -> str | None:
+    match = _RELEASE.search(_tag(image))
     return match[0] if match else None
+
+
+def lacks_llm_engines(image: str) -> bool:
+    return (llm_release_of(image) or "") > _LAST_WITH_LLM_ENGINES
+
+
+def _tag(image: str) -> str:
+    return image.partition("@")[0].rpartition("/")[2].partition(":")[2]

@@ -9,6 +9,7 @@ from triton_lora.api.model import Json, SecretRef, parse_duration
 from triton_lora.artifacts import jobs
 from triton_lora.artifacts.identity import short_fingerprint
 from triton_lora.artifacts.jobs import BuildStep, ExportStep, Fetch, InspectStep
+from triton_lora.artifacts.parts import is_packing
 from triton_lora.controller.labels import BASE_LABEL, JOB_LABEL, TEMPLATE_ANNOTATION
 from triton_lora.controller.settings import Settings
 from triton_lora.decide.actions import Placement, RunJob
@@ -98,7 +99,10 @@ def _pod(run: RunJob, settings: Settings) -> Json:
         "volumes": [{"name": "scratch", "emptyDir": {}}],
     }
     if isinstance(step, ExportStep | BuildStep):
-        resources = _resources(build.resources or Resources(), run.placement is not None)
+        on_gpu = run.placement is not None and run.placement.needs_gpu
+        # Packing streams the base, so it does not need what a build is given.
+        given = None if is_packing(step.recipe) else build.resources
+        resources = _resources(given or Resources(), on_gpu)
         pod["containers"][0]["resources"] = resources
         if build.cache_volume:
             pod = _merged(pod, _volume(build.cache_volume.claim_name, jobs.CACHE_VARIABLE))
@@ -127,7 +131,8 @@ def _resources(given: Resources, on_gpu: bool) -> Json:
 def _on_gpu(placement: Placement, settings: Settings) -> Json:
     release = f"-{placement.release}" if placement.release else ""
     variables = {"TRITON_LORA_TENSORRT_RTX": "1"} if settings.tensorrt_rtx else {}
-    image = placement.image or settings.tensorrt_image + release
+    builder = settings.tensorrt_llm_image if placement.is_llm else settings.tensorrt_image
+    image = placement.image or builder + release
     return {
         "nodeSelector": placement.node_selector,
         "tolerations": [{"key": _GPU, "operator": "Exists"}],

@@ -10,9 +10,9 @@ from urllib.parse import urlsplit
 from weakref import WeakValueDictionary
 
 from triton_lora.api.conditions import Failure
-from triton_lora.artifacts.identity import artifact_key
 from triton_lora.artifacts.layout import manifest_key
 from triton_lora.artifacts.manifests import Artifact, Bundle, BundleKind
+from triton_lora.artifacts.parts import engine_part, own_part
 from triton_lora.artifacts.probes import Probe, Probes
 from triton_lora.artifacts.samples import SAMPLES_FILE, samples_from_bytes
 from triton_lora.clients.model_store import ModelStore
@@ -40,12 +40,27 @@ class StaleModel(Exception):
 
 
 @dataclass(frozen=True)
+class Found:
+    key: str
+    artifact: Artifact
+    uri: str
+    """Of its manifest."""
+
+
+@dataclass(frozen=True)
 class Delivery:
     """What it takes to load a model and to tell whether it answers rightly."""
 
-    artifact: Artifact
+    own: Found
+    engine: Found
+    """The same, except for a runtime adapter."""
     probes: Probes
-    manifest_uri: str
+
+
+def config_of(model: ModelRef, delivery: Delivery) -> str:
+    backend, signature = model.revision.recipe.engine.backend, delivery.own.artifact.signature
+    assert backend, "a recipe names its backend"
+    return model_config_text(model.name, backend, signature, model.revision.serving)
 
 
 class StoreSession:
@@ -94,26 +109,24 @@ class StoreSession:
             bundle = await self._call(lambda: self.files.find(kind, key, model))
         except Refusal as refusal:
             return failure_of(refusal)
-        if isinstance(bundle, Artifact):
-            size = sum(file.size for file in bundle.files.values())
-            tensors = bundle.signature.describe()
-            return Stored(bundle.upload, bundle.inconclusive, bundle.job, size, tensors)
-        return Stored(bundle.upload) if bundle else None
+        return Stored.of(bundle) if bundle else None
 
-    async def publish(self, model: ModelRef) -> Delivery:
-        """Makes sure that the model's folder is whole, by the store and not by memory."""
+    async def read_anew(self, model: ModelRef) -> Delivery:
+        """By the store and not by memory."""
         if self._claim:
             await self.check()
         self._deliveries.pop(model.name, None)
-        delivery = await self.delivery(model)
-        artifact, backend = delivery.artifact, model.revision.recipe.engine.backend
-        assert backend, "a recipe names its backend"
-        config = model_config_text(model.name, backend, artifact.signature, model.revision.serving)
+        return await self.delivery(model)
+
+    async def publish(self, model: ModelRef) -> Delivery:
+        """Makes sure that the model's folder in the store is whole."""
+        delivery = await self.read_anew(model)
+        own, config = delivery.own, config_of(model, delivery)
         # A second copy would touch the files of a model that the first has let Triton load.
         async with self.folder_lock(model.name):
             try:
                 await self._timed(
-                    lambda: self.files.publish(model.name, _key(model), artifact, config),
+                    lambda: self.files.publish(model.name, own.key, own.artifact, config),
                     _COPY_SECONDS,
                 )
             except StoreError as error:
@@ -128,7 +141,9 @@ class StoreSession:
             lambda: self._read_delivery(model)
         )
         self._deliveries[model.name] = delivery
-        while sum(e.artifact.probes.size for e in self._deliveries.values()) > _PROBE_BYTES_KEPT:
+        while (
+            sum(e.own.artifact.probes.size for e in self._deliveries.values()) > _PROBE_BYTES_KEPT
+        ):
             self._deliveries.popitem(last=False)
         return delivery
 
@@ -140,11 +155,17 @@ class StoreSession:
         return await self._call(read)
 
     def _read_delivery(self, model: ModelRef) -> Delivery:
-        artifact = self.files.find("artifacts", _key(model), Artifact)
-        if artifact is None or artifact.upload != model.build.upload:
+        recipe, build = model.revision.recipe, model.build
+        own = engine = self._find(own_part(recipe, build.target).key, build.upload)
+        if recipe.mode and build.engine:
+            engine = self._find(engine_part(recipe, build.target).key, build.engine.upload)
+        return Delivery(own, engine, Probes.from_bytes(self.files.read_file(own.artifact.probes)))
+
+    def _find(self, key: str, upload: str | None) -> Found:
+        artifact = self.files.find("artifacts", key, Artifact)
+        if artifact is None or artifact.upload != upload:
             raise StaleModel
-        probes = Probes.from_bytes(self.files.read_file(artifact.probes))
-        return Delivery(artifact, probes, f"{self.uri}/{manifest_key('artifacts', _key(model))}")
+        return Found(key, artifact, f"{self.uri}/{manifest_key('artifacts', key)}")
 
     async def _call(self, call: Callable[[], T]) -> T:
         try:
@@ -185,7 +206,3 @@ class StoreSession:
             return False
         writer.close()
         return True
-
-
-def _key(model: ModelRef) -> str:
-    return artifact_key(model.revision.recipe, model.build.target)

@@ -10,12 +10,14 @@ from triton_lora.artifacts.jobs import JobRequest
 
 @dataclass(frozen=True)
 class Placement:
-    """Where a TensorRT build runs."""
+    """Where a build runs that needs NVIDIA's image."""
 
     image: str | None
     """None for the operator's own builder."""
     release: str | None
     node_selector: dict[str, str]
+    is_llm: bool = False
+    needs_gpu: bool = True
 
 
 @dataclass(frozen=True)

@@ -102,10 +102,12 @@ def _reported(
 ) -> AdapterDecision:
     adapter, status = seen.adapter, decision.status
     target = status.candidate or (status.current if resolved and not status.failure else None)
+    builds = status.current.builds if status.current else []
     update = {
         "observed_generation": adapter.metadata.generation,
         "conditions": [*conditions_for(adapter, decision.state, now), available],
         "serving": status.current and status.current.id,
+        "task_id": next((each.task_id for each in builds if each.task_id), None),
         "target": target and target.id,
     }
     return replace(decision, status=status.model_copy(update=update))

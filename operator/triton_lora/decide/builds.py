@@ -6,24 +6,26 @@ from dataclasses import dataclass, replace
 from triton_lora.api.adapter import AdapterStatus, Build, Revision
 from triton_lora.api.conditions import Failure
 from triton_lora.api.recipe import Target
-from triton_lora.artifacts.identity import artifact_key, export_key, model_digest
-from triton_lora.artifacts.jobs import BuildStep, ExportStep, JobRequest
+from triton_lora.artifacts.jobs import BuildStep, JobRequest, Step
 from triton_lora.artifacts.layout import log_uri
 from triton_lora.artifacts.manifests import BundleKind
-from triton_lora.artifacts.names import revision_model
+from triton_lora.artifacts.parts import is_packing
 from triton_lora.decide.actions import RunJob
-from triton_lora.decide.jobs import job_name, job_state
+from triton_lora.decide.engines import unbuildable
+from triton_lora.decide.jobs import job_state
 from triton_lora.decide.observation import AdapterObservation, Defaults, PoolView, Stored
 from triton_lora.decide.state import State
 from triton_lora.decide.targets import (
     awaits_label,
     coming_targets,
     engine_target,
+    needs_nvidias_image,
     placement_of,
     present_targets,
     urgent_targets,
 )
 from triton_lora.decide.waves import is_rebuild
+from triton_lora.decide.works import build_from, works_for
 
 # Each image upgrade adds a target. One that is forgotten is found in the store again.
 _BUILDS_KEPT = 32
@@ -49,8 +51,7 @@ def store_questions(
     """The keys to look up. There are none once every model is known."""
     questions: dict[str, BundleKind] = {}
     for revision, target, _ in _missing(status, pool, defaults):
-        questions[artifact_key(revision.recipe, target)] = "artifacts"
-        questions[export_key(revision.recipe)] = "exports"
+        questions |= {work.key: work.kind for work in works_for(revision.recipe, target)}
     return questions
 
 
@@ -73,10 +74,16 @@ def provide_builds(seen: AdapterObservation, pool: PoolView, status: AdapterStat
             jobs.setdefault(
                 progress.name, replace(progress, background=background, rebuilds=rebuilds)
             )
-            step = progress.request.step.name
-            progress = job_state(progress.name, step, seen.jobs.get(progress.name))
+            doing = _doing(progress.request.step)
+            progress = job_state(progress.name, doing, seen.jobs.get(progress.name))
         (others if background else pending).append(progress)
     return Building(status, tuple(pending), tuple(others), tuple(jobs.values()))
+
+
+def _doing(step: Step) -> str:
+    if isinstance(step, BuildStep) and step.recipe.mode:
+        return "pack" if is_packing(step.recipe) else "engine"
+    return step.name
 
 
 def with_build(
@@ -115,36 +122,25 @@ def _missing(
 def _progress(
     seen: AdapterObservation, pool: PoolView, revision: Revision, target: Target
 ) -> Build | RunJob | State:
-    recipe = revision.recipe
-    artifact, export = artifact_key(recipe, target), export_key(recipe)
-    store, uploads = pool.resource.spec.store, seen.uploads
-    # Named after their keys, so that all adapters that want the same bytes share one Job.
-    build_job = job_name("lora", "build", artifact, store.uri)
-    export_job = job_name("base", "export", export, store.uri)
-
-    if isinstance(stored := uploads.get(artifact), Stored):
-        return Build(
-            target=target,
-            model=revision_model(
-                seen.adapter.name, model_digest(revision.id, artifact, stored.upload)
-            ),
-            upload=stored.upload,
-            inconclusive=stored.inconclusive or None,
-            log=stored.job and log_uri(store.uri, stored.job),
-            size=stored.size,
-            tensors=list(stored.tensors) if stored.tensors else None,
-        )
-    for finding in (stored, uploads.get(export)):
+    recipe, store, uploads = revision.recipe, pool.resource.spec.store, seen.uploads
+    if failure := unbuildable(recipe, target):
+        return Build(target=target, failure=failure)
+    works = works_for(recipe, target)
+    first, own = works[0], works[-1]
+    stored = uploads.get(own.key)
+    # A shared engine is needed to serve, and an export only to build.
+    computing = uploads.get(first.key) if recipe.mode else stored
+    if isinstance(stored, Stored) and isinstance(computing, Stored):
+        return build_from(seen.adapter.name, revision, target, stored, computing, store.uri)
+    for finding in (stored, uploads.get(first.key)):
         if isinstance(finding, Failure):
             return Build(target=target, failure=finding)
 
-    step: BuildStep | ExportStep
-    exported = uploads.get(export) or build_job in seen.jobs
-    if exported:
-        name, step = build_job, BuildStep(recipe=recipe, target=target)
-    else:
-        name, step = export_job, ExportStep(recipe=recipe)
-    job, looked_up = seen.jobs.get(name), artifact in uploads and export in uploads
+    # A packed adapter is for all targets, so its Job says nothing about this one's engine.
+    has_begun = own.job(store.uri) in seen.jobs and not (recipe.mode and first.key in uploads)
+    work = own if uploads.get(first.key) or has_begun else first
+    name, step = work.job(store.uri), work.step
+    job, looked_up = seen.jobs.get(name), all(each.key in uploads for each in works)
 
     if job and job.result and job.result.failure:
         return Build(target=target, failure=job.result.failure, log=log_uri(store.uri, name))
@@ -154,12 +150,11 @@ def _progress(
         return Build(target=target, failure=Failure(reason="StoreIncomplete", message=message))
     if seen.base is None:
         return State("troubled", "BaseModelNotFound", "A build needs the BaseModel.")
-    if recipe.engine.backend == "tensorrt" and awaits_label(target, pool):
+    if recipe.engine.backend != "onnxruntime" and awaits_label(target, pool):
         label = pool.resource.spec.targets.gpu_label
         return State("troubled", "GpuUnknown", f"A pod's node does not have the label {label} yet.")
     if job or looked_up:
-        needs_gpu = exported and recipe.engine.backend == "tensorrt"
-        placement = placement_of(target, pool) if needs_gpu else None
+        placement = placement_of(target, pool, recipe.is_llm) if needs_nvidias_image(step) else None
         return RunJob(name, JobRequest(store=store, step=step), seen.base, placement)
     if pool.store_problem:
         return State.troubled_by(pool.store_problem)

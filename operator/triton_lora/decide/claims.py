@@ -6,15 +6,22 @@ from triton_lora.api.adapter import AdapterStatus, Build, Revision
 from triton_lora.api.base_model import BaseModel
 from triton_lora.api.memory import parse_size
 from triton_lora.decide.base import snapshot_of
+from triton_lora.decide.engines import engine_settings
 from triton_lora.decide.observation import AdapterObservation, Claim, Claims, PoolView
 
 # The weights, and half as much again for activations.
 _BYTES_PER_FILE_BYTE = 1.5
 
 
+def shared_engine(revision: Revision, build: Build) -> str | None:
+    return build.engine.model if build.engine and revision.recipe.mode else None
+
+
 def memory_of(revision: Revision, build: Build, base: BaseModel | None) -> int:
     if base and base.spec.memory:
         return parse_size(base.spec.memory)
+    if build.engine:
+        return build.engine.memory
     return int((build.size or 0) * _BYTES_PER_FILE_BYTE * revision.serving.instances)
 
 
@@ -28,31 +35,37 @@ def memory_by_model(
     def is_described(revision: Revision) -> bool:
         if base is None or snapshot is None:
             return False
-        backend = base.spec.engine.backend or seen.defaults.backend
-        engine, recipe = base.spec.engine.model_copy(update={"backend": backend}), revision.recipe
+        recipe = revision.recipe
+        engine = engine_settings(base, recipe.mode is not None, seen.defaults)
         wished = (snapshot.digest, engine, base.spec.serving)
         return (recipe.base, recipe.engine, revision.serving) == wished
 
     for revision in filter(None, (status.candidate, *status.history)):
         for build in revision.builds:
-            if build.model and (build.model not in memory or is_described(revision)):
-                memory[build.model] = memory_of(revision, build, base)
+            shared = shared_engine(revision, build)
+            if build.model and shared:
+                memory[build.model] = 0
+            name = shared or build.model
+            if name and (name not in memory or is_described(revision)):
+                memory[name] = memory_of(revision, build, base)
     return memory
 
 
 def claims_in(status: AdapterStatus) -> Claims:
-    by_pod = {e.pod: Claim(e.memory or 0, e.peak_memory or 0) for e in status.replicas}
+    by_pod = {
+        each.pod: Claim(each.memory or 0, each.peak_memory or 0, engines=each.engines or {})
+        for each in status.replicas
+    }
     return Claims(by_pod, unreadies=bool(status.drains) and status.placement is None)
 
 
 def sum_of(adapters: Iterable[Claims]) -> Claims:
-    steady, peak, short, unreadies = dict[str, int](), dict[str, int](), set[str](), False
+    by_pod, unreadies = dict[str, Claim](), False
     for claims in adapters:
         unreadies |= claims.unreadies
         for pod, claim in claims.by_pod.items():
-            steady[pod] = steady.get(pod, 0) + claim.steady
-            peak[pod] = peak.get(pod, 0) + claim.peak
-            if claim.short:
-                short.add(pod)
-    by_pod = {pod: Claim(steady[pod], peak[pod], pod in short) for pod in steady}
+            so_far = by_pod.get(pod) or Claim()
+            steady, peak = so_far.steady + claim.steady, so_far.peak + claim.peak
+            total = Claim(steady, peak, so_far.short or claim.short, so_far.engines)
+            by_pod[pod] = total.with_engines(claim.engines) if claim.engines else total
     return Claims(by_pod, unreadies=unreadies)

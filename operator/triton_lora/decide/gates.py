@@ -48,6 +48,6 @@ def interface_change(old: Revision, new: Revision) -> str | None:
         changes += [f"it drops {each}" for each in before if each not in after]
         changes += [f"it adds {each}" for each in after if each not in before]
     largest = new.recipe.engine.max_batch_size
-    if largest < old.recipe.engine.max_batch_size:
+    if not new.recipe.is_llm and largest < old.recipe.engine.max_batch_size:
         changes.append(f"it takes batches of at most {largest}")
     return "; ".join(changes) or None

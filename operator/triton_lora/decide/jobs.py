@@ -13,6 +13,8 @@ _REASONS = {
     "inspect": ("Inspecting", "is fetching the adapter and checking it against the base"),
     "export": ("Exporting", "is exporting the base to ONNX, once for all its adapters"),
     "build": ("Building", "is merging the adapter and building the model"),
+    "engine": ("Building", "is making the engine, once for all runtime adapters of the base"),
+    "pack": ("Building", "is packing the adapter and working out its probes"),
 }
 
 

@@ -12,6 +12,7 @@ from triton_lora.artifacts.identity import artifact_key, export_key, fingerprint
 from triton_lora.artifacts.inventory import ItemKind
 from triton_lora.artifacts.jobs import BuildStep, ExportStep, InspectStep, JobRequest
 from triton_lora.artifacts.manifests import Retention
+from triton_lora.artifacts.parts import ANY_TARGET, engine_part, own_part
 from triton_lora.decide.base import snapshot_of
 from triton_lora.decide.state import some
 from triton_lora.decide.tenancy import place_of
@@ -84,7 +85,8 @@ class Needs:
                 self.add("logs", build.log and build.log.rstrip("/").rpartition("/")[2])
 
     def add_recipe(self, recipe: Recipe) -> None:
-        self.recipes.add(fingerprint(recipe))
+        parts = (own_part(recipe, ANY_TARGET), engine_part(recipe, ANY_TARGET))
+        self.recipes.update(fingerprint(part.recipe) for part in parts)
         self.add("bases", recipe.base)
         self.add("adapters", recipe.adapter)
         self.add("exports", export_key(recipe))

@@ -12,6 +12,8 @@ from triton_lora.api.pool import TritonPool
 from triton_lora.api.recipe import Backend, Target
 from triton_lora.api.rollout import Counters
 from triton_lora.artifacts.jobs import JobResult
+from triton_lora.artifacts.llm import EngineFacts
+from triton_lora.artifacts.manifests import Artifact, Bundle
 
 
 @dataclass(frozen=True)
@@ -107,6 +109,13 @@ class Claim:
     """With what rollouts and rollback windows add."""
     short: bool = False
     """More is wanted, which the end of those would give."""
+    engines: Mapping[str, int] = field(default_factory=dict)
+    """Those that runtime adapters share. Only a sum over adapters counts them, each once."""
+
+    def with_engines(self, engines: Mapping[str, int]) -> "Claim":
+        """For a sum."""
+        more = sum(size for name, size in engines.items() if name not in self.engines)
+        return Claim(self.steady + more, self.peak + more, self.short, {**engines, **self.engines})
 
 
 @dataclass(frozen=True)
@@ -161,6 +170,24 @@ class Stored:
     job: str | None = None
     size: int | None = None
     tensors: tuple[str, ...] | None = None
+    llm: EngineFacts | None = None
+    task_id: int | None = None
+
+    @classmethod
+    def of(cls, bundle: Bundle) -> "Stored":
+        if not isinstance(bundle, Artifact):
+            return cls(bundle.upload)
+        size = sum(file.size for file in bundle.files.values())
+        tensors = bundle.signature.describe()
+        return cls(
+            bundle.upload,
+            bundle.inconclusive,
+            bundle.job,
+            size,
+            tensors,
+            bundle.llm,
+            bundle.task_id,
+        )
 
 
 @dataclass(frozen=True)

@@ -131,7 +131,9 @@ def with_replicas(adapter: LoraAdapter, status: AdapterStatus, plan: Plan) -> Ad
     routed, replicas = {replica.pod for replica in plan.routes}, []
     for seat in plan.seats:
         claim = plan.claims.by_pod.get(seat.pod, Claim())
-        if seat.replica.address and (seat.chosen or seat.holding.front or claim.peak):
+        if seat.replica.address and (
+            seat.chosen or seat.holding.front or claim.peak or claim.engines
+        ):
             report = AdapterReplica(
                 pod=seat.pod,
                 incarnation=seat.replica.incarnation,
@@ -141,6 +143,7 @@ def with_replicas(adapter: LoraAdapter, status: AdapterStatus, plan: Plan) -> Ad
                 routed=seat.pod in routed,
                 memory=claim.steady or None,
                 peak_memory=claim.peak or None,
+                engines=dict(claim.engines) or None,
             )
             replicas.append(report)
     serving = sum(seat.chosen and seat.serves(status.current) for seat in plan.seats)
@@ -159,6 +162,7 @@ def _memory_in_use(plan: Plan) -> dict[str, int]:
     for seat in plan.seats:
         wanted = (seat.model(each) for each in (plan.status.candidate, plan.status.current))
         names = {*seat.holding.loaded, *seat.holding.busy, *(each.name for each in wanted if each)}
+        names |= plan.claims.by_pod.get(seat.pod, Claim()).engines.keys()
         memory |= {name: seat.memory[name] for name in names & seat.memory.keys()}
     return memory
 

@@ -15,6 +15,7 @@ from triton_lora.artifacts.jobs import InspectStep, JobRequest, JobResult
 from triton_lora.decide.actions import RunJob
 from triton_lora.decide.allowed_sources import permitted_fetch
 from triton_lora.decide.base import snapshot_of
+from triton_lora.decide.engines import engine_settings, require_servable
 from triton_lora.decide.jobs import job_name, job_state
 from triton_lora.decide.observation import AdapterObservation, PoolView
 from triton_lora.decide.state import State, pool_missing
@@ -73,6 +74,7 @@ def resolve(seen: AdapterObservation, now: datetime) -> Resolution:
 
     store = pool.resource.spec.store
     source, samples = step.fetch.source, adapter.spec.samples
+    # The mode shows in the engine's settings.
     request = short_fingerprint(
         source, samples, step.base, step.options, step.task, step.engine, store.uri
     )
@@ -137,16 +139,19 @@ def _inspect_step(seen: AdapterObservation, base: BaseModel, pool: PoolView) -> 
     spec, store = seen.adapter.spec, pool.resource.spec.store
     fetch = permitted_fetch(spec.source, base, store)
     samples = permitted_fetch(spec.samples, base, store) if spec.samples else None
+    is_runtime = spec.mode == "Runtime"
+    engine = engine_settings(base, is_runtime, seen.defaults)
+    require_servable(engine, is_runtime, pool.resource)
     if (snapshot := snapshot_of(base, store)) is None:
         return None
-    backend = base.spec.engine.backend or seen.defaults.backend
     return InspectStep(
         fetch=fetch,
         samples=samples,
         base=snapshot.digest,
         options=spec.merge_options,
         task=base.spec.task,
-        engine=base.spec.engine.model_copy(update={"backend": backend}),
+        engine=engine,
+        mode="Runtime" if is_runtime else None,
     )
 
 
@@ -215,6 +220,7 @@ def _take_result(
         options=step.options,
         fit=result.fit,
         engine=step.engine,
+        mode=step.mode,
     )
     samples = None
     if (asked := wish.origin.samples) and result.samples_digest and result.samples_key:

@@ -16,13 +16,15 @@ what serves."""
 
 
 def need(seat: Seat, revision: Revision | None) -> int:
+    if engine := seat.shared_engine(revision):
+        return 0 if engine in seat.others.engines else seat.memory[engine]
     model = seat.model(revision)
     return seat.memory[model.name] if model else 0
 
 
 def fit(seat: Seat, revision: Revision | None) -> Fit:
     budget, others, size = seat.replica.budget, seat.others, need(seat, revision)
-    if budget is None or not _lacks(seat, revision):
+    if budget is None or not _lacks(seat, revision) or _is_free(seat, revision):
         return "now"
     both = _size(seat, seat.holding.front) + size
     if others.peak + both <= budget:
@@ -42,13 +44,17 @@ def fit_together(seat: Seat, one: Revision | None, other: Revision | None) -> bo
 def is_cramped(seat: Seat, revision: Revision | None) -> bool:
     """It cannot be loaded beside all that is there."""
     budget, total = seat.replica.budget, seat.others.peak + _held(seat) + need(seat, revision)
-    return budget is not None and _lacks(seat, revision) and total > budget
+    takes_room = _lacks(seat, revision) and not _is_free(seat, revision)
+    return budget is not None and takes_room and total > budget
 
 
 def may_load(seat: Seat, revision: Revision) -> bool:
     """Only into room that status has stored, which a restarted operator gives to no one else."""
     if seat.replica.budget is None or not _lacks(seat, revision):
         return True
+    if engine := seat.shared_engine(revision):
+        is_reserved = bool(seat.report and engine in (seat.report.engines or {}))
+        return is_reserved and not is_cramped(seat, revision)
     reserved = (seat.report and seat.report.peak_memory) or 0
     return not is_cramped(seat, revision) and reserved >= _held(seat) + need(seat, revision)
 
@@ -61,25 +67,29 @@ def claims_of(seats: Sequence[Seat], status: AdapterStatus, admitted: bool) -> d
     for seat in seats:
         held = _held(seat)
         steady = 0 if seat.drain and not seat.chosen else _size(seat, seat.holding.front)
-        peak, short = held, False
+        peak, short, engines = held, False, dict(seat.engines)
         coming = [status.current] if seat.chosen else []
         if seat.active and not is_hopeless:
             short = fit(seat, candidate) == "later"
             if admitted:
                 coming.append(candidate)
-            elif status.current is None:
+            elif status.current is None and not seat.shared_engine(candidate):
                 steady = max(steady, need(seat, candidate))
         for revision in coming:
             how, size = fit(seat, revision), need(seat, revision)
-            steady = max(steady, size if how != "never" else 0)
             short |= how == "later"
+            if engine := seat.shared_engine(revision):
+                if how in ("now", "instead"):
+                    engines[engine] = seat.memory[engine]
+                continue
+            steady = max(steady, size if how != "never" else 0)
             if how == "instead":
                 peak = max(peak, size)
             elif how == "now" and _lacks(seat, revision):
                 beside = _size(seat, seat.holding.front) if is_cramped(seat, revision) else held
                 peak = max(peak, beside + size)
-        if steady or peak or short:
-            claims[seat.pod] = Claim(steady, peak, short)
+        if steady or peak or short or engines:
+            claims[seat.pod] = Claim(steady, peak, short, engines)
     return claims
 
 
@@ -110,6 +120,11 @@ def figures(seat: Seat, revision: Revision) -> str:
 def _lacks(seat: Seat, revision: Revision | None) -> bool:
     model, holding = seat.model(revision), seat.holding
     return model is not None and model.name not in {holding.front, *holding.loaded, *holding.busy}
+
+
+def _is_free(seat: Seat, revision: Revision | None) -> bool:
+    """A runtime adapter whose engine is there, or has its room."""
+    return seat.shared_engine(revision) in seat.others.engines
 
 
 def _held(seat: Seat) -> int:

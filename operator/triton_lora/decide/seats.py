@@ -1,14 +1,15 @@
 """An adapter's place on one replica: what is there, set against what the revisions need."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 
 from triton_lora.api.adapter import AdapterReplica, AdapterStatus, Build, Drain, Fault, Revision
 from triton_lora.api.conditions import Failure
 from triton_lora.api.pool import PoolSpec
 from triton_lora.decide.actions import ModelRef
-from triton_lora.decide.claims import memory_by_model
+from triton_lora.decide.claims import memory_by_model, shared_engine
+from triton_lora.decide.engines import unloadable
 from triton_lora.decide.faults import is_spent
 from triton_lora.decide.observation import (
     AdapterObservation,
@@ -38,6 +39,8 @@ class Seat:
     report: AdapterReplica | None
     """As status has stored it, like `drain`. What is stored survives a crash of this pass."""
     drain: Drain | None
+    engines: Mapping[str, int] = field(default_factory=dict)
+    """The shared engines that the adapter's models here lead to. `others` includes them."""
 
     @property
     def pod(self) -> str:
@@ -74,11 +77,24 @@ class Seat:
         """Read back, with no flip of ours that could yet change it."""
         holding = self.holding
         steady = holding.flipping in (None, holding.front) and holding.flip_state != "overdue"
-        return self.replica.controllable and steady and holding.answers and self.points_at(revision)
+        answers = holding.answers and self.points_at(revision) and self._has_engine(revision)
+        return self.replica.controllable and steady and answers
+
+    def has_verified(self, revision: Revision) -> bool:
+        model = self.model(revision)
+        return bool(model and model.name in self.holding.verified) and self._has_engine(revision)
 
     def has_staged(self, revision: Revision) -> bool:
-        model = self.model(revision)
-        return self.points_at(revision) or bool(model and model.name in self.holding.verified)
+        return self.points_at(revision) or self.has_verified(revision)
+
+    def _has_engine(self, revision: Revision | None) -> bool:
+        """Triton does not know that a revision needs it, and lets anyone unload it."""
+        build = self.build(revision)
+        return not (build and build.engine) or build.engine.model in self.replica.serves
+
+    def shared_engine(self, revision: Revision | None) -> str | None:
+        build = self.build(revision) if revision and revision.recipe.mode else None
+        return shared_engine(revision, build) if revision and build else None
 
     def fault(self, revision: Revision | None) -> Fault | None:
         model = self.model(revision)
@@ -86,7 +102,12 @@ class Seat:
 
     def may_try(self, revision: Revision | None, now: datetime) -> bool:
         fault = self.fault(revision)
-        return fault is None or (fault.retry_at is not None and fault.retry_at <= now)
+        is_due = fault is None or (fault.retry_at is not None and fault.retry_at <= now)
+        return is_due and not (revision and self._unloadable(revision))
+
+    def _unloadable(self, revision: Revision) -> Failure | None:
+        target = engine_target(self.replica.target, revision.recipe, self.pool, self.defaults)
+        return unloadable(revision.recipe, target, self.replica)
 
     def obstacle(self, revision: Revision | None) -> Failure | None:
         """Why this revision cannot serve here, however long we wait."""
@@ -102,26 +123,37 @@ class Seat:
             return build.failure
         if (fault := self.fault(revision)) and is_spent(fault):
             return Failure(reason=fault.reason, message=fault.message)
-        return None
+        return self._unloadable(revision)
 
 
 def seats_of(seen: AdapterObservation, pool: PoolView, status: AdapterStatus) -> list[Seat]:
     memory = memory_by_model(seen, pool, status)
     reports = {(each.pod, each.incarnation): each for each in seen.adapter.status.replicas}
     drains = {each.pod: each for each in seen.adapter.status.drains}
-    return [
-        Seat(
+    engines = {
+        build.model: engine
+        for revision in filter(None, (status.candidate, *status.history))
+        for build in revision.builds
+        if (engine := shared_engine(revision, build))
+    }
+
+    def seat(replica: ReplicaView) -> Seat:
+        holding = seen.holdings.get(replica.pod, Holding())
+        names = filter(None, map(engines.get, holding.loaded | holding.busy))
+        held = {name: memory[name] for name in names}
+        return Seat(
             replica,
-            seen.holdings.get(replica.pod, Holding()),
+            holding,
             [fault for fault in status.faults if fault.pod == replica.pod],
             pool.resource.spec,
             seen.defaults,
             placed=status.placement is not None,
             chosen=status.placement is None or replica.pod in status.placement,
-            others=seen.others.by_pod.get(replica.pod, Claim()),
+            others=seen.others.by_pod.get(replica.pod, Claim()).with_engines(held),
             memory=memory,
             report=reports.get((replica.pod, replica.incarnation)),
             drain=drains.get(replica.pod),
+            engines=held,
         )
-        for replica in pool.replicas
-    ]
+
+    return [seat(replica) for replica in pool.replicas]

@@ -103,7 +103,7 @@ def _towards(seat: Seat, wanted: Revision, now: datetime) -> ReplicaAction | Non
         return None
     if holding.flipping or model.name in holding.busy:
         return None
-    if model.name in holding.verified:
+    if seat.has_verified(wanted):
         return Flip(seat.pod, model)
     return Stage(seat.pod, model) if may_load(seat, wanted) else None
 

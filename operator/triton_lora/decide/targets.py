@@ -5,8 +5,10 @@ import re
 from triton_lora.api.conditions import Failure
 from triton_lora.api.pool import PoolSpec
 from triton_lora.api.recipe import Recipe, Target
+from triton_lora.artifacts.jobs import BuildStep, ExportStep
 from triton_lora.artifacts.manifests import Artifact
-from triton_lora.artifacts.releases import release_of
+from triton_lora.artifacts.parts import is_packing
+from triton_lora.artifacts.releases import lacks_llm_engines, llm_release_of, release_of
 from triton_lora.decide.actions import Placement
 from triton_lora.decide.observation import Defaults, PoolView
 
@@ -14,9 +16,14 @@ from triton_lora.decide.observation import Defaults, PoolView
 def engine_target(
     server: Target | None, recipe: Recipe, pool: PoolSpec, defaults: Defaults
 ) -> Target | None:
-    if server is None or recipe.engine.backend != "tensorrt":
+    if server is None or recipe.engine.backend not in ("tensorrt", "tensorrt-llm"):
         return server
     builder = pool.builder_for(server.image)
+    if recipe.is_llm:
+        stated = builder.llmapi if builder else None
+        llmapi = lacks_llm_engines(server.image) if stated is None else stated
+        runtime = "stand-in" if defaults.llm_stand_in else None
+        return server.model_copy(update={"runtime": runtime, "llmapi": llmapi or None})
     return server.model_copy(
         update={
             "runtime": "tensorrt-rtx" if defaults.tensorrt_rtx else None,
@@ -65,14 +72,24 @@ def awaits_label(target: Target, pool: PoolView) -> bool:
     return target.gpu is None and all(each.gpu for each in urgent_targets(pool))
 
 
-def placement_of(target: Target, pool: PoolView) -> Placement:
+def needs_nvidias_image(step: BuildStep | ExportStep) -> bool:
+    recipe = step.recipe
+    is_made_on_a_cpu = recipe.engine.backend == "onnxruntime" or is_packing(recipe)
+    return isinstance(step, BuildStep) and not (is_made_on_a_cpu or recipe.fit.prebuilt)
+
+
+def placement_of(target: Target, pool: PoolView, is_llm: bool = False) -> Placement:
     spec = pool.resource.spec
     builder = spec.builder_for(target.image)
     # Where no node has the label and all are alike, a type that was set by hand is only a name.
     is_mixed = len({each.gpu for each in present_targets(pool)}) > 1
     selects = is_mixed or any(each.node_has_gpu_label for each in pool.replicas)
+    # For llmapi the Job only merges, and copies NVIDIA's model out of the image.
+    selects &= not target.llmapi
     return Placement(
         image=builder.image if builder else None,
-        release=release_of(target.image),
+        release=(llm_release_of if is_llm else release_of)(target.image),
+        is_llm=is_llm,
+        needs_gpu=not target.llmapi,
         node_selector={spec.targets.gpu_label: target.gpu} if target.gpu and selects else {},
     )

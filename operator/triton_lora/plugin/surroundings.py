@@ -3,12 +3,13 @@
 import asyncio
 from collections.abc import Awaitable
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, TypeVar, get_args
 
 from triton_lora.api.adapter import LoraAdapter
 from triton_lora.api.base_model import BaseModel
 from triton_lora.api.model import Json
 from triton_lora.api.pool import PoolReplica, TritonPool
+from triton_lora.api.recipe import Backend
 from triton_lora.api.resource import Resource
 from triton_lora.clients.kube import JOBS, NODES, PODS, ApiError, Kind
 from triton_lora.controller.labels import claim_label
@@ -63,9 +64,10 @@ async def operator_deployments(cluster: Cluster) -> list[Json] | None:
 def defaults_in(deployment: Json) -> Defaults:
     containers = deployment["spec"]["template"]["spec"]["containers"]
     variables = {e["name"]: e.get("value", "") for each in containers for e in each.get("env", [])}
-    is_onnx = variables.get("TRITON_LORA_DEFAULT_BACKEND") == "onnxruntime"
-    is_rtx = variables.get("TRITON_LORA_TENSORRT_RTX", "").lower() in ("1", "true")
-    return Defaults("onnxruntime" if is_onnx else "tensorrt", is_rtx)
+    named = variables.get("TRITON_LORA_DEFAULT_BACKEND")
+    backend: Backend = next((each for each in get_args(Backend) if each == named), "tensorrt")
+    switches = (variables.get(f"TRITON_LORA_{e}", "") for e in ("TENSORRT_RTX", "LLM_STAND_IN"))
+    return Defaults(backend, *(each.lower() in ("1", "true") for each in switches))
 
 
 @dataclass(frozen=True)

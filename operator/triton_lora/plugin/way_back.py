@@ -7,6 +7,8 @@ from triton_lora.api.adapter import AdapterSource, AdapterSpec, LoraAdapter, Ori
 from triton_lora.api.base_model import BaseModel
 from triton_lora.api.model import Json
 from triton_lora.api.sources import Source
+from triton_lora.decide.engines import engine_settings
+from triton_lora.decide.observation import Defaults
 from triton_lora.errors import Refusal
 from triton_lora.plugin.standing import unseen_change
 from triton_lora.plugin.text import public_address, short_digest
@@ -79,7 +81,8 @@ def way_back(adapter: LoraAdapter, revision: Revision, base_differs: bool = Fals
     if now.suspend:
         notes.append("The adapter is suspended, so nothing moves until it is resumed.")
     update = {"base_model": origin.base_model, "source": source, "samples": origin.samples}
-    return WayBack(now.model_copy(update=update | dict(revision.recipe.options)), tuple(notes))
+    options = dict(revision.recipe.options, mode=revision.recipe.mode or (now.mode and "Merged"))
+    return WayBack(now.model_copy(update=update | options), tuple(notes))
 
 
 def _is_shadowed(adapter: LoraAdapter, revision: Revision, base_differs: bool) -> bool:
@@ -101,9 +104,8 @@ def base_differences(revision: Revision, base: BaseModel) -> list[str]:
         earlier = (each.resolved for each in snapshots if each.digest == recipe.base)
         was = next(earlier, short_digest(recipe.base))
         differences.append(f"source was {was} and is {snapshots[0].resolved}")
-    engine = spec.engine.model_copy(
-        update={"backend": spec.engine.backend or recipe.engine.backend}
-    )
+    defaults = Defaults(recipe.engine.backend or "tensorrt")
+    engine = engine_settings(base, recipe.mode is not None, defaults)
     then = {
         "task": recipe.fit.task,
         "engine": recipe.engine.to_json(),

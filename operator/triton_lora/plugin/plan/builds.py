@@ -6,11 +6,13 @@ from typing import TYPE_CHECKING, TypeVar
 
 from triton_lora.api.adapter import Build, Revision
 from triton_lora.api.recipe import Target
-from triton_lora.artifacts.identity import artifact_key, export_key
+from triton_lora.artifacts.identity import export_key
 from triton_lora.artifacts.manifests import Artifact, Bundle, BundleKind
 from triton_lora.artifacts.names import revision_model
-from triton_lora.decide.observation import Defaults, PoolView
+from triton_lora.artifacts.parts import engine_part, own_part
+from triton_lora.decide.observation import Defaults, PoolView, Stored
 from triton_lora.decide.targets import coming_targets, engine_target, present_targets
+from triton_lora.decide.works import build_from
 from triton_lora.errors import TritonLoraError
 from triton_lora.plugin.plan.foresight import is_known, is_unseen
 from triton_lora.plugin.plan.result import Need, PlannedBuild
@@ -51,24 +53,26 @@ class Stock:
             need, message, found = self._need(name, revision, target)
             planned.append(PlannedBuild(target=target, need=need, message=message))
             if found is None:
-                found = Build(target=target, size=self._size_of_a_sibling(revision, target))
+                found = self._like_a_sibling(revision, target)
                 estimated.add(target)
             model = revision.model_for(target) or revision_model(name, revision.id)
             builds.append(found.model_copy(update={"model": model}))
-        is_built = any(each.need == "build" for each in planned)
+        is_built = any(each.need == "build" for each in planned) and not revision.recipe.is_llm
         built = revision.model_copy(update={"builds": builds})
         return Provision(built, planned, is_built and self._needs_export(name, revision), estimated)
 
     def _need(
         self, name: str, revision: Revision, target: Target
     ) -> tuple[Need, str, Build | None]:
-        recipe, key = revision.recipe, artifact_key(revision.recipe, target)
+        recipe = revision.recipe
         for each in self.history:
             if each.recipe == recipe and each.model_for(target):
                 return "history", f"cache hit: revision {each.id} has it", each.build_for(target)
-        if is_known(revision) and (artifact := self._find("artifacts", key, Artifact)):
-            size = sum(file.size for file in artifact.files.values())
-            found = Build(target=target, size=size, tensors=list(artifact.signature.describe()))
+        key, engine_key = own_part(recipe, target).key, engine_part(recipe, target).key
+        own = self._find("artifacts", key, Artifact) if is_known(revision) else None
+        computing = self._find("artifacts", engine_key, Artifact) if own and recipe.mode else own
+        if own and computing:
+            found = build_from(name, revision, target, Stored.of(own), Stored.of(computing), "")
             return "store", "cache hit: the store has it", found
         if (first := self._ordered.setdefault(key, name)) != name:
             return "shared", f"the same as for {first}", None
@@ -78,21 +82,28 @@ class Stock:
             return "unknown", "unknown until inspected: at most one build", None
         if self.problem:
             return "unknown", "one build, unless the store has it", None
-        return "build", "one build", None
+        if not recipe.mode:
+            return "build", "one build", None
+        if self._find("artifacts", engine_key, Artifact):
+            return "build", "one packing, with no GPU", None
+        if (first := self._ordered.setdefault(engine_key, name)) != name:
+            return "build", f"one packing, and the same engine as for {first}", None
+        return "build", "one build of the shared engine, and one packing", None
 
     def _needs_export(self, name: str, revision: Revision) -> bool:
         key = export_key(revision.recipe)
         is_missing = self._find("exports", key, Bundle) is None and self.problem is None
         return is_missing and self._ordered.setdefault(key, name) == name
 
-    def _size_of_a_sibling(self, revision: Revision, target: Target) -> int | None:
+    def _like_a_sibling(self, revision: Revision, target: Target) -> Build:
         """A merged model is as large as its base, whichever adapter went into it."""
         alike = (revision.recipe.base, revision.recipe.engine)
         siblings = (
             each for each in self.history if (each.recipe.base, each.recipe.engine) == alike
         )
         builds = filter(None, (each.build_for(target) for each in siblings))
-        return max((each.size for each in builds if each.size), default=None)
+        largest = max(builds, key=lambda each: each.size or 0, default=Build(target=target))
+        return Build(target=target, size=largest.size, engine=largest.engine)
 
     def _find(self, kind: BundleKind, key: str, model: type[B]) -> B | None:
         try:

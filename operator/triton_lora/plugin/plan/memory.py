@@ -86,10 +86,12 @@ def seat_adapters(pool: PoolView, live: Sequence[LoraAdapter], movers: Sequence[
 
 def _steady(claims: Claims) -> Claims:
     """Rollback windows that are open now will have closed."""
-    return Claims({pod: Claim(each.steady, each.steady) for pod, each in claims.by_pod.items()})
+    return Claims({pod: replace(each, peak=each.steady) for pod, each in claims.by_pod.items()})
 
 
 def _claim(seat: Seat, mover: Mover) -> Claim:
+    if engine := seat.shared_engine(mover.provision.revision):
+        return Claim(engines={engine: seat.memory[engine]})
     size = need(seat, mover.provision.revision)
     return Claim(size, size)
 
@@ -140,7 +142,7 @@ def _pod(
         if seat.holding.front and not seat.points_at(revision) and fit(seat, revision) == "now":
             second_copies += seat.memory[seat.holding.front]
         build = seat.build(revision)
-        if not need(seat, revision):
+        if not (need(seat, revision) or seat.shared_engine(revision)):
             unknown.append(name)
         elif (
             build and build.target in mover.provision.estimated and not (base and base.spec.memory)

@@ -1,0 +1,33 @@
+"""Sends probes and samples to a model that takes and gives text."""
+
+import asyncio
+from collections.abc import Sequence
+
+import numpy as np
+
+from triton_lora.artifacts.generations import LOG_PROB, TEXT
+from triton_lora.artifacts.probes import Probe, Tensors
+from triton_lora.clients.triton import Triton
+
+# Enough to be batched, and too few to crowd out the clients.
+_AT_ONCE = 4
+
+
+async def generate(triton: Triton, model: str, probes: Sequence[Probe]) -> list[Tensors]:
+    answers: list[Tensors] = []
+    for start in range(0, len(probes), _AT_ONCE):
+        some = probes[start : start + _AT_ONCE]
+        answers += await asyncio.gather(*(_generate(triton, model, each) for each in some))
+    return answers
+
+
+async def _generate(triton: Triton, model: str, probe: Probe) -> Tensors:
+    inputs = {
+        "text_input": np.array([[probe.inputs["text_input"].tobytes()]], np.object_),
+        "max_tokens": probe.inputs["max_tokens"].reshape(1, 1),
+    }
+    if LOG_PROB in probe.expected:
+        inputs["return_log_probs"] = np.array([[True]])
+    answer = await triton.infer_decoupled(model, inputs)
+    text = {TEXT: np.frombuffer(answer[TEXT].item(), np.uint8)}
+    return text | ({LOG_PROB: answer[LOG_PROB].ravel()} if LOG_PROB in answer else {})

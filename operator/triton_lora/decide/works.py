@@ -1,0 +1,60 @@
+"""What the store must hold for a revision on one target, and the model that comes of it."""
+
+from dataclasses import dataclass
+
+from triton_lora.api.adapter import Build, Revision
+from triton_lora.api.recipe import Recipe, Target
+from triton_lora.artifacts.identity import export_key, model_digest
+from triton_lora.artifacts.jobs import BuildStep, ExportStep
+from triton_lora.artifacts.layout import log_uri
+from triton_lora.artifacts.manifests import BundleKind
+from triton_lora.artifacts.names import revision_model
+from triton_lora.artifacts.parts import NO_ADAPTER, Part, engine_part, own_part
+from triton_lora.decide.engines import engine_for
+from triton_lora.decide.jobs import job_name
+from triton_lora.decide.observation import Stored
+
+
+@dataclass(frozen=True)
+class Work:
+    """What one Job stores."""
+
+    kind: BundleKind
+    key: str
+    step: BuildStep | ExportStep
+
+    def job(self, store: str) -> str:
+        """Named after the key, so that all adapters that want the same bytes share one Job."""
+        is_shared = self.kind == "exports" or self.step.recipe.adapter == NO_ADAPTER
+        return job_name("base" if is_shared else "lora", self.step.name, self.key, store)
+
+
+def works_for(recipe: Recipe, target: Target) -> list[Work]:
+    """What the adapters of a base share, if anything, and then the adapter's own."""
+
+    def build(part: Part) -> Work:
+        return Work("artifacts", part.key, BuildStep(recipe=part.recipe, target=part.target))
+
+    own = build(own_part(recipe, target))
+    if not recipe.is_llm:
+        return [Work("exports", export_key(recipe), ExportStep(recipe=recipe)), own]
+    return [build(engine_part(recipe, target)), own] if recipe.mode else [own]
+
+
+def build_from(
+    adapter: str, revision: Revision, target: Target, own: Stored, computing: Stored, store: str
+) -> Build:
+    """The two are the same artifact, except for a runtime adapter."""
+    engine, key = engine_for(revision, target, computing), own_part(revision.recipe, target).key
+    digest = model_digest(revision.id, key, own.upload, engine.model if engine else None)
+    return Build(
+        target=target,
+        model=revision_model(adapter, digest),
+        upload=own.upload,
+        inconclusive=own.inconclusive or None,
+        log=own.job and log_uri(store, own.job),
+        size=own.size,
+        tensors=list(own.tensors) if own.tensors else None,
+        engine=engine,
+        task_id=own.task_id,
+    )

@@ -1,0 +1,85 @@
+"""What a client asks for, checked."""
+
+import math
+import secrets
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from .routes import BadRequest
+
+_MOST_STOP_WORDS = 16
+_LONGEST_STOP_WORD = 256
+_RANGES = {
+    "max_tokens": (1, math.inf),
+    "temperature": (0, 1000),
+    "top_k": (0, 2**31),
+    "top_p": (1e-9, 1),
+    "repetition_penalty": (1e-9, 1000),
+    "presence_penalty": (-1000, 1000),
+    "frequency_penalty": (-1000, 1000),
+}
+_PENALTIES = ("repetition_penalty", "presence_penalty", "frequency_penalty")
+_SAMPLING = ("temperature", "top_k", "top_p")
+
+
+@dataclass(frozen=True)
+class Ask:
+    prompt: str
+    max_tokens: int
+    stream: bool
+    add_special_tokens: bool
+    return_log_probs: bool
+    stop_words: list[str]
+    sampling: dict[str, float]
+
+
+@dataclass(frozen=True)
+class Piece:
+    text: str
+    finish_reason: str = ""
+    log_prob: float | None = None
+
+
+def read_ask(inputs: Mapping[str, Any]) -> Ask:
+    """Takes Triton's tensors by name."""
+
+    def one(name: str, default: Any = None) -> Any:
+        return inputs[name].as_numpy().item() if name in inputs else default
+
+    numbers = {name: one(name) for name in _RANGES if name in inputs}
+    for name, value in numbers.items():
+        low, high = _RANGES[name]
+        if not low <= value <= high:
+            raise BadRequest(f"{name} is {value:g}, and must be from {low:g} to {high:g}.")
+    words = inputs["stop_words"].as_numpy().ravel() if "stop_words" in inputs else ()
+    if len(words) > _MOST_STOP_WORDS or any(len(word) > _LONGEST_STOP_WORD for word in words):
+        raise BadRequest(
+            f"Give at most {_MOST_STOP_WORDS} stop_words, of up to {_LONGEST_STOP_WORD} bytes."
+        )
+    return Ask(
+        prompt=text_of(one("text_input"), "text_input"),
+        max_tokens=numbers["max_tokens"],
+        stream=one("stream", False),
+        add_special_tokens=one("add_special_tokens", True),
+        return_log_probs=one("return_log_probs", False),
+        stop_words=[text_of(word, "stop_words") for word in words],
+        sampling=_sampling(numbers, one("seed")),
+    )
+
+
+def text_of(data: bytes, name: str) -> str:
+    try:
+        return data.decode()
+    except UnicodeDecodeError as error:
+        raise BadRequest(f"{name} must be UTF-8.") from error
+
+
+def _sampling(numbers: Mapping[str, float], seed: int | None) -> dict[str, float]:
+    penalties = {name: numbers[name] for name in _PENALTIES if name in numbers}
+    given = {name: numbers[name] for name in _SAMPLING if name in numbers}
+    if not given or given.get("temperature") == 0:
+        return penalties | {"top_k": 1}
+    # Without these, the engine would ignore a temperature, and draw the same each time.
+    usual = {"top_p": 1.0, "seed": secrets.randbits(63) if seed is None else seed}
+    return usual | penalties | given
