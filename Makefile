@@ -50,8 +50,9 @@ lint: setup ## Style, types and import layers
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-generate: setup ## Write the CRDs from the models
+generate: setup ## Write the CRDs and docs/reference from the models
 	$(BIN)/triton-lora crds crds $(CHART)/files
+	$(BIN)/python -m tests.docs.reference
 
 bench: setup ## Measure what docs/performance.md reports
 	$(BIN)/python -m benchmarks.rollout

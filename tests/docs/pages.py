@@ -1,0 +1,34 @@
+"""The project's Markdown pages, parsed as GitHub does."""
+
+from functools import cache
+from pathlib import Path
+
+from markdown_it import MarkdownIt
+
+ROOT = Path(__file__).parents[2]
+_FOLDERS = ("docs", "examples", "charts", "deploy")
+PAGES = sorted([*ROOT.glob("*.md"), *(p for each in _FOLDERS for p in (ROOT / each).rglob("*.md"))])
+
+
+def name_of(path):
+    return path.relative_to(ROOT).as_posix()
+
+
+@cache
+def tokens(page):
+    return MarkdownIt("commonmark").enable("table").parse(page.read_text())
+
+
+def inline(page, *types):
+    children = (child for token in tokens(page) for child in token.children or ())
+    return [child for child in children if child.type in types]
+
+
+def code_spans(page):
+    return [each.content for each in inline(page, "code_inline")]
+
+
+def code_blocks(page, *languages):
+    """(line, text)"""
+    fences = (each for each in tokens(page) if each.type == "fence")
+    return [(each.map[0] + 1, each.content) for each in fences if each.info.strip() in languages]
