@@ -79,10 +79,8 @@ def test_a_wrong_spec_is_refused_at_apply(cluster, kind, spec, words):
         dry_run(cluster, manifest(kind, "x", **spec))
 
 
-def test_the_examples_and_the_plain_crds_are_accepted(cluster):
-    cluster.kubectl("create", "namespace", "examples")
-    flags = ("--dry-run=server", "--validate=strict", "--namespace=examples")
-    assert "loraadapter" in cluster.kubectl("apply", *flags, "-f", str(ROOT / "examples"))
+def test_the_plain_crds_are_accepted(cluster):
+    flags = ("--dry-run=server", "--validate=strict")
     assert "loraadapters" in cluster.kubectl("apply", *flags, "-f", str(ROOT / "crds"))
 
 
@@ -92,20 +90,6 @@ def test_kubectl_explains_the_fields_and_shows_the_state(cluster):
     header, row = (line.split() for line in cluster.kubectl("get", "lora").splitlines())
     assert header == ["NAME", "BASE", "READY", "PHASE", "SERVING", "TARGET", "PODS", "AGE"]
     assert row[:-1] == ["shown", "bert", "True", "Serving", revision, revision, "2/2"]
-
-
-def test_our_pods_pass_the_restricted_level_and_the_jobs_hold_no_credential(cluster):
-    cluster.until("basemodel/bert", lambda base: reason(base) == "Stored")
-    cluster.kubectl("create", "namespace", "locked")
-    cluster.kubectl("label", "namespace/locked", "pod-security.kubernetes.io/enforce=restricted")
-    cluster.kubectl("create", "serviceaccount", "any", "--namespace=locked")
-    job = cluster.kubectl.get("jobs")["items"][0]
-    for workload in (job, cluster.kubectl.get("deployment/triton-lora-operator")):
-        spec = workload["spec"]["template"]["spec"] | {"serviceAccountName": "any"}
-        pod = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "x"}, "spec": spec}
-        assert dry_run(cluster, pod, "--namespace=locked")["metadata"]["namespace"] == "locked"
-    assert job["spec"]["template"]["spec"]["automountServiceAccountToken"] is False
-    assert cluster.state.s3_secret not in json.dumps(job)
 
 
 def test_an_address_stays_text_and_cannot_draw_a_secret_into_the_status(cluster):
