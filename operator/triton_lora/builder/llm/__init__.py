@@ -1,0 +1,1 @@
+"""Builds language models for the backend `tensorrt-llm`."""

@@ -1,0 +1,1 @@
+"""STAND-IN: see the package above."""
