@@ -1,0 +1,157 @@
+"""What Triton calls: the model's parameters, its requests and its responses.
+
+It logs each set of LoRA weights, eviction, cancellation and finished request, for tests to read.
+"""
+
+import itertools
+import json
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import triton_python_backend_utils as triton
+
+from .engine import open_engine
+from .executor import Executor, Generation
+from .inputs import Inputs
+from .lora_cache import LoraCache
+
+_REQUIRED = (
+    "gpt_model_type",
+    "tokenizer_dir",
+    "xgrammar_tokenizer_info_path",
+    "guided_decoding_backend",
+)
+_MODEL_TYPES = ("V1", "v1", "inflight_batching", "inflight_fused_batching")
+_BOOLEANS = dict.fromkeys(("True", "true", "TRUE", "1"), True) | dict.fromkeys(
+    ("False", "false", "FALSE", "0"), False
+)
+_FINAL = triton.TRITONSERVER_RESPONSE_COMPLETE_FINAL
+
+
+class TritonPythonModel:
+    def initialize(self, arguments: dict[str, str]) -> None:
+        config = json.loads(arguments["model_config"])
+        given = {key: each["string_value"] for key, each in config.get("parameters", {}).items()}
+
+        def number(name: str, default: int) -> int:
+            with suppress(KeyError, ValueError):
+                return int(given[name])
+            return default
+
+        def log(message: str) -> None:
+            triton.Logger.log_info(f"[stand-in] {config['name']}: {message}")
+
+        for name in _REQUIRED:
+            if name not in given:
+                raise ValueError(f"Cannot find parameter with name: {name}")
+        if given["gpt_model_type"] not in _MODEL_TYPES:
+            raise ValueError(
+                "Invalid gpt_model_type. Must be v1/inflight_batching/inflight_fused_batching."
+            )
+        if not given.get("gpt_model_path") or not Path(given["gpt_model_path"]).exists():
+            raise ValueError("Both encoder and decoder model paths are empty")
+        engine, cache = open_engine(Path(given["gpt_model_path"])), None
+        if engine.lora_modules:
+            cache = LoraCache(
+                engine,
+                number("lora_cache_host_memory_bytes", 2**30),
+                number("lora_cache_optimal_adapter_size", 8),
+                number("lora_cache_max_adapter_size", 64),
+                log,
+            )
+        self._decoupled = triton.using_decoupled_model_transaction_policy(config)
+        self._excludes_input = _BOOLEANS.get(given.get("exclude_input_in_output", ""), False)
+        self._normalizes = _BOOLEANS.get(given.get("normalize_log_probs", ""), True)
+        self._numbers = itertools.count(1)
+        self._executor = Executor(engine, cache, log)
+
+    def execute(self, requests: list[Any]) -> None:
+        for request in requests:
+            sender = request.get_response_sender()
+            try:
+                self._enqueue(request, sender)
+            except ValueError as error:
+                _fail(sender, str(error))
+
+    def finalize(self) -> None:
+        self._executor.close()
+
+    def _enqueue(self, request: Any, sender: Any) -> None:
+        inputs = Inputs(request)
+        if inputs.scalar("stop"):
+            if not request.request_id():
+                raise ValueError("Trying to stop a request but request ID is not provided")
+            self._executor.stop(request.request_id())
+            sender.send(triton.InferenceResponse([]), _FINAL)
+            return
+        streaming = inputs.scalar("streaming", False)
+        if streaming and not self._decoupled:
+            raise ValueError(
+                "Streaming is only supported if model is deployed using decoupled mode."
+            )
+        for name in ("output_ids", "sequence_length"):
+            if name not in request.requested_output_names():
+                raise ValueError(f"{name} tensor must be present in list of output tensors")
+        responder = _Responder(
+            sender,
+            next(self._numbers),
+            streaming,
+            echoes=not inputs.scalar("exclude_input_in_output", self._excludes_input),
+            returns_log_probs=inputs.scalar("return_log_probs", False),
+            normalizes=self._normalizes,
+        )
+        self._executor.enqueue(
+            Generation(
+                request.request_id(),
+                inputs.prompt(),
+                inputs.max_tokens(),
+                [inputs.scalar("end_id", -1)],
+                inputs.sampler(),
+                responder.report,
+                sender.is_cancelled,
+                inputs.stop_words(),
+                inputs.lora(),
+            )
+        )
+
+
+@dataclass
+class _Responder:
+    sender: Any
+    number: int
+    streaming: bool
+    echoes: bool
+    returns_log_probs: bool
+    normalizes: bool
+    sent: int = 0
+
+    def report(self, generation: Generation) -> None:
+        if generation.error:
+            prefix = f"Executor failed process requestId {self.number} due to the following error"
+            _fail(self.sender, f"{prefix}: {generation.error}")
+        elif self.streaming or generation.ending:
+            tensors = [triton.Tensor(*each) for each in self._outputs(generation).items()]
+            self.sender.send(triton.InferenceResponse(tensors), _FINAL if generation.ending else 0)
+            self.sent = len(generation.choices)
+
+    def _outputs(self, generation: Generation) -> dict[str, Any]:
+        """Tokens are sent once, but log probabilities each time from the start."""
+        tokens, choices = generation.tokens[self.sent :], generation.choices
+        if self.echoes and not self.streaming:
+            tokens = generation.prompt + tokens
+        outputs: dict[str, Any] = {
+            "output_ids": np.array([[tokens]], np.int32),
+            "sequence_length": np.array([[len(tokens)]], np.int32),
+        }
+        if self.returns_log_probs:
+            each = [c.normalized_log_prob if self.normalizes else c.log_prob for c in choices]
+            outputs["output_log_probs"] = np.array([[each]], np.float32)
+            outputs["cum_log_probs"] = np.array([[sum(c.log_prob for c in choices)]], np.float32)
+        return outputs
+
+
+def _fail(sender: Any, message: str) -> None:
+    sender.send(triton.InferenceResponse(error=triton.TritonError(message)), _FINAL)
