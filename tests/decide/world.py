@@ -11,6 +11,8 @@ from triton_lora.api.recipe import Fit, Target
 from triton_lora.api.rollout import Counters, Traffic
 from triton_lora.artifacts.identity import artifact_key, export_key
 from triton_lora.artifacts.jobs import JobResult
+from triton_lora.artifacts.llm import EngineFacts
+from triton_lora.artifacts.parts import is_packing
 from triton_lora.decide.actions import Flip, Stage, Unload, Unmark
 from triton_lora.decide.adapter import decide_adapter
 from triton_lora.decide.base import decide_base
@@ -36,6 +38,16 @@ POOL = TritonPool.model_validate(
         "spec": {"selector": {"matchLabels": {"app": "t"}}, "store": {"uri": "s3://models/triton"}},
     }
 )
+ENGINE = EngineFacts(
+    precision="fp16",
+    tensor_parallelism=1,
+    max_batch_size=1,
+    max_input_length=4,
+    max_sequence_length=5,
+    end_ids=[1],
+    kv_bytes_per_token=15,
+)
+"""With files of 100 bytes it counts as 200."""
 BROKEN = Failure(reason="LoadFailed", message="It does not load.")
 
 
@@ -195,6 +207,10 @@ class World:
                 self.store[export_key(step.recipe)] = Stored("upload")
             else:
                 built = Stored("upload", size=self.size, tensors=self.tensors)
+                if is_packing(step.recipe):
+                    built = replace(built, size=1, task_id=len(self.store))
+                elif step.recipe.is_llm:
+                    built = replace(built, llm=ENGINE)
                 self.store[artifact_key(step.recipe, step.target)] = built
             self.jobs[run.name] = JobView(run.name, self.status.attempt, result, gave_up=gave_up)
         return self.decide()
@@ -210,6 +226,8 @@ class World:
             if isinstance(step, Stage):
                 name = {step.model.name}
                 self.hold(step.pod, loaded=held.loaded | name, verified=held.verified | name)
+                if engine := step.model.build.engine:
+                    self.change(step.pod, serves=self.replicas[step.pod].serves | {engine.model})
             elif isinstance(step, Flip):
                 self.hold(
                     step.pod, front=step.model.name, flip_state="settled", flipped_at=self.now

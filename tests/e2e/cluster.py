@@ -242,5 +242,7 @@ class Cluster(Session):
             if "/exports/" in each.key or each.key.endswith("format.json"):
                 self.store.copy(each.key, each.key.replace("triton", name, 1))
         store = f"s3://models/{name}"
+        if sidecar := options.get("sidecar", False):
+            self.kubectl.apply(workloads.sidecar_secret(self.state))
         self.kubectl.apply(workloads.triton(self.state, name, replicas, store, **options))
-        return workloads.pool(self.state, name, store)
+        return workloads.pool(self.state, name, store, sidecar=sidecar)

@@ -39,11 +39,15 @@ def down(folder: Folder = _DEFAULT_FOLDER) -> None:
     print("The sandbox is down." if stop(folder) else f"No sandbox runs in {folder}.")
 
 
-def demo() -> None:
+def demo(
+    llm: Annotated[
+        bool, typer.Option("--llm", help="Show runtime adapters on a small language model.")
+    ] = False,
+) -> None:
     """Roll out, update, break and revert an adapter on the sandbox, under traffic."""
     from triton_lora.sandbox.install import check_system
 
     check_system()
     from triton_lora.demo.story import run_demo
 
-    raise typer.Exit(run_demo())
+    raise typer.Exit(run_demo(llm))

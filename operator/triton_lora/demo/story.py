@@ -4,31 +4,30 @@ import tempfile
 from contextlib import closing
 from pathlib import Path
 
-import numpy as np
-
 from triton_lora.api.conditions import READY, STALLED
 from triton_lora.api.model import Json
-from triton_lora.artifacts.probes import Tensors
 from triton_lora.demo.screen import Screen
 from triton_lora.errors import Refusal
+from triton_lora.sandbox import workloads
 from triton_lora.sandbox.install import install_toolchain
 from triton_lora.sandbox.lifecycle import running
 from triton_lora.sandbox.session import Session, condition, has_settled, holds, manifest
-from triton_lora.sandbox.traffic import HttpClient, Traffic
+from triton_lora.sandbox.traffic import Traffic
+from triton_lora.sandbox.workloads import POOL
 
 _NAME = "support"
 # The base is downloaded during the first rollout, perhaps over a slow line.
 _ROLLOUT_SECONDS = 600
 
 
-def run_demo() -> int:
+def run_demo(llm: bool = False) -> int:
     install_toolchain()
     screen = Screen()
     with tempfile.TemporaryDirectory(prefix="triton-lora-demo-") as name:
         folder = Path(name)
         screen.heading("1. A local cluster: Kubernetes, MinIO, two Triton replicas, the operator")
         with running(folder / "sandbox") as state:
-            traffic = Story(screen, Session(state)).play(folder)
+            traffic = Story(screen, Session(state)).play(folder, llm)
     screen.heading("Result")
     screen.tally(traffic)
     for failure in traffic.failures[:5]:
@@ -48,48 +47,41 @@ class Story:
         self._session = session
         self._traffic: Traffic | None = None
 
-    def play(self, folder: Path) -> Traffic:
+    def play(self, folder: Path, llm: bool = False) -> Traffic:
         screen, session = self._screen, self._session
-        screen.say("Stand-ins: pods run as local processes, and the onnxruntime backend is Python.")
+        backend = "tensorrtllm" if llm else "onnxruntime"
+        screen.say(f"Stand-ins: pods run as local processes, and the {backend} backend is Python.")
+        if llm:
+            self._add_sidecars()
         self._show("get", "pods")
 
-        screen.heading("2. Train two adapters that route support tickets")
+        screen.heading("2. Train two adapters")
         with screen.busy(lambda: "Training"):
-            from triton_lora.demo import training
+            from triton_lora.demo import replies, training
 
-            trainer = training.Trainer()
-            versions = {
-                "v1": trainer.train("billing", folder / "v1"),
-                "v2": trainer.train("retention", folder / "v2"),
-            }
-        screen.say(f"On {training.BASE}.")
-        screen.say("v1 sends refunds to billing and v2 to retention. v3 has a NaN in its weights.")
-        uris = {
-            name: session.upload(each.folder, f"{_NAME}/{name}") for name, each in versions.items()
-        }
-        broken = training.write_diverged(folder / "v2", folder / "v3")
-        uris["v3"] = session.upload(broken, f"{_NAME}/v3")
-        hosts, inputs = list(session.ready_replicas().values()), trainer.encode(training.QUESTIONS)
+            example = (replies if llm else training).prepare(folder)
+        screen.say(f"{example.about} v3 has a NaN in its weights.")
+        folders = {**example.versions, "v3": training.write_diverged(folder / "v2", folder / "v3")}
+        uris = {name: session.upload(each, f"{_NAME}/{name}") for name, each in folders.items()}
+        hosts = list(session.ready_replicas().values())
 
-        def recognise(answer: Tensors) -> str | None:
-            fits = (
-                n for n, v in versions.items() if np.allclose(answer["logits"], v.logits, atol=1e-3)
-            )
-            return next(fits, None)
+        def adapter(version: str) -> Json:
+            spec = {"baseModel": example.base_name, "source": {"uri": uris[version]}}
+            return manifest("LoraAdapter", _NAME, **spec, **example.adapter_spec)
 
         def ask() -> None:
-            with closing(HttpClient(hosts[0])) as client:
-                logits = client.infer(_NAME, inputs)["logits"]
-            for question, row in zip(training.QUESTIONS, logits, strict=True):
-                screen.say(f'Triton: "{question}" -> {training.TEAMS[row.argmax()]}', "bold")
+            with closing(example.protocols["HTTP"](hosts[0])) as client:
+                for line in example.retell(client.infer(_NAME, example.inputs)):
+                    screen.say(f"Triton: {line}", "bold")
 
         screen.heading("3. Apply version 1")
-        base = manifest(
-            "BaseModel", "minilm", pool="triton", source={"uri": f"hf://{training.BASE}"}
-        )
-        self._roll_out(uris["v1"], READY, base)
+        base = manifest("BaseModel", example.base_name, pool=POOL, **example.base_spec)
+        self._roll_out(adapter("v1"), READY, base)
         ask()
-        with Traffic(hosts, _NAME, inputs, recognise) as self._traffic:
+        self._traffic = Traffic(
+            hosts, _NAME, example.inputs, example.recognise, protocols=example.protocols
+        )
+        with self._traffic:
             for heading, applied, outcome, serving in (
                 ("4. Start HTTP and gRPC traffic, and apply version 2", "v2", READY, "v2"),
                 (
@@ -101,15 +93,25 @@ class Story:
                 ("6. Go back to version 1: no Job and no build", "v1", READY, "v1"),
             ):
                 screen.heading(heading)
-                self._roll_out(uris[applied], outcome)
+                self._roll_out(adapter(applied), outcome)
                 if not self._traffic.await_only(serving):
                     raise Refusal("DemoFailed", f"Not every replica answers as {serving} does.")
                 ask()
         return self._traffic
 
-    def _roll_out(self, uri: str, outcome: str, *others: Json) -> None:
+    def _add_sidecars(self) -> None:
+        """TensorRT-LLM reads only local files."""
+        state, kubectl = self._session.state, self._session.kubectl
+        kubectl("delete", f"deployment/{POOL}", "--cascade=foreground")
+        kubectl.apply(
+            workloads.sidecar_secret(state),
+            workloads.triton(state, sidecar=True),
+            workloads.pool(state, sidecar=True),
+        )
+        kubectl("rollout", "status", f"deployment/{POOL}", "--timeout=120s")
+
+    def _roll_out(self, adapter: Json, outcome: str, *others: Json) -> None:
         screen, session = self._screen, self._session
-        adapter = manifest("LoraAdapter", _NAME, baseModel="minilm", source={"uri": uri})
         screen.manifests(*others, adapter)
         screen.command("kubectl apply -f -", session.kubectl.apply(*others, adapter))
         shown = None

@@ -16,7 +16,9 @@ import transformers
 from numpy.typing import NDArray
 
 from triton_lora.artifacts.probes import Tensors
+from triton_lora.demo.example import Example
 from triton_lora.errors import Outage
+from triton_lora.sandbox.traffic import PROTOCOLS
 
 BASE = "sentence-transformers/all-MiniLM-L6-v2"
 TEAMS = ("billing", "technical", "retention")
@@ -107,3 +109,33 @@ def write_diverged(adapter: Path, folder: Path) -> Path:
     tensors[max(name for name in tensors if "lora_B" in name)][0, 0] = np.nan
     safetensors.numpy.save_file(tensors, weights)
     return folder
+
+
+def prepare(folder: Path) -> Example:
+    trainer = Trainer()
+    versions = {
+        "v1": trainer.train("billing", folder / "v1"),
+        "v2": trainer.train("retention", folder / "v2"),
+    }
+
+    def recognise(answer: Tensors) -> str | None:
+        fits = (
+            n for n, v in versions.items() if np.allclose(answer["logits"], v.logits, atol=1e-3)
+        )
+        return next(fits, None)
+
+    def retell(answer: Tensors) -> list[str]:
+        rows = zip(QUESTIONS, answer["logits"], strict=True)
+        return [f'"{question}" -> {TEAMS[row.argmax()]}' for question, row in rows]
+
+    return Example(
+        about=f"On {BASE}, they route tickets: v1 sends refunds to billing, v2 to retention.",
+        base_name="minilm",
+        base_spec={"source": {"uri": f"hf://{BASE}"}},
+        adapter_spec={},
+        versions={name: each.folder for name, each in versions.items()},
+        protocols=PROTOCOLS,
+        inputs=trainer.encode(QUESTIONS),
+        recognise=recognise,
+        retell=retell,
+    )

@@ -6,8 +6,8 @@ import math
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
-from typing import Self
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Self
 
 import numpy as np
 import tritonclient.grpc as grpc_client
@@ -17,7 +17,7 @@ from triton_lora.artifacts.probes import Tensors
 from triton_lora.sandbox.state import TRITON_PORTS
 
 _HTTP_PORT, _GRPC_PORT, _ = TRITON_PORTS
-_TIMEOUT_SECONDS = 30
+TIMEOUT_SECONDS = 30
 _PAUSE_SECONDS = 0.03
 # Traffic stops by itself, whatever becomes of its owner.
 _LONGEST_SECONDS = 900
@@ -25,7 +25,7 @@ _LONGEST_SECONDS = 900
 
 class HttpClient:
     def __init__(self, host: str) -> None:
-        self._connection = http.client.HTTPConnection(host, _HTTP_PORT, timeout=_TIMEOUT_SECONDS)
+        self._connection = http.client.HTTPConnection(host, _HTTP_PORT, timeout=TIMEOUT_SECONDS)
 
     def infer(self, model: str, tensors: Tensors) -> Tensors:
         inputs = [
@@ -37,11 +37,7 @@ class HttpClient:
             }
             for name, tensor in tensors.items()
         ]
-        body = json.dumps({"inputs": inputs}).encode()
-        self._connection.request("POST", f"/v2/models/{model}/infer", body)
-        answer = json.load(self._connection.getresponse())
-        if "error" in answer:
-            raise RuntimeError(answer["error"])
+        answer = self._post(f"/v2/models/{model}/infer", json.dumps({"inputs": inputs}).encode())
         return {
             each["name"]: np.array(each["data"], triton_to_np_dtype(each["datatype"])).reshape(
                 each["shape"]
@@ -51,6 +47,22 @@ class HttpClient:
 
     def close(self) -> None:
         self._connection.close()
+
+    def _post(self, path: str, body: bytes) -> Any:
+        self._connection.request("POST", path, body)
+        answer = json.load(self._connection.getresponse())
+        if "error" in answer:
+            raise RuntimeError(answer["error"])
+        return answer
+
+
+def as_inputs(tensors: Tensors) -> list[Any]:
+    return [
+        grpc_client.InferInput(
+            name, tensor.shape, np_to_triton_dtype(tensor.dtype)
+        ).set_data_from_numpy(tensor)
+        for name, tensor in tensors.items()
+    ]
 
 
 class GrpcClient:
@@ -65,13 +77,7 @@ class GrpcClient:
         )
 
     def infer(self, model: str, tensors: Tensors) -> Tensors:
-        inputs = [
-            grpc_client.InferInput(
-                name, tensor.shape, np_to_triton_dtype(tensor.dtype)
-            ).set_data_from_numpy(tensor)
-            for name, tensor in tensors.items()
-        ]
-        result = self._client.infer(model, inputs, client_timeout=_TIMEOUT_SECONDS)
+        result = self._client.infer(model, as_inputs(tensors), client_timeout=TIMEOUT_SECONDS)
         return {each.name: result.as_numpy(each.name) for each in result.get_response().outputs}
 
     def close(self) -> None:
@@ -92,6 +98,7 @@ class Traffic:
         inputs: Tensors,
         recognise: Callable[[Tensors], str | None],
         connection_seconds: float = math.inf,
+        protocols: Mapping[str, type[Client]] = PROTOCOLS,
     ) -> None:
         """`recognise` names the revision that gave an answer, or None where it is nobody's.
 
@@ -103,6 +110,7 @@ class Traffic:
         self.latest: dict[tuple[str, str], str] = {}
         """By protocol and host."""
         self._hosts = hosts
+        self._protocols = protocols
         self._model = model
         self._inputs = inputs
         self._recognise = recognise
@@ -122,7 +130,7 @@ class Traffic:
             sender.join()
 
     def add(self, host: str) -> None:
-        for protocol in PROTOCOLS:
+        for protocol in self._protocols:
             sender = threading.Thread(target=self._send, args=(protocol, host), daemon=True)
             self._senders.append(sender)
             sender.start()
@@ -137,16 +145,16 @@ class Traffic:
             self.latest.clear()
             wanted = [revision] * len(self._senders)
             return self._counted.wait_for(
-                lambda: [*self.latest.values()] == wanted, _TIMEOUT_SECONDS
+                lambda: [*self.latest.values()] == wanted, TIMEOUT_SECONDS
             )
 
     def _send(self, protocol: str, host: str) -> None:
-        client, deadline = PROTOCOLS[protocol](host), time.monotonic() + _LONGEST_SECONDS
+        client, deadline = self._protocols[protocol](host), time.monotonic() + _LONGEST_SECONDS
         opened = time.monotonic()
         while not self._stopped.wait(_PAUSE_SECONDS) and time.monotonic() < deadline:
             if time.monotonic() - opened > self._connection_seconds:
                 client.close()
-                client, opened = PROTOCOLS[protocol](host), time.monotonic()
+                client, opened = self._protocols[protocol](host), time.monotonic()
             try:
                 revision = self._recognise(client.infer(self._model, self._inputs))
                 if revision is None:
@@ -154,7 +162,7 @@ class Traffic:
             except Exception as error:
                 self.failures.append(f"{protocol} to {host}: {error}")
                 client.close()
-                client = PROTOCOLS[protocol](host)
+                client = self._protocols[protocol](host)
                 continue
             with self._counted:
                 self.answers[protocol, revision] += 1

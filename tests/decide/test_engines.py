@@ -1,0 +1,194 @@
+"""Runtime adapters share one engine: its build, its memory, and its place in the store."""
+
+from dataclasses import replace
+
+import pytest
+
+from tests.decide.world import World
+from triton_lora.api.recipe import Target
+from triton_lora.artifacts.identity import fingerprint
+from triton_lora.controller.job_manifest import job_manifest
+from triton_lora.controller.settings import Settings
+from triton_lora.decide.claims import claims_in, sum_of
+from triton_lora.decide.needs import Usage, needs_of
+
+LLM = {"backend": "tensorrt-llm"}
+SIDECAR = {"secretRef": {"name": "token"}}
+SETTINGS = Settings(builder_image="cpu:1", tensorrt_image="trt:1", tensorrt_llm_image="llm:1")
+
+
+def llm_world(name="support", image="tritonserver:26.07-trtllm-python-py3", budget=None, **engine):
+    world = World(name)
+    for pod in "ab":
+        world.change(pod, target=Target(image=image), budget=budget)
+    world.apply("v1", mode="Runtime")
+    world.edit_pool(sidecar=SIDECAR)
+    world.edit_base(engine=LLM | engine)
+    return world
+
+
+def beside(first, name="other", **options):
+    world = llm_world(name, **options)
+    world.store, world.others = first.store, sum_of([claims_in(first.status)])
+    return world
+
+
+def jobs_until_built(world):
+    """(image, GPUs) of each Job after the inspection."""
+    jobs = []
+    while world.decision.jobs:
+        for run in (each for each in world.decision.jobs if each.request.step.name != "inspect"):
+            (container,) = job_manifest(run, SETTINGS)["spec"]["template"]["spec"]["containers"]
+            jobs.append(
+                (container["image"], container["resources"]["limits"].get("nvidia.com/gpu"))
+            )
+        world.finish_jobs()
+    return jobs
+
+
+def build_of(world):
+    return world.status.current.builds[-1]
+
+
+def test_only_the_first_runtime_adapter_waits_for_a_gpu():
+    world = llm_world()
+    assert jobs_until_built(world) == [("llm:1-26.07", 1), ("cpu:1", None)]
+    world.finish()
+    first = build_of(world)
+
+    world.apply("v2", mode="Runtime")
+    assert jobs_until_built(world) == [("cpu:1", None)]
+    world.finish()
+
+    assert build_of(world).engine == first.engine
+    assert world.status.task_id == build_of(world).task_id != first.task_id
+
+
+def test_new_engine_limits_build_one_engine_and_pack_nothing_again():
+    world = llm_world()
+    world.finish()
+    first = build_of(world)
+
+    world.edit_base(engine=LLM | {"maxBatchSize": 2})
+
+    assert jobs_until_built(world) == [("llm:1-26.07", 1)]
+    world.finish()
+    assert (build_of(world).task_id, build_of(world).upload) == (first.task_id, first.upload)
+    assert build_of(world).engine.model != first.engine.model
+
+
+def test_a_new_cache_size_is_another_engine_model_from_the_same_files():
+    world = llm_world()
+    world.finish()
+    first = build_of(world)
+
+    world.edit_base(engine=LLM, serving={"kvCacheTokens": 100})
+
+    assert jobs_until_built(world) == []
+    world.finish()
+    assert build_of(world).engine.model != first.engine.model
+    assert build_of(world).engine.memory == 125 + 100 * 15
+
+
+def test_a_merged_adapter_ignores_what_runtime_adapters_need():
+    world = llm_world()
+    world.apply("v1")
+    assert jobs_until_built(world) == [("llm:1-26.07", 1)]
+    world.finish()
+
+    assert world.edit_base(engine=LLM | {"lora": {"maxRank": 8}}).kind == "ready"
+    assert world.status.task_id is None
+
+
+def test_a_release_without_engines_gets_the_checkpoint_and_no_gpu_job():
+    world = llm_world(image="tritonserver:26.08-trtllm-python-py3")
+    state = world.work()
+    assert (state.kind, state.reason) == ("stalled", "RuntimeUnsupported")
+
+    world.apply("v1")
+
+    assert jobs_until_built(world) == [("llm:1-26.08", None)]
+    world.finish()
+    assert build_of(world).target.llmapi
+
+
+@pytest.mark.parametrize(
+    ("engine", "sidecar", "reason"),
+    [({"backend": "tensorrt"}, SIDECAR, "RuntimeUnsupported"), (LLM, None, "SidecarNeeded")],
+)
+def test_what_cannot_be_served_starts_no_job(engine, sidecar, reason):
+    world = llm_world()
+    world.edit_pool(sidecar=sidecar)
+
+    state = world.edit_base(engine=engine)
+
+    assert (state.kind, state.reason, world.wanted_jobs) == ("stalled", reason, [])
+
+
+def test_leader_mode_is_reported_and_nothing_is_loaded():
+    world = llm_world(tensorParallelism=2)
+
+    state = world.work()
+
+    assert (state.kind, state.reason, world.holdings) == ("stalled", "ReloadUnsupported", {})
+    assert "TRTLLM_ORCHESTRATOR=1" in state.message
+    for pod in "ab":
+        world.change(pod, orchestrates=True)
+    world.command("retry")
+    assert world.work().kind == "ready"
+
+
+def test_an_engine_that_was_unloaded_is_not_ready_and_is_loaded_again():
+    world = llm_world()
+    world.finish()
+
+    world.change("b", serves=frozenset())
+
+    assert world.decide().kind != "ready"
+    assert world.steps == [("Stage", "b")]
+    assert world.work().kind == "ready"
+
+
+def test_runtime_adapters_and_their_updates_count_the_engine_once():
+    first = llm_world(budget=200)
+    first.finish()
+    second = beside(first, budget=200)
+    second.finish()
+    second.serve("v2", mode="Runtime")
+
+    total = sum_of(claims_in(each.status) for each in (first, second)).by_pod["a"]
+
+    assert (total.steady, total.peak) == (200, 200)
+
+
+def test_two_that_start_together_share_the_room_for_their_engine():
+    first = llm_world(budget=200)
+    jobs_until_built(first)
+    assert first.steps == [("Stage", "a")]
+
+    assert beside(first, budget=200).work().kind == "ready"
+
+
+def test_a_second_engine_that_does_not_fit_is_not_loaded():
+    first = llm_world(budget=399)
+    first.finish()
+
+    other = beside(first, budget=399, maxBatchSize=2)
+    first.edit_base(engine=LLM | {"maxBatchSize": 2})
+
+    assert (other.work().reason, other.holdings) == ("NoRoom", {})
+    assert (first.work().reason, first.serving) == ("NoRoom", {"a": "v1", "b": "v1"})
+
+
+def test_the_store_keeps_both_artifacts_of_a_runtime_adapter():
+    world, recipes = llm_world(), []
+    while world.decision.jobs:
+        steps = (run.request.step for run in world.decision.jobs)
+        recipes += [step.recipe for step in steps if step.name == "build"]
+        world.finish_jobs()
+    world.finish()
+
+    needs = needs_of(replace(Usage(world.pool), adapters=[world.adapter]))
+
+    assert needs.recipes == set(map(fingerprint, recipes))
+    assert len(recipes) == 2
