@@ -4,7 +4,7 @@ Over HTTP a load would block every client connection that shares its worker thre
 """
 
 import asyncio
-from collections.abc import Awaitable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Mapping
 from typing import Any, NamedTuple
 
 import grpc
@@ -94,14 +94,36 @@ class Triton:
         await _call(self._client.unload_model(model, client_timeout=READ_SECONDS))
 
     async def infer(self, model: str, tensors: Tensors) -> Tensors:
-        inputs = []
-        for name, tensor in tensors.items():
-            inputs.append(
-                grpc_client.InferInput(name, tensor.shape, np_to_triton_dtype(tensor.dtype))
-            )
-            inputs[-1].set_data_from_numpy(tensor)
-        result = await _call(self._client.infer(model, inputs, client_timeout=INFER_SECONDS))
-        return {each.name: result.as_numpy(each.name) for each in result.get_response().outputs}
+        call = self._client.infer(model, _inputs(tensors), client_timeout=INFER_SECONDS)
+        return _outputs(await _call(call))
+
+    async def infer_decoupled(self, model: str, tensors: Tensors) -> Tensors:
+        """For a model that takes streams only, and a request that gets one response."""
+
+        async def requests() -> AsyncIterator[Json]:
+            yield {"model_name": model, "inputs": _inputs(tensors)}
+
+        async def answer() -> Any:
+            stream = self._client.stream_infer(requests(), stream_timeout=INFER_SECONDS)
+            responses = [each async for each in stream]
+            result, error = responses[0] if responses else (None, None)
+            if result is None:
+                raise error or InferenceServerException("it gave no response")
+            return result
+
+        return _outputs(await _call(answer()))
+
+
+def _inputs(tensors: Tensors) -> list[Any]:
+    inputs = []
+    for name, tensor in tensors.items():
+        inputs.append(grpc_client.InferInput(name, tensor.shape, np_to_triton_dtype(tensor.dtype)))
+        inputs[-1].set_data_from_numpy(tensor)
+    return inputs
+
+
+def _outputs(result: Any) -> Tensors:
+    return {each.name: result.as_numpy(each.name) for each in result.get_response().outputs}
 
 
 async def _call(call: Awaitable[Any]) -> Any:
