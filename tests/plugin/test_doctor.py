@@ -1,11 +1,11 @@
 """Each mistake in a pod or a pool is found, and nothing passes that was not seen."""
 
-import re
 from pathlib import Path
 
 import pytest
 import yaml
 
+from tests.charts.render import NAME, of_kind, render
 from tests.decide.world import POOL, START, stored_base
 from triton_lora.api.pool import PoolReplica, PoolStatus
 from triton_lora.decide.observation import Defaults
@@ -155,8 +155,9 @@ def test_exactly_one_operator_must_run():
 
 
 def test_the_rights_that_are_checked_are_those_that_the_chart_grants():
-    template = (ROOT / "charts/triton-lora-operator/templates/rbac.yaml").read_text()
-    rules = yaml.safe_load(re.search(r"^rules:\n(  .*\n)+", template, re.MULTILINE)[0])["rules"]
+    roles = of_kind(render({}, "--no-hooks"), "Role", "ClusterRole")
+    bound = [each for each in roles if each["metadata"]["name"] in (NAME, f"{NAME}:lease")]
+    rules = [rule for each in bound for rule in each["rules"]]
 
     assert set(RIGHTS) == {
         (group, resource, verb)

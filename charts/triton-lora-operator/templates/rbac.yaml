@@ -1,19 +1,4 @@
-apiVersion: v1
-kind: ServiceAccount
-metadata:
-  name: {{ include "operator.name" . }}
-  namespace: {{ .Release.Namespace }}
-  labels: {{- include "operator.labels" . | nindent 4 }}
-  {{- with .Values.serviceAccount.annotations }}
-  annotations: {{- toYaml . | nindent 4 }}
-  {{- end }}
----
-apiVersion: rbac.authorization.k8s.io/v1
-kind: ClusterRole
-metadata:
-  name: {{ include "operator.name" . }}
-  labels: {{- include "operator.labels" . | nindent 4 }}
-rules:
+{{- define "operator.rules" }}
   - apiGroups: [triton-lora.dev]
     resources: [tritonpools, basemodels, loraadapters]
     verbs: [get, list, watch]
@@ -30,14 +15,9 @@ rules:
   - apiGroups: [""]
     resources: [pods]
     verbs: [get, list, watch]
-  # Nodes for their GPU label, and Secrets for the store's keys. Neither is ever listed.
+  # Those that a TritonPool names. They are never listed.
   - apiGroups: [""]
-    resources: [nodes, secrets]
-    verbs: [get]
-  # Its uid tells this cluster from any other that uses the same store.
-  - apiGroups: [""]
-    resources: [namespaces]
-    resourceNames: [kube-system]
+    resources: [secrets]
     verbs: [get]
   # Each adapter's own Service.
   - apiGroups: [""]
@@ -49,17 +29,68 @@ rules:
   - apiGroups: [""]
     resources: [events]
     verbs: [create]
+{{- end }}
+{{- if not (or .Values.rbac.clusterScoped .Values.watchNamespaces) }}
+{{- fail "rbac.clusterScoped=false needs watchNamespaces: list the namespaces to serve" }}
+{{- end }}
+{{- $name := include "operator.name" . }}
+{{- $wideName := include "operator.wideName" . }}
+apiVersion: v1
+kind: ServiceAccount
+{{ include "operator.metadata" (list $ $name .Release.Namespace) }}
+  {{- with .Values.serviceAccount.annotations }}
+  annotations: {{- toYaml . | nindent 4 }}
+  {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
-kind: ClusterRoleBinding
-metadata:
-  name: {{ include "operator.name" . }}
-  labels: {{- include "operator.labels" . | nindent 4 }}
-roleRef:
-  apiGroup: rbac.authorization.k8s.io
-  kind: ClusterRole
-  name: {{ include "operator.name" . }}
-subjects:
-  - kind: ServiceAccount
-    name: {{ include "operator.name" . }}
-    namespace: {{ .Release.Namespace }}
+kind: Role
+{{ include "operator.metadata" (list $ (print $name ":lease") .Release.Namespace) }}
+rules:
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    resourceNames: [{{ $name }}]
+    verbs: [get, update]
+  # RBAC cannot tie this verb to a name.
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    verbs: [create]
+---
+{{ include "operator.binding" (list $ "Role" (print $name ":lease") .Release.Namespace) }}
+{{- if .Values.rbac.clusterScoped }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+{{ include "operator.metadata" (list $ $wideName "") }}
+rules:
+  # For their GPU's type and memory.
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs: [get]
+  # Its uid tells this cluster from any other that uses the same store.
+  - apiGroups: [""]
+    resources: [namespaces]
+    resourceNames: [kube-system]
+    verbs: [get]
+  {{- if not .Values.watchNamespaces }}
+  {{- include "operator.rules" . }}
+  {{- end }}
+---
+{{ include "operator.binding" (list $ "ClusterRole" $wideName "") }}
+{{- end }}
+{{- range .Values.watchNamespaces }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+{{ include "operator.metadata" (list $ $name .) }}
+rules:
+  {{- include "operator.rules" $ }}
+  {{- if not $.Values.rbac.clusterScoped }}
+  # Its uid tells this cluster from any other that uses the same store.
+  - apiGroups: [""]
+    resources: [namespaces]
+    resourceNames: [{{ . | quote }}]
+    verbs: [get]
+  {{- end }}
+---
+{{ include "operator.binding" (list $ "Role" $name .) }}
+{{- end }}

@@ -54,8 +54,11 @@ class Kind:
         return f"/{root}/{self.api_version}/{'/'.join(segments)}"
 
 
+DEPLOYMENTS = Kind("apps/v1", "deployments")
 EVENTS = Kind("v1", "events")
 JOBS = Kind("batch/v1", "jobs")
+LEASES = Kind("coordination.k8s.io/v1", "leases")
+NAMESPACES = Kind("v1", "namespaces")
 NODES = Kind("v1", "nodes")
 PODS = Kind("v1", "pods")
 SECRETS = Kind("v1", "secrets")
@@ -79,6 +82,27 @@ class Kube:
 
     async def close(self) -> None:
         await self._api.close()
+
+    @property
+    def server(self) -> str:
+        return str(self._api.configuration.host)
+
+    def identifying_namespace(self, own: str) -> str:
+        """The one whose uid tells this cluster from any other, for an object in `own`."""
+        return "kube-system"
+
+    def session(self, *middlewares: "aiohttp.ClientMiddlewareType") -> aiohttp.ClientSession:
+        """For a library that sends its own requests. Each one gets the token of the moment."""
+
+        async def authorize(
+            request: aiohttp.ClientRequest, send: "aiohttp.ClientHandlerType"
+        ) -> aiohttp.ClientResponse:
+            for each in (await self._api.configuration.auth_settings()).values():
+                request.headers[each["key"]] = each["value"]
+            return await send(request)
+
+        connector = aiohttp.TCPConnector(limit=0, ssl=self._api.rest_client.ssl_context)
+        return aiohttp.ClientSession(connector=connector, middlewares=(authorize, *middlewares))
 
     async def get(self, kind: Kind, namespace: str | None, name: str) -> Json | None:
         try:

@@ -13,6 +13,7 @@ from triton_lora.api.conditions import Failure
 from triton_lora.api.model import Json
 from triton_lora.api.resource import Resource
 from triton_lora.clients.kube import JOBS, PODS, ApiError, Conflict, Gone, Kube
+from triton_lora.controller import metrics
 from triton_lora.controller.job_manifest import job_manifest
 from triton_lora.controller.labels import (
     BASE_LABEL,
@@ -20,6 +21,7 @@ from triton_lora.controller.labels import (
     TEMPLATE_ANNOTATION,
     claim_label,
 )
+from triton_lora.controller.queue import key_of
 from triton_lora.controller.settings import Settings
 from triton_lora.controller.status import StatusWriter
 from triton_lora.decide.actions import RunJob
@@ -72,6 +74,7 @@ class Jobs:
         self, owner: Resource, attempt: str, wanted: Sequence[RunJob], seen: Mapping[str, JobView]
     ) -> None:
         names = {run.name for run in wanted}
+        metrics.OBJECTS.awaits(key_of(owner), names)
         self._rejected.pop(owner.metadata.uid, None)
         for name, job in seen.items():
             if name not in names and (job.result is None or job.gave_up):
@@ -104,6 +107,7 @@ class Jobs:
                     rejected = self._rejected.setdefault(owner.metadata.uid, {})
                     rejected[run.name] = JobView(run.name, claim="", waiting=cause)
                 raise
+            metrics.JOBS_CREATED.labels(run.request.step.name).inc()
         elif job_end(job):
             await self._delete(job)
             raise Conflict(409, "The Job had ended, so the store must be read again.")

@@ -1,8 +1,9 @@
-"""The labels and annotations that the operator puts on its Jobs and Services."""
+"""The labels, annotations and finalizer that the operator puts on objects."""
 
 from triton_lora.api.model import GROUP
 from triton_lora.api.resource import Resource
 
+FINALIZER = f"{GROUP}/unload"
 JOB_LABEL = f"{GROUP}/step"
 BASE_LABEL = f"{GROUP}/base-model"
 ADAPTER_LABEL = f"{GROUP}/adapter"

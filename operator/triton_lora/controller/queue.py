@@ -3,11 +3,15 @@
 import asyncio
 import logging
 import random
+import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from typing import NamedTuple
 
+from triton_lora.api.resource import Resource
 from triton_lora.clients.kube import Conflict
+from triton_lora.controller import metrics
+from triton_lora.controller.health import Health
 from triton_lora.errors import Outage
 
 log = logging.getLogger(__name__)
@@ -20,6 +24,8 @@ BUSY_RESYNC_SECONDS = 20.0
 _WORKERS = 32
 # Slow work runs beside the passes, so one that takes this long is stuck.
 _PASS_SECONDS = 120.0
+# One that outlasts its own cancellation holds its worker and its object for good.
+_STUCK_SECONDS = 2 * _PASS_SECONDS
 _LONGEST_BACKOFF_SECONDS = 30.0
 
 
@@ -32,14 +38,20 @@ class Key(NamedTuple):
         return f"{self.kind} {self.namespace}/{self.name}"
 
 
+def key_of(resource: Resource) -> Key:
+    return Key(resource.kind, resource.namespace, resource.name)
+
+
 Reconcile = Callable[[Key], Awaitable[float | None]]
 """Returns the seconds after which it wants another pass, or None once the object is gone."""
 
 
 class WorkQueue:
-    def __init__(self) -> None:
+    def __init__(self, health: Health | None = None) -> None:
+        self._health = health or Health()
         self._ready: asyncio.Queue[Key] = asyncio.Queue()
-        self._pending: set[Key] = set()
+        self._pending: dict[Key, float] = {}
+        """Since when."""
         self._running: set[Key] = set()
         self._timers: dict[Key, asyncio.TimerHandle] = {}
         self._failures: dict[Key, int] = {}
@@ -48,7 +60,7 @@ class WorkQueue:
 
     def wake(self, key: Key) -> None:
         if key not in self._pending:
-            self._pending.add(key)
+            self._pending[key] = time.monotonic()
             if key not in self._running:
                 self._ready.put_nowait(key)
 
@@ -62,6 +74,8 @@ class WorkQueue:
             self.wake(key)
 
     async def run(self, reconcile: Reconcile) -> None:
+        metrics.QUEUE_DEPTH.set_function(lambda: len(self._pending))
+        metrics.QUEUE_RUNNING.set_function(lambda: len(self._running))
         async with asyncio.TaskGroup() as workers:
             for _ in range(_WORKERS):
                 workers.create_task(self._work(reconcile))
@@ -69,10 +83,13 @@ class WorkQueue:
     async def _work(self, reconcile: Reconcile) -> None:
         while True:
             key = await self._ready.get()
-            self._pending.discard(key)
+            metrics.QUEUE_WAIT.observe(time.monotonic() - self._pending.pop(key))
             self._running.add(key)
             self._forget(key)
-            delay = await self._attempt(reconcile, key)
+            self._health.expect(key, _STUCK_SECONDS, f"The pass over {key} is stuck.")
+            with metrics.PASS_SECONDS.labels(key.kind).time():
+                delay = await self._attempt(reconcile, key)
+            self._health.excuse(key)
             self._running.discard(key)
             if key in self._pending:
                 self._ready.put_nowait(key)
@@ -92,17 +109,22 @@ class WorkQueue:
             async with asyncio.timeout(_PASS_SECONDS):
                 delay = await reconcile(key)
         except Conflict:
+            result = "conflict"
             log.debug("%s changed during its pass", key)
         except Outage as error:
+            result = "outage"
             log.warning("%s: %s", key, error)
         except (Exception, asyncio.CancelledError):
             # A cancellation that is not the worker's own would leave the key running for ever.
             if (worker := asyncio.current_task()) and worker.cancelling():
                 raise
+            result = "failed"
             log.exception("%s: the pass failed", key)
         else:
+            metrics.PASSES.labels(key.kind, "succeeded").inc()
             self._failures.pop(key, None)
             return delay
+        metrics.PASSES.labels(key.kind, result).inc()
         failures = self._failures[key] = self._failures.get(key, 0) + 1
         return min(0.05 * 2.0 ** min(failures, 10), _LONGEST_BACKOFF_SECONDS)
 

@@ -1,5 +1,8 @@
 """The operator's settings, which the chart passes as TRITON_LORA_* variables."""
 
+from typing import Annotated, Literal
+
+from pydantic import Field
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from triton_lora.api.recipe import Backend
@@ -17,6 +20,21 @@ class Settings(BaseSettings):
     default_backend: Backend = "tensorrt"
     tensorrt_rtx: bool = False
     llm_stand_in: bool = False
+    namespaces: list[str] = []
+    """None listed stands for all."""
+    cluster_reads: bool = True
+    """Whether nodes and the namespace kube-system may be read."""
+    lease_name: str = ""
+    """Without one there is no election, and two must never run at once."""
+    lease_namespace: str = "default"
+    lease_seconds: Annotated[int, Field(ge=3)] = 15
+    identity: str = ""
+    """Must differ between any two processes that run at the same time."""
+    http_host: str = ""
+    """Without one, nothing listens."""
+    http_port: int = 8479
+    log_format: Literal["json", "text"] = "json"
+    log_level: Literal["debug", "info", "warning", "error"] = "info"
 
     @property
     def defaults(self) -> Defaults:

@@ -7,6 +7,8 @@ from triton_lora.api.conditions import READY, Status
 from triton_lora.api.model import API_VERSION
 from triton_lora.api.resource import Resource
 from triton_lora.clients.kube import EVENTS, ApiError, Kind, Kube
+from triton_lora.controller import metrics
+from triton_lora.controller.queue import key_of
 from triton_lora.controller.tasks import spawn
 from triton_lora.decide.state import State
 
@@ -24,6 +26,7 @@ class StatusWriter:
         """Silent, and False, where nothing changed. Raises Conflict where the object has."""
         # Compared as stored, which has whole seconds only.
         if status.to_json() == resource.status.to_json():
+            metrics.OBJECTS.record(key_of(resource), status, status)
             return False
         body = {
             "apiVersion": API_VERSION,
@@ -36,6 +39,7 @@ class StatusWriter:
         }
         kind = Kind.of(type(resource))
         await self._kube.replace_status(kind, resource.namespace, resource.name, body)
+        metrics.OBJECTS.record(key_of(resource), resource.status, status)
         before, after = resource.status.condition(READY), status.condition(READY)
         if after and not (
             before and (before.reason, before.message) == (after.reason, after.message)
@@ -46,15 +50,7 @@ class StatusWriter:
 
     def event(self, resource: Resource, reason: str, message: str, warning: bool = False) -> None:
         level = logging.WARNING if warning else logging.INFO
-        log.log(
-            level,
-            "%s %s/%s: %s: %s",
-            resource.kind,
-            resource.namespace,
-            resource.name,
-            reason,
-            message,
-        )
+        log.log(level, "%s: %s: %s", key_of(resource), reason, message, extra={"reason": reason})
         spawn(self._post(resource, reason, message, "Warning" if warning else "Normal"))
 
     async def _post(self, resource: Resource, reason: str, message: str, type: str) -> None:

@@ -22,3 +22,11 @@ def _finished(task: asyncio.Task[None]) -> None:
     _running.discard(task)
     if not task.cancelled() and (error := task.exception()):
         log.error("A background task failed", exc_info=error)
+
+
+async def cancel_all() -> None:
+    """Also those that the others start on their way out."""
+    while _running:
+        for task in _running:
+            task.cancel()
+        await asyncio.wait(set(_running))

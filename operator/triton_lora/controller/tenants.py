@@ -8,7 +8,7 @@ from dataclasses import replace
 from triton_lora.api.pool import TritonPool
 from triton_lora.artifacts.layout import FORMAT_KEY, owner_key
 from triton_lora.artifacts.manifests import Owner, Record
-from triton_lora.clients.kube import ApiError, Kind, Kube
+from triton_lora.clients.kube import NAMESPACES, ApiError, Kind, Kube
 from triton_lora.clients.model_store import ModelStore
 from triton_lora.clients.store import AccessDenied, StoreError
 from triton_lora.controller.store_session import StoreSession
@@ -22,13 +22,12 @@ from triton_lora.decide.tenancy import (
 )
 from triton_lora.errors import Outage, Refusal
 
-_NAMESPACES = Kind("v1", "namespaces")
-
 
 class Tenants:
     def __init__(self, kube: Kube) -> None:
         self._kube = kube
-        self._installation: str | None = None
+        self._installations: dict[str, str] = {}
+        """By the pool's uid."""
         # Status follows a moment later, and in that moment two pools must not both win.
         self._latest: dict[tuple[str, str], Tenant] = {}
         self._claiming: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
@@ -51,17 +50,19 @@ class Tenants:
 
     def forget(self, pool: TritonPool) -> None:
         self._latest.pop((pool.namespace, pool.name), None)
+        self._installations.pop(pool.metadata.uid, None)
 
     async def owner_record(self, pool: TritonPool) -> Owner:
-        if self._installation is None:
+        if (uid := pool.metadata.uid) not in self._installations:
+            name = self._kube.identifying_namespace(pool.namespace)
             try:
-                found = await self._kube.call("GET", _NAMESPACES.path(None, "kube-system"))
+                found = await self._kube.call("GET", NAMESPACES.path(None, name))
             except ApiError as error:
-                message = f"The operator cannot read the namespace kube-system: {error}"
+                message = f"The operator cannot read the namespace {name}: {error}"
                 raise Outage("InstallationUnknown", message) from error
-            self._installation = str(found["metadata"]["uid"])
+            self._installations[uid] = str(found["metadata"]["uid"])
         return Owner(
-            installation=self._installation,
+            installation=self._installations[uid],
             namespace=pool.namespace,
             pool=pool.name,
             uid=pool.metadata.uid,

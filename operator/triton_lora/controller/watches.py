@@ -5,26 +5,40 @@ With event handlers alone kopf writes nothing: no annotation, no finalizer, no s
 
 from typing import Any
 
+import aiohttp
 import kopf
 
 from triton_lora.api.adapter import LoraAdapter
 from triton_lora.api.base_model import BaseModel
 from triton_lora.api.crds import KINDS
 from triton_lora.api.model import API_VERSION, GROUP, VERSION, Json
+from triton_lora.controller import metrics
+from triton_lora.controller.health import Health
 from triton_lora.controller.labels import ADAPTER_LABEL, BASE_LABEL, JOB_LABEL, JOB_UID_LABEL
 from triton_lora.controller.pools import Pools
 from triton_lora.controller.queue import Key, WorkQueue
+from triton_lora.controller.scope import ScopedKube
 from triton_lora.controller.services import Services
 from triton_lora.controller.slots import Slots
 from triton_lora.decide.job_reading import job_end
 
 _ROUTES = (("", "v1", "services"), ("discovery.k8s.io", "v1", "endpointslices"))
+_WATCH_SECONDS = 120
+# Every watch is opened anew after that time at the latest. This allows for one attempt that hangs.
+_STUCK_SECONDS = 300.0
 
 
-async def watch(queue: WorkQueue, pools: Pools, slots: Slots, services: Services) -> None:
-    """Returns when the operator is told to stop."""
+async def watch(
+    kube: ScopedKube,
+    health: Health,
+    queue: WorkQueue,
+    pools: Pools,
+    slots: Slots,
+    services: Services,
+) -> None:
     registry = kopf.OperatorRegistry()
     job_owners: dict[str, list[Key]] = {}
+    running_jobs: set[str] = set()
 
     async def on_resource(event: kopf.RawEvent, **_: Any) -> None:
         body = event["object"]
@@ -45,7 +59,12 @@ async def watch(queue: WorkQueue, pools: Pools, slots: Slots, services: Services
             del job_owners[metadata["uid"]]
         for key in owners:
             queue.wake(key)
-        if event["type"] == "DELETED" or job_end(dict(event["object"])):
+        end = job_end(dict(event["object"]))
+        if end and metadata["uid"] in running_jobs:
+            metrics.job_ended(dict(event["object"]), end)
+        running_jobs.add(metadata["uid"])
+        if event["type"] == "DELETED" or end:
+            running_jobs.remove(metadata["uid"])
             labels = metadata["labels"]
             slots.wake_next((metadata["namespace"], labels.get(BASE_LABEL), labels[JOB_LABEL]))
 
@@ -67,24 +86,54 @@ async def watch(queue: WorkQueue, pools: Pools, slots: Slots, services: Services
             services.doubt(key)
             queue.wake(key)
 
+    async def log_in(**_: Any) -> kopf.AiohttpSession:
+        return kopf.AiohttpSession(server=kube.server, aiohttp_session=kube.session(pulse(health)))
+
     for routes in _ROUTES:
         kopf.on.event(*routes, registry=registry)(on_route)
     for kind in KINDS:
         kopf.on.event(GROUP, VERSION, kind.plural, registry=registry)(on_resource)
     kopf.on.event("batch", "v1", "jobs", registry=registry)(on_job)
     kopf.on.event("", "v1", "pods", registry=registry)(on_pod)
-    kopf.on.login(registry=registry)(kopf.login_via_client)
-    await kopf.operator(registry=registry, settings=_settings(), standalone=True, clusterwide=True)
+    kopf.on.login(registry=registry)(log_in)
+    await kopf.operator(
+        registry=registry,
+        settings=_settings(),
+        standalone=True,
+        clusterwide=kube.namespaces is None,
+        namespaces=kube.namespaces or (),
+    )
+
+
+def pulse(health: Health) -> aiohttp.ClientMiddlewareType:
+    """A watch that is read comes back for more. Any answer counts, so a refusal is not stuck."""
+
+    async def note(
+        request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
+    ) -> aiohttp.ClientResponse:
+        if "watch" not in request.url.query:
+            return await send(request)
+        path = request.url.path
+        fault = f"The watch of {path} is stuck."
+        if not health.expects(path):
+            health.expect(path, _STUCK_SECONDS, fault)
+        response = await send(request)
+        health.expect(path, _STUCK_SECONDS, fault)
+        return response
+
+    return note
 
 
 def _settings() -> kopf.OperatorSettings:
     settings = kopf.OperatorSettings()
     settings.posting.enabled = False
+    # The main thread decides how the process ends.
+    settings.process.ultimate_exiting_timeout = None
     # Scanning would need the right to list CRDs and namespaces.
     settings.scanning.disabled = True
     # By default a watch whose connection has died stays silent for ever.
-    settings.watching.server_timeout = 240
-    settings.watching.client_timeout = 270
+    settings.watching.server_timeout = _WATCH_SECONDS
+    settings.watching.client_timeout = _WATCH_SECONDS + 15
     settings.watching.connect_timeout = 10
     settings.networking.request_timeout = 30
     settings.watching.label_selectors["batch", "v1", "jobs"] = JOB_LABEL

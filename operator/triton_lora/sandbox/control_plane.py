@@ -91,13 +91,15 @@ def _client_flags(state: SandboxState, user: str) -> list[str]:
 
 
 def _write_audit_policy(state: SandboxState) -> str:
-    """logs/audit.log then shows every write of the operator's."""
+    """logs/audit.log then shows every write of the operator's, but for its Lease."""
     path = state.data / "audit-policy.yaml"
     path.write_text(
         "apiVersion: audit.k8s.io/v1\n"
         "kind: Policy\n"
         "omitStages: [RequestReceived]\n"
         "rules:\n"
+        "  - level: None\n"
+        "    resources: [{group: coordination.k8s.io}]\n"
         "  - level: Metadata\n"
         "    users: ['system:serviceaccount:default:triton-lora-operator']\n"
         "    verbs: [create, update, patch, delete, deletecollection]\n"

@@ -8,8 +8,9 @@ from triton_lora.decide.observation import Defaults
 from triton_lora.errors import Refusal
 from triton_lora.plugin.cluster import Cluster
 from triton_lora.plugin.doctor.findings import Finding
-from triton_lora.plugin.doctor.operator_checks import check_rights, check_running
+from triton_lora.plugin.doctor.operator_checks import check_rights, check_running, check_scope
 from triton_lora.plugin.doctor.pool_checks import check_pool
+from triton_lora.plugin.installation import Installation, deployment_for
 from triton_lora.plugin.surroundings import (
     defaults_in,
     if_allowed,
@@ -25,11 +26,12 @@ async def examine(cluster: Cluster, name: str | None, all_namespaces: bool) -> l
         pools = await cluster.list(TritonPool, all_namespaces)
     deployments = await operator_deployments(cluster)
     running = check_running(deployments)
-    deployment = deployments[0] if deployments else None
+    deployment = deployment_for(deployments, cluster.namespace)
     rights = await check_rights(cluster, deployment, {pool.namespace for pool in pools})
     findings = _about("Operator", [running, rights])
-    defaults = defaults_in(deployment) if deployment else Defaults()
     for pool in pools:
+        deployment = deployment_for(deployments, pool.namespace)
+        defaults = defaults_in(deployment) if deployment else Defaults()
         nearby = replace(cluster, namespace=pool.namespace)
         bases = await if_allowed(nearby.list(BaseModel)) or []
         if deployment is None:
@@ -40,6 +42,8 @@ async def examine(cluster: Cluster, name: str | None, all_namespaces: bool) -> l
             found = check_pool(fleet, bases, defaults, running.result == "fail")
         except Refusal as refusal:
             found = [Finding(check="pods", result="fail", message=refusal.message)]
+        if deployment:
+            found = check_scope(Installation(deployment), pool) + found
         findings += _about(f"TritonPool {pool.namespace}/{pool.name}", found)
     if not pools:
         place = "the cluster" if all_namespaces else f"the namespace {cluster.namespace}"

@@ -1,15 +1,18 @@
 """Whether the operator runs, and may do all that it has to."""
 
 import asyncio
+from itertools import combinations
 
 from triton_lora.api.model import GROUP, Json
+from triton_lora.api.pool import TritonPool
 from triton_lora.clients.kube import Kind
 from triton_lora.plugin.cluster import Cluster
 from triton_lora.plugin.doctor.findings import Finding
+from triton_lora.plugin.installation import Installation
 from triton_lora.plugin.surroundings import OPERATOR_LABEL, if_allowed
 
 _REVIEWS = Kind("authorization.k8s.io/v1", "subjectaccessreviews")
-# (group, resources, verbs), as in the chart's ClusterRole.
+# (group, resources, verbs), as in the chart's roles.
 _RULES = (
     (GROUP, "tritonpools basemodels loraadapters", "get list watch"),
     (GROUP, "loraadapters", "patch"),
@@ -21,6 +24,7 @@ _RULES = (
     ("", "services", "get list watch create patch"),
     ("discovery.k8s.io", "endpointslices", "get list watch create patch delete"),
     ("", "events", "create"),
+    ("coordination.k8s.io", "leases", "get create update"),
 )
 RIGHTS = [
     (group, resource, verb)
@@ -38,19 +42,41 @@ def check_running(deployments: list[Json] | None) -> Finding:
     if not deployments:
         message = f"No Deployment has the label {OPERATOR_LABEL}."
         return Finding(check=check, result="fail", message=message, fix="Install the chart.")
-    running = [each for each in deployments if each.get("status", {}).get("availableReplicas")]
+    installations = list(map(Installation, deployments))
+    running = [each for each in installations if each.available]
     if not running:
         return Finding(
             check=check,
             result="fail",
-            message=f"The Deployment {_name(deployments[0])} has no available pod.",
-            fix="Scale it to 1, or see why its pod does not start with `kubectl describe`.",
+            message=f"The Deployment {installations[0].name} has no available pod.",
+            fix="Scale it up, or see why its pod does not start with `kubectl describe`.",
         )
-    if len(running) > 1:
-        message = f"{' and '.join(map(_name, running))} would fight over every adapter."
-        return Finding(check=check, result="fail", message=message, fix="Uninstall all but one.")
-    message = f"The Deployment {_name(running[0])} is available."
+    for one, other in combinations(running, 2):
+        if one.overlaps(other):
+            message = f"{one.name} and {other.name} would fight over the adapters that both serve."
+            fix = "Uninstall one, or give each its own watchNamespaces."
+            return Finding(check=check, result="fail", message=message, fix=fix)
+    for each in running:
+        if each.available > 1 and not each.lease:
+            message = f"The pods of {each.name} take no Lease, and would fight over every adapter."
+            fix = "Scale it to 1, and upgrade the chart."
+            return Finding(check=check, result="fail", message=message, fix=fix)
+    message = f"The Deployment {' and '.join(each.name for each in running)} is available."
     return Finding(check=check, result="pass", message=message)
+
+
+def check_scope(installation: Installation, pool: TritonPool) -> list[Finding]:
+    """Has something to say only where the operator is confined to some namespaces."""
+    check = "scope"
+    if not installation.serves(pool.namespace):
+        message = f"The operator serves only {', '.join(installation.namespaces)}."
+        fix = f"Add {pool.namespace} to the chart's watchNamespaces."
+        return [Finding(check=check, result="fail", message=message, fix=fix)]
+    if not installation.cluster_reads and not (pool.spec.targets.gpu and pool.spec.memory_budgets):
+        message = "The operator may not read nodes, so it knows no GPU's type or memory."
+        fix = "If the pods have GPUs, set targets.gpu and memoryBudgets."
+        return [Finding(check=check, result="warning", message=message, fix=fix)]
+    return []
 
 
 async def check_rights(cluster: Cluster, deployment: Json | None, namespaces: set[str]) -> Finding:
@@ -58,7 +84,8 @@ async def check_rights(cluster: Cluster, deployment: Json | None, namespaces: se
     if deployment is None:
         message = "Without its Deployment, its service account is not known."
         return Finding(check=check, result="unknown", message=message)
-    home = deployment["metadata"]["namespace"]
+    installation = Installation(deployment)
+    home = installation.home
     account = deployment["spec"]["template"]["spec"].get("serviceAccountName") or "default"
     identity = {
         "user": f"system:serviceaccount:{home}:{account}",
@@ -72,7 +99,8 @@ async def check_rights(cluster: Cluster, deployment: Json | None, namespaces: se
     async def is_allowed(group: str, path: str, verb: str, namespace: str = "") -> bool:
         resource, _, subresource = path.partition("/")
         attributes = {"group": group, "resource": resource, "subresource": subresource}
-        attributes["name"] = "kube-system" if resource == "namespaces" else ""
+        names = {"namespaces": namespace or "kube-system", "leases": installation.lease}
+        attributes["name"] = names.get(resource, "")
         spec = identity | {
             "resourceAttributes": attributes | {"verb": verb, "namespace": namespace}
         }
@@ -80,10 +108,18 @@ async def check_rights(cluster: Cluster, deployment: Json | None, namespaces: se
         return bool((await cluster.kube.create(_REVIEWS, None, review))["status"]["allowed"])
 
     async def has(group: str, path: str, verb: str) -> bool:
+        if path == "leases":
+            return not installation.lease or await is_allowed(group, path, verb, home)
+        if path == "nodes" and not installation.cluster_reads:
+            return True
         if await is_allowed(group, path, verb):
             return True
+        if path in ("nodes", "namespaces") and installation.cluster_reads:
+            return False
+        if installation.namespaces:
+            return all([await is_allowed(group, path, verb, e) for e in installation.namespaces])
         # The watches span the cluster. For all else, a Role beside each pool will do.
-        if verb in ("list", "watch") or path in ("nodes", "namespaces") or not namespaces:
+        if verb in ("list", "watch") or not namespaces:
             return False
         return all([await is_allowed(group, path, verb, each) for each in namespaces])
 
@@ -96,16 +132,12 @@ async def check_rights(cluster: Cluster, deployment: Json | None, namespaces: se
         if not is_granted:
             lacking.setdefault(path, []).append(verb)
     if not lacking:
-        message = f"{home}/{account} has all {len(RIGHTS)} rights that it needs."
+        message = f"{home}/{account} has all the rights that it needs."
         return Finding(check=check, result="pass", message=message)
     listed = "; ".join(f"{', '.join(verbs)} {path}" for path, verbs in lacking.items())
     return Finding(
         check=check,
         result="fail",
         message=f"{home}/{account} may not {listed}.",
-        fix="Restore the chart's ClusterRole and its binding with `helm upgrade`.",
+        fix="Restore the chart's roles and their bindings with `helm upgrade`.",
     )
-
-
-def _name(deployment: Json) -> str:
-    return f"{deployment['metadata']['namespace']}/{deployment['metadata']['name']}"

@@ -1,0 +1,58 @@
+"""How an operator is set up, as its Deployment shows it."""
+
+import json
+from dataclasses import dataclass
+
+from triton_lora.api.model import Json
+
+
+@dataclass(frozen=True)
+class Installation:
+    deployment: Json
+
+    @property
+    def home(self) -> str:
+        return str(self.deployment["metadata"]["namespace"])
+
+    @property
+    def name(self) -> str:
+        return f"{self.home}/{self.deployment['metadata']['name']}"
+
+    @property
+    def available(self) -> int:
+        return int(self.deployment.get("status", {}).get("availableReplicas", 0))
+
+    @property
+    def namespaces(self) -> list[str]:
+        """None listed stands for all."""
+        return list(json.loads(self._setting("NAMESPACES") or "[]"))
+
+    @property
+    def cluster_reads(self) -> bool:
+        return self._setting("CLUSTER_READS") != "false"
+
+    @property
+    def lease(self) -> str:
+        return self._setting("LEASE_NAME")
+
+    def serves(self, namespace: str) -> bool:
+        return not self.namespaces or namespace in self.namespaces
+
+    def overlaps(self, other: "Installation") -> bool:
+        return not self.namespaces or any(map(other.serves, self.namespaces))
+
+    def _setting(self, name: str) -> str:
+        pod = self.deployment.get("spec", {}).get("template", {}).get("spec", {})
+        variables = (each for one in pod.get("containers", []) for each in one.get("env", []))
+        values = {each["name"]: each.get("value", "") for each in variables}
+        return str(values.get(f"TRITON_LORA_{name}", ""))
+
+
+def deployment_for(deployments: list[Json] | None, namespace: str) -> Json | None:
+    """The one that serves the namespace, or else any."""
+
+    def fitness(deployment: Json) -> tuple[bool, bool]:
+        installation = Installation(deployment)
+        return installation.serves(namespace), installation.available > 0
+
+    return max(deployments or (), key=fitness, default=None)

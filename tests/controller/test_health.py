@@ -1,0 +1,105 @@
+import asyncio
+import json
+import logging
+from contextlib import suppress
+
+import aiohttp
+from aiohttp import web
+from aiohttp.test_utils import TestServer as Server
+
+from triton_lora.controller import endpoints
+from triton_lora.controller.health import Health
+from triton_lora.controller.logs import JsonFormatter
+from triton_lora.controller.queue import Key, WorkQueue
+from triton_lora.controller.watches import pulse
+
+KEY = Key("LoraAdapter", "default", "a")
+AN_HOUR = 3600
+
+
+class Clock:
+    time = 0
+
+    def __call__(self):
+        return self.time
+
+
+def test_liveness_fails_for_a_pass_that_never_ends_and_not_for_an_idle_queue():
+    async def story():
+        clock, started, released = Clock(), asyncio.Event(), asyncio.Event()
+        health = Health(clock)
+        queue = WorkQueue(health)
+
+        async def reconcile(key):
+            started.set()
+            await released.wait()
+
+        runner = await endpoints.serve("127.0.0.1", 0, health, started.is_set)
+        workers = asyncio.create_task(queue.run(reconcile))
+        async with aiohttp.ClientSession("http://{}:{}".format(*runner.addresses[0])) as client:
+
+            async def probe(path):
+                async with client.get(path) as answer:
+                    return answer.status, await answer.text()
+
+            assert (await probe("/readyz"))[0] == 503
+            queue.wake(KEY)
+            await started.wait()
+            assert await probe("/healthz") == await probe("/readyz") == (200, "ok")
+            clock.time += AN_HOUR
+            assert await probe("/healthz") == (500, "The pass over LoraAdapter default/a is stuck.")
+            released.set()
+            clock.time += AN_HOUR
+            assert await probe("/healthz") == (200, "ok")
+        workers.cancel()
+        await runner.cleanup()
+
+    asyncio.run(story())
+
+
+def test_a_watch_is_stuck_when_it_gets_no_answer_and_not_when_it_is_refused():
+    async def story():
+        clock, app, answering = Clock(), web.Application(), asyncio.Event()
+        health = Health(clock)
+
+        async def overloaded(_):
+            await answering.wait()
+            return web.Response(status=429)
+
+        app.router.add_get("/{kind}", overloaded)
+        async with (
+            Server(app) as server,
+            aiohttp.ClientSession(server.make_url("/"), middlewares=[pulse(health)]) as client,
+        ):
+            for _ in range(2):
+                clock.time += AN_HOUR
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(client.get("/pods?watch=true"), 0.05)
+            assert health.faults() == ["The watch of /pods is stuck."]
+            answering.set()
+            for path in ("/pods?watch=true", "/jobs"):
+                (await client.get(path)).close()
+            assert health.faults() == []
+            clock.time += AN_HOUR
+            assert health.faults() == ["The watch of /pods is stuck."]
+
+    asyncio.run(story())
+
+
+def test_a_log_entry_is_one_line_with_its_objects_key():
+    error = ValueError("bad")
+    arguments = (KEY, 'two\n"lines"')
+    record = logging.LogRecord(
+        "x", logging.ERROR, "", 0, "%s: %s", arguments, (ValueError, error, None)
+    )
+
+    (line,) = JsonFormatter().format(record).splitlines()
+
+    entry = json.loads(line)
+    assert entry.pop("time").endswith("Z")
+    assert entry == KEY._asdict() | {
+        "level": "error",
+        "logger": "x",
+        "message": 'LoraAdapter default/a: two\n"lines"',
+        "exception": "ValueError: bad",
+    }

@@ -1,0 +1,210 @@
+"""The operator's own life: takeovers, an upgrade to Roles alone, an uninstall and a reinstall."""
+
+import json
+from contextlib import contextmanager
+from itertools import groupby
+from types import SimpleNamespace
+
+import psutil
+import pytest
+import urllib3
+import yaml
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.charts.render import CHART, NAME
+from tests.e2e.cluster import eventually
+from tests.plugin import commands
+from triton_lora.artifacts import layout
+
+pytestmark = pytest.mark.slow
+
+LEASE_SECONDS = 9
+
+
+class Operator:
+    def __init__(self, cluster):
+        self.cluster, self.kubectl = cluster, cluster.kubectl
+        self.values = json.loads(self.helm("get", "values", NAME, "--output=json"))
+
+    def helm(self, *arguments, text=""):
+        return self.kubectl(*arguments, text=text, program="helm")
+
+    def install(self, *flags, **changes):
+        values = json.dumps(self.values | changes)
+        return self.helm("upgrade", "--install", NAME, str(CHART), "-f-", *flags, text=values)
+
+    def pods(self):
+        return self.kubectl.get("pods", f"--selector=app.kubernetes.io/name={NAME}")["items"]
+
+    def lease(self):
+        return self.kubectl.get(f"lease/{NAME}")["spec"]
+
+    @contextmanager
+    def holders(self):
+        """Each later holder of the Lease."""
+        output = r'--output=jsonpath={.spec.holderIdentity}{"\n"}'
+        with self.kubectl.stream("get", f"lease/{NAME}", "--watch", output) as watch:
+            try:
+                changes = (line.decode().strip() for line, _ in groupby(watch.stdout))
+                assert next(changes)
+                yield changes
+            finally:
+                watch.kill()
+
+    def settled(self, count):
+        """The leader's pod and then the others, once all are ready and one is at work."""
+        self.kubectl("rollout", "status", f"deployment/{NAME}", "--timeout=120s")
+
+        def find():
+            pods = self.pods()
+            working = [value(each, "working") for each in pods]
+            if len(pods) == count and None not in working and sum(working) == 1:
+                return sorted(pods, key=lambda pod: -working[pods.index(pod)])
+            return None
+
+        return eventually(find)
+
+    def log(self, pod):
+        return [json.loads(each) for each in self.kubectl("logs", name_of(pod)).splitlines()]
+
+
+def name_of(pod):
+    return pod["metadata"]["name"]
+
+
+def ask(pod, path, host=None):
+    try:
+        address = host or pod["status"]["podIP"]
+        return urllib3.request("GET", f"http://{address}:8479{path}", retries=False, timeout=10)
+    except (KeyError, urllib3.exceptions.HTTPError):
+        return SimpleNamespace(status=None, data=b"")
+
+
+def value(pod, metric, **labels):
+    families = text_string_to_metric_families(ask(pod, "/metrics").data.decode())
+    found = [
+        each.value
+        for family in families
+        for each in family.samples
+        if each.name == f"triton_lora_{metric}" and labels.items() <= each.labels.items()
+    ]
+    return sum(found) if found else None
+
+
+def work_done(cluster):
+    return cluster.jobs_created(), cluster.triton_logs().count("loading: ")
+
+
+@pytest.fixture
+def operator(cluster):
+    operator = Operator(cluster)
+    yield operator
+    operator.install()
+    operator.settled(1)
+
+
+def test_the_standby_takes_over_and_nothing_is_loaded_or_built_again(cluster, operator):
+    version = cluster.train()
+    cluster.serve("steady", version.uri)
+    before = work_done(cluster)
+    with cluster.traffic("steady", version) as traffic:
+        operator.install(replicas=2, leaseSeconds=LEASE_SECONDS)
+        leader, standby = operator.settled(2)
+        assert operator.lease()["holderIdentity"].startswith(name_of(leader))
+        assert (value(standby, "leader"), value(standby, "passes_total")) == (0, 0)
+        assert ask(leader, "/healthz", cluster.state.host).status is None
+
+        # A clean stop hands the Lease over, so that nobody waits for it to run out.
+        with operator.holders() as holders:
+            cluster.kubectl("delete", "pod", name_of(leader), "--wait=false")
+            assert next(holders) == ""
+            assert next(holders) != ""
+        leader, standby = operator.settled(2)
+
+        # A kill leaves the Lease as it is.
+        cluster.process_of(leader).suspend()
+        with operator.holders() as holders:
+            cluster.kubectl("delete", "pod", name_of(leader), "--force", "--grace-period=0")
+            assert next(holders) != ""
+        leader, standby = operator.settled(2)
+
+        # Cut off, the leader ends itself. The standby waits, and counts as alive.
+        leading, waiting = map(cluster.process_of, (leader, standby))
+        (server,) = [e for e in leading.parent().children() if e.name() == "kube-apiserver"]
+        server.suspend()
+        try:
+            psutil.wait_procs([leading], timeout=LEASE_SECONDS)
+            assert not leading.is_running()
+            assert ask(standby, "/healthz").status == 200
+        finally:
+            server.resume()
+        assert waiting.is_running()
+        leader, _ = operator.settled(2)
+        eventually(lambda: value(leader, "condition", name="steady", type="Ready") == 1)
+    assert traffic.failures == []
+    assert work_done(cluster) == before
+
+
+def test_roles_alone_suffice_and_an_uninstall_leaves_all_serving(cluster, operator):
+    kubectl, first, second = cluster.kubectl, cluster.train(), cluster.train()
+    cluster.serve("kept", first.uri)
+    for namespace in ("listed", "unlisted"):
+        kubectl("create", "namespace", namespace)
+    roles = {"watchNamespaces": ["default", "listed"], "rbac": {"clusterScoped": False}}
+    operator.install(**roles)
+    (pod,) = operator.settled(1)
+    assert NAME not in kubectl("get", "clusterroles,clusterrolebindings", "--output=name")
+
+    for namespace in ("listed", "unlisted"):
+        stray = cluster.adapter("stray", first.uri)
+        kubectl("apply", "-n", namespace, "-f-", text=json.dumps(stray))
+    cluster.serve("kept", second.uri)
+    cluster.serve("twin", second.uri)
+    assert kubectl.get("-n", "listed", "lora/stray")["metadata"]["finalizers"]
+    assert "finalizers" not in kubectl.get("-n", "unlisted", "lora/stray")["metadata"]
+    log = operator.log(pod)
+    assert not [each for each in log if "forbidden" in each["message"].lower()]
+    assert ("kept", "Switched") in [(each.get("name"), each.get("reason")) for each in log]
+    checks = commands.run("--kubeconfig", cluster.state.kubeconfig, "doctor", "-ojson").json
+    assert {c["result"] for c in checks["checks"] if c["subject"] == "Operator"} == {"pass"}
+
+    assert value(pod, "rollouts_total", outcome="succeeded") == 2
+    assert [value(pod, "artifacts_total", source=each) for each in ("job", "store")] == [1, 1]
+    assert value(pod, "jobs_created_total", step="build") == 1
+    eventually(lambda: value(pod, "jobs_ended_total", step="build", result="succeeded") == 1)
+    assert value(pod, "adapter_replicas", name="twin", state="Serving") == 2
+    kubectl("delete", "lora/twin")
+    eventually(lambda: b'"twin"' not in ask(pod, "/metrics").data)
+
+    before = work_done(cluster)
+    with cluster.traffic("kept", second) as traffic:
+        operator.helm("uninstall", NAME)
+        assert operator.pods() == []
+        assert "finalizers" not in kubectl.get("lora/kept")["metadata"]
+        kubectl("delete", "namespace", "listed", "unlisted", "--wait=false")
+        # Without kube-system it signed the store under another name, which would block clean-up.
+        signer = kubectl.get("namespace/default")["metadata"]["uid"]
+        cluster.store.delete(f"triton/{layout.owner_key(signer, 'default')}")
+
+        operator.install()
+        (pod,) = operator.settled(1)
+        eventually(lambda: value(pod, "condition", name="kept", type="Ready") == 1)
+        assert kubectl.get("lora/kept")["metadata"]["finalizers"]
+        kubectl("wait", "namespace/listed", "--for=delete", "--timeout=90s")
+    assert traffic.failures == []
+    assert work_done(cluster) == before
+
+
+def test_an_operator_without_a_lease_ends_before_its_successor_starts(cluster):
+    def planned():
+        text = Operator(cluster).install("--dry-run=server", "--output=json", replicas=2)
+        objects = yaml.safe_load_all(json.loads(text)["manifest"])
+        (spec,) = [each["spec"] for each in objects if each and each["kind"] == "Deployment"]
+        return spec["replicas"], spec["strategy"]["type"]
+
+    assert planned() == (2, "RollingUpdate")
+    cluster.kubectl("annotate", f"deployment/{NAME}", "triton-lora.dev/lease-")
+    try:
+        assert planned() == (1, "Recreate")
+    finally:
+        cluster.kubectl("annotate", f"deployment/{NAME}", f"triton-lora.dev/lease={NAME}")
