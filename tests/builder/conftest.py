@@ -3,6 +3,7 @@ from importlib.util import find_spec
 import pytest
 
 from tests.builder.workshop import Workshop
+from tests.llm.tiny import write_adapter, write_base
 from triton_lora.builder.backends import tensorrt
 
 
@@ -16,3 +17,11 @@ def rtx(monkeypatch):
     if find_spec("tensorrt_rtx_bindings") is None:
         pytest.skip("the TensorRT-RTX wheels are not installed")
     monkeypatch.setenv(tensorrt.RTX_VARIABLE, "1")
+
+
+@pytest.fixture(scope="session")
+def llm(tmp_path_factory):
+    """The folders of a tiny Llama with a tokenizer, and of a PEFT adapter for it."""
+    folder = tmp_path_factory.mktemp("llm")
+    base = write_base(folder / "base")
+    return base, write_adapter(base, folder / "adapter", sharpen=False)

@@ -15,6 +15,9 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
+from triton_lora.clients.store import Connection
+from triton_lora.sandbox.install import install_toolchain
+
 
 @dataclass
 class Reply:
@@ -127,3 +130,18 @@ def running(command, environment, ready_url, certificate=None):
             yield
         finally:
             process.kill()
+
+
+@contextmanager
+def minio_server(folder):
+    host = f"127.0.0.1:{free_port()}"
+    environment = {
+        "HOME": str(folder),
+        "MINIO_ROOT_USER": "tests",
+        "MINIO_ROOT_PASSWORD": "only-for-tests",
+        "MINIO_UPDATE": "off",
+        "MINIO_BROWSER": "off",
+    }
+    command = [install_toolchain().bin / "minio", "server", "--address", host, folder / "data"]
+    with running(command, environment, f"http://{host}/minio/health/cluster"):
+        yield Connection(f"http://{host}", "us-east-1", "tests", "only-for-tests")

@@ -17,28 +17,18 @@ from tests.sources.samples import (
     under,
     zipped,
 )
-from tests.sources.servers import closed_port, free_port, running
+from tests.sources.servers import closed_port, minio_server
 from triton_lora.builder.sources import local_copy
 from triton_lora.clients.store import Bucket, Connection
 from triton_lora.errors import Outage
-from triton_lora.sandbox.install import install_toolchain
 
 _numbers = itertools.count()
 
 
 @pytest.fixture(scope="module")
 def minio(tmp_path_factory):
-    folder, host = tmp_path_factory.mktemp("minio"), f"127.0.0.1:{free_port()}"
-    environment = {
-        "HOME": str(folder),
-        "MINIO_ROOT_USER": "tests",
-        "MINIO_ROOT_PASSWORD": "only-for-tests",
-        "MINIO_UPDATE": "off",
-        "MINIO_BROWSER": "off",
-    }
-    command = [install_toolchain().bin / "minio", "server", "--address", host, folder / "data"]
-    with running(command, environment, f"http://{host}/minio/health/cluster"):
-        yield Connection(f"http://{host}", "us-east-1", "tests", "only-for-tests")
+    with minio_server(tmp_path_factory.mktemp("minio")) as connection:
+        yield connection
 
 
 @pytest.fixture

@@ -44,6 +44,8 @@ class BaseIndex(_Stored):
     """By checkpoint name."""
     component: str | None = None
     """The subfolder of a pipeline that this is, such as `text_encoder_2`, where that is known."""
+    engine: Json | None = None
+    """Where the base is a TensorRT-LLM engine, its config.json. The rest is derived from that."""
 
     @property
     def text_config(self) -> Json:
@@ -101,8 +103,22 @@ def pipeline_components(folder: Path) -> list[str]:
     )
 
 
+def holds_engine(folder: Path) -> bool:
+    """Whether a fetched base is a TensorRT-LLM engine, which always lies in the same subfolder."""
+    return (
+        (folder / "engine/config.json").is_file()
+        and not (folder / PIPELINE_INDEX).exists()
+        and _entry_point(folder) is None
+    )
+
+
 def _require_component(folder: Path) -> None:
-    if (folder / PIPELINE_INDEX).exists():
+    if holds_engine(folder):
+        problem = (
+            "The base is a TensorRT-LLM engine, whose weights cannot be read. Name the Hugging "
+            "Face model, or apply the adapter at run time."
+        )
+    elif (folder / PIPELINE_INDEX).exists():
         problem = (
             "The base is a whole pipeline. Name one subfolder of it: "
             f"{', '.join(pipeline_components(folder)) or 'unet, text_encoder'}."

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from triton_lora.api.recipe import Precision
 from triton_lora.errors import Refusal
 
 Floats = NDArray[np.float32]
@@ -30,6 +31,7 @@ STORAGE: dict[str, np.dtype[Any]] = {
     "BOOL": np.dtype("?"),
 }
 FLOAT_TYPES = frozenset({"F64", "F32", "F16", "BF16"})
+STORED_AS: dict[Precision, str] = {"fp32": "F32", "fp16": "F16", "bf16": "BF16"}
 
 # The smallest magnitudes that round to infinity: half a step above each type's largest value.
 _OVERFLOWS_AT = {

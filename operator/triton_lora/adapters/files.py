@@ -65,6 +65,11 @@ def parse_json(data: bytes | str, label: str, reason: str) -> Json:
     return parsed
 
 
+def require_contents(path: Path, reason: str) -> None:
+    """Refuses a file that cannot be read, or that only points to its contents."""
+    _head(path, len(_LFS_POINTER), reason)
+
+
 def _head(path: Path, count: int, reason: str) -> bytes:
     try:
         with path.open("rb") as file:

@@ -46,7 +46,7 @@ class Merge:
             done += count
             progress(done, total)
 
-        with _staged(out) as folder:
+        with staged(out) as folder:
             for name, component in weights.items():
                 (folder / name).mkdir(exist_ok=True)
                 write_companions(self.checkpoints[name], self.plans.get(name), folder / name)
@@ -79,7 +79,8 @@ def require_free(out: Path) -> None:
 
 
 @contextmanager
-def _staged(out: Path) -> Iterator[Path]:
+def staged(out: Path) -> Iterator[Path]:
+    """A folder to fill, whose contents appear in `out` if nothing is raised."""
     require_free(out)
     # An existing folder may be a mount point, which a rename can neither replace nor cross.
     exists = out.exists()
@@ -98,5 +99,5 @@ def _staged(out: Path) -> Iterator[Path]:
     except OSError as error:
         raise Outage(
             "StorageFailed",
-            f"Cannot write {out}: {error}. Check that it is writable and has room for the base.",
+            f"Cannot write {out}: {error}. Check that it is writable and has room.",
         ) from error

@@ -1,7 +1,7 @@
 """Checks an adapter against a base's index, and says what a merge would change."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from triton_lora.adapters import components, heads
@@ -34,6 +34,8 @@ class MergePlan:
     """Assumptions and choices to show to the user."""
     folder: Path
     """Where the weights are. A trainer leaves its tokenizer there too."""
+    reading_notes: list[str] = field(default_factory=list)
+    """Those of the notes that also hold where the adapter is not merged."""
 
 
 def plan_merge(adapter: Path, base: BaseIndex, options: MergeOptions) -> MergePlan:
@@ -80,7 +82,8 @@ def _plan_part(adapter: Adapter, part: Part, base: BaseIndex, options: MergeOpti
     task = part.config.task_type if part.config else None
     model_class = part.config.auto_mapping.get("base_model_class") if part.config else None
     changes = heads.size_changes(placement.updates, base, task)
-    notes = [*adapter.notes, *assumptions(part, options)]
+    reading_notes = [*adapter.notes, *assumptions(part, options)]
+    notes = list(reading_notes)
     require_known_ties(placement.ties, placement.updates, base, part.config)
     if untie(placement.ties, placement.updates, base):
         changes["tie_word_embeddings"] = False
@@ -98,6 +101,7 @@ def _plan_part(adapter: Adapter, part: Part, base: BaseIndex, options: MergeOpti
         ranks=part.ranks,
         notes=notes,
         folder=adapter.files[0].parent,
+        reading_notes=reading_notes,
     )
 
 

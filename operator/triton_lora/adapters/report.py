@@ -3,13 +3,19 @@
 import re
 from collections import Counter
 from pathlib import Path
+from typing import Literal
 
 from triton_lora.adapters.adapter import AdaptedModule, Part, read_adapter
+from triton_lora.adapters.checkpoint import holds_engine, open_checkpoint
 from triton_lora.adapters.deltas import Hadamard, Kronecker, LowRank
+from triton_lora.adapters.engines import read_engine, read_engine_index
 from triton_lora.adapters.merge import prepare_merge
-from triton_lora.adapters.plan import assumptions
+from triton_lora.adapters.pack import Pack
+from triton_lora.adapters.plan import assumptions, plan_merge
+from triton_lora.adapters.runtime import runtime_rows
 from triton_lora.api.model import Model
 from triton_lora.api.recipe import MergeOptions
+from triton_lora.artifacts.llm import ENGINE_FOLDER
 from triton_lora.errors import Refusal
 
 
@@ -40,6 +46,7 @@ class FitReport(Model):
 
 
 class Report(Model):
+    kind: Literal["adapter"] = "adapter"
     layout: str
     digest: str | None = None
     parts: list[PartReport]
@@ -54,18 +61,31 @@ def describe(path: Path, base: Path | None, options: MergeOptions) -> Report:
     fit = None
     if base is not None:
         try:
-            merge = prepare_merge(base, path, options)
+            check = _fit_engine if holds_engine(base) else _fit_checkpoint
+            fit, notes = check(path, base, options)
         except Refusal as refusal:
             fit = FitReport(fits=False, reason=refusal.reason, message=refusal.message)
-        else:
-            notes, plans = merge.notes, merge.plans.values()
-            fit = FitReport(
-                fits=True,
-                changed_tensors=sum(len(plan.updates) for plan in plans),
-                config_changes={k: v for plan in plans for k, v in plan.config_changes.items()},
-            )
     parts = [_describe_part(part) for part in adapter.parts]
     return Report(layout=adapter.layout, parts=parts, notes=notes, base=fit)
+
+
+def _fit_checkpoint(path: Path, base: Path, options: MergeOptions) -> tuple[FitReport, list[str]]:
+    merge = prepare_merge(base, path, options)
+    plans = merge.plans.values()
+    fit = FitReport(
+        fits=True,
+        changed_tensors=sum(len(plan.updates) for plan in plans),
+        config_changes={k: v for plan in plans for k, v in plan.config_changes.items()},
+    )
+    return fit, merge.notes
+
+
+def _fit_engine(path: Path, base: Path, options: MergeOptions) -> tuple[FitReport, list[str]]:
+    engine, index = read_engine(base / ENGINE_FOLDER), read_engine_index(base / ENGINE_FOLDER)
+    limits, plan = engine.require_lora(), plan_merge(path, index, options)
+    rows = runtime_rows(plan, index, limits, lambda: open_checkpoint(base))
+    Pack(rows, engine.precision, index).task_id()
+    return FitReport(fits=True, changed_tensors=len(rows), config_changes={}), plan.reading_notes
 
 
 def _describe_part(part: Part) -> PartReport:

@@ -34,9 +34,12 @@ class _Output:
 
 
 class MergedWeights:
-    """The base's tensors in the base's types and shards, with a plan's updates applied."""
+    """The base's tensors in the base's types and shards, with a plan's updates applied.
 
-    def __init__(self, base: Checkpoint, plan: MergePlan | None) -> None:
+    With `floats`, all floating-point tensors get that type.
+    """
+
+    def __init__(self, base: Checkpoint, plan: MergePlan | None, floats: str | None = None) -> None:
         self._base = base
         updates = {update.name: update for update in plan.updates} if plan else {}
         added = [update for name, update in updates.items() if name not in base.tensors]
@@ -45,14 +48,16 @@ class MergedWeights:
 
         shards: dict[Path, list[_Output]] = defaultdict(list)
         for name, tensor in base.tensors.items():
-            content = updates.get(name, tensor)
+            dtype = floats if floats and tensor.dtype in FLOAT_TYPES else tensor.dtype
+            kept = tensor if dtype == tensor.dtype else WeightUpdate(name, tensor.shape, name)
+            content = updates.get(name, kept)
             is_outside = "lm_head" in name or (is_head(name) and "pooler" not in name)
             full_name = name if is_outside else prefix + name
-            shards[tensor.path].append(_Output(full_name, tensor.dtype, content.shape, content))
+            shards[tensor.path].append(_Output(full_name, dtype, content.shape, content))
         self._shards = list(shards.values())
-        floats = [tensor for tensor in base.tensors.values() if tensor.dtype in FLOAT_TYPES]
+        weights = [tensor for tensor in base.tensors.values() if tensor.dtype in FLOAT_TYPES]
         for update in added:
-            dtype = max(floats, key=lambda tensor: tensor.nbytes).dtype
+            dtype = floats or max(weights, key=lambda tensor: tensor.nbytes).dtype
             self._shards[-1].append(_Output(update.name, dtype, update.shape, update))
         for shard in self._shards:
             # Wide types first, so that every tensor starts at a multiple of its element's size.

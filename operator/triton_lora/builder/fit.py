@@ -12,7 +12,7 @@ from triton_lora.adapters.families import family_of
 from triton_lora.adapters.heads import size_changes
 from triton_lora.adapters.plan import MergePlan, plan_merge
 from triton_lora.api.recipe import EngineSettings, Fit, MergeOptions, Task
-from triton_lora.builder.refusals import dropped_update, is_idle, missing_head
+from triton_lora.builder.refusals import dropped_update, is_idle, llm_only, missing_head
 from triton_lora.builder.tasks import task_definition
 from triton_lora.builder.tasks.definition import Part, architectures_of, require_ordered
 from triton_lora.errors import Refusal
@@ -33,7 +33,11 @@ def check_fit(
     task: Task | None,
     engine: EngineSettings,
 ) -> tuple[Fit, list[str]]:
-    """The graph that the adapter needs, and notes for the user. `task` is detected if None."""
+    """The graph that the adapter needs, and notes for the user. `task` is detected if None.
+
+    The backend tensorrt-llm has no graph, and `check_llm_fit` in place of this.
+    """
+    _require_no_llm_settings(base, engine)
     _require_supported(base, task)
     require_ordered("BatchSize", engine.opt_batch_size, engine.max_batch_size)
     if (engine.backend, engine.precision) == ("onnxruntime", "bf16"):
@@ -63,6 +67,22 @@ def check_fit(
     updates = {update.name: update for update in plan.updates}
     graph = size_changes(updates, base, next(iter(definition.peft_task_types), None))
     return Fit(task=task, graph=graph), notes
+
+
+def _require_no_llm_settings(base: BaseIndex, engine: EngineSettings) -> None:
+    if base.engine:
+        raise Refusal(
+            "BaseIsEngine",
+            f"The base is a TensorRT-LLM engine, which {engine.backend} cannot run. Set the "
+            "backend to tensorrt-llm, or name the Hugging Face model as the base.",
+        )
+    for name, is_set in (
+        ("maxNumTokens", engine.max_num_tokens),
+        ("tensorParallelism", (engine.tensor_parallelism or 1) > 1),
+        ("lora", engine.lora),
+    ):
+        if is_set:
+            raise llm_only(f"engine.{name}", engine.backend)
 
 
 def _possible_tasks(base: BaseIndex) -> list[Task]:

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from triton_lora.artifacts.probes import Probe, Probes, Tensors, joined, split_probe
 from triton_lora.builder.description import ROUNDING_FILE, SIGNIFICANT_BITS
 from triton_lora.builder.evaluation import Evaluator, mapped
+from triton_lora.builder.noise import measure_noise
 from triton_lora.builder.patch import Patch
 from triton_lora.builder.tasks.definition import Input, sample_inputs
 from triton_lora.errors import Refusal
@@ -58,7 +59,10 @@ def make_probes(patch: Patch, inputs: Sequence[Input], max_batch_size: int, work
         rounded = answers(Evaluator(patch.export / ROUNDING_FILE), merged)
 
     bits = SIGNIFICANT_BITS[description.precision]
-    noise = {name: _noise(name, rounded, expected, bits) for name in expected[0]}
+    noise = {
+        name: measure_noise(_joined(rounded, name), _joined(expected, name), bits)
+        for name in expected[0]
+    }
     whole = map(Probe, batches, base, expected)
     return Probes([part for probe in whole for part in split_probe(probe, max_batch_size)], noise)
 
@@ -101,15 +105,6 @@ def _same(base: Answers, expected: Answers) -> bool:
         _distance(name, base, expected) <= _NO_EFFECT * _size(name, expected)
         for name in expected[0]
     )
-
-
-def _noise(name: str, rounded: Answers, expected: Answers, bits: int) -> float:
-    # No engine can be expected to do better than the rounding of its answer alone.
-    least = max(
-        2.0 ** -(bits + 1) * _size(name, expected), float(np.finfo(np.float16).smallest_normal)
-    )
-    measured = _distance(name, rounded, expected)
-    return max(measured, least) if math.isfinite(measured) else least
 
 
 def _require_finite(answers: Answers) -> None:

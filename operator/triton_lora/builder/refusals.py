@@ -26,3 +26,11 @@ def missing_head(name: str, task: Task) -> Refusal:
         f"A {task} model needs {name}, and neither the base nor the adapter has it. "
         "Train with it in modules_to_save, or use a base that has it, or choose another task.",
     )
+
+
+def llm_only(setting: str, backend: str | None) -> Refusal:
+    return Refusal(
+        "InvalidEngineSettings",
+        f"Only tensorrt-llm has {setting}, and the backend is {backend}. "
+        "Leave it out, or change the backend.",
+    )

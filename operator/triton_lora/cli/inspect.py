@@ -1,4 +1,4 @@
-"""`triton-lora inspect`: what an adapter holds, and whether it fits a base."""
+"""`triton-lora inspect`: what an adapter holds, and whether it fits a base; or what a base is."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -11,16 +11,32 @@ from triton_lora.cli.merge import Alpha, Skip, merge_options
 from triton_lora.errors import Refusal
 
 if TYPE_CHECKING:
+    from triton_lora.adapters.base_report import BaseReport
     from triton_lora.adapters.report import Report
+    from triton_lora.api.recipe import MergeOptions
 
 _SHOWN = 8
+_KINDS = {
+    "model": "Hugging Face model",
+    "pipeline": "diffusers pipeline",
+    "engine": "TensorRT-LLM engine",
+    "repository": "Triton repository with a TensorRT-LLM engine",
+}
+# What a base is refused with when it is read as an adapter.
+_NOT_AN_ADAPTER = (
+    *("AdapterNotFound", "AmbiguousAdapter", "UnsupportedAdapter"),
+    *("SourceAmbiguous", "SourceIncomplete", "SourceTooLarge"),
+)
 
 
 def inspect(
-    adapter: Annotated[str, typer.Argument(help="A file, a folder, an archive or an address.")],
+    adapter: Annotated[
+        str,
+        typer.Argument(help="An adapter or a base: a file, a folder, an archive or an address."),
+    ],
     base: Annotated[
         str | None,
-        typer.Option(help="A model or pipeline to check against. A misfit exits with 1."),
+        typer.Option(help="A model, pipeline or engine to check against. A misfit exits with 1."),
     ] = None,
     alpha: Alpha = None,
     skip: Skip = None,
@@ -28,7 +44,7 @@ def inspect(
         Literal["text", "json"], typer.Option("--output", "-o", help="The format to print.")
     ] = "text",
 ) -> None:
-    """Show an adapter's layout, ranks and modules, and whether it fits a base."""
+    """Say what a source is. For an adapter: its ranks and modules, and whether it fits a base."""
     try:
         report = _report(adapter, base, alpha, skip)
     except Refusal as refusal:
@@ -38,20 +54,28 @@ def inspect(
     if output == "json":
         print(json.dumps(report.to_json(), indent=2))
     else:
-        for label, text in _lines(report):
+        for label, text in _lines(report) if report.kind == "adapter" else _base_lines(report):
             # Names come from the file, and must not steer the terminal.
             print(f"{label + ':':<12}{text if text.isprintable() else ascii(text)}")
-    if report.base and not report.base.fits:
+    if report.kind == "adapter" and report.base and not report.base.fits:
         raise typer.Exit(1)
 
 
 def _report(
-    adapter: str, base: str | None, alpha: float | None, skip: list[str] | None
-) -> "Report":
+    source: str, base: str | None, alpha: float | None, skip: list[str] | None
+) -> "Report | BaseReport":
+    try:
+        return _adapter_report(source, base, merge_options(1.0, alpha, skip))
+    except Refusal as refusal:
+        if base is None and refusal.reason in _NOT_AN_ADAPTER and (report := _base_report(source)):
+            return report
+        raise
+
+
+def _adapter_report(adapter: str, base: str | None, options: "MergeOptions") -> "Report":
     from triton_lora.adapters.report import describe
     from triton_lora.builder.sources import local_copy
 
-    options = merge_options(1.0, alpha, skip)
     with ExitStack() as stack:
         fetched = stack.enter_context(local_copy(adapter, kind="adapter"))
         base_path = stack.enter_context(local_copy(base, kind="base")).path if base else None
@@ -64,7 +88,46 @@ def _report(
             return report.model_copy(update={"notes": [*report.notes, note]})
 
 
+def _base_report(source: str) -> "BaseReport | None":
+    """None where it is no base either. One that is a base, but of no use, is refused."""
+    from triton_lora.adapters.base_report import describe_base
+    from triton_lora.builder.sources import local_copy
+
+    with ExitStack() as stack:
+        try:
+            fetched = stack.enter_context(local_copy(source, kind="base"))
+            digest = fetched.digest
+        except Refusal as refusal:
+            if refusal.reason == "SourceAmbiguous":
+                raise
+            return None
+        return describe_base(fetched.path, fetched.content, digest)
+
+
+def _base_lines(report: "BaseReport") -> Iterator[tuple[str, str]]:
+    rows = {
+        "Kind": _KINDS[report.kind],
+        "Digest": report.digest,
+        "Model": report.architecture,
+        "Components": _some(report.components or []),
+        "Precision": report.precision,
+    }
+    if engine := report.engine:
+        rows |= {
+            "Built by": f"TensorRT-LLM {engine.version}",
+            "GPUs": str(engine.tensor_parallelism),
+            "Limits": f"{engine.max_batch_size} requests of {engine.max_sequence_length} tokens",
+            "LoRA": f"up to rank {engine.max_lora_rank} on {_some(engine.lora_modules)}"
+            if engine.max_lora_rank
+            else "not enabled, so it takes no adapter",
+        }
+    if report.kind != "pipeline":
+        rows["Tokenizer"] = "tokenizer.json" if report.has_tokenizer else "no tokenizer.json"
+    yield from ((label, text) for label, text in rows.items() if text)
+
+
 def _lines(report: "Report") -> Iterator[tuple[str, str]]:
+    yield "Kind", "adapter"
     yield "Layout", report.layout
     if report.digest:
         yield "Digest", report.digest

@@ -43,7 +43,7 @@ def merge(
     options = merge_options(scale, alpha, skip)
     require_free(out)
     with (
-        _cleaning_up_when_terminated(),
+        cleaning_up_when_terminated(),
         local_copy(adapter, kind="adapter") as adapter_files,
         local_copy(base, kind="base") as base_files,
     ):
@@ -76,7 +76,7 @@ def merge_options(scale: float, alpha: float | None, skip: list[str] | None) -> 
 
 
 @contextmanager
-def _cleaning_up_when_terminated() -> Iterator[None]:
+def cleaning_up_when_terminated() -> Iterator[None]:
     """By default SIGTERM runs no `finally`, and would leave gigabytes in a hidden folder."""
     previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:

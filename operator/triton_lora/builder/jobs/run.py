@@ -16,6 +16,7 @@ from triton_lora.artifacts.jobs import JobRequest, JobResult
 from triton_lora.builder.jobs import steps
 from triton_lora.builder.jobs.credentials import store_connection
 from triton_lora.builder.jobs.logs import FORMAT, StoredLog
+from triton_lora.builder.jobs.workshop import Workshop
 from triton_lora.clients.model_store import ModelStore
 from triton_lora.errors import Outage, Refusal, TritonLoraError
 
@@ -88,9 +89,7 @@ def _request(text: str) -> JobRequest:
 def _run(request: JobRequest, store: ModelStore) -> JobResult:
     job, cache = os.environ[jobs.NAME_VARIABLE], os.environ.get(jobs.CACHE_VARIABLE)
     with tempfile.TemporaryDirectory() as scratch:
-        shop = steps.Workshop(
-            request.store, store, Path(scratch), job, Path(cache) if cache else None
-        )
+        shop = Workshop(request.store, store, Path(scratch), job, Path(cache) if cache else None)
         match request.step:
             case jobs.SnapshotStep() as step:
                 return steps.snapshot(step, shop)

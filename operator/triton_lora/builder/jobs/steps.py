@@ -3,68 +3,41 @@
 import hashlib
 import logging
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 
-from triton_lora.adapters.checkpoint import BaseIndex, read_base_index
-from triton_lora.api.pool import StoreSpec
+from triton_lora.api.recipe import Fit
 from triton_lora.artifacts.identity import artifact_key, export_key, timing_cache_key
 from triton_lora.artifacts.jobs import (
     BuildStep,
     ExportStep,
-    Fetch,
     InspectStep,
     JobResult,
     SnapshotStep,
 )
 from triton_lora.artifacts.manifests import Artifact, BaseBundle, Bundle
-from triton_lora.artifacts.probes import is_conclusive
+from triton_lora.artifacts.probes import Probe, is_conclusive
 from triton_lora.artifacts.samples import SAMPLES_FILE, samples_to_bytes
+from triton_lora.builder.bases import Base, open_base
 from triton_lora.builder.fit import check_fit
-from triton_lora.builder.jobs.credentials import source_access
-from triton_lora.builder.jobs.volume_cache import cached_download
+from triton_lora.builder.jobs.workshop import Workshop
+from triton_lora.builder.refusals import llm_only
 from triton_lora.builder.samples import read_samples
-from triton_lora.builder.sources import Fetched, Kind, fetch
 from triton_lora.builder.sources.selection import SAMPLES
 from triton_lora.builder.tasks import task_definition
 from triton_lora.clients.model_store import ModelStore
-from triton_lora.errors import Outage
+from triton_lora.errors import Outage, Refusal
 
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Workshop:
-    spec: StoreSpec
-    store: ModelStore
-    scratch: Path
-    job: str
-    cache: Path | None
-
-    def download_shared(self, bundle: Bundle, name: str) -> Path:
-        """For what many Jobs need."""
-        if self.cache:
-            return cached_download(self.store, bundle, self.cache, self.scratch / name)
-        return self.store.download(bundle, self.scratch / name)
-
-    def fetch(self, request: Fetch, kind: Kind) -> Fetched:
-        log.info("Fetching the %s", kind)
-        return fetch(
-            request.source.uri,
-            self.scratch / kind,
-            kind=kind,
-            access=source_access(request, self.spec, "samples" if kind == "samples" else "source"),
-            expected_digest=request.source.digest,
-        )
-
-    def base_index(self, digest: str) -> BaseIndex:
-        bundle = self.store.require("bases", digest, BaseBundle)
-        return BaseIndex.model_validate_json(self.store.read_file(bundle.index))
-
-
 def snapshot(step: SnapshotStep, shop: Workshop) -> JobResult:
     fetched = shop.fetch(step.fetch, "base")
-    index = read_base_index(fetched.path)
+    base = open_base(fetched.path)
+    if base.engine:
+        from triton_lora.builder.llm.fit import require_text
+
+        require_text(base)
+    index = base.index
     if shop.store.find("bases", fetched.digest, Bundle) is None:
         log.info("Storing %s", fetched.digest)
         upload = shop.store.begin("bases", fetched.digest)
@@ -87,19 +60,46 @@ def inspect(step: InspectStep, shop: Workshop) -> JobResult:
         folder, digest, resolved = fetched.path, fetched.digest, fetched.resolved
         left_out = fetched.notes
     log.info("Checking %s against the base", digest)
-    index = shop.base_index(step.base)
-    fit, notes = check_fit(index, folder, step.options, step.task, step.engine)
+    base = shop.base(step.base)
+    fit, notes = _check(step, base, folder)
     result = JobResult(digest=digest, resolved=resolved, fit=fit, notes=[*left_out, *notes])
     if step.samples:
         fetched = shop.fetch(step.samples, "samples")
-        inputs = task_definition(fit.task).inputs(index.config | fit.graph, step.engine)
-        samples = read_samples(fetched.path / SAMPLES, inputs, step.engine.max_batch_size)
+        samples = _read_samples(fetched.path / SAMPLES, step, base, folder, fit)
         key = _store_samples(samples_to_bytes(samples), shop.store)
         result = result.model_copy(update={"samples_digest": fetched.digest, "samples_key": key})
     if shop.store.find("adapters", digest, Bundle) is None:
         upload = shop.store.begin("adapters", digest)
         upload.commit(Bundle(upload=upload.name, files=upload.add_folder(folder)))
     return result
+
+
+def _check(step: InspectStep, base: Base, adapter: Path) -> tuple[Fit, list[str]]:
+    if step.engine.backend != "tensorrt-llm":
+        if step.mode and not base.engine:
+            raise llm_only("mode: Runtime", step.engine.backend)
+        return check_fit(base.index, adapter, step.options, step.task, step.engine)
+    from triton_lora.builder.llm.fit import check_llm_fit
+
+    fit, notes = check_llm_fit(base, adapter, step.options, step.task, step.engine, step.mode)
+    if fit.prebuilt and not step.samples:
+        raise Refusal(
+            "SamplesRequired",
+            "The base is an engine, so there are no weights to compute the right answers from. "
+            "Give samples: a JSON file of prompts with the adapter's greedy completions.",
+        )
+    return fit, notes
+
+
+def _read_samples(
+    path: Path, step: InspectStep, base: Base, adapter: Path, fit: Fit
+) -> list[Probe]:
+    if step.engine.backend == "tensorrt-llm":
+        from triton_lora.builder.jobs.llm_steps import read_llm_samples
+
+        return read_llm_samples(path, step, base, adapter)
+    inputs = task_definition(fit.task).inputs(base.index.config | fit.graph, step.engine)
+    return read_samples(path, inputs, step.engine.max_batch_size)
 
 
 def _store_samples(data: bytes, store: ModelStore) -> str:
@@ -125,12 +125,23 @@ def export(step: ExportStep, shop: Workshop) -> JobResult:
 
 
 def build(step: BuildStep, shop: Workshop) -> JobResult:
+    key = artifact_key(step.recipe, step.target)
+    if shop.store.find("artifacts", key, Bundle):
+        return JobResult()
+    if step.recipe.is_llm:
+        from triton_lora.builder.jobs.llm_steps import build_llm
+
+        build_llm(step, key, shop)
+    else:
+        _build_from_export(step, key, shop)
+    return JobResult()
+
+
+def _build_from_export(step: BuildStep, key: str, shop: Workshop) -> None:
     from triton_lora.builder.backends.tensorrt import require_match
     from triton_lora.builder.build import build_model
 
-    recipe, store, key = step.recipe, shop.store, artifact_key(step.recipe, step.target)
-    if store.find("artifacts", key, Bundle):
-        return JobResult()
+    recipe, store = step.recipe, shop.store
     timings_key, timings = timing_cache_key(recipe, step.target), b""
     if recipe.engine.backend == "tensorrt":
         require_match(step.target)
@@ -171,4 +182,3 @@ def build(step: BuildStep, shop: Workshop) -> JobResult:
             job=shop.job,
         )
     )
-    return JobResult()

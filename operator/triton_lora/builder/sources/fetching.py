@@ -9,6 +9,7 @@ from pathlib import Path
 from triton_lora.api.addresses import Address, parse_address
 from triton_lora.builder.sources.access import Access
 from triton_lora.builder.sources.digest import digest_files
+from triton_lora.builder.sources.engines import Content, content_of
 from triton_lora.builder.sources.filetypes import ARCHIVES, file_type
 from triton_lora.builder.sources.folders import Folder, Scratch
 from triton_lora.builder.sources.limits import Kind
@@ -25,9 +26,16 @@ from triton_lora.errors import Outage, Refusal
 
 class Fetched:
     def __init__(
-        self, path: Path, resolved: str, digest: str | Callable[[], str], notes: list[str]
+        self,
+        path: Path,
+        resolved: str,
+        digest: str | Callable[[], str],
+        notes: list[str],
+        content: Content = "model",
     ) -> None:
         self.path = path
+        self.content = content
+        """For a base, what the source held."""
         self.notes = notes
         self.resolved = resolved
         """The address, pinned to a commit or a digest where its scheme has them. No query."""
@@ -60,7 +68,7 @@ def fetch(
                 "restore the files, or correct the digest.",
             )
         arrange(files, into)
-    return Fetched(into, pinned or str(source), digest, transfer.notes)
+    return Fetched(into, pinned or str(source), digest, transfer.notes, transfer.content)
 
 
 def gather(source: Address | Path, transfer: Transfer) -> tuple[dict[str, Path], str | None]:
@@ -114,6 +122,7 @@ def _download(origin: Origin, transfer: Transfer) -> dict[str, Path]:
             return _unpack(get(single), transfer)
     choice = choose(origin.sizes, single, transfer.kind, get, transfer.place)
     transfer.notes += embeddings_left_out(origin.sizes)
+    transfer.content = content_of(origin.sizes, choice)
     if not single:
         origin.announce(choice.values(), transfer)
     files = {stable: get(name) for stable, name in choice.items()}
@@ -128,6 +137,7 @@ def _unpack(archive: Path, transfer: Transfer) -> dict[str, Path]:
     archive.unlink()
     choice = choose(members.sizes, None, transfer.kind, members.get, transfer.place)
     transfer.notes += embeddings_left_out(members.sizes)
+    transfer.content = content_of(members.sizes, choice)
     return {stable: members.get(name) for stable, name in choice.items()}
 
 

@@ -1,5 +1,6 @@
 """Sources for commands on the user's own machine: their files, their logins, their terminal."""
 
+import os
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -8,21 +9,35 @@ from pathlib import Path
 from triton_lora.api.addresses import Address, parse_address
 from triton_lora.builder.sources.access import Access
 from triton_lora.builder.sources.digest import digest_files, digest_folder
+from triton_lora.builder.sources.engines import Content, content_of
 from triton_lora.builder.sources.fetching import Fetched, arrange, gather
 from triton_lora.builder.sources.filetypes import ARCHIVES, file_type
 from triton_lora.builder.sources.folders import list_path, unreadable
 from triton_lora.builder.sources.limits import LIMITS, Kind
 from triton_lora.builder.sources.logins import own_access
 from triton_lora.builder.sources.origin import Transfer
-from triton_lora.builder.sources.selection import choose, embeddings_left_out, named_by_content
+from triton_lora.builder.sources.selection import (
+    choose,
+    choose_engine,
+    embeddings_left_out,
+    is_model,
+    named_by_content,
+)
 
 
 @contextmanager
 def local_copy(text: str, *, kind: Kind) -> Iterator[Fetched]:
-    """A plain file or folder is used where it is. Anything else lasts as long as the context."""
+    """A plain file or folder is used where it is. Anything else lasts as long as the context.
+
+    So does the folder of links that gives a local engine's files their stable names.
+    """
     source = parse_address(text) if "://" in text else Path(text).expanduser()
     if isinstance(source, Path) and _is_plain(source):
         path = source
+        if kind == "base" and (engine := _engine_in(path)):
+            with _linked(engine[0]) as links:
+                yield Fetched(links, text, lambda: digest_folder(links), [], engine[1])
+            return
         notes = embeddings_left_out(each.name for each in path.glob("*"))
         yield Fetched(path, text, lambda: _digest_in_place(path, kind), notes)
         return
@@ -35,7 +50,8 @@ def local_copy(text: str, *, kind: Kind) -> Iterator[Fetched]:
             )
             files, pinned = gather(source, transfer)
         arrange(files, folder)
-        yield Fetched(folder, pinned or str(source), lambda: digest_folder(folder), transfer.notes)
+        resolved, content = pinned or str(source), transfer.content
+        yield Fetched(folder, resolved, lambda: digest_folder(folder), transfer.notes, content)
 
 
 def _is_plain(path: Path) -> bool:
@@ -43,6 +59,29 @@ def _is_plain(path: Path) -> bool:
         return path.is_dir() or file_type(path) not in ARCHIVES
     except OSError as error:
         raise unreadable(error, str(path)) from error
+
+
+def _engine_in(path: Path) -> tuple[dict[str, Path], Content] | None:
+    """An engine's files by their stable names."""
+    try:
+        if not path.is_dir() or is_model(os.listdir(path)):
+            return None
+        files, _ = list_path(path, "base", LIMITS["base"], str(path))
+        sizes = {name: file.stat().st_size for name, file in files.items() if file.is_file()}
+        choice = choose_engine(sizes, files.__getitem__, str(path))
+    except OSError as error:
+        raise unreadable(error, error.filename or str(path)) from error
+    chosen = {stable: files[name] for stable, name in choice.items()}
+    return (chosen, content_of(sizes, choice)) if choice else None
+
+
+@contextmanager
+def _linked(files: dict[str, Path]) -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(prefix="triton-lora-") as scratch:
+        for name, path in files.items():
+            Path(scratch, name).parent.mkdir(exist_ok=True)
+            Path(scratch, name).symlink_to(path.absolute())
+        yield Path(scratch)
 
 
 def _digest_in_place(path: Path, kind: Kind) -> str:

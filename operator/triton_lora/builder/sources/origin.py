@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from triton_lora.builder.sources.access import Access
+from triton_lora.builder.sources.engines import Content
 from triton_lora.builder.sources.limits import LIMITS, Kind, Limits
 from triton_lora.errors import Outage
 
@@ -26,6 +27,7 @@ class Transfer:
     on_progress: Callable[[int, int], None] | None = None
     """Called with the bytes received and the bytes expected."""
     notes: list[str] = field(default_factory=list)
+    content: Content = "model"
     _expected: int = 0
     _received: int = 0
     _lock: threading.Lock = field(default_factory=threading.Lock)

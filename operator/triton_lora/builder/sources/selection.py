@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from triton_lora.builder.sources.engines import engine_files, engine_folders, is_repository
 from triton_lora.builder.sources.filetypes import file_type
 from triton_lora.builder.sources.limits import MAX_JSON_BYTES, MIB, Kind
 from triton_lora.errors import Refusal
@@ -45,6 +46,7 @@ _MODEL_FILES = (
     *_TOKENIZER_FILES,
 )
 _PIPELINE_INDEX = "model_index.json"
+_BASE_MARKS = ("config.json", _PIPELINE_INDEX)
 # In the order of from_pretrained: the variant decides first, then the format.
 _VARIANTS = ("", ".fp32", ".fp16", ".bf16")
 _BASE_WEIGHTS = (
@@ -115,24 +117,62 @@ def choose(
     if named:
         return _adapter(sizes, named)
     names = sorted(name for name in sizes if not is_clutter(name))
+    if kind == "base" and (engine := choose_engine(sizes, get, place)):
+        return engine
     homes = _homes(names, kind, place)
     if kind == "adapter":
         return _adapter_in(names, _newest(homes), place)
     if len(homes) > 1:
         raise _ambiguous(place, "bases", homes)
     (folder,) = homes
-
-    def read(name: str) -> dict[str, Any]:
-        if sizes[folder + name] > MAX_JSON_BYTES:
-            raise Refusal(
-                "SourceTooLarge",
-                f"{name} in {place} is over {MAX_JSON_BYTES // MIB} MiB, so it is not an index: "
-                "save the model again.",
-            )
-        return _json_object(get(folder + name), f"{name} in {place}")
-
-    choice = _base(_inside(folder, names), read, place)
+    choice = _base(
+        _inside(folder, names), lambda name: _read(sizes, get, place, folder + name), place
+    )
     return {stable: folder + name for stable, name in choice.items()}
+
+
+def choose_engine(sizes: Mapping[str, int], get: Callable[[str], Path], place: str) -> Choice:
+    """Empty unless the base is a TensorRT-LLM engine. A model with one in a subfolder is not."""
+    sizes = {name: size for name, size in sizes.items() if not is_clutter(name)}
+    homes = _outermost(_folders_with(sizes, _BASE_MARKS.__contains__))
+    if len(homes) == 1 and is_model(sizes, homes[0]):
+        return {}
+    configured = _folders_with(sizes, "config.json".__eq__)
+    weightless = [folder for folder in configured if not is_model(sizes, folder)]
+    engines = engine_folders(sizes, weightless, lambda name: _read(sizes, get, place, name))
+    if len(engines) > 1:
+        raise _ambiguous(place, "engines", engines)
+    if not engines and is_repository(sizes) and weightless == configured:
+        raise Refusal(
+            "SourceIncomplete",
+            f"{place} is a Triton repository that holds no TensorRT-LLM engine: name the folder "
+            "of its gpt_model_path, or the Hugging Face model.",
+        )
+    return engine_files(sizes, engines[0], get, place) if engines else {}
+
+
+def is_model(names: Collection[str], folder: str = "") -> bool:
+    """Whether the folder holds a pipeline, or weights that transformers or diffusers loads."""
+    spellings = (
+        name
+        for variant in _VARIANTS
+        for suffix, stems in _BASE_WEIGHTS
+        for stem in stems
+        for name in (f"{stem}{variant}.{suffix}", f"{stem}.{suffix}.index{variant}.json")
+    )
+    return any(folder + name in names for name in (_PIPELINE_INDEX, *spellings))
+
+
+def _read(
+    sizes: Mapping[str, int], get: Callable[[str], Path], place: str, name: str
+) -> dict[str, Any]:
+    if sizes[name] > MAX_JSON_BYTES:
+        raise Refusal(
+            "SourceTooLarge",
+            f"{name} in {place} is over {MAX_JSON_BYTES // MIB} MiB, so it is not an index: "
+            "save the model again.",
+        )
+    return _json_object(get(name), f"{name} in {place}")
 
 
 def named_by_content(files: Mapping[str, Path]) -> dict[str, Path]:
@@ -153,9 +193,7 @@ def _inside(folder: str, names: list[str]) -> set[str]:
 
 def _homes(names: list[str], kind: Kind, place: str) -> list[str]:
     """The outermost folders that hold a model: empty for the top, or else ending in a slash."""
-    marks = _is_weights if kind == "adapter" else ("config.json", _PIPELINE_INDEX).__contains__
-    split = (name.rpartition("/") for name in names)
-    folders = sorted({head + slash for head, slash, tail in split if marks(tail)})
+    folders = _folders_with(names, _is_weights if kind == "adapter" else _BASE_MARKS.__contains__)
     if not folders:
         wanted = "adapter weights" if kind == "adapter" else "config.json or model_index.json"
         raise Refusal(
@@ -163,6 +201,15 @@ def _homes(names: list[str], kind: Kind, place: str) -> list[str]:
             f"{place} holds no {wanted} (it has {_some(names)}): "
             f"name the folder that the {kind} was saved to.",
         )
+    return _outermost(folders)
+
+
+def _folders_with(names: Iterable[str], marks: Callable[[str], bool]) -> list[str]:
+    split = (name.rpartition("/") for name in names)
+    return sorted({head + slash for head, slash, tail in split if marks(tail)})
+
+
+def _outermost(folders: list[str]) -> list[str]:
     outermost: list[str] = []
     for folder in folders:
         if not (outermost and folder.startswith(outermost[-1])):

@@ -1,0 +1,58 @@
+"""What a Job's step works with: the store, a scratch folder, and the cache volume."""
+
+import logging
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from triton_lora.adapters.checkpoint import BaseIndex
+from triton_lora.api.pool import StoreSpec
+from triton_lora.artifacts.jobs import Fetch
+from triton_lora.artifacts.manifests import BaseBundle, Bundle
+from triton_lora.builder.bases import Base
+from triton_lora.builder.jobs.credentials import source_access
+from triton_lora.builder.jobs.volume_cache import cached_download
+from triton_lora.builder.sources import Fetched, Kind, fetch
+from triton_lora.clients.model_store import ModelStore
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Workshop:
+    spec: StoreSpec
+    store: ModelStore
+    scratch: Path
+    job: str
+    cache: Path | None
+
+    def download_shared(self, bundle: Bundle, name: str) -> Path:
+        """For what many Jobs need."""
+        if self.cache:
+            return cached_download(self.store, bundle, self.cache, self.scratch / name)
+        return self.store.download(bundle, self.scratch / name)
+
+    def fetch(self, request: Fetch, kind: Kind) -> Fetched:
+        log.info("Fetching the %s", kind)
+        return fetch(
+            request.source.uri,
+            self.scratch / kind,
+            kind=kind,
+            access=source_access(request, self.spec, "samples" if kind == "samples" else "source"),
+            expected_digest=request.source.digest,
+        )
+
+    def base_index(self, digest: str) -> BaseIndex:
+        bundle = self.store.require("bases", digest, BaseBundle)
+        return BaseIndex.model_validate_json(self.store.read_file(bundle.index))
+
+    def base(self, digest: str) -> Base:
+        """Its files are downloaded when they are first asked for."""
+        bundle = self.store.require("bases", digest, Bundle)
+        small = {name: file for name, file in bundle.files.items() if name.endswith(".json")}
+        settings = Bundle(upload=bundle.upload, files=small)
+        return Base(
+            self.base_index(digest),
+            folder=cache(lambda: self.download_shared(bundle, "base")),
+            settings=cache(lambda: self.store.download(settings, self.scratch / "settings")),
+        )

@@ -1,0 +1,44 @@
+"""Writes the checkpoint that TensorRT-LLM's converter, or its llmapi server, is given."""
+
+import json
+from pathlib import Path
+
+from triton_lora.adapters.checkpoint import Checkpoint
+from triton_lora.adapters.companions import write_companions
+from triton_lora.adapters.decoder import CLASS_OF_FAMILY
+from triton_lora.adapters.dtypes import STORED_AS
+from triton_lora.adapters.engines import DTYPE_NAMES
+from triton_lora.adapters.files import read_json
+from triton_lora.adapters.plan import MergePlan
+from triton_lora.adapters.writing import MergedWeights
+from triton_lora.api.recipe import Precision
+from triton_lora.builder.llm.tokens import Vocabulary
+from triton_lora.builder.llm.toolchain import portable_config
+
+
+def write_checkpoint(
+    base: Checkpoint,
+    plan: MergePlan | None,
+    vocabulary: Vocabulary,
+    precision: Precision,
+    out: Path,
+) -> None:
+    """In the engine's type: by way of a bf16 base's, an fp16 engine would lose 3 bits of the merge.
+
+    TensorRT-LLM trusts remote code and opens pickles, so it gets neither.
+    """
+    out.mkdir(parents=True)
+    write_companions(base, plan, out)
+    vocabulary.write(out)
+    MergedWeights(base, plan, STORED_AS[precision]).write(out, lambda count: None)
+    for path in out.glob("*.py"):
+        path.unlink()
+    config = portable_config(read_json(out / "config.json", "CorruptBase"))
+    # The converter picks its model by the class, and may load the weights in the stated type.
+    config["architectures"] = [CLASS_OF_FAMILY[config["model_type"]]]
+    config["dtype"] = config["torch_dtype"] = DTYPE_NAMES[precision]
+    (out / "config.json").write_text(json.dumps(config, indent=2))
+    if (path := out / "tokenizer_config.json").is_file():
+        settings = read_json(path, "CorruptTokenizer")
+        settings.pop("auto_map", None)
+        path.write_text(json.dumps(settings, indent=2))

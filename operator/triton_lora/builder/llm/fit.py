@@ -1,0 +1,107 @@
+"""Refuses what the backend tensorrt-llm could not serve, before anything waits for a GPU."""
+
+from pathlib import Path
+from typing import Literal
+
+from triton_lora.adapters.decoder import HEAD, read_decoder
+from triton_lora.adapters.pack import Pack
+from triton_lora.adapters.plan import MergePlan, plan_merge
+from triton_lora.adapters.runtime import runtime_rows, use_merged
+from triton_lora.api.recipe import EngineSettings, Fit, MergeOptions, PrebuiltEngine, Task
+from triton_lora.artifacts.llm import TOKENIZER_FILE
+from triton_lora.builder.bases import Base
+from triton_lora.builder.llm.limits import lora_limits, plan_engine
+from triton_lora.builder.llm.tokens import Vocabulary
+from triton_lora.builder.refusals import dropped_update, is_idle
+from triton_lora.errors import Refusal
+
+_TASK: Task = "causal-lm"
+
+
+def check_llm_fit(
+    base: Base,
+    adapter: Path,
+    options: MergeOptions,
+    task: Task | None,
+    engine: EngineSettings,
+    mode: Literal["Runtime"] | None,
+) -> tuple[Fit, list[str]]:
+    """The fit is the same for all adapters of a base, so that they can share an engine."""
+    if task not in (None, _TASK):
+        raise Refusal(
+            "WrongTask",
+            f"The task is {task}, and tensorrt-llm serves only {_TASK}. Use another backend.",
+        )
+    prebuilt, limits, notes = None, lora_limits(engine), []
+    if built := base.engine:
+        limits = built.require_lora()
+        if mode is None:
+            raise Refusal(
+                "BaseIsEngine",
+                "The base is an engine, which nothing can be merged into. Set mode: Runtime, or "
+                "name the Hugging Face model as the base.",
+            )
+        prebuilt = PrebuiltEngine(
+            precision=built.precision, tensor_parallelism=built.tensor_parallelism
+        )
+        notes.append(f"The base is an engine in {built.precision}, whose own limits apply.")
+    else:
+        plan_engine(base.index, engine, with_lora=mode is not None)
+
+    plan = plan_merge(adapter, base.index, options)
+    _require_generation(base, plan)
+    if mode is None:
+        vocabulary_for(base, plan)
+        notes += plan.notes
+    else:
+        rows = runtime_rows(plan, base.index, limits, base.checkpoint)
+        Pack(rows, (prebuilt or engine).precision, base.index).task_id()
+        _require_shared_tokenizer(base, plan)
+        notes += plan.reading_notes
+    return Fit(task=_TASK, prebuilt=prebuilt), notes
+
+
+def vocabulary_for(base: Base, plan: MergePlan) -> Vocabulary:
+    """The tokenizer of a merged model: the adapter's, where it brings or needs one."""
+    if "vocab_size" in plan.config_changes or (plan.folder / TOKENIZER_FILE).is_file():
+        return Vocabulary(plan.folder, "adapter")
+    return Vocabulary(base.settings())
+
+
+def require_text(base: Base) -> None:
+    """An engine's own folder says nothing about text, so the rest has to come with it."""
+    if not Vocabulary(base.settings()).end_ids():
+        raise Refusal(
+            "TokenizerMissing",
+            "Nothing says which token ends an answer. Put the model's generation_config.json or "
+            f"tokenizer_config.json beside the engine's {TOKENIZER_FILE}.",
+        )
+
+
+def _require_generation(base: Base, plan: MergePlan) -> None:
+    if plan.task_type not in (None, "CAUSAL_LM"):
+        raise Refusal(
+            "WrongTask",
+            f"The adapter was trained for {plan.task_type}, and tensorrt-llm serves only {_TASK}. "
+            "Use another backend.",
+        )
+    used = {HEAD, *read_decoder(base.index.config).shapes()}
+    for update in plan.updates:
+        if update.name not in used and not is_idle(update):
+            raise dropped_update(update.name, _TASK)
+
+
+def _require_shared_tokenizer(base: Base, plan: MergePlan) -> None:
+    """Runtime adapters share the base's tokenizer. Trainers often add only a padding token."""
+    shared = Vocabulary(base.settings())
+    if not (plan.folder / TOKENIZER_FILE).is_file():
+        return
+    own = Vocabulary(plan.folder, "adapter")
+    differing = {token for token, number in own.ids.items() if shared.ids.get(token) != number}
+    if differing := differing - {own.role("pad_token")}:
+        cause = f"The adapter's tokenizer differs from the base's, as in {min(differing)!r:.40}"
+        raise use_merged(cause, base.index)
+    end = own.role("eos_token")
+    if end and end != shared.role("eos_token") and own.ids[end] not in shared.end_ids():
+        cause = f"The adapter ends its answers with {end!r:.40}, and the base does not"
+        raise use_merged(cause, base.index, "add it to the base's generation_config.json")

@@ -1,0 +1,162 @@
+"""The probes of a language model: short prompts, and how the model goes on from each."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from triton_lora.adapters.checkpoint import Checkpoint
+from triton_lora.adapters.dtypes import Floats
+from triton_lora.adapters.plan import MergePlan, WeightUpdate
+from triton_lora.adapters.runtime import Row
+from triton_lora.api.recipe import Precision
+from triton_lora.artifacts.generations import LOG_PROB, TEXT, encode_text, greedy_request
+from triton_lora.artifacts.probes import Probe, Probes
+from triton_lora.builder.description import SIGNIFICANT_BITS
+from triton_lora.builder.llm.forward import Tokens, Variant, next_logits
+from triton_lora.builder.llm.tokens import Vocabulary
+from triton_lora.builder.noise import measure_noise
+from triton_lora.errors import Refusal
+
+# A packed adapter's probes must fit every engine of its base, so none may take fewer tokens.
+PROBE_TOKENS = 32
+# As in builder/probing.py: two norms over this many values seldom differ by chance.
+_PROBES = 32
+# Some are left out afterwards.
+_CANDIDATES = 40
+# A plain tokenizer needs four of these, and one with a token for each byte all.
+_SENTENCES = (
+    "The old man who kept the lighthouse said that a storm was coming",
+    "To sort a list in Python you can call the function named sorted",
+    "I am sorry to hear that your order has not yet come",
+    "Why is the sky blue by day and red at the end of it",
+    "In 1905 he wrote four papers on light and on time",
+    "We go up to the top of the hill at six",
+    "It is not so bad to be in a new job",
+    "Add one cup of oil to the pan and let it get hot",
+)
+# Rounding can move the two likeliest tokens towards each other, each by its largest error.
+_CLEAR_MARGIN = 2.0
+
+
+@dataclass(frozen=True)
+class Continuation:
+    """The logits of the token after one prompt."""
+
+    prompt: str
+    tokens: Tokens
+    base: Floats
+    adapted: Floats
+    rounded: Floats
+
+    @property
+    def token(self) -> int:
+        return int(self.adapted.argmax())
+
+    @property
+    def doubt(self) -> float:
+        """Logits that are closer than this may change places in a correct engine."""
+        errors = self.rounded - self.adapted
+        return _CLEAR_MARGIN * float(np.abs(errors - errors.mean()).max())
+
+    @property
+    def contenders(self) -> set[int]:
+        return set(np.flatnonzero(self.adapted >= self.adapted.max() - self.doubt).tolist())
+
+
+def continue_prompts(
+    base: Checkpoint,
+    plan: MergePlan,
+    vocabulary: Vocabulary,
+    precision: Precision,
+    packed: Sequence[Row] = (),
+) -> list[Continuation]:
+    """`packed` is the plan as the engine gets it, where it is not merged."""
+    prompts, bits = _prompts(vocabulary), SIGNIFICANT_BITS[precision]
+    updates = {update.name: update for update in plan.updates}
+    rounded = Variant(updates, bits=bits)
+    if packed:
+        rounded = Variant(beside={row.name: row for row in packed}, bits=bits)
+    variants = [Variant(_without_low_rank(plan)), Variant(updates), rounded]
+    logits = next_logits(base, variants, list(prompts.values()))
+    if not np.isfinite(logits[1]).all():
+        raise Refusal(
+            "NonFiniteOutputs",
+            "With the adapter, the logits hold NaN or infinity even in fp32. "
+            "Lower the scale, or check that its training did not diverge.",
+        )
+    return list(map(Continuation, prompts, prompts.values(), *logits))
+
+
+def likelihood_probes(
+    continuations: Sequence[Continuation], end_ids: Collection[int], precision: Precision
+) -> Probes:
+    # An answer that ends at once has no token whose likelihood an engine must report.
+    going_on = [each for each in continuations if each.contenders.isdisjoint(end_ids)]
+    going_on = going_on or [each for each in continuations if each.token not in end_ids]
+    if not (chosen := going_on[:_PROBES]):
+        return unchecked_probes()
+    probes = [
+        Probe(
+            greedy_request(each.prompt),
+            {LOG_PROB: _top_log_prob(each.base).astype(np.float32)},
+            {LOG_PROB: _top_log_prob(each.adapted).astype(np.float32)},
+        )
+        for each in chosen
+    ]
+    rounded = np.concatenate([_top_log_prob(each.rounded) for each in chosen])
+    exact = np.concatenate([_top_log_prob(each.adapted) for each in chosen])
+    return Probes(probes, {LOG_PROB: measure_noise(rounded, exact, SIGNIFICANT_BITS[precision])})
+
+
+def text_probes(
+    continuations: Sequence[Continuation], end_ids: Collection[int], vocabulary: Vocabulary
+) -> Probes:
+    """For a server that reports no likelihoods, and so is held to the token itself."""
+    probes = []
+    for each in continuations:
+        text = vocabulary.decode((each.token,))
+        # Some tokenizers drop the space before a text's first word, and a token can be half a
+        # character. The server may decode either way.
+        in_context = vocabulary.decode((*each.tokens, each.token))
+        is_plain = "\ufffd" not in text and in_context == vocabulary.decode(each.tokens) + text
+        if not (text and is_plain and len(each.contenders) == 1) or each.token in end_ids:
+            continue
+        # The base counts as different only where rounding could not make it agree.
+        may_agree = (each.base[each.token :][:1] >= each.base.max() - each.doubt).any()
+        base = text if may_agree else vocabulary.decode((int(each.base.argmax()),))
+        request = greedy_request(each.prompt)
+        probes.append(Probe(request, {TEXT: encode_text(base)}, {TEXT: encode_text(text)}))
+    return Probes(probes[:_PROBES], {}) if probes else unchecked_probes()
+
+
+def unchecked_probes() -> Probes:
+    """Where no answer is known, one request still warms the model and shows that it runs."""
+    return Probes([Probe(greedy_request("The"), {}, {})], {})
+
+
+def _prompts(vocabulary: Vocabulary) -> dict[str, Tokens]:
+    """The beginnings of a sentence share their tokens, so together they cost one pass over it."""
+    prompts: dict[Tokens, str] = {}
+    for words in map(str.split, _SENTENCES):
+        for text in (" ".join(words[:count]) for count in range(2, len(words) + 1)):
+            if 0 < len(tokens := vocabulary.encode(text)) < PROBE_TOKENS:
+                prompts.setdefault(tokens, text)
+    if not prompts:
+        raise Refusal(
+            "CorruptTokenizer", "The tokenizer gives no tokens for plain text. Save it again."
+        )
+    return {text: tokens for tokens, text in list(prompts.items())[:_CANDIDATES]}
+
+
+def _without_low_rank(plan: MergePlan) -> dict[str, WeightUpdate]:
+    """A new head alone must not count as the effect: an engine could have it and lack the rest."""
+    if all(update.delta is None or update.delta.is_zero() for update in plan.updates):
+        return {}
+    return {each.name: replace(each, delta=None, magnitude=None) for each in plan.updates}
+
+
+def _top_log_prob(logits: Floats) -> NDArray[np.float64]:
+    wide = logits.astype(np.float64)
+    return np.array([-np.log(np.exp(wide - wide.max()).sum())])

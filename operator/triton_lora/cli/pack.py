@@ -1,0 +1,99 @@
+"""`triton-lora pack`: an adapter as TensorRT-LLM's runtime takes it, with no cluster or torch."""
+
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from triton_lora.cli.merge import Alpha, Scale, cleaning_up_when_terminated, merge_options
+from triton_lora.errors import Refusal
+
+if TYPE_CHECKING:
+    from triton_lora.adapters.engines import Engine
+    from triton_lora.api.recipe import Precision
+
+
+def pack(
+    base: Annotated[
+        str,
+        typer.Option(help="A model, an engine or a Triton repository: a folder or an address."),
+    ],
+    adapter: Annotated[str, typer.Option(help="A file, a folder, an archive or an address.")],
+    out: Annotated[Path, typer.Option(help="The folder to write. It must be new or empty.")],
+    dtype: Annotated[
+        str | None,
+        typer.Option(
+            help="The engine's type: float16, bfloat16 or float32. The default is float16, or "
+            "that of the base if it is an engine."
+        ),
+    ] = None,
+    scale: Scale = 1.0,
+    alpha: Alpha = None,
+    warmup: Annotated[
+        bool, typer.Option("--warmup", help="Also write raw model_warmup files and their config.")
+    ] = False,
+) -> None:
+    """Pack an adapter into the lora_weights and lora_config that TensorRT-LLM takes."""
+    from triton_lora.adapters.merge import require_free, staged
+    from triton_lora.adapters.pack import Pack
+    from triton_lora.adapters.plan import plan_merge
+    from triton_lora.adapters.runtime import RuntimeLimits, runtime_rows
+    from triton_lora.builder.bases import open_base
+    from triton_lora.builder.sources import local_copy
+
+    if warmup:
+        from triton_lora.clients.warmup import WARMUP_CONFIG, WARMUP_FOLDER, write_warmup
+
+    options, wanted = merge_options(scale, alpha, None), _precision(dtype)
+    require_free(out)
+    with (
+        cleaning_up_when_terminated(),
+        local_copy(adapter, kind="adapter") as adapter_files,
+        local_copy(base, kind="base") as base_files,
+    ):
+        model = open_base(base_files.path)
+        limits = model.engine.require_lora() if model.engine else RuntimeLimits()
+        precision = _of_engine(model.engine, wanted) if model.engine else wanted or "fp16"
+        plan = plan_merge(adapter_files.path, model.index, options)
+        rows = runtime_rows(plan, model.index, limits, model.checkpoint)
+        packed = Pack(rows, precision, model.index)
+        task_id = packed.task_id()
+        with staged(out) as folder:
+            packed.write(folder)
+            if warmup:
+                weights, width = packed.encoded_rows(), packed.shape[1]
+                write_warmup(folder, task_id, packed.config, weights, width, precision)
+    notes = [*adapter_files.notes, *plan.reading_notes]
+    if any(row.module == "qkv_proj" for row in rows):
+        notes.append("qkv_proj is fused, so this is right only for an engine on one GPU.")
+    for note in notes:
+        print(f"note: {note}", file=sys.stderr)
+    print(f"Wrote {out}, with {len(rows)} modules in {precision}.")
+    if warmup:
+        print(
+            f"Copy {WARMUP_FOLDER}/ beside the engine model's config.pbtxt, and append "
+            f"{WARMUP_CONFIG} to that. Its input lora_weights must be TYPE_{precision.upper()}."
+        )
+    print(f"Task id: {task_id}")
+
+
+def _precision(dtype: str | None) -> "Precision | None":
+    from triton_lora.adapters.engines import DTYPE_NAMES
+
+    if dtype is None:
+        return None
+    for precision, name in DTYPE_NAMES.items():
+        if dtype.strip().lower() in (precision, name):
+            return precision
+    raise Refusal("InvalidOptions", f"--dtype {dtype}: give float16, bfloat16 or float32.")
+
+
+def _of_engine(engine: "Engine", wanted: "Precision | None") -> "Precision":
+    if wanted not in (None, engine.precision):
+        raise Refusal(
+            "InvalidOptions",
+            f"--dtype is {wanted}, and the engine takes only its own type, {engine.precision}. "
+            "Leave --dtype out.",
+        )
+    return engine.precision

@@ -1,0 +1,173 @@
+"""What the inspect Job accepts and refuses for tensorrt-llm, samples included."""
+
+import json
+import shutil
+
+import pytest
+from tokenizers import Tokenizer
+
+from tests.llm.tiny import write_adapter
+from tests.sources.samples import fails
+from triton_lora.api.recipe import EngineSettings, Fit, MergeOptions
+from triton_lora.artifacts.generations import TEXT, decode_text
+from triton_lora.builder.bases import open_base
+from triton_lora.builder.fit import check_fit
+from triton_lora.builder.llm.fit import check_llm_fit
+from triton_lora.builder.llm.limits import plan_engine
+from triton_lora.builder.llm.samples import read_text_samples
+from triton_lora.builder.llm.tokens import Vocabulary
+
+SAMPLE = {"text_input": "The café", "max_tokens": 3, "text_output": " is\nopen ☕"}
+LINE = json.dumps(SAMPLE, ensure_ascii=False)
+
+
+@pytest.fixture
+def folders(llm, tmp_path):
+    return [shutil.copytree(each, tmp_path / each.name) for each in llm]
+
+
+def check(base, adapter, mode="Runtime", task=None, **settings):
+    engine = EngineSettings(backend="tensorrt-llm", **settings)
+    return check_llm_fit(open_base(base), adapter, MergeOptions(), task, engine, mode)
+
+
+def edit(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+@pytest.mark.parametrize(
+    ("settings", "reason", "cause"),
+    [
+        ({"task": "feature-extraction"}, "WrongTask", "only causal-lm"),
+        ({"tensor_parallelism": 4}, "InvalidEngineSettings", "one of: 1, 2"),
+        ({"max_sequence_length": 513}, "SequenceTooLong", "only 512"),
+        ({"max_sequence_length": 16}, "InvalidEngineSettings", "probes need 32"),
+        ({"max_num_tokens": 40, "max_batch_size": 64}, "InvalidEngineSettings", "to 64"),
+        ({"lora": {"max_rank": 2}}, "NeedsMerging", "engine.lora.maxRank, or use Merged"),
+        ({"lora": {"target_modules": ["q_proj"]}}, "NeedsMerging", "engine.lora.targetModules"),
+    ],
+)
+def test_settings_that_cannot_work_are_refused(llm, settings, reason, cause):
+    with fails(reason, cause):
+        check(*llm, **settings)
+
+
+@pytest.mark.parametrize(
+    "setting", [{"max_num_tokens": 64}, {"tensor_parallelism": 2}, {"lora": {}}]
+)
+def test_other_backends_refuse_its_settings(llm, setting):
+    engine = EngineSettings(backend="onnxruntime", **setting)
+    with fails("InvalidEngineSettings", "Only tensorrt-llm"):
+        check_fit(open_base(llm[0]).index, llm[1], MergeOptions(), None, engine)
+
+
+def test_defaults_follow_the_model(folders):
+    base, _ = folders
+
+    def planned(**settings):
+        return plan_engine(open_base(base).index, EngineSettings(**settings), with_lora=True)
+
+    plan = planned(lora={"target_modules": ["up_proj", "v_proj"]})
+    assert plan.lora_modules == ("attn_q", "attn_k", "attn_v", "mlp_gate")
+    assert (plan.max_sequence_length, plan.max_num_tokens, plan.max_lora_rank) == (512, 8192, 64)
+    edit(base / "config.json", rope_scaling={"type": "yarn", "factor": 32})
+    assert planned().max_sequence_length == 4096
+    assert planned(max_sequence_length=16384).max_num_tokens == 16384
+    mistral = {"model_type": "mistral", "architectures": ["MistralForCausalLM"]}
+    edit(base / "config.json", **mistral, sliding_window=100)
+    assert planned().max_sequence_length == 100
+    with fails("SequenceTooLong", "sliding window of 100"):
+        planned(max_sequence_length=101)
+
+
+def test_merged_takes_what_runtime_refuses(llm, tmp_path):
+    adapter = write_adapter(llm[0], tmp_path, sharpen=False, use_dora=True)
+
+    with fails("NeedsMerging", "DoRA"):
+        check(llm[0], adapter)
+    assert check(llm[0], adapter, mode=None) == check(*llm) == (Fit(task="causal-lm"), [])
+
+
+def test_a_runtime_adapter_may_bring_only_a_padding_token(folders):
+    base, adapter = folders
+    tokenizer = Tokenizer.from_file(str(base / "tokenizer.json"))
+    tokenizer.add_special_tokens(["[PAD]"])
+    tokenizer.save(str(adapter / "tokenizer.json"))
+    with fails("NeedsMerging", "PAD"):
+        check(base, adapter)
+
+    shutil.copy(base / "tokenizer_config.json", adapter)
+    edit(adapter / "tokenizer_config.json", pad_token={"content": "[PAD]"})
+    check(base, adapter)
+
+    edit(adapter / "tokenizer_config.json", eos_token="<s>")
+    with fails("NeedsMerging", "ends its answers with '<s>'"):
+        check(base, adapter)
+
+
+def test_a_tokenizer_is_required(folders):
+    path = folders[0] / "tokenizer.json"
+    path.write_text(path.read_text(), encoding="utf-8-sig")
+    check(*folders)
+    for contents, cause in (("{}", "cannot be read"), ("version https://git-lfs/v1", "LFS")):
+        path.write_text(contents)
+        with fails("CorruptTokenizer", cause):
+            check(*folders)
+    path.unlink()
+    with fails("TokenizerMissing"):
+        check(*folders, mode=None)
+
+
+def read(llm, tmp_path, data):
+    (tmp_path / "samples").write_bytes(data if isinstance(data, bytes) else data.encode())
+    return read_text_samples(tmp_path / "samples", Vocabulary(llm[0]), 20, 32)
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        json.dumps([SAMPLE, SAMPLE], indent=2),
+        f"\ufeff{LINE}\r\n\r\n{LINE}\r\n",
+        f"[{LINE}, {LINE}]".encode("utf-16"),
+        LINE
+        + json.dumps({"prompt": "The café", "max_new_tokens": 3.0, "completion": SAMPLE[TEXT]}),
+        LINE
+        + json.dumps(
+            {
+                "inputs": {"text_input": [["The café"]], "max_tokens": [[3]]},
+                "outputs": {TEXT: [SAMPLE[TEXT]]},
+            }
+        ),
+    ],
+)
+def test_samples_as_people_save_them(llm, tmp_path, data):
+    found = [
+        (
+            decode_text(s.inputs["text_input"]),
+            *s.inputs["max_tokens"],
+            decode_text(s.expected[TEXT]),
+        )
+        for s in read(llm, tmp_path, data)
+    ]
+    assert found == [tuple(SAMPLE.values())] * 2
+
+
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [
+        ("[]", "are empty"),
+        (b"\xff\x00\x01 safetensors", "not JSON"),
+        (LINE + "\n{", "not JSON"),
+        ('["text"]', "number 1 has no usable text_input"),
+        (LINE + json.dumps(SAMPLE | {"max_tokens": 0}), "number 2 has no usable max_tokens"),
+        (json.dumps(SAMPLE | {"max_tokens": float("inf")}), "max_tokens"),
+        (json.dumps(SAMPLE | {TEXT: "\ud83d"}), "text_output"),
+        (json.dumps(SAMPLE | {"max_tokens": 31}), "do not fit the engine"),
+        (json.dumps(SAMPLE | {"text_input": " fox" * 21}), "do not fit the engine"),
+        (LINE * 257, "too many"),
+    ],
+    ids=range(10),
+)
+def test_samples_that_cannot_be_sent_are_refused(llm, tmp_path, data, cause):
+    with fails("InvalidSamples", cause):
+        read(llm, tmp_path, data)

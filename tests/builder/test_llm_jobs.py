@@ -1,0 +1,168 @@
+"""The Jobs' steps for tensorrt-llm, on real MinIO and with the stand-in toolchain."""
+
+import itertools
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+from tests.adapters.engines import MISSING, write_engine
+from tests.llm.tiny import END_ID
+from tests.sources.samples import fails
+from tests.sources.servers import minio_server
+from triton_lora.api.pool import StoreSpec
+from triton_lora.api.recipe import EngineSettings, LoraSupport, MergeOptions, Recipe, Target
+from triton_lora.api.sources import Source, SourceAccess
+from triton_lora.artifacts import jobs
+from triton_lora.artifacts.generations import TEXT, decode_text
+from triton_lora.artifacts.llm import TEXT_SIGNATURE
+from triton_lora.artifacts.manifests import Artifact, Bundle
+from triton_lora.artifacts.parts import engine_part, own_part
+from triton_lora.artifacts.probes import Probes
+from triton_lora.artifacts.samples import SAMPLES_FILE, samples_from_bytes
+from triton_lora.builder.jobs import steps
+from triton_lora.builder.jobs.workshop import Workshop
+from triton_lora.clients.model_store import ModelStore
+
+TARGET = Target(image="triton", runtime="stand-in")
+ENGINE = EngineSettings(backend="tensorrt-llm", precision="fp16", max_sequence_length=64)
+PACKED = {"model.lora_weights.npy", "model.lora_config.npy"}
+
+
+@pytest.fixture(scope="module")
+def store(tmp_path_factory):
+    with minio_server(tmp_path_factory.mktemp("minio")) as connection:
+        store = ModelStore("s3://models/triton", connection)
+        store.bucket.create()
+        yield store
+
+
+class Jobs:
+    """Each step in a scratch folder of its own, with its sources on one volume."""
+
+    def __init__(self, store, folder):
+        self.store, self.volume, self._folder = store, folder / "volume", folder
+        self._numbers = itertools.count()
+
+    def shop(self):
+        scratch = self._folder / f"job-{next(self._numbers)}"
+        scratch.mkdir()
+        return Workshop(StoreSpec(uri="s3://models/triton"), self.store, scratch, "job", None)
+
+    def snapshot(self, path):
+        return steps.snapshot(jobs.SnapshotStep(fetch=_fetch(path)), self.shop()).digest
+
+    def inspect(self, base, engine=ENGINE, mode=None, samples=None):
+        common = {"base": base, "options": MergeOptions(), "engine": engine, "mode": mode}
+        step = jobs.InspectStep(
+            fetch=_fetch("adapter"), samples=samples and _fetch(samples), **common
+        )
+        result = steps.inspect(step, self.shop())
+        return Recipe(adapter=result.digest, fit=result.fit, **common), result
+
+    def build(self, part):
+        steps.build(jobs.BuildStep(recipe=part.recipe, target=part.target), self.shop())
+        artifact = self.store.require("artifacts", part.key, Artifact)
+        assert artifact.signature == TEXT_SIGNATURE
+        return artifact, Probes.from_bytes(self.store.read_file(artifact.probes))
+
+
+def _fetch(path):
+    return jobs.Fetch(source=Source(uri=f"pvc://claim/{path}"), access=SourceAccess())
+
+
+@pytest.fixture
+def run(store, llm, tmp_path, monkeypatch):
+    run = Jobs(store, tmp_path)
+    for folder in llm:
+        shutil.copytree(folder, run.volume / folder.name)
+    for role in ("source", "samples"):
+        monkeypatch.setenv(jobs.volume_variable(role), str(run.volume))
+    return run
+
+
+def test_a_merged_engine_and_the_checkpoint_for_llmapi(run):
+    recipe, _ = run.inspect(run.snapshot("base"))
+
+    artifact, probes = run.build(own_part(recipe, TARGET))
+    assert set(artifact.files) == {"engine/config.json", "engine/rank0.engine", "tokenizer.json"}
+    assert artifact.llm.to_json() == {
+        "precision": "fp16",
+        "tensorParallelism": 1,
+        "maxBatchSize": 8,
+        "maxInputLength": 63,
+        "maxSequenceLength": 64,
+        "endIds": [END_ID],
+        "kvBytesPerToken": 2 * 2 * 32 * 2,
+        "llmapi": False,
+    }
+    assert (len(probes.requests), artifact.inconclusive) == (32, False)
+
+    served, probes = run.build(own_part(recipe, TARGET.model_copy(update={"llmapi": True})))
+    assert {"model.py", "checkpoint/model.safetensors"} < set(served.files)
+    assert served.llm == artifact.llm.model_copy(update={"llmapi": True})
+    assert (set(probes.requests[0].expected), served.inconclusive) == ({TEXT}, False)
+
+
+def test_a_runtime_adapter_and_its_shared_engine(run):
+    engine = ENGINE.model_copy(update={"lora": LoraSupport(max_rank=4)})
+    recipe, _ = run.inspect(run.snapshot("base"), engine, "Runtime")
+
+    shared, probes = run.build(engine_part(recipe, TARGET))
+    assert (shared.llm.max_lora_rank, probes.requests, shared.inconclusive) == (4, [], False)
+
+    packed, probes = run.build(own_part(recipe, TARGET))
+    assert (set(packed.files), packed.llm, packed.inconclusive) == (PACKED, None, False)
+    assert packed.task_id
+    assert len(probes.requests) == 32
+    # This adapter has the highest rank on every module.
+    weights = np.load(run.store.download(packed, run.shop().scratch) / "model.lora_weights.npy")
+    assert shared.llm.largest_lora_bytes == 2 * np.count_nonzero(weights)
+
+    with fails("InvalidEngineSettings", "mode: Runtime"):
+        run.inspect(recipe.base, EngineSettings(backend="onnxruntime"), "Runtime")
+
+
+def test_an_engine_in_a_repository_is_served_as_it_is(run):
+    repository = run.volume / "repository"
+    write_engine(run.volume / "base", repository / "llm/1", ranks=1)
+    (repository / "llm/config.pbtxt").touch()
+    with fails("TokenizerMissing", "tokenizer.json"):
+        run.snapshot("repository")
+    shutil.copytree(run.volume / "base", repository / "tokenizer")
+    base = run.snapshot("repository")
+    sample = {"text_input": "The old", "max_tokens": 2, "text_output": " naïve fox"}
+    (run.volume / "samples.json").write_text(json.dumps([sample]))
+
+    with fails("BaseIsEngine", "mode: Runtime"):
+        run.inspect(base, samples="samples.json")
+    with fails("BaseIsEngine", "onnxruntime"):
+        run.inspect(base, EngineSettings(backend="onnxruntime"))
+    with fails("SamplesRequired"):
+        run.inspect(base, mode="Runtime")
+    recipe, result = run.inspect(base, mode="Runtime", samples="samples.json")
+
+    assert recipe.precision == "bf16"
+    stored = run.store.require("samples", result.samples_key, Bundle).files[SAMPLES_FILE]
+    (kept,) = samples_from_bytes(run.store.read_file(stored))
+    assert decode_text(kept.expected[TEXT]) == sample["text_output"]
+
+    # No toolchain is needed, not even the stand-in.
+    shared, _ = run.build(engine_part(recipe, Target(image="triton")))
+    name = "engine/rank0.engine"
+    assert shared.files[name] == run.store.require("bases", base, Bundle).files[name]
+    assert (shared.llm.max_input_length, shared.llm.end_ids) == (96, [END_ID])
+
+    packed, probes = run.build(own_part(recipe, TARGET))
+    assert (set(packed.files), packed.inconclusive) == (PACKED, True)
+    assert [probe.expected for probe in probes.requests] == [{}]
+
+
+def test_an_engine_that_could_not_load_is_never_stored(run):
+    write_engine(run.volume / "base", run.volume / "engine", tokens_per_block=MISSING)
+    before = run.store.objects()
+
+    with fails("UnusableEngine", "tokens_per_block"):
+        run.snapshot("engine")
+    assert run.store.objects() == before
