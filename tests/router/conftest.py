@@ -1,0 +1,86 @@
+"""One real Triton with the router, an engine that caches two adapters, and an llmapi model."""
+
+import shutil
+from dataclasses import dataclass
+
+import pytest
+
+from tests.llm import tiny
+from tests.llm.server import EXPLICIT, Server, triton_server
+from triton_lora.api.recipe import EngineSettings, LoraSupport, MergeOptions
+from triton_lora.api.serving import LoraCache, ServingSettings
+from triton_lora.artifacts.identity import fingerprint
+from triton_lora.artifacts.llm import TEXT_SIGNATURE
+from triton_lora.artifacts.names import ROUTER, engine_model, revision_model
+from triton_lora.artifacts.orders import Order
+from triton_lora.builder.bases import open_base
+from triton_lora.builder.llm.build import build_merged, build_packed, build_shared
+from triton_lora.clients.llm_config import engine_order, revision_order, router_order
+from triton_lora.clients.triton_config import front_config_text
+from triton_lora.router.files import router_files
+
+RUNTIME = ("red", "green", "blue", "white")
+ENGINE = EngineSettings(backend="tensorrt-llm", precision="bf16", max_sequence_length=500)
+SERVING = ServingSettings(lora_cache=LoraCache(host_memory="1Ki"))
+
+
+@dataclass(frozen=True)
+class Served:
+    server: Server
+    references: dict
+    task_ids: dict
+
+    def text(self, name, prompt=tiny.PROMPTS[0], tokens=tiny.TOKENS):
+        return self.references[name].answer(prompt, tokens).text
+
+    def weights_sent(self, name):
+        return self.server.log().count(f"received weights of task {self.task_ids[name]}")
+
+
+@pytest.fixture(scope="session")
+def served(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("router")
+    repository, base_folder = folder / "repository", tiny.write_base(folder / "base")
+    base, references, task_ids, loaded = open_base(base_folder), {}, {}, []
+
+    def write(model, order, built=None):
+        version = repository / model / "1"
+        version.mkdir(parents=True)
+        (version.parent / "config.pbtxt").write_text(order.config)
+        for name, text in order.texts.items():
+            (version / name).write_text(text)
+        for name, path in built.files.items() if built else ():
+            (version / name).parent.mkdir(exist_ok=True)
+            shutil.copyfile(path, version / name)
+
+    def add_engine(built):
+        name = engine_model(fingerprint(len(loaded)))
+        write(name, engine_order(name, built.llm, SERVING, str(repository)), built)
+        loaded.append(name)
+        return name, built.llm
+
+    def add_adapter(name, engine, packed=None):
+        revision = revision_model(name, fingerprint(name))
+        task_ids[name] = packed and packed.task_id
+        write(revision, revision_order(revision, *engine, task_ids[name]), packed)
+        write(name, Order(config=front_config_text(name, revision, TEXT_SIGNATURE)))
+        references[name] = tiny.Reference(base_folder, folder / name)
+        loaded.append(name)
+
+    write(ROUTER, router_order())
+    for name, data in router_files().items():
+        (repository / ROUTER / "1" / name).write_bytes(data)
+    with_lora = ENGINE.model_copy(update={"lora": LoraSupport(max_rank=4)})
+    shared = add_engine(build_shared(base, with_lora, folder / "shared", stand_in=True))
+    for seed, name in enumerate((*RUNTIME, "later"), start=1):
+        inputs = (base, tiny.write_adapter(base_folder, folder / name, seed), MergeOptions())
+        out = folder / f"{name}-built"
+        if name in RUNTIME:
+            add_adapter(name, shared, build_packed(*inputs, ENGINE.precision, out))
+        else:
+            add_adapter(
+                name, add_engine(build_merged(*inputs, ENGINE, out, stand_in=True, llmapi=True))
+            )
+    flags = [*EXPLICIT, *(f"--load-model={name}" for name in loaded)]
+    with triton_server(repository, flags) as server:
+        yield Served(server, references, task_ids)
