@@ -26,7 +26,7 @@ BARE = Order(config="bare")
 
 def test_a_folder_is_filled_once_and_then_left_alone_even_by_the_next_process(pod):
     # Large enough to come in several parts.
-    files = {"model.onnx": b"graph", "deep/weights": os.urandom(2**20) * 65, "empty": b""}
+    files = {"model.onnx": b"graph", "deep/weights": os.urandom(2**20) * 65, "model.py": b""}
     order, _ = pod.stored(files, config='name: "é"\n', texts={"route.json": "{}"})
     engine = engine_model("f" * 64)
 
@@ -37,7 +37,7 @@ def test_a_folder_is_filled_once_and_then_left_alone_even_by_the_next_process(po
         await sidecar.pull(engine, BARE)
 
     pod.run(first)
-    for name, content in (files | {"route.json": b"{}"}).items():
+    for name, content in (files | {"route.json": b"{}", "__pycache__": b""}).items():
         assert (pod.repository / MODEL / "1" / name).read_bytes() == content
     assert (pod.repository / MODEL / "config.pbtxt").read_text() == order.config
     code = {path.name: path.read_bytes() for path in (pod.repository / ROUTER / "1").iterdir()}
@@ -161,7 +161,7 @@ def test_a_pull_that_does_not_fit_waits_for_a_retirement(pod, monkeypatch):
         await first
         error = await failure(sidecar.pull(OTHER, order))
         assert (type(error), error.reason) == (Outage, "RepositoryFull")
-        assert "takes 601 bytes, and 399 are left" in error.message
+        assert "takes 601 bytes, and 379 are left" in error.message
         await sidecar.keep_only([])
         await sidecar.pull(OTHER, order)
         await sidecar.keep_only([])

@@ -266,7 +266,8 @@ spec:
               store:
                 properties:
                   uri:
-                    description: '`s3://bucket/prefix`: the same place as Triton''s `--model-repository`.'
+                    description: '`s3://bucket/prefix`: the same place as Triton''s `--model-repository`,
+                      or as the sidecar''s `--store`.'
                     maxLength: 512
                     pattern: ^s3://[a-z0-9][a-z0-9.-]{1,61}[a-z0-9](/[A-Za-z0-9_-][A-Za-z0-9._-]*)*/?$
                     type: string
@@ -296,7 +297,8 @@ spec:
                 required:
                 - uri
                 type: object
-                description: The model store. The operator writes it and Triton reads it.
+                description: The model store. The operator writes it, and Triton or its sidecar reads
+                  it.
               sidecar:
                 properties:
                   port:
@@ -321,6 +323,58 @@ spec:
                 type: object
                 description: Set where each pod has `triton-lora sidecar`, which fills a local repository
                   for Triton. The backend `tensorrt-llm` needs it.
+              restrictedApi:
+                properties:
+                  header:
+                    default: admin-key
+                    description: The name before the `=` in Triton's `--grpc-restricted-protocol`.
+                    maxLength: 63
+                    pattern: ^[a-z0-9]([-a-z0-9_.]*[a-z0-9])?$
+                    type: string
+                  secretRef:
+                    properties:
+                      name:
+                        description: Name of a Secret in this namespace.
+                        maxLength: 253
+                        pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                        type: string
+                    required: *id001
+                    type: object
+                    description: Holds `key`, the value after the `=`. While pods with an earlier key
+                      still run, it may hold that as `previousKey`.
+                required:
+                - secretRef
+                type: object
+                description: Set where Triton runs with `--grpc-restricted-protocol`.
+              tls:
+                properties:
+                  caSecretRef:
+                    properties:
+                      name:
+                        description: Name of a Secret in this namespace.
+                        maxLength: 253
+                        pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                        type: string
+                    required: *id001
+                    type: object
+                    description: Holds `ca.crt`, the authorities to trust. The default is the public ones.
+                  serverName:
+                    maxLength: 253
+                    pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                    type: string
+                    description: A name in Triton's certificate. The default is each pod's address.
+                  clientSecretRef:
+                    properties:
+                      name:
+                        description: Name of a Secret in this namespace.
+                        maxLength: 253
+                        pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                        type: string
+                    required: *id001
+                    type: object
+                    description: Holds the operator's `tls.crt` and `tls.key`, for `--grpc-use-ssl-mutual`.
+                type: object
+                description: Set where Triton runs with `--grpc-use-ssl`.
               cleanup:
                 properties:
                   enabled:

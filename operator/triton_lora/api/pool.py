@@ -6,7 +6,7 @@ from pydantic import Field
 
 from triton_lora.api.conditions import Failure, Status
 from triton_lora.api.memory import Size
-from triton_lora.api.model import Duration, Model, SecretRef, Time
+from triton_lora.api.model import Duration, Model, ObjectName, SecretRef, Time
 from triton_lora.api.recipe import Target
 from triton_lora.api.resource import (
     AGE_COLUMN,
@@ -25,7 +25,8 @@ _STORE_URI = r"^s3://[a-z0-9][a-z0-9.-]{1,61}[a-z0-9](/[A-Za-z0-9_-][A-Za-z0-9._
 
 class StoreSpec(Model):
     uri: Annotated[str, Field(max_length=512, pattern=_STORE_URI)]
-    """`s3://bucket/prefix`: the same place as Triton's `--model-repository`."""
+    """`s3://bucket/prefix`: the same place as Triton's `--model-repository`, or as the
+    sidecar's `--store`."""
     endpoint: Endpoint | None = None
     """The S3 server, such as `http://minio.ml.svc:9000`: the operator calls it from another
     namespace. The default is AWS."""
@@ -86,16 +87,39 @@ class SidecarSpec(Model):
     """Holds `token`, with which the operator signs its orders. The sidecar reads the same."""
 
 
+class RestrictedApiSpec(Model):
+    header: Annotated[str, Field(max_length=63, pattern=r"^[a-z0-9]([-a-z0-9_.]*[a-z0-9])?$")] = (
+        "admin-key"
+    )
+    """The name before the `=` in Triton's `--grpc-restricted-protocol`."""
+    secret_ref: SecretRef
+    """Holds `key`, the value after the `=`. While pods with an earlier key still run, it may hold
+    that as `previousKey`."""
+
+
+class TlsSpec(Model):
+    ca_secret_ref: SecretRef | None = None
+    """Holds `ca.crt`, the authorities to trust. The default is the public ones."""
+    server_name: ObjectName | None = None
+    """A name in Triton's certificate. The default is each pod's address."""
+    client_secret_ref: SecretRef | None = None
+    """Holds the operator's `tls.crt` and `tls.key`, for `--grpc-use-ssl-mutual`."""
+
+
 class PoolSpec(Model):
     """Which pods run Triton, and where they read models."""
 
     selector: LabelSelector
     """Selects the Triton pods in this namespace."""
     store: StoreSpec
-    """The model store. The operator writes it and Triton reads it."""
+    """The model store. The operator writes it, and Triton or its sidecar reads it."""
     sidecar: SidecarSpec | None = None
     """Set where each pod has `triton-lora sidecar`, which fills a local repository for Triton. The
     backend `tensorrt-llm` needs it."""
+    restricted_api: RestrictedApiSpec | None = None
+    """Set where Triton runs with `--grpc-restricted-protocol`."""
+    tls: TlsSpec | None = None
+    """Set where Triton runs with `--grpc-use-ssl`."""
     cleanup: CleanupSpec = CleanupSpec()
     """How files that nothing uses any more leave the store."""
     grpc_port: Annotated[int, Field(ge=1, le=65535)] = 8001

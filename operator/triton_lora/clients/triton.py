@@ -3,8 +3,7 @@
 Over HTTP a load would block every client connection that shares its worker thread.
 """
 
-import asyncio
-from collections.abc import AsyncIterator, Awaitable, Mapping
+from collections.abc import AsyncIterator, Mapping
 from typing import Any, NamedTuple
 
 import grpc
@@ -13,7 +12,12 @@ from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
 from triton_lora.api.model import Json
 from triton_lora.artifacts.probes import Tensors
-from triton_lora.errors import TritonLoraError
+from triton_lora.clients.triton_access import TritonAccess
+from triton_lora.clients.triton_channel import AccessRefused as AccessRefused
+from triton_lora.clients.triton_channel import Channel
+from triton_lora.clients.triton_channel import NoAnswer as NoAnswer
+from triton_lora.clients.triton_channel import TritonError as TritonError
+from triton_lora.clients.triton_channel import WrongControlMode as WrongControlMode
 
 READ_SECONDS = 5.0
 INFER_SECONDS = 120.0
@@ -21,28 +25,6 @@ INFER_SECONDS = 120.0
 LOAD_SECONDS = 1800.0
 # A flip takes under a second, but waits for a free load thread and, with the store down, for 26 s.
 FLIP_SECONDS = 60.0
-
-_CHANNEL = [
-    ("grpc.max_send_message_length", -1),
-    ("grpc.max_receive_message_length", -1),
-    # gRPC's own back-off grows to two minutes, for which a restarted replica would stay empty.
-    ("grpc.initial_reconnect_backoff_ms", 100),
-    ("grpc.max_reconnect_backoff_ms", 300),
-    ("grpc.use_local_subchannel_pool", 1),
-    ("grpc.enable_http_proxy", 0),
-]
-
-
-class TritonError(TritonLoraError):
-    """Triton answered with an error."""
-
-
-class NoAnswer(TritonError):
-    """The call was cut off, so it may still take effect."""
-
-
-class WrongControlMode(TritonError):
-    pass
 
 
 class Counts(NamedTuple):
@@ -52,66 +34,92 @@ class Counts(NamedTuple):
 
 
 class Triton:
-    def __init__(self, address: str) -> None:
+    def __init__(self, address: str, access: TritonAccess | None = None) -> None:
         self.address = address
-        self._client = grpc_client.InferenceServerClient(address, channel_args=_CHANNEL)
+        self._channel = Channel(address, access or TritonAccess())
+
+    def use(self, access: TritonAccess) -> None:
+        """It takes effect once what has worked so far fails."""
+        self._channel.access = access
 
     async def close(self) -> None:
-        await self._client.close()
+        await self._channel.close()
 
     async def request_counts(self) -> dict[str, Counts]:
         """Every loaded model. Unlike the repository index, this sends nothing to the store."""
-        answer = await _call(self._client.get_inference_statistics(client_timeout=READ_SECONDS))
+        answer = await self._call("get_inference_statistics", READ_SECONDS)
         stats = ((model.name, model.inference_stats) for model in answer.model_stats)
         return {name: Counts(e.success.count, e.fail.count, e.success.ns) for name, e in stats}
 
     async def is_loaded(self, model: str) -> bool:
-        return bool(await _call(self._client.is_model_ready(model, client_timeout=READ_SECONDS)))
+        return bool(await self._call("is_model_ready", READ_SECONDS, model))
 
     async def config(self, model: str) -> Json | None:
         """None where the model is not loaded."""
         try:
-            answer = await _call(
-                self._client.get_model_config(model, as_json=True, client_timeout=READ_SECONDS)
-            )
+            answer = await self._call("get_model_config", READ_SECONDS, model, as_json=True)
         except NoAnswer:
             if await self.is_loaded(model):
                 raise
             return None
+        except AccessRefused:
+            raise
         except TritonError:
             return None
         return dict(answer["config"])
 
     async def load(self, model: str) -> None:
-        await _call(self._client.load_model(model, client_timeout=LOAD_SECONDS))
+        await self._call("load_model", LOAD_SECONDS, model)
 
     async def load_inline(self, model: str, config: str, files: Mapping[str, bytes]) -> None:
-        await _call(
-            self._client.load_model(model, config=config, files=files, client_timeout=FLIP_SECONDS)
-        )
+        await self._call("load_model", FLIP_SECONDS, model, config=config, files=files)
 
     async def unload(self, model: str) -> None:
-        await _call(self._client.unload_model(model, client_timeout=READ_SECONDS))
+        await self._call("unload_model", READ_SECONDS, model)
 
     async def infer(self, model: str, tensors: Tensors) -> Tensors:
-        call = self._client.infer(model, _inputs(tensors), client_timeout=INFER_SECONDS)
-        return _outputs(await _call(call))
+        return _outputs(await self._call("infer", INFER_SECONDS, model, _inputs(tensors)))
 
     async def infer_decoupled(self, model: str, tensors: Tensors) -> Tensors:
-        """For a model that takes streams only, and a request that gets one response."""
+        """For a model that only a stream can call, and that gives one response."""
 
         async def requests() -> AsyncIterator[Json]:
             yield {"model_name": model, "inputs": _inputs(tensors)}
 
-        async def answer() -> Any:
-            stream = self._client.stream_infer(requests(), stream_timeout=INFER_SECONDS)
-            responses = [each async for each in stream]
-            result, error = responses[0] if responses else (None, None)
-            if result is None:
-                raise error or InferenceServerException("it gave no response")
-            return result
+        async def ask(client: Any, headers: dict[str, str]) -> list[Any]:
+            stream = client.stream_infer(requests(), stream_timeout=INFER_SECONDS, headers=headers)
+            try:
+                return [each async for each in stream]
+            except grpc.aio.AioRpcError as error:
+                if error.code() == grpc.StatusCode.INTERNAL:
+                    await _why_unavailable(client, headers)
+                raise
+            finally:
+                stream.cancel()
 
-        return _outputs(await _call(answer()))
+        responses = await self._channel.call(ask)
+        if error := next((error for _, error in responses if error), None):
+            raise TritonError("TritonError", str(error.message()))
+        answers = list(filter(None, (_outputs(result) for result, _ in responses)))
+        if len(answers) != 1:
+            raise TritonError("TritonError", f"{model} gave {len(answers)} responses, and not one")
+        return answers[0]
+
+    async def _call(self, method: str, seconds: float, *arguments: Any, **options: Any) -> Any:
+        return await self._channel.call(
+            lambda client, headers: getattr(client, method)(
+                *arguments, headers=headers, client_timeout=seconds, **options
+            )
+        )
+
+
+async def _why_unavailable(client: Any, headers: dict[str, str]) -> None:
+    """gRPC loses the status of a stream that ends during a write. A plain call gets the same."""
+    try:
+        await client.infer("", [], headers=headers, client_timeout=READ_SECONDS)
+    except InferenceServerException as error:
+        if str(error.status()).endswith("UNAVAILABLE"):
+            raise
 
 
 def _inputs(tensors: Tensors) -> list[Any]:
@@ -124,23 +132,3 @@ def _inputs(tensors: Tensors) -> list[Any]:
 
 def _outputs(result: Any) -> Tensors:
     return {each.name: result.as_numpy(each.name) for each in result.get_response().outputs}
-
-
-async def _call(call: Awaitable[Any]) -> Any:
-    try:
-        return await call
-    except (grpc.aio.UsageError, asyncio.CancelledError) as error:
-        # Closing a channel cancels its calls, which is no reason to end those who made them.
-        if (task := asyncio.current_task()) and task.cancelling():
-            raise asyncio.CancelledError from error
-        raise NoAnswer("ReplicaUnreachable", "the connection was closed") from error
-    except InferenceServerException as error:
-        status, message = str(error.status()), str(error.message())
-        if "not allowed if polling is enabled" in message:
-            raise WrongControlMode(
-                "WrongControlMode",
-                "Triton refuses to load models: start it with --model-control-mode=explicit.",
-            ) from error
-        if status.endswith(("UNAVAILABLE", "DEADLINE_EXCEEDED", "CANCELLED")):
-            raise NoAnswer("ReplicaUnreachable", message) from error
-        raise TritonError("TritonError", message) from error

@@ -14,6 +14,7 @@ from triton_lora.clients.kube import NODES, PODS, Kind, Kube
 from triton_lora.clients.model_store import ModelStore
 from triton_lora.clients.store import Connection
 from triton_lora.clients.store_keys import connection_for
+from triton_lora.clients.triton_access import TritonAccess
 from triton_lora.controller.cleaner import Cleaner
 from triton_lora.controller.ledger import Ledger
 from triton_lora.controller.pods import is_replica, read_pod
@@ -154,7 +155,7 @@ class Pool:
                 known.pod = view
                 self.replicas[view.pod] = former.pop(view.pod)
             elif view.address:
-                self.replicas[view.pod] = Replica(view, self._changed)
+                self.replicas[view.pod] = Replica(view, self._changed, self.access.triton)
         for replica in self.replicas.values():
             replica.use(self.access, lambda: self._queue.wake(self.key))
         await asyncio.gather(*(replica.close() for replica in former.values()))
@@ -232,6 +233,7 @@ class Pools:
         self._queue = queue
         self._pools: dict[Key, Pool] = {}
         self._readable: set[Key] = set()
+        self._last_access: dict[Key, TritonAccess] = {}
         self._left_behind: list[LoraAdapter] = []
         self._locks: defaultdict[Key, asyncio.Lock] = defaultdict(asyncio.Lock)
 
@@ -242,6 +244,11 @@ class Pools:
         """The next pool on its store notes what it retains."""
         if retention_of(adapter):
             self._left_behind.append(adapter)
+
+    def last_access(self, adapter: LoraAdapter) -> TritonAccess | None:
+        """That of its deleted pool, whose pods may still have to be asked to unload it."""
+        key = Key(TritonPool.kind, adapter.namespace, adapter.status.pool or "")
+        return self._last_access.get(key)
 
     async def get(self, asker: Key, name: str) -> Pool | None:
         key = Key(TritonPool.kind, asker.namespace, name)
@@ -254,6 +261,7 @@ class Pools:
             if found is None:
                 self._readable.discard(key)
                 if gone := self._pools.pop(key, None):
+                    self._last_access[key] = gone.access.triton
                     await gone.close()
                     for adapter in gone.cleaner.unsettled():
                         self.deleted_without_pool(adapter)
@@ -261,6 +269,7 @@ class Pools:
                 return None
             resource = TritonPool.model_validate(found)
             if key not in self._pools:
+                self._last_access.pop(key, None)
                 self._pools[key] = Pool(
                     resource, self._kube, self._queue, self._writer, self._tenants
                 )

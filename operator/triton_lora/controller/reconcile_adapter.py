@@ -174,7 +174,8 @@ class AdapterReconciler:
 
     async def _finalize(self, key: Key, adapter: LoraAdapter) -> float | None:
         pool = await self._pools.get(key, adapter.status.pool) if adapter.status.pool else None
-        if not await remove(self._kube, self._writer, adapter, pool):
+        last_access = self._pools.last_access(adapter)
+        if not await remove(self._kube, self._writer, adapter, pool, last_access):
             return 1.0
         if pool is None:
             self._pools.deleted_without_pool(adapter)

@@ -7,6 +7,7 @@ from triton_lora.api.adapter import LoraAdapter
 from triton_lora.artifacts.names import adapter_of, scratch_front
 from triton_lora.clients.kube import PODS, Kube
 from triton_lora.clients.triton import Triton, TritonError, WrongControlMode
+from triton_lora.clients.triton_access import TritonAccess
 from triton_lora.clients.triton_config import front_target
 from triton_lora.controller.pods import is_replica
 from triton_lora.controller.pools import Pool
@@ -16,13 +17,19 @@ from triton_lora.decide.needs import retention_of
 _DELETION_SECONDS = 30.0
 
 
-async def remove(kube: Kube, writer: StatusWriter, adapter: LoraAdapter, pool: Pool | None) -> bool:
-    """False where it wants another try."""
+async def remove(
+    kube: Kube,
+    writer: StatusWriter,
+    adapter: LoraAdapter,
+    pool: Pool | None,
+    last_access: TritonAccess | None = None,
+) -> bool:
+    """False where it wants another try. `last_access` is for the pods of a pool that is gone."""
     if adapter.spec.deletion_policy == "Orphan":
         for replica in pool.replicas.values() if pool else ():
             replica.abandon(adapter.name)
         writer.event(adapter, "Orphaned", "The running pods keep the model until they restart.")
-    elif left := await _unload_everywhere(kube, adapter, pool):
+    elif left := await _unload_everywhere(kube, adapter, pool, last_access):
         assert adapter.metadata.deletion_timestamp
         waited = datetime.now(UTC) - adapter.metadata.deletion_timestamp
         if waited.total_seconds() < _DELETION_SECONDS:
@@ -43,8 +50,21 @@ async def remove(kube: Kube, writer: StatusWriter, adapter: LoraAdapter, pool: P
     return True
 
 
-async def _unload_everywhere(kube: Kube, adapter: LoraAdapter, pool: Pool | None) -> list[str]:
+async def _unload_everywhere(
+    kube: Kube, adapter: LoraAdapter, pool: Pool | None, last_access: TritonAccess | None
+) -> list[str]:
     """Returns the pods that may still hold something."""
+
+    async def remove_from(pod: str, address: str) -> bool:
+        # A replica's own connection knows which of the pool's keys its Triton was started with.
+        if (known := pool and pool.replicas.get(pod)) and known.triton.address == address:
+            return await _remove(known.triton, adapter)
+        triton = Triton(address, pool.access.triton if pool else last_access)
+        try:
+            return await _remove(triton, adapter)
+        finally:
+            await triton.close()
+
     addresses = await _recorded_pods(kube, adapter)
     for replica in pool.replicas.values() if pool else ():
         replica.abandon(adapter.name)
@@ -52,7 +72,7 @@ async def _unload_everywhere(kube: Kube, adapter: LoraAdapter, pool: Pool | None
         # One that has never answered, and gets no traffic, was never given anything.
         if view.address and (view.controllable or view.serves or view.pod_ready):
             addresses[view.pod] = view.address
-    removed = await asyncio.gather(*(_remove(each, adapter) for each in addresses.values()))
+    removed = await asyncio.gather(*(remove_from(*each) for each in addresses.items()))
     # Or an adapter that is created again at once would be taken for serving.
     replicas = pool.replicas.values() if pool else ()
     await asyncio.gather(*(each.refresh() for each in replicas if each.view().controllable))
@@ -72,8 +92,8 @@ async def _recorded_pods(kube: Kube, adapter: LoraAdapter) -> dict[str, str]:
     return addresses
 
 
-async def _remove(address: str, adapter: LoraAdapter) -> bool:
-    name, triton = adapter.name, Triton(address)
+async def _remove(triton: Triton, adapter: LoraAdapter) -> bool:
+    name = adapter.name
     # Statistics leave out a model that is still loading, and an unload waits for that load.
     revisions = (each for each in (adapter.status.candidate, adapter.status.current) if each)
     models = {build.model for revision in revisions for build in revision.builds if build.model}
@@ -89,6 +109,4 @@ async def _remove(address: str, adapter: LoraAdapter) -> bool:
         return True
     except TritonError:
         return False
-    finally:
-        await triton.close()
     return True

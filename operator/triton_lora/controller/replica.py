@@ -6,16 +6,19 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 
+from triton_lora.api.adapter import RESERVED_PREFIX
 from triton_lora.api.conditions import Failure
 from triton_lora.api.rollout import Counters, Traffic
-from triton_lora.artifacts.names import MARKER, adapter_of, scratch_front
+from triton_lora.artifacts.names import ENGINE_PREFIX, MARKER, adapter_of, scratch_front
 from triton_lora.clients.sidecar import Sidecar
-from triton_lora.clients.triton import Counts, Triton, TritonError, WrongControlMode
+from triton_lora.clients.triton import Counts, Triton, TritonError
+from triton_lora.clients.triton_access import TritonAccess
 from triton_lora.clients.triton_config import front_target
 from triton_lora.controller.housekeeping import Housekeeping
 from triton_lora.controller.pool_access import Access
 from triton_lora.controller.tasks import spawn
 from triton_lora.decide.observation import FlipState, Holding, ReplicaView
+from triton_lora.decide.pool import MISCONFIGURED
 from triton_lora.decide.state import failure_of
 
 _POLL_SECONDS = 2.0
@@ -37,11 +40,16 @@ class Activity:
 
 
 class Replica:
-    def __init__(self, pod: ReplicaView, on_change: Callable[[set[str] | None], None]) -> None:
+    def __init__(
+        self,
+        pod: ReplicaView,
+        on_change: Callable[[set[str] | None], None],
+        access: TritonAccess | None = None,
+    ) -> None:
         """`on_change` gets the adapters concerned, or None for all."""
         assert pod.address
         self.pod = pod
-        self.triton = Triton(pod.address)
+        self.triton = Triton(pod.address, access)
         self.sidecar: Sidecar | None = None
         self.housekeeping = Housekeeping(self)
         self.load_slots = asyncio.Semaphore(_PARALLEL_LOADS)
@@ -72,6 +80,7 @@ class Replica:
     def use(self, access: Access, on_rejected: Callable[[], None]) -> None:
         """Follows the pool's spec and Secrets, and keeps all that is known of the replica."""
         assert self.pod.address
+        self.triton.use(access.triton)
         if access.sidecar is None:
             self.sidecar = None
         elif self.sidecar:
@@ -120,6 +129,7 @@ class Replica:
         """Reads are made one after the other, so an older one never overwrites a newer."""
         async with self._reading:
             before = (self._problem, MARKER in self._loaded)
+            engines = {name for name in self._loaded if name.startswith(ENGINE_PREFIX)}
             changed: set[str] = set()
             try:
                 changed = await self._read(flipped)
@@ -127,14 +137,14 @@ class Replica:
             except TritonError as error:
                 self._note_problem(error)
             self._was_read.set()
-        if before != (self._problem, MARKER in self._loaded):
+        if before != (self._problem, MARKER in self._loaded) or engines - self._loaded:
             self._on_change(None)
         elif changed:
             self._on_change(changed)
 
     def _note_problem(self, error: TritonError) -> None:
         failure = failure_of(error)
-        if not isinstance(error, WrongControlMode):
+        if error.reason not in MISCONFIGURED:
             message = f"Triton does not answer at {self.pod.address}: {failure.message}."
             failure = Failure(reason="ReplicaUnreachable", message=message)
         # gRPC words one outage in many ways, and each new wording would be a status write.
@@ -158,7 +168,7 @@ class Replica:
         fronts = dict(self._fronts)
         for name in {*counts, *fronts}:
             flipping = name in self.activity and self.activity[name].flipping and name != flipped
-            if flipping or adapter_of(name) != name:
+            if flipping or adapter_of(name) != name or name.startswith(RESERVED_PREFIX):
                 continue
             # A front's count starts again when anyone points it elsewhere.
             reloaded = counts.get(name, Counts()) < self._counts.get(name, Counts())

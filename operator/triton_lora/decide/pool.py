@@ -12,6 +12,8 @@ from triton_lora.decide.prebuilt import backlog, prebuilt_condition
 from triton_lora.decide.state import State, conditions_for, some
 from triton_lora.decide.tenancy import POD_TAKEN, STORE_TAKEN, TAKEN
 
+MISCONFIGURED = ("WrongControlMode", "AccessRefused", "TlsFailed")
+
 
 @dataclass(frozen=True)
 class PoolDecision:
@@ -96,7 +98,7 @@ def _describe(replica: ReplicaView, missing: Sequence[LoraAdapter]) -> PoolRepli
     if replica.address is None:
         return PoolReplica(pod=replica.pod, state="Starting")
     if problem := replica.problem:
-        state = "Misconfigured" if problem.reason == "WrongControlMode" else "Unreachable"
+        state = "Misconfigured" if problem.reason in MISCONFIGURED else "Unreachable"
         return PoolReplica(pod=replica.pod, state=state, message=problem.message)
     if replica.marked:
         return PoolReplica(pod=replica.pod, state="Ready")
@@ -110,7 +112,8 @@ def _state(pool: PoolView, standing: Standing, ready: int) -> State:
         problems.append(_pods_taken(standing.taken))
     if pool.store_problem and _lacks_its_store(pool):
         problems.append(State.stalled_by(pool.store_problem))
-    for reason, stalls in (("WrongControlMode", True), ("ReplicaUnreachable", False)):
+    for reason in (*MISCONFIGURED, "ReplicaUnreachable"):
+        stalls = reason in MISCONFIGURED
         # A pod that is still starting is no fault while others serve.
         faulty = {
             replica.pod: replica.problem

@@ -69,12 +69,16 @@ class Delivery:
         written["config.pbtxt"] = order.config.encode()
         if model == ROUTER:
             written |= {f"1/{name}": code for name, code in router_files().items()}
+        if artifact and "model.py" in artifact.files:
+            # Keeps Python from making a folder of this name, which Triton would take for a change.
+            written["1/__pycache__"] = b""
         size = sum(map(len, written.values()))
         size += sum(file.size for file in artifact.files.values()) if artifact else 0
         try:
             with self._room.reserved(model, size) as room, self.repository.staged(model) as folder:
                 if artifact:
                     self._download(artifact, folder / "1", room)
+                    erase(folder / "1" / "__pycache__")
                 for name, content in written.items():
                     (folder / name).write_bytes(content)
         except OSError as error:

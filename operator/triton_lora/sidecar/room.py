@@ -8,6 +8,9 @@ from dataclasses import dataclass
 from triton_lora.errors import Outage
 from triton_lora.sidecar.repository import Repository
 
+# A kubelet counts whole blocks, and folders too.
+_USABLE_SHARE = 0.98
+
 
 @dataclass
 class Reservation:
@@ -19,7 +22,7 @@ class Room:
     def __init__(self, repository: Repository, limit: int | None) -> None:
         """A volume's `sizeLimit` does not show in its file system, so it has to be told."""
         self._repository = repository
-        self._limit = limit
+        self._limit = None if limit is None else int(limit * _USABLE_SHARE)
         self._reserved: dict[str, Reservation] = {}
         self._lock = threading.Lock()
 
