@@ -1,0 +1,156 @@
+{{- define "pool.triton" -}}
+{{- $local := include "pool.hasSidecar" . -}}
+name: triton
+image: {{ include "pool.image" (list . .Values.images.triton) }}
+imagePullPolicy: {{ .Values.images.pullPolicy }}
+command: {{ toJson .Values.command }}
+args:
+  - --model-repository={{ if $local }}/models{{ else }}{{ include "pool.remoteRepository" . }}{{ end }}
+  - --model-control-mode=explicit
+  {{- /* Or one failed load would take the replica out of the Service for good. */}}
+  - --strict-readiness=false
+  - --disable-auto-complete-config
+  - --exit-timeout-secs={{ int .Values.drainSeconds }}
+  {{- if .Values.tensorrtLlm.enabled }}
+  - --backend-config=python,thread-pool-size={{ int .Values.tensorrtLlm.threadPoolSize }}
+  {{- end }}
+  {{- if .Values.restrictedApi.enabled }}
+  {{- $restriction := printf "%s:admin-key=$(TRITON_API_KEY)" (join "," .Values.restrictedApi.apis) }}
+  - {{ printf "--http-restricted-api=%s" $restriction | quote }}
+  - {{ printf "--grpc-restricted-protocol=%s" $restriction | quote }}
+  {{- end }}
+  {{- if .Values.tls.enabled }}
+  - --grpc-use-ssl=true
+  - --grpc-server-cert=/secrets/tls/tls.crt
+  - --grpc-server-key=/secrets/tls/tls.key
+  {{- if .Values.tls.clientSecret }}
+  - --grpc-use-ssl-mutual=true
+  - --grpc-root-cert=/secrets/tls/ca.crt
+  {{- end }}
+  {{- end }}
+  {{- range .Values.extraArgs }}
+  - {{ quote . }}
+  {{- end }}
+env:
+  {{- /* CUDA and Python keep their caches there. */}}
+  - {name: HOME, value: /tmp}
+  {{- if and .Values.tensorrtLlm.enabled .Values.tensorrtLlm.orchestrator }}
+  - {name: TRTLLM_ORCHESTRATOR, value: "1"}
+  {{- end }}
+  {{- if .Values.restrictedApi.enabled }}
+  - name: TRITON_API_KEY
+    valueFrom:
+      secretKeyRef: {name: {{ include "pool.keySecret" . | quote }}, key: key}
+  {{- end }}
+  {{- if not $local }}
+  {{- with .Values.store.region }}
+  - {name: AWS_DEFAULT_REGION, value: {{ quote . }}}
+  {{- end }}
+  {{- with $secret := include "pool.readerSecret" . }}
+  - {name: AWS_EC2_METADATA_DISABLED, value: "true"}
+  {{- range list "AWS_ACCESS_KEY_ID" "AWS_SECRET_ACCESS_KEY" "AWS_SESSION_TOKEN" }}
+  - name: {{ . }}
+    valueFrom:
+      secretKeyRef: {name: {{ quote $secret }}, key: {{ . }}, optional: {{ eq . "AWS_SESSION_TOKEN" }}}
+  {{- end }}
+  {{- end }}
+  {{- end }}
+  {{- with .Values.extraEnv }}{{ toYaml . | nindent 2 }}{{ end }}
+ports:
+  - {name: http, containerPort: 8000}
+  - {name: grpc, containerPort: 8001}
+  - {name: metrics, containerPort: 8002}
+startupProbe:
+  httpGet: {path: /v2/health/live, port: http}
+  periodSeconds: 1
+  timeoutSeconds: 5
+  failureThreshold: 600
+livenessProbe:
+  httpGet: {path: /v2/health/live, port: http}
+  periodSeconds: 10
+  timeoutSeconds: 10
+  failureThreshold: 12
+{{- /* An empty Triton calls itself ready. The operator loads this model last. */}}
+readinessProbe:
+  httpGet: {path: /v2/models/triton-lora-ready/ready, port: http}
+  {{- with .Values.readinessProbe }}{{ toYaml . | nindent 2 }}{{ end }}
+lifecycle:
+  preStop:
+    exec:
+      command: [sleep, {{ int .Values.preStopSeconds | quote }}]
+{{- $resources := deepCopy .Values.resources }}
+{{- with int .Values.gpus }}
+{{- $resources = merge $resources (dict "limits" (dict "nvidia.com/gpu" .)) }}
+{{- end }}
+resources: {{- toYaml $resources | nindent 2 }}
+securityContext: {{- include "pool.securityContext" . | nindent 2 }}
+terminationMessagePolicy: FallbackToLogsOnError
+volumeMounts:
+  - {name: scratch, mountPath: /tmp}
+  - {name: shared-memory, mountPath: /dev/shm}
+  {{- if $local }}
+  {{- /* A model that wrote into its own folder would be reloaded with the next flip. */}}
+  - {name: repository, mountPath: /models, readOnly: true}
+  {{- end }}
+  {{- if .Values.tls.enabled }}
+  - {name: tls, mountPath: /secrets/tls, readOnly: true}
+  {{- end }}
+  {{- with .Values.extraVolumeMounts }}{{ toYaml . | nindent 2 }}{{ end }}
+{{- end -}}
+
+{{- define "pool.sidecar" -}}
+{{- $keys := include "pool.readerSecret" . -}}
+name: sidecar
+image: {{ include "pool.image" (list . .Values.images.sidecar) }}
+imagePullPolicy: {{ .Values.images.pullPolicy }}
+restartPolicy: Always
+command: [triton-lora, sidecar]
+args:
+  - --store={{ include "pool.storeUri" . }}
+  {{- with .Values.store.endpoint }}
+  - {{ printf "--endpoint=%s" . | quote }}
+  {{- end }}
+  {{- with .Values.store.region }}
+  - {{ printf "--region=%s" . | quote }}
+  {{- end }}
+  {{- if $keys }}
+  - --store-keys=/secrets/store
+  {{- end }}
+  - --repository=/models
+  - --token-file=/secrets/sidecar/token
+  - --port={{ int .Values.sidecar.port }}
+  {{- with .Values.sidecar.repositorySize }}
+  - --size-limit={{ . }}
+  {{- end }}
+env:
+  - name: POD_UID
+    valueFrom:
+      fieldRef: {fieldPath: metadata.uid}
+  {{- if $keys }}
+  - {name: AWS_EC2_METADATA_DISABLED, value: "true"}
+  {{- end }}
+  {{- with .Values.sidecar.extraEnv }}{{ toYaml . | nindent 2 }}{{ end }}
+ports:
+  - {name: sidecar, containerPort: {{ int .Values.sidecar.port }}}
+startupProbe:
+  httpGet: {path: /healthz, port: sidecar}
+  periodSeconds: 1
+  timeoutSeconds: 5
+  failureThreshold: 120
+{{- /* Patient, since the pod leaves its Services while any of its containers restarts. */}}
+livenessProbe:
+  httpGet: {path: /healthz, port: sidecar}
+  periodSeconds: 10
+  timeoutSeconds: 10
+  failureThreshold: 12
+resources: {{- toYaml .Values.sidecar.resources | nindent 2 }}
+securityContext: {{- include "pool.securityContext" . | nindent 2 }}
+terminationMessagePolicy: FallbackToLogsOnError
+volumeMounts:
+  - {name: repository, mountPath: /models}
+  - {name: sidecar-token, mountPath: /secrets/sidecar, readOnly: true}
+  {{- if $keys }}
+  - {name: store-keys, mountPath: /secrets/store, readOnly: true}
+  {{- end }}
+  {{- with .Values.sidecar.extraVolumeMounts }}{{ toYaml . | nindent 2 }}{{ end }}
+{{- end -}}

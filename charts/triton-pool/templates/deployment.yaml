@@ -1,0 +1,75 @@
+{{- $local := include "pool.hasSidecar" . -}}
+{{- if and .Values.tensorrtLlm.orchestrator (not .Values.tensorrtLlm.enabled) -}}
+{{- fail "tensorrtLlm.orchestrator needs tensorrtLlm.enabled" -}}
+{{- end -}}
+apiVersion: apps/v1
+kind: Deployment
+metadata: {{- include "pool.metadata" . | nindent 2 }}
+spec:
+  {{- if not (kindIs "invalid" .Values.replicas) }}
+  replicas: {{ int .Values.replicas }}
+  {{- end }}
+  strategy:
+    {{- if eq (.Values.strategy.type | default "") "Recreate" }}
+    type: Recreate
+    {{- else }}
+    {{- toYaml .Values.strategy | nindent 4 }}
+    {{- end }}
+  selector:
+    matchLabels: {{- include "pool.selector" . | nindent 6 }}
+  template:
+    metadata:
+      {{- /* Without the chart's version, so that an upgrade alone restarts no Triton. */}}
+      labels: {{- merge (include "pool.selector" . | fromYaml) .Values.podLabels | toYaml | nindent 8 }}
+      {{- with .Values.podAnnotations }}
+      annotations: {{- toYaml . | nindent 8 }}
+      {{- end }}
+    spec:
+      serviceAccountName: {{ include "pool.serviceAccount" . | quote }}
+      automountServiceAccountToken: false
+      {{- /* A Service named `triton` would set TRITON_PORT and the like. */}}
+      enableServiceLinks: false
+      terminationGracePeriodSeconds: {{ add .Values.preStopSeconds .Values.drainSeconds 5 }}
+      securityContext: {{- toYaml .Values.podSecurityContext | nindent 8 }}
+      {{- with .Values.images.pullSecrets }}
+      imagePullSecrets:
+        {{- range . }}
+        - name: {{ quote . }}
+        {{- end }}
+      {{- end }}
+      {{- if $local }}
+      initContainers:
+        - {{ include "pool.sidecar" . | indent 10 | trim }}
+      {{- end }}
+      containers:
+        - {{ include "pool.triton" . | indent 10 | trim }}
+      volumes:
+        - name: scratch
+          emptyDir: { {{- with .Values.scratchSize }}sizeLimit: {{ . }}{{ end -}} }
+        - name: shared-memory
+          emptyDir: {medium: Memory, sizeLimit: {{ .Values.sharedMemorySize }}}
+        {{- if $local }}
+        - name: repository
+          emptyDir: { {{- with .Values.sidecar.repositorySize }}sizeLimit: {{ . }}{{ end -}} }
+        - name: sidecar-token
+          secret: {secretName: {{ include "pool.sidecarSecret" . | quote }}}
+        {{- with include "pool.readerSecret" . }}
+        - name: store-keys
+          secret: {secretName: {{ quote . }}}
+        {{- end }}
+        {{- end }}
+        {{- if .Values.tls.enabled }}
+        - name: tls
+          secret: {secretName: {{ required "tls.enabled needs tls.existingSecret" .Values.tls.existingSecret | quote }}}
+        {{- end }}
+        {{- with .Values.extraVolumes }}{{ toYaml . | nindent 8 }}{{ end }}
+      {{- $tolerations := .Values.tolerations }}
+      {{- if int .Values.gpus }}
+      {{- $tolerations = append $tolerations (dict "key" "nvidia.com/gpu" "operator" "Exists" "effect" "NoSchedule") }}
+      {{- end }}
+      {{- $placement := pick .Values "nodeSelector" "affinity" "topologySpreadConstraints" "priorityClassName" "runtimeClassName" }}
+      {{- range $field, $value := set $placement "tolerations" $tolerations }}
+      {{- with $value }}
+      {{ $field }}: {{- toYaml . | nindent 8 }}
+      {{- end }}
+      {{- end }}

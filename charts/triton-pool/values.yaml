@@ -1,0 +1,155 @@
+# The Deployment, the Service and the TritonPool take the release's name, or this one.
+name: ""
+# null leaves the number to an autoscaler.
+replicas: 2
+
+images:
+  # Takes the place of each image's own registry, such as mirror.example/ml.
+  registry: ""
+  triton:
+    repository: nvcr.io/nvidia/tritonserver
+    tag: 25.10-py3
+  # The operator's image. An empty tag stands for the chart's appVersion.
+  sidecar:
+    repository: triton-lora-operator
+    tag: ""
+  pullPolicy: IfNotPresent
+  # Names of Secrets.
+  pullSecrets: []
+
+store:
+  # Required: s3://bucket/prefix. No other pool may use it.
+  uri: ""
+  # For a server other than AWS, such as http://minio.ml.svc:9000.
+  endpoint: ""
+  region: ""
+  # Holds AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY. Without it, each pod uses its own identity.
+  existingSecret: ""
+  # Other keys for these pods, which only read. The default is existingSecret.
+  readerSecret: ""
+
+# Pulls models into a local repository, in place of Triton's own S3 reader.
+sidecar:
+  enabled: false
+  port: 8003
+  # Holds `token`. Without it the chart makes one and keeps it across upgrades, which Argo CD and
+  # `helm template` cannot.
+  existingSecret: ""
+  # The limit of the repository's volume. Empty leaves it to the node's disk.
+  repositorySize: ""
+  resources:
+    requests:
+      cpu: 100m
+      memory: 192Mi
+    limits:
+      memory: 512Mi
+  extraEnv: []
+  extraVolumeMounts: []
+
+# For the backend tensorrt-llm. Turns the sidecar on. Also set images.triton.tag to an image that
+# has the backend, such as 26.07-trtllm-python-py3.
+tensorrtLlm:
+  enabled: false
+  # Triton starts the ranks itself, so that an engine for several GPUs can be swapped.
+  orchestrator: false
+  # The most generations that one pod forwards at once.
+  threadPoolSize: 256
+
+# Only who has the key may use these parts of Triton's API, over HTTP and gRPC.
+restrictedApi:
+  enabled: false
+  apis: [model-repository, logging, trace, shared-memory]
+  # Holds `key`. Without it the chart makes one, as for the sidecar.
+  existingSecret: ""
+
+# For gRPC. Triton has no TLS for HTTP.
+tls:
+  enabled: false
+  # Holds tls.crt, tls.key and ca.crt, as cert-manager writes them.
+  existingSecret: ""
+  # A name in the certificate. The default is <name>.<namespace>.svc.
+  serverName: ""
+  # The operator's tls.crt and tls.key. With it, every gRPC client needs a certificate of that CA.
+  clientSecret: ""
+
+pool:
+  create: true
+  # Further fields of the TritonPool, such as memoryBudgets or prebuildFor.
+  spec: {}
+
+# Of nvidia.com/gpu, for each pod.
+gpus: 1
+resources: {}
+# /dev/shm, through which the python backend gets its tensors. It counts as the pod's memory.
+sharedMemorySize: 2Gi
+# /tmp, where Triton's own S3 reader keeps each loaded model. Empty leaves it to the node's disk.
+scratchSize: ""
+# Triton refuses connections as soon as it gets SIGTERM. With placed adapters, outlast one load.
+preStopSeconds: 10
+# How long requests in flight may then take.
+drainSeconds: 30
+# After a change of image, new pods may have to wait for their engines.
+strategy:
+  rollingUpdate:
+    maxUnavailable: 0
+    maxSurge: 1
+readinessProbe:
+  periodSeconds: 2
+  timeoutSeconds: 5
+
+service:
+  type: ClusterIP
+  annotations: {}
+
+podDisruptionBudget:
+  enabled: true
+  maxUnavailable: 1
+
+networkPolicy:
+  enabled: false
+  # Each is a list of NetworkPolicy peers, and an empty one admits nobody.
+  # HTTP and gRPC. The default is this namespace.
+  clients:
+    - podSelector: {}
+  # gRPC and the sidecar.
+  operator:
+    - namespaceSelector:
+        matchLabels:
+          kubernetes.io/metadata.name: triton-lora
+      podSelector:
+        matchLabels:
+          app.kubernetes.io/name: triton-lora-operator
+  # Triton's metrics.
+  monitoring: []
+  # Egress rules, which must admit DNS and the store. Without any, egress is not limited.
+  egress: []
+
+serviceAccount:
+  create: true
+  # The default is the pool's name.
+  name: ""
+  # For a cloud identity, such as eks.amazonaws.com/role-arn.
+  annotations: {}
+
+# NVIDIA's images have the user 1000.
+podSecurityContext:
+  runAsNonRoot: true
+  runAsUser: 1000
+  runAsGroup: 1000
+  fsGroup: 1000
+  seccompProfile:
+    type: RuntimeDefault
+
+command: [tritonserver]
+extraArgs: []
+extraEnv: []
+extraVolumes: []
+extraVolumeMounts: []
+podLabels: {}
+podAnnotations: {}
+nodeSelector: {}
+tolerations: []
+affinity: {}
+topologySpreadConstraints: []
+priorityClassName: ""
+runtimeClassName: ""

@@ -1,0 +1,146 @@
+"""A pool from its chart, with the sidecar, the restricted API and mutual TLS."""
+
+import base64
+import json
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+import urllib3
+
+from tests.e2e.cluster import INPUTS, eventually, message, reason
+from tests.sidecar.certificates import Authority
+from triton_lora.sandbox.session import holds
+from triton_lora.sandbox.traffic import PROTOCOLS, Traffic
+
+pytestmark = pytest.mark.slow
+
+CHART = Path(__file__).parents[2] / "charts" / "triton-pool"
+NAME = "local"
+POOL = f"tritonpool/{NAME}"
+# Its gRPC port is for those who have a certificate.
+HTTP = PROTOCOLS["HTTP"]
+
+
+def secret(name, files):
+    data = {key: base64.b64encode(value).decode() for key, value in files.items()}
+    return {"apiVersion": "v1", "kind": "Secret", "metadata": {"name": name}, "data": data}
+
+
+def install(cluster, **more):
+    values = {
+        "replicas": 1,
+        "gpus": 0,
+        "podLabels": {"app": NAME},
+        "readinessProbe": {"periodSeconds": 1},
+        "store": {
+            "uri": f"s3://models/{NAME}",
+            "endpoint": cluster.state.url("s3"),
+            "region": "us-east-1",
+            "existingSecret": "store",
+        },
+        "sidecar": {"enabled": True, "repositorySize": "1Gi"},
+        "restrictedApi": {"enabled": True},
+        "tls": {"enabled": True, "existingSecret": "server-tls", "clientSecret": "client-tls"},
+    }
+    arguments = ("upgrade", "--install", NAME, str(CHART), "--values=-", "--force-conflicts")
+    cluster.kubectl(*arguments, text=json.dumps(values | more), program="helm")
+
+
+@pytest.fixture
+def local(cluster):
+    cluster.warm_up()
+    for each in cluster.store.objects("triton/.triton-lora/exports/"):
+        cluster.store.copy(each.key, each.key.replace("triton", NAME, 1))
+    authority = Authority()
+    server, client = authority.issue(f"{NAME}.default.svc"), authority.issue("operator")
+    cluster.kubectl.apply(secret("server-tls", server), secret("client-tls", client))
+    install(cluster)
+    cluster.kubectl.apply(cluster.base(NAME, pool=NAME))
+    yield cluster
+    cluster.kubectl("delete", "lora", "--all", "--timeout=60s")
+    cluster.kubectl("uninstall", NAME, program="helm")
+
+
+def test_an_adapter_lives_on_a_local_repository_behind_a_key_and_tls(local):
+    cluster, kubectl = local, local.kubectl
+    first, second = cluster.train(), cluster.train()
+    spec = {"base": NAME, "rollout": {"rollbackWindow": "1s"}}
+
+    def model_of(adapter):
+        return adapter["status"]["history"][0]["builds"][0]["model"]
+
+    def folders():
+        return {path.name for path in repository.iterdir()} - {".triton-lora"}
+
+    def recognise(answer):
+        return next((each.name for each in (first, second) if each.gave(answer)), None)
+
+    def answering():
+        with closing(HTTP(host)) as client:
+            return recognise(client.infer("private", INPUTS))
+
+    def secrets():
+        found = kubectl.get("secrets", f"--selector=app.kubernetes.io/instance={NAME}")["items"]
+        return [base64.b64decode(v).decode() for each in found for v in each["data"].values()]
+
+    cluster.serve("private", first.uri, **spec)
+    (host,) = cluster.hosts(NAME, 1)
+    (pod,) = kubectl.get("pods", f"--selector=app={NAME}")["items"]
+    repository = cluster.state.data / "pods" / pod["metadata"]["uid"] / "repository"
+    assert not list(cluster.store.objects(f"{NAME}/private--"))
+    url = f"http://{host}:8000/v2/repository/models/private/unload"
+    assert urllib3.request("POST", url, retries=False).status == 403
+    before = secrets()
+    install(cluster)
+    assert secrets() == before
+    assert len(before) == 2
+
+    # An update under traffic, with the token rotated just before.
+    new_token = "a token that was typed in by hand"
+    with Traffic([host], "private", INPUTS, recognise, protocols={"HTTP": HTTP}) as traffic:
+        assert traffic.await_only(first.name)
+        kubectl.apply(secret(f"{NAME}-sidecar", {"token": f"{new_token}\n".encode()}))
+        updated = cluster.serve("private", second.uri, **spec)
+        eventually(lambda: folders() == {model_of(updated)})
+        assert traffic.await_only(second.name)
+    assert traffic.failures == []
+
+    # Going back to a revision whose stored file has been damaged meanwhile.
+    upload = updated["status"]["history"][1]["builds"][0]["upload"]
+    stored = cluster.store.objects(f"{NAME}/.triton-lora/artifacts/")
+    file = next(each for each in stored if f"/{upload}/files/" in each.key)
+    cluster.store.write(file.key, bytes(file.size))
+    refused = cluster.settle("private", first.uri, **spec)
+    assert reason(refused, "Stalled") == "StoreCorrupt", message(refused)
+    assert folders() == {model_of(updated)}
+    assert answering() == second.name
+
+    # A Triton that restarts takes up the folder that is there, and the key that is now in force.
+    stamp = (repository / model_of(updated)).stat().st_ctime_ns
+    new_key = "a-later-key"
+    kubectl.apply(secret(f"{NAME}-api-key", {"key": f"{new_key}\n".encode()}))
+    cluster.process_of(pod).kill()
+    # Kubernetes hands Triton the line break too, and no header can hold one.
+    pool = cluster.until(POOL, lambda pool: reason(pool) == "AccessRefused")
+    assert holds(pool, "Stalled")
+    assert "line break" in message(pool)
+    kubectl.apply(secret(f"{NAME}-api-key", {"key": new_key.encode()}))
+    cluster.process_of(pod).kill()
+    cluster.until(POOL, lambda pool: holds(pool, "Ready"))
+    assert answering() == second.name
+    assert (repository / model_of(updated)).stat().st_ctime_ns == stamp
+
+    shown = kubectl("get", "lora,tritonpool,events,pods,jobs", "-o", "json")
+    shown += kubectl("logs", "deployment/triton-lora-operator")
+    shown += kubectl("logs", pod["metadata"]["name"], "--all-containers")
+    assert "Pulled private--" in shown
+    for value in (*before, new_token, new_key, "PRIVATE KEY"):
+        assert value not in shown
+
+    kubectl("delete", POOL)
+    cluster.until(f"basemodel/{NAME}", lambda base: reason(base) == "PoolNotFound")
+    kubectl("delete", "lora/private", "--timeout=60s")
+    assert "Removed" in cluster.events("private")
+    stats = urllib3.request("GET", f"http://{host}:8000/v2/models/stats").json()["model_stats"]
+    assert [each["name"] for each in stats] == ["triton-lora-ready"]
