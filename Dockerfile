@@ -19,6 +19,18 @@ RUN pip install --no-cache-dir "$(echo /wheel/*.whl)[builder]"
 USER 65532:65532
 ENTRYPOINT ["triton-lora"]
 
+FROM ${TENSORRT_LLM_IMAGE} AS tensorrt-llm-builder
+COPY --from=wheel /wheel /wheel
+COPY requirements-dev.txt /wheel/pins.txt
+# An environment of its own, because TensorRT-LLM pins libraries that we need too. Its tools run as
+# subprocesses in NVIDIA's environment, which stays as it is and first on PATH.
+RUN python3 -m venv --without-pip /opt/triton-lora \
+ && PIP_CONSTRAINT=/wheel/pins.txt python3 -m pip --python /opt/triton-lora/bin/python \
+    install --no-cache-dir "$(echo /wheel/*.whl)[builder]" \
+ && ln -s /opt/triton-lora/bin/triton-lora /usr/local/bin/
+USER 65532:65532
+ENTRYPOINT ["triton-lora"]
+
 FROM ${PYTHON_IMAGE} AS builder
 COPY --from=wheel /wheel /wheel
 COPY requirements-dev.txt /wheel/pins.txt

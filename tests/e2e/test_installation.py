@@ -108,17 +108,21 @@ def test_the_standby_takes_over_and_nothing_is_loaded_or_built_again(cluster, op
     cluster.serve("steady", version.uri)
     before = work_done(cluster)
     with cluster.traffic("steady", version) as traffic:
-        operator.install(replicas=2, leaseSeconds=LEASE_SECONDS)
-        leader, standby = operator.settled(2)
-        assert operator.lease()["holderIdentity"].startswith(name_of(leader))
-        assert (value(standby, "leader"), value(standby, "passes_total")) == (0, 0)
-        assert ask(leader, "/healthz", cluster.state.host).status is None
+        (store,) = cluster.kubectl.get("pods", "--selector=app=minio")["items"]
+        with cluster.frozen(store):
+            operator.install(replicas=2, leaseSeconds=LEASE_SECONDS)
+            leader, standby = operator.settled(2)
+            assert operator.lease()["holderIdentity"].startswith(name_of(leader))
+            assert (value(standby, "leader"), value(standby, "passes_total")) == (0, 0)
+            assert ask(leader, "/healthz", cluster.state.host).status is None
 
-        # A clean stop hands the Lease over, so that nobody waits for it to run out.
-        with operator.holders() as holders:
-            cluster.kubectl("delete", "pod", name_of(leader), "--wait=false")
-            assert next(holders) == ""
-            assert next(holders) != ""
+            # A clean stop hands the Lease over, even while a thread hangs in a call to the store.
+            process = cluster.process_of(leader)
+            port = cluster.state.ports["s3"]
+            eventually(lambda: port in [e.raddr.port for e in process.net_connections() if e.raddr])
+            with operator.holders() as holders:
+                cluster.kubectl("delete", "pod", name_of(leader), "--wait=false")
+                assert next(holders) == ""
         leader, standby = operator.settled(2)
 
         # A kill leaves the Lease as it is.
@@ -148,11 +152,14 @@ def test_the_standby_takes_over_and_nothing_is_loaded_or_built_again(cluster, op
 def test_roles_alone_suffice_and_an_uninstall_leaves_all_serving(cluster, operator):
     kubectl, first, second = cluster.kubectl, cluster.train(), cluster.train()
     cluster.serve("kept", first.uri)
-    for namespace in ("listed", "unlisted"):
+    for namespace in ("listed", "unlisted", "revoked"):
         kubectl("create", "namespace", namespace)
-    roles = {"watchNamespaces": ["default", "listed"], "rbac": {"clusterScoped": False}}
-    operator.install(**roles)
+    served = ["default", "listed", "revoked"]
+    with cluster.frozen(operator.pods()[0]):
+        operator.install(watchNamespaces=served, rbac={"clusterScoped": False})
+        kubectl("delete", "-n", "revoked", f"rolebinding/{NAME}")
     (pod,) = operator.settled(1)
+    assert [value(pod, "namespace_served", namespace=each) for each in served] == [1, 1, 0]
     assert NAME not in kubectl("get", "clusterroles,clusterrolebindings", "--output=name")
 
     for namespace in ("listed", "unlisted"):
@@ -166,12 +173,15 @@ def test_roles_alone_suffice_and_an_uninstall_leaves_all_serving(cluster, operat
     assert not [each for each in log if "forbidden" in each["message"].lower()]
     assert ("kept", "Switched") in [(each.get("name"), each.get("reason")) for each in log]
     checks = commands.run("--kubeconfig", cluster.state.kubeconfig, "doctor", "-ojson").json
-    assert {c["result"] for c in checks["checks"] if c["subject"] == "Operator"} == {"pass"}
+    found = {each["check"]: each for each in checks["checks"]}
+    assert [found[each]["result"] for each in ("running", "scope")] == ["pass", "warning"]
+    assert found["RBAC"]["message"].endswith("create events in revoked.")
 
     assert value(pod, "rollouts_total", outcome="succeeded") == 2
     assert [value(pod, "artifacts_total", source=each) for each in ("job", "store")] == [1, 1]
     assert value(pod, "jobs_created_total", step="build") == 1
     eventually(lambda: value(pod, "jobs_ended_total", step="build", result="succeeded") == 1)
+    assert value(pod, "replica_steps_total", step="flip", result="succeeded") >= 4
     assert value(pod, "adapter_replicas", name="twin", state="Serving") == 2
     kubectl("delete", "lora/twin")
     eventually(lambda: b'"twin"' not in ask(pod, "/metrics").data)
@@ -179,9 +189,9 @@ def test_roles_alone_suffice_and_an_uninstall_leaves_all_serving(cluster, operat
     before = work_done(cluster)
     with cluster.traffic("kept", second) as traffic:
         operator.helm("uninstall", NAME)
-        assert operator.pods() == []
+        assert (operator.pods(), operator.lease()["holderIdentity"]) == ([], "")
         assert "finalizers" not in kubectl.get("lora/kept")["metadata"]
-        kubectl("delete", "namespace", "listed", "unlisted", "--wait=false")
+        kubectl("delete", "namespace", "listed", "unlisted", "revoked", "--wait=false")
         # Without kube-system it signed the store under another name, which would block clean-up.
         signer = kubectl.get("namespace/default")["metadata"]["uid"]
         cluster.store.delete(f"triton/{layout.owner_key(signer, 'default')}")

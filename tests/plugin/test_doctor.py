@@ -154,6 +154,18 @@ def test_exactly_one_operator_must_run():
     assert results == ["pass", "fail", "fail", "fail", "unknown"]
 
 
+@pytest.mark.parametrize(
+    ("scopes", "result"),
+    [((["a"], ["b"]), "pass"), ((["a"], ["b", "a"]), "fail"), ((["a"], []), "fail")],
+)
+def test_two_operators_may_run_where_they_share_no_namespace(scopes, result):
+    def running(namespaces):
+        (deployment,) = of_kind(render({"watchNamespaces": namespaces}), "Deployment")
+        return deployment | {"status": {"availableReplicas": 2}}
+
+    assert check_running(list(map(running, scopes))).result == result
+
+
 def test_the_rights_that_are_checked_are_those_that_the_chart_grants():
     roles = of_kind(render({}, "--no-hooks"), "Role", "ClusterRole")
     bound = [each for each in roles if each["metadata"]["name"] in (NAME, f"{NAME}:lease")]

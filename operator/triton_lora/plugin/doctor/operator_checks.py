@@ -107,34 +107,35 @@ async def check_rights(cluster: Cluster, deployment: Json | None, namespaces: se
         review = {"apiVersion": _REVIEWS.api_version, "kind": "SubjectAccessReview", "spec": spec}
         return bool((await cluster.kube.create(_REVIEWS, None, review))["status"]["allowed"])
 
-    async def has(group: str, path: str, verb: str) -> bool:
+    async def denied_in(group: str, path: str, verb: str) -> list[str]:
+        """The namespaces, or an empty name for the cluster."""
         if path == "leases":
-            return not installation.lease or await is_allowed(group, path, verb, home)
-        if path == "nodes" and not installation.cluster_reads:
-            return True
-        if await is_allowed(group, path, verb):
-            return True
-        if path in ("nodes", "namespaces") and installation.cluster_reads:
-            return False
-        if installation.namespaces:
-            return all([await is_allowed(group, path, verb, e) for e in installation.namespaces])
-        # The watches span the cluster. For all else, a Role beside each pool will do.
-        if verb in ("list", "watch") or not namespaces:
-            return False
-        return all([await is_allowed(group, path, verb, each) for each in namespaces])
+            places = [home] if installation.lease else []
+        elif path in ("nodes", "namespaces") and installation.cluster_reads:
+            places = [""]
+        elif path == "nodes" or await is_allowed(group, path, verb):
+            places = []
+        elif installation.namespaces:
+            places = installation.namespaces
+        else:
+            # The watches span the cluster. For all else, a Role beside each pool will do.
+            places = sorted(namespaces) if namespaces and verb not in ("list", "watch") else [""]
+        return [each for each in places if not await is_allowed(group, path, verb, each)]
 
     if await if_allowed(is_allowed(*RIGHTS[0])) is None:
         message = "You may not create SubjectAccessReviews: ask a cluster admin to run this."
         return Finding(check=check, result="unknown", message=message)
-    granted = await asyncio.gather(*(has(*right) for right in RIGHTS))
+    denials = await asyncio.gather(*(denied_in(*right) for right in RIGHTS))
     lacking: dict[str, list[str]] = {}
-    for (_, path, verb), is_granted in zip(RIGHTS, granted, strict=True):
-        if not is_granted:
+    for (_, path, verb), denied in zip(RIGHTS, denials, strict=True):
+        if denied:
             lacking.setdefault(path, []).append(verb)
     if not lacking:
         message = f"{home}/{account} has all the rights that it needs."
         return Finding(check=check, result="pass", message=message)
     listed = "; ".join(f"{', '.join(verbs)} {path}" for path, verbs in lacking.items())
+    if installation.namespaces and (places := sorted({e for each in denials for e in each if e})):
+        listed += f" in {', '.join(places)}"
     return Finding(
         check=check,
         result="fail",
