@@ -1,31 +1,46 @@
-"""Adds one model to a local Triton repository, whole or not at all."""
+"""Adds models to a local Triton repository, whole or not at all."""
 
 import shutil
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from triton_lora.errors import Refusal
 
+SCRATCH_PREFIX = ".partial-"
+
 
 @contextmanager
 def new_model(repository: Path, name: str, *, replace: bool) -> Iterator[Path]:
     """Gives an empty folder, which becomes the model if the block succeeds."""
-    target = repository / name
-    _require_free(target, replace)
+    require_free(repository / name, replace)
+    with new_entries(repository, last=name) as entries:
+        (entries / name).mkdir()
+        yield entries / name
+        require_free(repository / name, replace)
+
+
+@contextmanager
+def new_entries(
+    repository: Path, *, last: str, retired: Callable[[], Iterable[str]] = tuple
+) -> Iterator[Path]:
+    """Gives an empty folder. If the block succeeds, what is in it moves into the repository.
+
+    `last` is the entry that needs the others. `retired` then names entries to remove.
+    """
     created = [folder for folder in (repository, *repository.parents) if not folder.exists()]
     try:
         repository.mkdir(parents=True, exist_ok=True)
-        # Inside the repository, so that the last step is a rename within one file system.
-        with TemporaryDirectory(dir=repository, prefix=f".{name}-") as scratch:
-            model = Path(scratch, "new")
-            model.mkdir()
-            yield model
-            _require_free(target, replace)
-            with suppress(FileNotFoundError):
-                target.rename(Path(scratch, "old"))
-            model.rename(target)
+        # Inside the repository, so that the last steps are renames within one file system.
+        with TemporaryDirectory(dir=repository, prefix=SCRATCH_PREFIX) as scratch:
+            new, old = Path(scratch, "new"), Path(scratch, "old")
+            new.mkdir()
+            old.mkdir()
+            yield new
+            coming = sorted((entry.name for entry in new.iterdir()), key=last.__eq__)
+            moves = [(repository / name, old / name) for name in {*coming, *retired()}]
+            _move_all([*moves, *((new / name, repository / name) for name in coming)])
     except BaseException:
         for folder in created:
             with suppress(OSError):
@@ -33,15 +48,30 @@ def new_model(repository: Path, name: str, *, replace: bool) -> Iterator[Path]:
         raise
 
 
-def gather(files: Mapping[str, Path], version: Path) -> None:
-    """Copies in the files that lie elsewhere. onnxruntime refuses links."""
+def gather(files: Mapping[str, Path], version: Path, movable: Path | None = None) -> None:
+    """Copies in the files that lie elsewhere, or moves those under `movable`.
+
+    onnxruntime refuses links.
+    """
     for name, path in files.items():
-        if path != version / name:
+        (version / name).parent.mkdir(parents=True, exist_ok=True)
+        if movable and path.is_relative_to(movable) and not path.is_symlink():
+            path.rename(version / name)
+        elif path != version / name:
             shutil.copyfile(path, version / name)
 
 
-def _require_free(target: Path, replace: bool) -> None:
+def require_free(target: Path, replace: bool) -> None:
     if target.exists() and not replace:
         raise Refusal(
             "ModelExists", f"{target} already exists. Choose another name, or pass --force."
         )
+
+
+def _move_all(moves: Iterable[tuple[Path, Path]]) -> None:
+    with ExitStack() as way_back:
+        for source, target in moves:
+            with suppress(FileNotFoundError):
+                source.rename(target)
+                way_back.callback(target.rename, source)
+        way_back.pop_all()

@@ -9,10 +9,13 @@ import typer
 from triton_lora.cli import checks, cluster, sandbox, status, steering
 from triton_lora.cli.build import build
 from triton_lora.cli.completion import answer_kubectl
+from triton_lora.cli.detach import detach
+from triton_lora.cli.export import export
 from triton_lora.cli.gc import gc
 from triton_lora.cli.inspect import inspect
 from triton_lora.cli.kubectl_flags import command_first
 from triton_lora.cli.merge import merge
+from triton_lora.cli.pack import pack
 from triton_lora.cli.process import trim_start_and_exit
 from triton_lora.errors import TritonLoraError
 
@@ -23,13 +26,15 @@ app = typer.Typer(
 )
 app.command()(merge)
 app.command()(build)
+app.command()(pack)
+app.command()(export)
 app.command()(inspect)
 app.command()(sandbox.demo)
 app.add_typer(sandbox.app, name="sandbox")
 for command in (
     *(status.status, status.history, checks.logs),
     *(steering.promote, steering.abort, steering.retry, steering.undo),
-    *(steering.suspend, steering.resume, checks.plan, checks.doctor, gc),
+    *(steering.suspend, steering.resume, checks.plan, checks.doctor, gc, detach),
 ):
     app.command(rich_help_panel="On a cluster")(command)
 for internal in (cluster.operator, cluster.job, cluster.sidecar, cluster.crds):

@@ -17,6 +17,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from triton_lora.adapters.engines import DTYPE_NAMES
 from triton_lora.adapters.files import read_json
 from triton_lora.api.model import Json
 from triton_lora.api.recipe import Precision
@@ -27,7 +28,6 @@ log = logging.getLogger(__name__)
 LLMAPI_FOLDER = Path("/app/all_models/llmapi/tensorrt_llm/1")
 _STAND_IN = Path(__file__).with_name("stand_in")
 _IMAGE = "nvcr.io/nvidia/tritonserver:26.07-trtllm-python-py3"
-_DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 _LINES_KEPT = 200
 # TensorRT's first error is the cause of those that follow. Python's last exception is.
 _LOGGED_ERROR = re.compile(r"\[TRT\] \[E\]|\[TensorRT-LLM\]\[ERROR\]")
@@ -66,7 +66,8 @@ def build_engine(
         # it for such a model.
         _link_checkpoint(checkpoint, config, scratch / "source")
         script = str(Path(__file__).with_name("toolchain_convert.py"))
-        arguments = ["source", "converted", _DTYPES[plan.precision], str(plan.tensor_parallelism)]
+        dtype, ranks = DTYPE_NAMES[plan.precision], str(plan.tensor_parallelism)
+        arguments = ["source", "converted", dtype, ranks]
         _run("convert the checkpoint", [python, script, *arguments], scratch, environment)
         folders = ["--checkpoint_dir", "converted", "--output_dir", str(out.absolute())]
         _run("build the engine", [*builder, *folders, *build_flags(plan)], scratch, environment)

@@ -1,0 +1,74 @@
+"""What a repository without an operator is made from."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Literal
+
+from triton_lora.api.adapter import check_name
+from triton_lora.api.recipe import Backend, EngineSettings, MergeOptions, Task
+from triton_lora.api.serving import ServingSettings
+from triton_lora.errors import Refusal
+
+Report = Callable[[str], None]
+
+
+@dataclass(frozen=True)
+class Contents:
+    base: str
+    """A folder or an address, as is each adapter."""
+    adapters: Mapping[str, str]
+    """By the names that clients call."""
+    engine: EngineSettings
+    options: MergeOptions = field(default_factory=MergeOptions)
+    serving: ServingSettings = field(default_factory=ServingSettings)
+    task: Task | None = None
+    mode: Literal["Runtime"] | None = None
+    llmapi: bool = False
+    stand_in: bool = False
+
+    def __post_init__(self) -> None:
+        for name in self.adapters:
+            check_name(name)
+        if not self.adapters:
+            raise Refusal("InvalidOptions", "Name at least one --adapter.")
+        for_runtime = {
+            "--max-lora-rank or --lora-module": self.engine.lora,
+            "--lora-cache-memory": self.serving.lora_cache,
+        }
+        for_llm = {
+            "--mode Runtime": self.mode,
+            "--llmapi": self.llmapi,
+            "--max-num-tokens": self.engine.max_num_tokens,
+            "--tensor-parallelism": self.engine.tensor_parallelism,
+            "--kv-cache-tokens": self.serving.kv_cache_tokens,
+        }
+        _need(for_llm, self.is_llm, "--backend tensorrt-llm")
+        _need(for_runtime, self.mode is not None, "--mode Runtime")
+        _need({"--llmapi": self.llmapi}, self.mode is None, "--mode Merged: it has no engine")
+
+    @property
+    def backend(self) -> Backend:
+        if self.engine.backend is None:
+            raise ValueError("the settings must name a backend")
+        return self.engine.backend
+
+    @property
+    def is_llm(self) -> bool:
+        return self.backend == "tensorrt-llm"
+
+    @contextmanager
+    def blaming(self, name: str) -> Iterator[None]:
+        """Where there are several adapters, a refusal says which one it is about."""
+        try:
+            yield
+        except Refusal as refusal:
+            if len(self.adapters) == 1:
+                raise
+            raise Refusal(refusal.reason, f"{name}: {refusal.message}") from refusal
+
+
+def _need(options: Mapping[str, object], holds: bool, requirement: str) -> None:
+    for option, value in options.items():
+        if value and not holds:
+            raise Refusal("InvalidOptions", f"{option} needs {requirement}.")

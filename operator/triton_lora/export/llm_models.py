@@ -1,0 +1,111 @@
+"""The folders of language models, laid out as the sidecar does: front, revision, router, engine."""
+
+import json
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from triton_lora.api.model import Model
+from triton_lora.api.recipe import Recipe, Target
+from triton_lora.artifacts.identity import fingerprint
+from triton_lora.artifacts.llm import TEXT_SIGNATURE, EngineFacts
+from triton_lora.artifacts.names import ENGINE_PREFIX, ROUTER, engine_model, revision_model
+from triton_lora.artifacts.orders import Order
+from triton_lora.artifacts.parts import engine_part, own_part
+from triton_lora.builder.bases import Base
+from triton_lora.builder.llm.build import BuiltLlm, build_merged, build_packed, build_shared
+from triton_lora.builder.repository import gather
+from triton_lora.clients.llm_config import engine_order, revision_order, router_order
+from triton_lora.clients.triton_config import front_config_text
+from triton_lora.export.contents import Contents, Report
+from triton_lora.router.files import router_files
+from triton_lora.router.version.routes import ROUTE_FILE
+
+
+class Served(Model):
+    """What stands behind an adapter's name. Other backends' adapters are one model each."""
+
+    engine: str | None = None
+    task_id: int | None = None
+
+
+def write_llm_models(
+    contents: Contents,
+    base: Base,
+    adapters: Mapping[str, Path],
+    recipes: Mapping[str, Recipe],
+    folder: Path,
+    mount: str,
+    report: Report,
+) -> dict[str, Served]:
+    if contents.stand_in:
+        report("note: This is built with the stand-in toolchain. Only the sandbox can serve it.")
+    runtime = "stand-in" if contents.stand_in else None
+    target = Target(image="local", runtime=runtime, llmapi=contents.llmapi or None)
+    engines: dict[str, EngineFacts] = {}
+    served = {}
+    for name, recipe in recipes.items():
+        engine = engine_model(fingerprint(engine_part(recipe, target).key, contents.serving))
+        revision = revision_model(name, fingerprint(own_part(recipe, target).key, engine))
+        task_id = None
+        with contents.blaming(name):
+            if engine not in engines:
+                model = folder / engine
+                engines[engine] = _write_engine(contents, base, adapters[name], model, report)
+                _write(model, engine_order(engine, engines[engine], contents.serving, mount))
+            if contents.mode:
+                report(f"Packing {name}")
+                pack = partial(build_packed, base, adapters[name], recipe.options, recipe.precision)
+                task_id = _build_into(folder / revision, pack).task_id
+        _write(folder / revision, revision_order(revision, engine, engines[engine], task_id))
+        # The file keeps the version folder through git and object stores.
+        front = Order(config=front_config_text(name, revision, TEXT_SIGNATURE))
+        _write(folder / name, front, {".keep": b""})
+        served[name] = Served(engine=engine, task_id=task_id)
+    _write(folder / ROUTER, router_order(), router_files())
+    return served
+
+
+def left_behind(repository: Path, adapter: str) -> list[str]:
+    """The folders that only this adapter needs. Triton would load them, onto the GPU too."""
+    engines = {
+        path.parents[1].name: str(json.loads(path.read_bytes())["engine"])
+        for path in repository.glob(f"*--*/1/{ROUTE_FILE}")
+    }
+    own = [revision for revision in engines if revision.startswith(f"{adapter}--")]
+    its_engines = {engines.pop(revision) for revision in own}
+    unused = its_engines & {path.name for path in repository.glob(f"{ENGINE_PREFIX}*")}
+    return [*own, *(unused - set(engines.values()))]
+
+
+def _write_engine(
+    contents: Contents, base: Base, adapter: Path, model: Path, report: Report
+) -> EngineFacts:
+    settings, stand_in = contents.engine, contents.stand_in
+    if contents.mode:
+        report("Copying the engine" if base.engine else "Building the engine for runtime adapters")
+        build = partial(build_shared, base, settings, stand_in=stand_in)
+    else:
+        report("Merging" if contents.llmapi else "Merging, and building an engine")
+        given = (base, adapter, contents.options, settings)
+        build = partial(build_merged, *given, stand_in=stand_in, llmapi=contents.llmapi)
+    facts = _build_into(model, build).llm
+    assert facts, "every engine has them"
+    return facts
+
+
+def _build_into(model: Path, build: Callable[[Path], BuiltLlm]) -> BuiltLlm:
+    model.mkdir()
+    with TemporaryDirectory(dir=model) as scratch:
+        built = build(Path(scratch))
+        gather(built.files, model / "1", movable=Path(scratch))
+    return built
+
+
+def _write(model: Path, order: Order, files: Mapping[str, bytes] = {}) -> None:
+    (model / "1").mkdir(parents=True, exist_ok=True)
+    (model / "config.pbtxt").write_text(order.config, "utf-8")
+    texts: dict[str, bytes] = {name: text.encode() for name, text in order.texts.items()}
+    for name, content in (texts | dict(files)).items():
+        (model / "1" / name).write_bytes(content)

@@ -1,0 +1,122 @@
+"""Writes a whole export, or adds one adapter to a repository. A failure leaves what was there."""
+
+import json
+import tarfile
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from triton_lora.artifacts.manifests import Record
+from triton_lora.builder.repository import SCRATCH_PREFIX, new_entries, require_free
+from triton_lora.errors import Refusal
+from triton_lora.export import startup
+from triton_lora.export.contents import Contents, Report
+from triton_lora.export.llm_models import Served, left_behind
+from triton_lora.export.models import write_models
+
+RECORD_FILE = "export.json"
+START_SCRIPT = "start.sh"
+ARCHIVE = "model.tar.gz"
+ENVIRONMENT_FILE = "environment.json"
+
+
+class Export(Record):
+    adapters: dict[str, Served]
+    flags: list[str]
+    """Of tritonserver. Empty for SageMaker, whose entry point makes them from `environment`."""
+    environment: dict[str, str]
+    entries: list[str]
+    """What a later export into this folder removes."""
+
+
+def export_repository(
+    contents: Contents,
+    out: Path,
+    *,
+    mount: str | None = None,
+    replace: bool = False,
+    report: Report = print,
+) -> Export:
+    """`mount` is where Triton will see `out`, by default where it is."""
+    mount = _mount(contents, out, mount)
+    earlier = _earlier_entries(out, replace)
+    with new_entries(out, last=RECORD_FILE, retired=earlier.copy) as folder:
+        written = write_models(contents, folder, mount, report)
+        (folder / START_SCRIPT).write_text(startup.start_script(written, mount), "utf-8")
+        (folder / START_SCRIPT).chmod(0o755)
+        flags, environment = startup.triton_flags(mount), startup.triton_environment(written)
+        return _record(folder, written.adapters, flags, environment)
+
+
+def export_for_sagemaker(
+    contents: Contents,
+    out: Path,
+    *,
+    mount: str | None = None,
+    replace: bool = False,
+    report: Report = print,
+) -> Export:
+    mount = _mount(contents, out, mount or startup.SAGEMAKER_MOUNT)
+    startup.check_for_sagemaker(contents)
+    earlier = _earlier_entries(out, replace)
+    with new_entries(out, last=RECORD_FILE, retired=earlier.copy) as folder:
+        with TemporaryDirectory(dir=folder) as models:
+            written = write_models(contents, Path(models), mount, report)
+            report(f"Writing {ARCHIVE}")
+            # Weights hardly shrink, so a higher level would only take longer.
+            with tarfile.open(folder / ARCHIVE, "w:gz", compresslevel=1) as archive:
+                for model in sorted(Path(models).iterdir()):
+                    archive.add(model, model.name, filter=_readable_by_all)
+        environment = startup.sagemaker_environment(contents, written)
+        (folder / ENVIRONMENT_FILE).write_text(json.dumps(environment, indent=1) + "\n")
+        return _record(folder, written.adapters, [], environment)
+
+
+def add_adapter(
+    contents: Contents, repository: Path, *, mount: str | None, replace: bool, report: Report
+) -> None:
+    (name,) = contents.adapters
+    mount = _mount(contents, repository, mount)
+    require_free(repository / name, replace)
+    with new_entries(repository, last=name, retired=lambda: left_behind(repository, name)) as new:
+        write_models(contents, new, mount, report)
+        require_free(repository / name, replace)
+
+
+def _mount(contents: Contents, out: Path, given: str | None) -> str:
+    mount = str(out.resolve()) if given is None else given
+    startup.check_mount(contents, mount)
+    return mount
+
+
+def _earlier_entries(out: Path, replace: bool) -> list[str]:
+    """Only what an export wrote is ever replaced."""
+    present = {path.name for path in out.glob("*") if not path.name.startswith(SCRATCH_PREFIX)}
+    if not present:
+        return []
+    if RECORD_FILE not in present:
+        raise Refusal("OutputExists", f"{out} is not empty, and no export. Name a new folder.")
+    if not replace:
+        raise Refusal("OutputExists", f"{out} has an export. Name a new folder, or pass --force.")
+    earlier = Export.from_bytes((out / RECORD_FILE).read_bytes(), str(out / RECORD_FILE))
+    if others := present - {RECORD_FILE, *earlier.entries}:
+        raise Refusal(
+            "OutputExists",
+            f"{out} has {min(others)}, which its export did not write. Move that away, or name a "
+            "new folder.",
+        )
+    return sorted(present)
+
+
+def _record(
+    folder: Path, adapters: dict[str, Served], flags: list[str], environment: dict[str, str]
+) -> Export:
+    entries = sorted(path.name for path in folder.iterdir())
+    export = Export(adapters=adapters, flags=flags, environment=environment, entries=entries)
+    (folder / RECORD_FILE).write_bytes(export.to_bytes())
+    return export
+
+
+def _readable_by_all(entry: tarfile.TarInfo) -> tarfile.TarInfo:
+    mode = 0o755 if entry.isdir() else 0o644
+    entry.mode, entry.uid, entry.gid, entry.uname, entry.gname = mode, 0, 0, "", ""
+    return entry

@@ -1,0 +1,85 @@
+"""How Triton is started on an export: by a script, or by SageMaker's entry point."""
+
+import re
+import shlex
+from collections.abc import Iterable
+
+from triton_lora.artifacts.names import ROUTER, engine_model
+from triton_lora.errors import Refusal
+from triton_lora.export.contents import Contents
+from triton_lora.export.models import Written
+
+SAGEMAKER_MOUNT = "/opt/ml/model"
+# SageMaker's limit on a variable's value.
+_LONGEST_VALUE = 1024
+# Every config is complete, and filling them in would open each engine a second time.
+_NO_AUTO_COMPLETE = "--disable-auto-complete-config"
+
+
+def check_mount(contents: Contents, mount: str) -> None:
+    if not mount.startswith("/") or "\0" in mount:
+        raise Refusal("InvalidOptions", f"--mount-path {mount!r} must be an absolute path.")
+    if contents.is_llm and not re.fullmatch(r"[\w/.,:@%+=-]+", mount):
+        raise Refusal(
+            "InvalidOptions",
+            f"Triton cannot serve a language model from {mount!r}, because its python backend "
+            "pastes the path into a shell command. Give a --mount-path without spaces or quotes.",
+        )
+
+
+def check_for_sagemaker(contents: Contents) -> None:
+    """Before anything is built."""
+    count = len(contents.adapters)
+    if count > 1 and not contents.is_llm:
+        raise Refusal(
+            "InvalidOptions",
+            "A SageMaker endpoint calls one model, and only tensorrt-llm picks an adapter by name "
+            "behind it. Export an archive for each adapter.",
+        )
+    engines = [engine_model("0" * 64)] * (1 if contents.mode else count)
+    if (length := len(_loading([*engines, *contents.adapters]))) > _LONGEST_VALUE:
+        raise Refusal(
+            "InvalidOptions",
+            f"The flags that load {count} adapters take {length} characters, and a SageMaker "
+            f"variable holds {_LONGEST_VALUE}. Shorten the names, or export several archives.",
+        )
+
+
+def triton_flags(mount: str) -> list[str]:
+    """Triton's default mode loads every model, and lets no client load another."""
+    return [f"--model-repository={mount}", _NO_AUTO_COMPLETE]
+
+
+def triton_environment(written: Written) -> dict[str, str]:
+    # One server then starts a worker for each GPU, in place of a server for each under mpirun.
+    return {"TRTLLM_ORCHESTRATOR": "1"} if written.needs_orchestrator else {}
+
+
+def start_script(written: Written, mount: str) -> str:
+    launcher = ["mpirun", "--allow-run-as-root", "-n", "1"] if written.needs_orchestrator else []
+    exports = [f"export {name}={value}" for name, value in triton_environment(written).items()]
+    command = shlex.join([*launcher, "tritonserver", *triton_flags(mount)])
+    return "\n".join(["#!/bin/sh", *exports, f'exec {command} "$@"', ""])
+
+
+def sagemaker_environment(contents: Contents, written: Written) -> dict[str, str]:
+    """The entry point loads only the default model, and sends it every invocation."""
+    variables = {
+        "SAGEMAKER_TRITON_DEFAULT_MODEL_NAME": next(iter(written.adapters)),
+        "SAGEMAKER_TRITON_ADDITIONAL_ARGS": _loading([]),
+        # Unless told, it logs every request.
+        "SAGEMAKER_TRITON_LOG_VERBOSE": "false",
+    }
+    if contents.is_llm:
+        engines = sorted({served.engine for served in written.adapters.values() if served.engine})
+        variables |= {
+            "SAGEMAKER_TRITON_DEFAULT_MODEL_NAME": ROUTER,
+            "SAGEMAKER_TRITON_ADDITIONAL_ARGS": _loading([*engines, *written.adapters]),
+            # The default, `infer`, refuses a model that can stream.
+            "SAGEMAKER_TRITON_INFERENCE_TYPE": "generate",
+        }
+    return variables | triton_environment(written)
+
+
+def _loading(models: Iterable[str]) -> str:
+    return " ".join([_NO_AUTO_COMPLETE, *(f"--load-model={model}" for model in models)])
