@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import subprocess
+import sys
 
 import numpy as np
 import peft
@@ -109,3 +111,19 @@ def test_the_merged_checkpoint_has_the_engines_type_and_names_no_code(llm, tmp_p
     for name, tensor in merged.merge_and_unload().state_dict().items():
         assert written[name].dtype == torch.float16
         np.testing.assert_allclose(written[name].float(), tensor, rtol=2**-11, atol=1e-6)
+
+
+def test_packing_and_probing_load_no_torch(llm, tmp_path):
+    script = """
+import sys
+from pathlib import Path
+sys.modules.update(dict.fromkeys(["torch", "transformers", "onnx", "onnxruntime"]))
+import triton_lora.builder.jobs.run
+from triton_lora.api.recipe import MergeOptions
+from triton_lora.builder.bases import open_base
+from triton_lora.builder.jobs.llm_steps import build
+base, adapter, out = map(Path, sys.argv[1:])
+packed = build.build_packed(open_base(base), adapter, MergeOptions(), "bf16", out)
+print(len(packed.probes.requests))
+"""
+    assert subprocess.check_output([sys.executable, "-c", script, *llm, tmp_path]) == b"32\n"

@@ -25,7 +25,7 @@ _FORM = '{"text_input": "...", "max_tokens": 8, "text_output": "..."}'
 def read_text_samples(
     path: Path, vocabulary: Vocabulary, max_input_length: int, max_sequence_length: int
 ) -> list[Probe]:
-    samples, total = [], 0
+    samples, total, longest_token = [], 0, max(map(len, vocabulary.ids), default=1)
     for number, entry in enumerate(_entries(path), start=1):
         prompt, count, completion = _fields(entry, number)
         total += count
@@ -33,11 +33,13 @@ def read_text_samples(
             raise _invalid(
                 f"are too many: give at most {MAX_SAMPLES}, with {MAX_TOKENS} max_tokens in all"
             )
-        length = len(vocabulary.encode(prompt))
+        # What goes on beyond this is too long anyway, and tokenising megabytes takes gigabytes.
+        length = len(vocabulary.encode(prompt[: longest_token * (max_input_length + 1)]))
         if length > max_input_length or length + count > max_sequence_length:
             raise _invalid(
-                f"do not fit the engine: number {number} has {length} tokens and asks for {count}, "
-                f"and it takes {max_input_length} in a prompt and {max_sequence_length} in all"
+                f"do not fit the engine: number {number} has at least {length} tokens and asks for "
+                f"{count}, and it takes {max_input_length} in a prompt and "
+                f"{max_sequence_length} in all"
             )
         samples.append(Probe(greedy_request(prompt, count), {}, {TEXT: encode_text(completion)}))
     if not samples:
