@@ -16,23 +16,23 @@ BASE = {"pool": "triton", "source": {"uri": "hf://acme/bert"}}
 POOL = {"selector": {"matchLabels": {"app": "x"}}, "store": {"uri": "s3://models/x"}}
 
 
-def dry_run(cluster, resource, *flags):
+def dry_run(sandbox, resource, *flags):
     arguments = ("create", "--dry-run=server", "-o", "json", "-f", "-", *flags)
-    return json.loads(cluster.kubectl(*arguments, text=json.dumps(resource)))
+    return json.loads(sandbox.kubectl(*arguments, text=json.dumps(resource)))
 
 
-def test_defaults_are_filled_in_and_a_new_object_is_not_taken_for_healthy(cluster):
-    adapter = dry_run(cluster, manifest("LoraAdapter", "a" * 40, **ADAPTER))
+def test_defaults_are_filled_in_and_a_new_object_is_not_taken_for_healthy(sandbox):
+    adapter = dry_run(sandbox, manifest("LoraAdapter", "a" * 40, **ADAPTER))
     assert adapter["spec"] == ADAPTER | {"scale": 1, "rollout": {}, "deletionPolicy": "Delete"}
     assert adapter["status"]["observedGeneration"] == -1
-    base = dry_run(cluster, cluster.base("other"))
+    base = dry_run(sandbox, sandbox.base("other"))
     assert base["spec"]["engine"] == {"precision": "fp32", "maxBatchSize": 8}
 
 
 @pytest.mark.parametrize("name", ["a" * 41, "a--b", "triton-lora-ready", "1st", "a.b"])
-def test_the_server_and_the_command_refuse_the_same_names(cluster, name):
+def test_the_server_and_the_command_refuse_the_same_names(sandbox, name):
     with pytest.raises(Outage, match="an adapter's name"):
-        dry_run(cluster, manifest("LoraAdapter", name, **ADAPTER))
+        dry_run(sandbox, manifest("LoraAdapter", name, **ADAPTER))
     with pytest.raises(Refusal, match="an adapter's name"):
         check_name(name)
 
@@ -74,14 +74,14 @@ def test_the_server_and_the_command_refuse_the_same_names(cluster, name):
         ("TritonPool", POOL | {"store": {"uri": "s3://models/../x"}}, "spec.store.uri"),
     ],
 )
-def test_a_wrong_spec_is_refused_at_apply(cluster, kind, spec, words):
+def test_a_wrong_spec_is_refused_at_apply(sandbox, kind, spec, words):
     with pytest.raises(Outage, match=words):
-        dry_run(cluster, manifest(kind, "x", **spec))
+        dry_run(sandbox, manifest(kind, "x", **spec))
 
 
-def test_the_plain_crds_are_accepted(cluster):
+def test_the_plain_crds_are_accepted(sandbox):
     flags = ("--dry-run=server", "--validate=strict")
-    assert "loraadapters" in cluster.kubectl("apply", *flags, "-f", str(ROOT / "crds"))
+    assert "loraadapters" in sandbox.kubectl("apply", *flags, "-f", str(ROOT / "crds"))
 
 
 def test_kubectl_explains_the_fields_and_shows_the_state(cluster):
