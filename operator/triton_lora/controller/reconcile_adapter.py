@@ -8,10 +8,10 @@ from datetime import UTC, datetime
 from triton_lora.api.adapter import LoraAdapter
 from triton_lora.api.base_model import BaseModel
 from triton_lora.api.conditions import Failure
-from triton_lora.api.model import GROUP
 from triton_lora.clients.kube import Kind, Kube
 from triton_lora.clients.store import StoreError
 from triton_lora.controller.jobs import Jobs
+from triton_lora.controller.labels import FINALIZER
 from triton_lora.controller.pools import Pool, Pools
 from triton_lora.controller.queue import (
     BUSY_RESYNC_SECONDS,
@@ -30,8 +30,6 @@ from triton_lora.decide.adapter import AdapterDecision, decide_adapter
 from triton_lora.decide.builds import store_questions
 from triton_lora.decide.jobs import outage_victims
 from triton_lora.decide.observation import AdapterObservation, Defaults, Stored
-
-FINALIZER = f"{GROUP}/unload"
 
 
 def _is_new(run: RunJob, seen: AdapterObservation) -> bool:

@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 from triton_lora.api.adapter import LoraAdapter
 from triton_lora.artifacts.probes import Verdict
 from triton_lora.clients.store import StoreError
-from triton_lora.controller import swap
+from triton_lora.controller import metrics, swap
 from triton_lora.controller.queue import Key, WorkQueue
 from triton_lora.controller.replica import Replica
 from triton_lora.controller.status import StatusWriter
@@ -58,7 +58,8 @@ class Steps:
 
         async def run() -> None:
             try:
-                await self._perform(adapter, replica, store, step)
+                with metrics.replica_step(step):
+                    await self._perform(adapter, replica, store, step)
                 if isinstance(step, Flip):
                     record(None)
             except StaleModel:
