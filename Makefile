@@ -4,7 +4,7 @@ BIN := .venv/bin
 PYTEST := $(BIN)/pytest --numprocesses=2 --dist=loadgroup
 CHART := charts/triton-lora-operator
 
-.PHONY: help setup demo test test-slow test-release test-gpu e2e lint generate bench images
+.PHONY: help setup demo test test-slow test-release test-gpu e2e e2e-kind lint generate bench images
 
 help: ## Show this list
 	@awk -F':.*## ' '/^[a-z0-9-]+:.*## / { printf "  %-13s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
@@ -40,9 +40,14 @@ test-release: setup ## The longest stories, every task, and the demo from a whee
 test-gpu: setup ## Build, run and compare real TensorRT engines; skips without a GPU
 	$(BIN)/pytest tests/gpu
 
-e2e: setup ## Services and the chart on a real kubelet; needs root and cgroup v1
-	$(BIN)/python -m tests.node.machine $(BIN)/pytest tests/node/suite $(ARGS)
+SUITE = $(BIN)/pytest tests/node/suite -m 'not release' $(ARGS)
+
+e2e: setup ## Services and the charts on a real kubelet; needs root and cgroup v1
+	$(BIN)/python -m tests.node.machine $(SUITE)
 	$(BIN)/pytest --quiet tests/node/machine
+
+e2e-kind: setup ## The same suite on kind, with the real images; needs Linux, Docker, kind and sudo
+	$(BIN)/python -m tests.node.kind $(SUITE)
 
 lint: setup ## Style, types and import layers
 	$(BIN)/ruff check .
@@ -50,9 +55,10 @@ lint: setup ## Style, types and import layers
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-generate: setup ## Write the CRDs and docs/reference from the models
+generate: setup ## Write the CRDs, docs/reference and deploy/
 	$(BIN)/triton-lora crds crds $(CHART)/files
 	$(BIN)/python -m tests.docs.reference
+	$(BIN)/python -m tests.charts.render
 
 bench: setup ## Measure what docs/performance.md reports
 	$(BIN)/python -m benchmarks.rollout
@@ -65,8 +71,9 @@ REGISTRY ?= localhost
 VERSION := $(shell sed -n 's/^appVersion: //p' $(CHART)/Chart.yaml)
 
 TRITON_RELEASES ?= 25.10
+TRITON_LLM_RELEASES ?= 26.07
 
-images: ## Build the images under REGISTRY, with a TensorRT builder for each of TRITON_RELEASES
+images: ## Build the images under REGISTRY, with a builder for each of TRITON_RELEASES and TRITON_LLM_RELEASES
 	for target in operator builder; do \
 	  docker build --target $$target -t $(REGISTRY)/triton-lora-$$target:$(VERSION) . || exit; \
 	done
@@ -74,4 +81,9 @@ images: ## Build the images under REGISTRY, with a TensorRT builder for each of 
 	  docker build --target tensorrt-builder \
 	    --build-arg TENSORRT_IMAGE=nvcr.io/nvidia/tensorrt:$$release-py3 \
 	    -t $(REGISTRY)/triton-lora-tensorrt-builder:$(VERSION)-$$release . || exit; \
+	done
+	for release in $(TRITON_LLM_RELEASES); do \
+	  docker build --target tensorrt-llm-builder \
+	    --build-arg TENSORRT_LLM_IMAGE=nvcr.io/nvidia/tritonserver:$$release-trtllm-python-py3 \
+	    -t $(REGISTRY)/triton-lora-tensorrt-llm-builder:$(VERSION)-$$release . || exit; \
 	done

@@ -8,15 +8,14 @@ import sys
 import tempfile
 from pathlib import Path
 
+from tests.node.installation import LOGS, ROOT
 from tests.node.machine.enclosure import enclosed, guarded
 from tests.node.machine.programs import install_programs
-from tests.node.machine.requirements import ROOT, check_machine
+from tests.node.machine.requirements import check_machine
 from tests.node.machine.state import NodeState
 from triton_lora.errors import TritonLoraError
 from triton_lora.sandbox.install import install_toolchain
 from triton_lora.sandbox.processes import log_tail
-
-LOGS = ROOT / ".e2e"
 
 
 def run_on_a_node(command):
@@ -26,7 +25,7 @@ def run_on_a_node(command):
     shutil.rmtree(LOGS, ignore_errors=True)
     LOGS.mkdir()
     with tempfile.TemporaryDirectory(prefix="triton-lora-node-") as folder:
-        state = NodeState.new(Path(folder), toolchain, programs, LOGS)
+        state = NodeState.new(Path(folder), toolchain, programs=programs)
         state.save()
         state.data.mkdir()
         tools = programs.environment() | {"TMPDIR": folder}

@@ -4,48 +4,31 @@ import json
 import os
 import subprocess
 import sys
-import time
 from pathlib import Path
 
-from tests.node.machine import borrowed, daemons, images, surroundings, workloads
+from tests.node.installation import Images, Installer
+from tests.node.machine import borrowed, daemons, images, surroundings
 from tests.node.machine.state import API_SERVICE_ADDRESS, NODE, NodeState
-from triton_lora.clients.model_store import ModelStore
-from triton_lora.clients.store import Bucket
 from triton_lora.errors import Outage, TritonLoraError
 from triton_lora.sandbox import control_plane
-from triton_lora.sandbox.kubectl import Kubectl
 from triton_lora.sandbox.pki import create_pki
 from triton_lora.sandbox.processes import log_tail
-from triton_lora.sandbox.workloads import BUCKETS, STORE_URI, pool
 
-_STAGE_SECONDS = 180
 _BUILD_SECONDS = 1200
 
 
-class Node:
+class Node(Installer):
     def __init__(self, state):
-        self._state = state
-        self._kubectl = Kubectl(state)
+        names = (images.OPERATOR, images.JOBS, images.SERVERS, images.SERVERS)
+        tagged = (f"{name}:{images.TAG}" for name in names)
+        super().__init__(state, Images(*tagged, *borrowed.for_servers(state.toolchain)))
         self._daemons = {}
-        self._began = time.monotonic()
 
     def start(self):
         self._start_kubernetes()
-        self._start_store()
-        self._kubectl.apply(*workloads.triton(self._state))
-        self._install_chart()
-        self._kubectl.apply(pool(self._state))
-        ready = f"--for=jsonpath={{.status.readyReplicas}}={workloads.REPLICAS}"
-        self._wait("Triton's replicas", "deployment/triton", ready)
-        self._wait("The pool", "tritonpool/triton", "--for=condition=Ready")
-
-    def describe(self):
-        """The API server's last word, for whoever reads the logs of a failed run."""
-        with (self._state.logs / "objects.txt").open("w") as log:
-            for kinds in ("pods,events,endpointslices", "triton-lora"):
-                output = "--output=yaml" if kinds == "triton-lora" else "--output=wide"
-                command = ["kubectl", "get", kinds, "-A", output, "--request-timeout=10s"]
-                subprocess.run(command, stdout=log, stderr=log)
+        self.start_store()
+        self._import(images.OPERATOR)
+        self.install_charts()
 
     def _start_kubernetes(self):
         state, kubectl = self._state, self._kubectl
@@ -57,25 +40,6 @@ class Node:
         self._import(images.PAUSE, images.SERVERS, images.JOBS)
         self._keep(daemons.kubelet(state), daemons.proxy(state), daemons.dns(state))
         self._wait("The node", f"node/{NODE}", "--for=condition=Ready")
-
-    def _start_store(self):
-        state = self._state
-        self._kubectl.apply(*workloads.minio(state))
-        self._wait("MinIO", "deployment/minio", "--for=condition=Available")
-        for bucket in BUCKETS:
-            self._until(f"The bucket {bucket}", Bucket(bucket, state.s3).create)
-        ModelStore(STORE_URI, state.s3).check()
-
-    def _install_chart(self):
-        self._import(images.OPERATOR)
-        self._kubectl.apply(workloads.chart_namespace())
-        self._kubectl(
-            *("install", "triton-lora-operator", str(workloads.CHART), "--values=-"),
-            f"--namespace={workloads.CHART_NAMESPACE}",
-            text=json.dumps(workloads.CHART_VALUES),
-            program="helm",
-        )
-        self._wait("The CRDs", "crd", "--all", "--for=condition=Established")
 
     def _import(self, *names):
         for name in names:
@@ -93,23 +57,10 @@ class Node:
             with log.open("w") as output:
                 self._daemons[log] = subprocess.Popen(command, stdout=output, stderr=output)
 
-    def _wait(self, what, *goal):
-        self._until(what, lambda: self._kubectl("wait", *goal, "--timeout=5s"))
-
-    def _until(self, what, attempt, seconds=_STAGE_SECONDS):
-        deadline = time.monotonic() + seconds
-        while True:
-            for log, daemon in self._daemons.items():
-                if daemon.poll() is not None:
-                    raise Outage("NodeFailed", f"{log.stem} has ended:\n{log_tail(log)}")
-            try:
-                attempt()
-                print(f"{time.monotonic() - self._began:4.0f} s  {what}", flush=True)
-                return
-            except (Outage, FileNotFoundError) as error:
-                if time.monotonic() > deadline:
-                    raise Outage("NodeFailed", f"{what} did not come up: {error}") from error
-            time.sleep(0.3)
+    def _check_cluster(self):
+        for log, daemon in self._daemons.items():
+            if daemon.poll() is not None:
+                raise Outage("NodeFailed", f"{log.stem} has ended:\n{log_tail(log)}")
 
 
 def main(state, command):

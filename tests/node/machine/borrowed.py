@@ -1,7 +1,7 @@
 """TEST-ONLY OVERRIDE: Triton, MinIO and the Jobs' Python come from this machine, by hostPath.
 
 Their images cannot be pulled, and torch alone would take minutes to put into one. The operator
-borrows nothing: it runs from the Dockerfile's image.
+and the sidecar borrow nothing: they run from the Dockerfile's image.
 """
 
 import sys

@@ -13,9 +13,9 @@ import subprocess
 import sys
 from pathlib import Path
 
-import triton_lora.sandbox
-from tests.node.machine.requirements import ROOT
+from tests.node.installation import ROOT
 from tests.node.machine.state import NodeState
+from triton_lora.sandbox.stand_in_backends import write_backends
 
 TAG = "e2e"
 PAUSE, SERVERS, JOBS, OPERATOR, _BASE = (
@@ -57,7 +57,8 @@ class _Workshop:
         # Its default is above what a root without CAP_SYS_RESOURCE may set.
         command += ["--isolation=chroot", f"--ulimit=nofile={files}:{files}"]
         command += [f"--volume={ours}:{theirs}:ro" for theirs, ours in self._pip_files().items()]
-        command += [f"--build-arg={name}_IMAGE={_BASE}:{TAG}" for name in ("PYTHON", "TENSORRT")]
+        bases = ("PYTHON", "TENSORRT", "TENSORRT_LLM")
+        command += [f"--build-arg={name}_IMAGE={_BASE}:{TAG}" for name in bases]
         command += ["--target=operator", f"--tag={OPERATOR}:{TAG}", ROOT]
         subprocess.run(command, check=True)
 
@@ -122,11 +123,7 @@ def _borrower(root, _):
 
 def _servers(root, state):
     _borrower(root, state)
-    backends = root / "opt" / "tritonserver" / "backends"
-    (backends / "onnxruntime").mkdir(parents=True)
-    (backends / "python").symlink_to(state.toolchain.triton / "backends" / "python")
-    stand_in = Path(triton_lora.sandbox.__file__).with_name("onnxruntime_backend.py")
-    shutil.copy(stand_in, backends / "onnxruntime" / "model.py")
+    write_backends(state.toolchain, root / "opt" / "tritonserver" / "backends")
 
 
 def main(state):

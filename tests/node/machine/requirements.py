@@ -6,11 +6,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+from tests.node.installation import ROOT
 from tests.node.machine.enclosure import CGROUPS, NAMESPACES
 from triton_lora.errors import Refusal
 from triton_lora.sandbox.install import cache_folder, check_system
 
-ROOT = Path(__file__).parents[3]
 REPLACED_FOLDERS = ("/run", "/var/lib", "/var/log")
 """Inside the node these start empty, so that nothing is written to the machine's own."""
 _PROGRAMS = ("apt-get", "dpkg-deb", "mount", "unshare")

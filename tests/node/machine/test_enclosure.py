@@ -9,8 +9,8 @@ from pathlib import Path
 import psutil
 import pytest
 
+from tests.node.installation import ROOT
 from tests.node.machine.enclosure import CGROUPS
-from tests.node.machine.requirements import ROOT
 
 RUN = """
 import sys

@@ -7,11 +7,11 @@ import peft
 import torch
 
 from tests.e2e.cluster import CLASSIFIER, INPUTS, Version, eventually, message, triton_at
+from tests.node.installation import PODS
 from triton_lora.sandbox.kubectl import Kubectl
 from triton_lora.sandbox.session import ClusterSession, has_settled, holds, manifest
 from triton_lora.sandbox.traffic import Traffic
 
-PODS = 3
 BASE = "e2e-bert"
 CONNECTION_SECONDS = 2
 # Longer than a connection lives, so that no client can go quiet on one and then use it again.
@@ -90,9 +90,9 @@ class Cluster(ClusterSession):
     def patch(self, target, **spec):
         self.kubectl("patch", target, "--type=merge", f"--patch={json.dumps({'spec': spec})}")
 
-    def pods(self):
+    def pods(self, count=PODS):
         """Addresses by name, once the pool is whole."""
-        return eventually(lambda: len(found := self.ready_replicas()) == PODS and found)
+        return eventually(lambda: len(found := self.ready_replicas()) == count and found)
 
     def host(self, service):
         return f"{service}.{self.namespace}.svc.cluster.local"

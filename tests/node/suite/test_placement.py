@@ -1,5 +1,7 @@
 from contextlib import closing
 
+import pytest
+
 from tests.e2e.cluster import INPUTS, eventually, reason
 from tests.node.suite.cluster import QUIET_SECONDS, answered, await_requests, holders
 from triton_lora.sandbox.traffic import GrpcClient
@@ -20,6 +22,7 @@ def test_a_placed_adapters_service_reaches_only_the_pods_that_serve_it(cluster, 
     assert all("unknown model" in failure for failure in astray.failures)
 
 
+@pytest.mark.release
 def test_scaling_up_and_down_fails_no_request(cluster, old):
     (first,), pods = cluster.serve("scaled", old, replicas=1)["placement"], cluster.pods()
 
@@ -37,6 +40,7 @@ def test_scaling_up_and_down_fails_no_request(cluster, old):
     assert [*cluster.endpoints("lora-scaled")] == [kept]
 
 
+@pytest.mark.release
 def test_evacuating_the_only_pod_fails_no_request(cluster, old):
     (before,), pods = cluster.serve("moved", old, replicas=1)["placement"], cluster.pods()
 
@@ -79,6 +83,7 @@ def test_an_open_grpc_connection_is_answered_until_it_goes_quiet(cluster, old):
     eventually(lambda: holders(pods, "held") == {after})
 
 
+@pytest.mark.release
 def test_deleting_the_only_pod_fails_no_request(cluster, old):
     (doomed,) = cluster.serve("orphan", old, replicas=1)["placement"]
 

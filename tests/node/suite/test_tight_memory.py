@@ -16,7 +16,10 @@ def room_for_one_copy(cluster):
 @pytest.mark.usefixtures("room_for_one_copy")
 @pytest.mark.parametrize(
     ("name", "service", "spec"),
-    [("tight", "lora-tight", {"replicas": 2}), ("everywhere", "triton", {})],
+    [
+        pytest.param("tight", "lora-tight", {"replicas": 2}, marks=pytest.mark.release),
+        ("everywhere", "triton", {}),
+    ],
     ids=["placed", "through the pool's Service"],
 )
 def test_a_swap_without_room_for_two_copies_fails_no_request(
