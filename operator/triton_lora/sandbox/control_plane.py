@@ -51,7 +51,8 @@ def api_server(state: SandboxState) -> list[str]:
         "--service-account-issuer=https://kubernetes.default.svc",
         f"--service-account-key-file={pki}/service-accounts.key",
         f"--service-account-signing-key-file={pki}/service-accounts.key",
-        "--service-cluster-ip-range=10.96.0.0/24",
+        # Each adapter has a Service.
+        "--service-cluster-ip-range=10.96.0.0/20",
         # Endpoints refuse a loopback address.
         "--endpoint-reconciler-type=none",
         # Nothing would lift the taint that a new node gets.
