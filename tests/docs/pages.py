@@ -1,6 +1,7 @@
 """The project's Markdown pages, parsed as GitHub does."""
 
 from functools import cache
+from itertools import pairwise
 from pathlib import Path
 
 from markdown_it import MarkdownIt
@@ -32,3 +33,14 @@ def code_blocks(page, *languages):
     """(line, text)"""
     fences = (each for each in tokens(page) if each.type == "fence")
     return [(each.map[0] + 1, each.content) for each in fences if each.info.strip() in languages]
+
+
+def commands_under(page, heading):
+    """The `sh` blocks between that heading and the next."""
+    found, current = [], None
+    for before, token in pairwise(tokens(page)):
+        if before.type == "heading_open":
+            current = token.content
+        elif current == heading and (token.type, token.info) == ("fence", "sh"):
+            found.append(token.content)
+    return found
