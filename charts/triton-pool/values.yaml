@@ -9,10 +9,12 @@ images:
   triton:
     repository: nvcr.io/nvidia/tritonserver
     tag: 25.10-py3
+    digest: ""
   # The operator's image. An empty tag stands for the chart's appVersion.
   sidecar:
     repository: triton-lora-operator
     tag: ""
+    digest: ""
   pullPolicy: IfNotPresent
   # Names of Secrets.
   pullSecrets: []

@@ -10,9 +10,10 @@ from tests.decide.world import POOL, START, stored_base
 from triton_lora.api.pool import PoolReplica, PoolStatus
 from triton_lora.decide.observation import Defaults
 from triton_lora.decide.state import State, conditions_for
-from triton_lora.plugin.doctor.operator_checks import RIGHTS, check_running
+from triton_lora.plugin.doctor.operator_checks import RIGHTS, check_running, check_scope
 from triton_lora.plugin.doctor.pod_checks import check_pod
 from triton_lora.plugin.doctor.pool_checks import check_pool
+from triton_lora.plugin.installation import Installation, deployment_for
 from triton_lora.plugin.surroundings import Fleet
 
 ROOT = Path(__file__).parents[2]
@@ -164,6 +165,23 @@ def test_two_operators_may_run_where_they_share_no_namespace(scopes, result):
         return deployment | {"status": {"availableReplicas": 2}}
 
     assert check_running(list(map(running, scopes))).result == result
+
+
+def test_a_pool_is_judged_by_the_operator_of_its_own_namespace():
+    (chart,) = of_kind(render({"watchNamespaces": [POOL.namespace]}), "Deployment")
+    (other,) = of_kind(render({"watchNamespaces": ["other"]}), "Deployment")
+
+    def with_pods(deployment, count):
+        return deployment | {"status": {"availableReplicas": count}}
+
+    def results(*deployments):
+        ours = Installation(deployment_for(list(deployments), POOL.namespace))
+        return unwell([check_running(list(deployments)), *check_scope(ours, POOL)])
+
+    assert results(with_pods(other, 2), with_pods(chart, 2)) == {}
+    assert results(with_pods(other, 2), with_pods(chart, 1)) == {"running": "warning"}
+    assert results(with_pods(other, 2), with_pods(chart, 0)) == {"scope": "fail"}
+    assert results(with_pods(other, 2)) == {"scope": "fail"}
 
 
 def test_the_rights_that_are_checked_are_those_that_the_chart_grants():

@@ -32,7 +32,8 @@ labels: {{- include "pool.labels" . | nindent 2 }}
 {{- $path := regexReplaceAll "^([^/]*[.:][^/]*|localhost)/" $repository "" -}}
 {{- $repository = printf "%s/%s" (trimSuffix "/" .) $path -}}
 {{- end -}}
-{{ printf "%s:%s" $repository ($image.tag | default $root.Chart.AppVersion) | quote }}
+{{- $tagged := printf "%s:%s" $repository ($image.tag | default $root.Chart.AppVersion) -}}
+{{ list $tagged $image.digest | compact | join "@" | quote }}
 {{- end -}}
 
 {{- define "pool.hasSidecar" -}}

@@ -23,6 +23,10 @@ class Installation:
         return int(self.deployment.get("status", {}).get("availableReplicas", 0))
 
     @property
+    def wanted(self) -> int:
+        return int(self.deployment.get("spec", {}).get("replicas", 1))
+
+    @property
     def namespaces(self) -> list[str]:
         """None listed stands for all."""
         return list(json.loads(self._setting("NAMESPACES") or "[]"))

@@ -11,7 +11,7 @@ from triton_lora.api.model import Json
 from triton_lora.api.pool import PoolReplica, TritonPool
 from triton_lora.api.recipe import Backend
 from triton_lora.api.resource import Resource
-from triton_lora.clients.kube import JOBS, NODES, PODS, ApiError, Kind
+from triton_lora.clients.kube import DEPLOYMENTS, JOBS, NODES, PODS, ApiError
 from triton_lora.controller.labels import claim_label
 from triton_lora.controller.pods import is_replica, read_pod
 from triton_lora.decide.observation import Defaults, PoolView, ReplicaView
@@ -24,7 +24,6 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 OPERATOR_LABEL = "app.kubernetes.io/name=triton-lora-operator"
-_DEPLOYMENTS = Kind("apps/v1", "deployments")
 _STORE_SECONDS = 10
 
 
@@ -54,10 +53,10 @@ async def jobs_of(cluster: Cluster, owner: Resource) -> list[Json]:
 
 
 async def operator_deployments(cluster: Cluster) -> list[Json] | None:
-    everywhere = await if_allowed(cluster.kube.list(_DEPLOYMENTS, None, OPERATOR_LABEL))
+    everywhere = await if_allowed(cluster.kube.list(DEPLOYMENTS, None, OPERATOR_LABEL))
     if everywhere is not None:
         return everywhere
-    nearby = cluster.kube.list(_DEPLOYMENTS, cluster.namespace, OPERATOR_LABEL)
+    nearby = cluster.kube.list(DEPLOYMENTS, cluster.namespace, OPERATOR_LABEL)
     return await if_allowed(nearby) or None
 
 

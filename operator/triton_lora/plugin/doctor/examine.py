@@ -25,10 +25,15 @@ async def examine(cluster: Cluster, name: str | None, all_namespaces: bool) -> l
     else:
         pools = await cluster.list(TritonPool, all_namespaces)
     deployments = await operator_deployments(cluster)
+    namespaces = {pool.namespace for pool in pools}
+    serving = [deployment_for(deployments, e) for e in sorted(namespaces) or [cluster.namespace]]
+    rights = [
+        await check_rights(cluster, deployment, namespaces)
+        for index, deployment in enumerate(serving)
+        if deployment not in serving[:index]
+    ]
     running = check_running(deployments)
-    deployment = deployment_for(deployments, cluster.namespace)
-    rights = await check_rights(cluster, deployment, {pool.namespace for pool in pools})
-    findings = _about("Operator", [running, rights])
+    findings = _about("Operator", [running, *rights])
     for pool in pools:
         deployment = deployment_for(deployments, pool.namespace)
         defaults = defaults_in(deployment) if deployment else Defaults()
@@ -37,14 +42,14 @@ async def examine(cluster: Cluster, name: str | None, all_namespaces: bool) -> l
         if deployment is None:
             # Which backend the others get is not known.
             bases = [each for each in bases if each.spec.engine.backend]
+        scope = check_scope(Installation(deployment), pool) if deployment else []
+        is_unattended = any(each.result == "fail" for each in (running, *scope))
         try:
             fleet = await read_fleet(nearby, pool)
-            found = check_pool(fleet, bases, defaults, running.result == "fail")
+            found = check_pool(fleet, bases, defaults, is_unattended)
         except Refusal as refusal:
             found = [Finding(check="pods", result="fail", message=refusal.message)]
-        if deployment:
-            found = check_scope(Installation(deployment), pool) + found
-        findings += _about(f"TritonPool {pool.namespace}/{pool.name}", found)
+        findings += _about(f"TritonPool {pool.namespace}/{pool.name}", scope + found)
     if not pools:
         place = "the cluster" if all_namespaces else f"the namespace {cluster.namespace}"
         message, fix = f"There is none in {place}.", "Create one, or check -n."

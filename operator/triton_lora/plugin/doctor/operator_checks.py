@@ -12,6 +12,7 @@ from triton_lora.plugin.installation import Installation
 from triton_lora.plugin.surroundings import OPERATOR_LABEL, if_allowed
 
 _REVIEWS = Kind("authorization.k8s.io/v1", "subjectaccessreviews")
+_START_IT = "Scale it up, or see why its pod does not start with `kubectl describe`."
 # (group, resources, verbs), as in the chart's roles.
 _RULES = (
     (GROUP, "tritonpools basemodels loraadapters", "get list watch"),
@@ -49,7 +50,7 @@ def check_running(deployments: list[Json] | None) -> Finding:
             check=check,
             result="fail",
             message=f"The Deployment {installations[0].name} has no available pod.",
-            fix="Scale it up, or see why its pod does not start with `kubectl describe`.",
+            fix=_START_IT,
         )
     for one, other in combinations(running, 2):
         if one.overlaps(other):
@@ -61,6 +62,11 @@ def check_running(deployments: list[Json] | None) -> Finding:
             message = f"The pods of {each.name} take no Lease, and would fight over every adapter."
             fix = "Scale it to 1, and upgrade the chart."
             return Finding(check=check, result="fail", message=message, fix=fix)
+    for each in running:
+        if each.available == 1 < each.wanted:
+            message = f"{each.name} has 1 of {each.wanted} pods available, so none stands by."
+            fix = "See why the others do not start with `kubectl describe`."
+            return Finding(check=check, result="warning", message=message, fix=fix)
     message = f"The Deployment {' and '.join(each.name for each in running)} is available."
     return Finding(check=check, result="pass", message=message)
 
@@ -72,6 +78,9 @@ def check_scope(installation: Installation, pool: TritonPool) -> list[Finding]:
         message = f"The operator serves only {', '.join(installation.namespaces)}."
         fix = f"Add {pool.namespace} to the chart's watchNamespaces."
         return [Finding(check=check, result="fail", message=message, fix=fix)]
+    if installation.namespaces and not installation.available:
+        message = f"{installation.name}, which serves this namespace, has no available pod."
+        return [Finding(check=check, result="fail", message=message, fix=_START_IT)]
     if not installation.cluster_reads and not (pool.spec.targets.gpu and pool.spec.memory_budgets):
         message = "The operator may not read nodes, so it knows no GPU's type or memory."
         fix = "If the pods have GPUs, set targets.gpu and memoryBudgets."

@@ -1,49 +1,19 @@
 """What a Triton pod's own spec shows: its flags, its probe and its hook."""
 
 import re
-import shlex
-from dataclasses import dataclass
 from urllib.parse import urlsplit
 
 from triton_lora.api.model import Json
 from triton_lora.api.pool import PoolSpec, StoreSpec
 from triton_lora.artifacts.names import MARKER
 from triton_lora.controller.pods import triton_container
+from triton_lora.plugin.doctor.access_checks import check_access
+from triton_lora.plugin.doctor.command_line import CommandLine, hidden
 from triton_lora.plugin.doctor.findings import Finding
+from triton_lora.plugin.doctor.sidecar_checks import check_local_repository, check_sidecar
 
 _PROBE_PATH = f"/v2/models/{MARKER}/ready"
 _REPOSITORY = re.compile(r"s3://((?:https?://)?(?P<server>[0-9A-Za-z.-]+:[0-9]+)/)?(?P<path>.*)")
-
-
-@dataclass(frozen=True)
-class CommandLine:
-    words: list[str]
-
-    @classmethod
-    def of(cls, container: Json) -> "CommandLine":
-        variables = {e["name"]: e["value"] for e in container.get("env", []) if "value" in e}
-        words = []
-        for part in (*container.get("command", []), *container.get("args", [])):
-            text = re.sub(r"\$[({]?(\w+)[)}]?", lambda m: variables.get(m[1], m[0]), part)
-            lexer = shlex.shlex(text.replace("\\\n", " "), posix=True, punctuation_chars=";&|")
-            lexer.whitespace_split = True
-            try:
-                words += list(lexer)
-            except ValueError:
-                words += text.split()
-        return cls(words)
-
-    def values(self, *flags: str) -> list[str] | None:
-        """None where a script, the image or a variable may supply what is not seen here."""
-        found = []
-        for word, following in zip(self.words, [*self.words[1:], ""], strict=False):
-            name, equals, value = word.partition("=")
-            if name in flags:
-                found.append(value if equals else following)
-        if found:
-            return None if any("$" in each for each in found) else found
-        is_direct = any(word.rpartition("/")[2] == "tritonserver" for word in self.words)
-        return [] if is_direct and not any(e.startswith("$") for e in self.words) else None
 
 
 def check_pod(pod: Json, pool: PoolSpec, reported: str | None) -> list[Finding]:
@@ -53,15 +23,12 @@ def check_pod(pod: Json, pool: PoolSpec, reported: str | None) -> list[Finding]:
     return [
         _control_mode(line, reported),
         _strict_readiness(line),
-        _repository(line, pool.store),
+        check_local_repository(pod, container) if pool.sidecar else _repository(line, pool.store),
+        *check_sidecar(pod, pool),
+        *check_access(line, pool),
         _probe(container),
         _pre_stop(container, pod["spec"].get("terminationGracePeriodSeconds", 30)),
     ]
-
-
-def _hidden(check: str, flag: str) -> Finding:
-    message = f"A script or a variable starts Triton, so look for {flag} in it."
-    return Finding(check=check, result="unknown", message=message)
 
 
 def _control_mode(line: CommandLine, reported: str | None) -> Finding:
@@ -70,7 +37,7 @@ def _control_mode(line: CommandLine, reported: str | None) -> Finding:
     if reported == "Ready" or (modes and modes[-1].lower() == "explicit"):
         return Finding(check=check, result="pass", message="Triton runs in explicit mode.")
     if modes is None and reported != "Misconfigured":
-        return _hidden(check, flag)
+        return hidden(check, flag)
     message = "Triton is not in explicit mode, so it refuses every load."
     return Finding(check=check, result="fail", message=message, fix=f"Start Triton with {flag}.")
 
@@ -78,7 +45,7 @@ def _control_mode(line: CommandLine, reported: str | None) -> Finding:
 def _strict_readiness(line: CommandLine) -> Finding:
     check, flag = "strict readiness", "--strict-readiness=false"
     if (values := line.values("--strict-readiness")) is None:
-        return _hidden(check, flag)
+        return hidden(check, flag)
     if values and values[-1].lower() in ("false", "off", "0"):
         return Finding(check=check, result="pass", message="It is off.")
     message = "It is on, so one failed load marks the server unready for good."
@@ -93,7 +60,7 @@ def _repository(line: CommandLine, store: StoreSpec) -> Finding:
     expected = f"s3://{url.scheme}://{server}/{path}" if store.endpoint else f"s3://{path}"
     flag = f"--model-repository={expected}"
     if (values := line.values("--model-repository", "--model-store")) is None:
-        return _hidden(check, flag)
+        return hidden(check, flag)
     parts = filter(None, map(_REPOSITORY.fullmatch, values))
     servers = [e["server"] for e in parts if re.sub("/+", "/", e["path"]).strip("/") == path]
     if (server if store.endpoint else None) in servers:
@@ -104,6 +71,8 @@ def _repository(line: CommandLine, store: StoreSpec) -> Finding:
         fix = f"Unless both lead to one server, start Triton with {flag}."
         return Finding(check=check, result="warning", message=message, fix=fix)
     fix = f"Start Triton with {flag}, or correct the pool's spec.store."
+    if any(each.startswith("/") for each in values):
+        fix = f"A local repository needs the sidecar and spec.sidecar. Or start Triton with {flag}."
     return Finding(check=check, result="fail", message=message, fix=fix)
 
 

@@ -3,14 +3,15 @@
 from collections.abc import Iterator, Sequence
 
 from triton_lora.api.base_model import BaseModel
-from triton_lora.api.conditions import READY
+from triton_lora.api.conditions import READY, Condition
 from triton_lora.api.memory import format_size
 from triton_lora.api.model import Json
-from triton_lora.api.pool import PoolReplica, TritonPool
+from triton_lora.api.pool import PoolReplica, PoolSpec, TritonPool
 from triton_lora.decide.observation import Defaults, PoolView, ReplicaView
 from triton_lora.decide.targets import awaits_label
 from triton_lora.decide.tenancy import STORE_TAKEN, TAKEN
 from triton_lora.plugin.doctor.findings import Finding, by_kind_of_pod
+from triton_lora.plugin.doctor.llm_checks import check_llm_pool
 from triton_lora.plugin.doctor.pod_checks import check_pod
 from triton_lora.plugin.surroundings import Fleet
 from triton_lora.plugin.text import counted
@@ -27,10 +28,12 @@ def check_pool(
     is_current = pool.status.observed_generation == pool.metadata.generation
     is_reported = is_current and not operator_is_down
     reports = {each.pod: each for each in pool.status.replicas} if is_reported else {}
-    backends = {
-        e.spec.engine.backend or defaults.backend for e in bases if e.spec.pool == pool.name
-    }
+    engines = [each.spec.engine for each in bases if each.spec.pool == pool.name]
+    backends = {each.backend or defaults.backend for each in engines}
     findings = [_report(pool, is_current), *_pods(fleet, reports)]
+    if llms := [each for each in engines if (each.backend or defaults.backend) == "tensorrt-llm"]:
+        ranks = max(each.tensor_parallelism or 1 for each in llms)
+        findings += check_llm_pool(pool.spec, fleet.pods or (), ranks, defaults.llm_stand_in)
     if is_reported:
         findings += by_kind_of_pod((pod, _reach(each, pool)) for pod, each in reports.items())
         findings.append(_store(pool))
@@ -40,7 +43,8 @@ def check_pool(
             Finding(check=check, result="unknown", message=message)
             for check in ("reachability", "store")
         ]
-    return findings + _gpus(fleet, "tensorrt" in backends)
+    builds_engines = "tensorrt" in backends or (bool(llms) and not defaults.llm_stand_in)
+    return findings + _gpus(fleet, builds_engines)
 
 
 def _report(pool: TritonPool, is_current: bool) -> Finding:
@@ -75,11 +79,22 @@ def _pods(fleet: Fleet, reports: dict[str, PoolReplica]) -> Iterator[Finding]:
         return
     message = f"'{selector}' matches {counted(len(fleet.pods), 'pod')}."
     yield Finding(check="pods", result="pass", message=message)
-    states = {pod: report.state for pod, report in reports.items()}
+    states = {pod: each.state for pod, each in reports.items() if not _is_locked_out(each)}
     pods = {pod["metadata"]["name"]: pod for pod in fleet.pods}
-    found = [check_pod(pod, pool.spec, states.get(name)) for name, pod in pods.items()]
-    for one_check in zip(*found, strict=True):
-        yield from by_kind_of_pod(zip(pods, one_check, strict=True))
+    by_check: dict[str, list[tuple[str, Finding]]] = {}
+    for name, pod in pods.items():
+        for finding in check_pod(pod, pool.spec, states.get(name)):
+            by_check.setdefault(finding.check, []).append((name, finding))
+    for one_check in by_check.values():
+        yield from by_kind_of_pod(one_check)
+
+
+def _is_locked_out(report: PoolReplica) -> bool:
+    """A wrong key and a failed handshake share their state with a wrong control mode."""
+    about_access = ("spec.tls", "spec.restrictedApi")
+    return report.state == "Misconfigured" and any(
+        e in (report.message or "") for e in about_access
+    )
 
 
 def _reach(report: PoolReplica, pool: TritonPool) -> Finding:
@@ -90,12 +105,15 @@ def _reach(report: PoolReplica, pool: TritonPool) -> Finding:
     if report.state == TAKEN:
         fix = "Change spec.selector, or delete one of the pools."
         return Finding(check=check, result="fail", message=report.message or TAKEN, fix=fix)
+    if _is_locked_out(report):
+        fix = "Make the pool's spec.tls and spec.restrictedApi fit Triton's flags."
+        return Finding(check=check, result="fail", message=report.message or "", fix=fix)
     if report.state == "Unreachable":
         return Finding(
             check=check,
             result="fail",
             message=report.message or "The operator gets no answer.",
-            fix=f"Let the operator reach port {port} without TLS: check spec.grpcPort, network "
+            fix=f"Let the operator reach port {port}: check spec.grpcPort, spec.tls, network "
             "policies and the pod's log.",
         )
     if report.state == "Filling":
@@ -116,12 +134,19 @@ def _store(pool: TritonPool) -> Finding:
             fix = "`gc --dry-run` shows what is piling up."
             return Finding(check="store", result="warning", message=message, fix=fix)
         return Finding(check="store", result="pass", message=f"The operator reads {store.uri}.")
-    if ready is None or not ready.reason.startswith(("Store", "Credentials")):
+    if ready is None or not _is_about_the_store(ready, pool.spec):
         message = "The operator reports another problem first: see the status above."
         return Finding(check="store", result="unknown", message=message)
     keys = f"the Secret {store.secret_ref.name}" if store.secret_ref else "the operator's identity"
     fix = f"Check spec.store, and that {keys} may list the bucket and write below the prefix."
     return Finding(check="store", result="fail", message=ready.message, fix=fix)
+
+
+def _is_about_the_store(ready: Condition, pool: PoolSpec) -> bool:
+    has_other_secrets = pool.sidecar or pool.restricted_api or pool.tls
+    if ready.reason.startswith("Credentials"):
+        return not has_other_secrets or "AWS_ACCESS_KEY_ID" in ready.message
+    return ready.reason.startswith("Store")
 
 
 def _gpus(fleet: Fleet, builds_engines: bool) -> list[Finding]:

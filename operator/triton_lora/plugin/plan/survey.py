@@ -14,6 +14,7 @@ from triton_lora.decide.observation import Defaults, PoolView
 from triton_lora.decide.state import State
 from triton_lora.errors import Refusal, TritonLoraError
 from triton_lora.plugin.cluster import Cluster
+from triton_lora.plugin.installation import Installation, deployment_for
 from triton_lora.plugin.plan.builds import Stock
 from triton_lora.plugin.plan.manifests import Document
 from triton_lora.plugin.plan.planner import Findings, Namespace, plan_namespace
@@ -83,7 +84,13 @@ async def _survey(
         name: await _fleet(cluster, space, pool.after, findings) for name, pool in pools.items()
     }
     stocks = {name: await _stock(cluster, space, pool, endpoint) for name, pool in pools.items()}
-    defaults = defaults_in(deployments[0]) if deployments else _defaults_shown_by(space, findings)
+    deployment = deployment_for(deployments, cluster.namespace)
+    defaults = defaults_in(deployment) if deployment else _defaults_shown_by(space, findings)
+    if deployment and not Installation(deployment).serves(cluster.namespace):
+        findings.notes.append(
+            f"No operator serves the namespace {cluster.namespace}, so none of this will happen "
+            "until it is added to the chart's watchNamespaces."
+        )
     plan_namespace(space, fleets, stocks, defaults, findings)
     findings.notes += [
         f"The store of the TritonPool {name} was not searched. {stock.problem}"
@@ -131,15 +138,16 @@ async def _stock(
 def _defaults_shown_by(space: Namespace, findings: Findings) -> Defaults:
     """For a user who may not read the operator's Deployment."""
     builds = (build for revision in space.revisions() for build in revision.builds)
-    is_rtx = any(build.target.runtime for build in builds)
+    runtimes = {build.target.runtime for build in builds}
+    shown = Defaults(tensorrt_rtx="tensorrt-rtx" in runtimes, llm_stand_in="stand-in" in runtimes)
     for adapter in filter(None, (each.before for each in space.adapters.values())):
         base, status = space.bases.get(adapter.spec.base_model), adapter.status
         if base and base.before and base.before.spec.engine.backend is None:
             newest = status.candidate or status.current
             if newest and newest.id == status.target and newest.recipe.engine.backend:
-                return Defaults(newest.recipe.engine.backend, is_rtx)
+                return replace(shown, backend=newest.recipe.engine.backend)
     if any(each.after.spec.engine.backend is None for each in space.bases.values()):
         findings.notes.append(
             "The operator's defaultBackend cannot be read, and is taken to be tensorrt."
         )
-    return Defaults(tensorrt_rtx=is_rtx)
+    return shown

@@ -1,0 +1,75 @@
+"""What a pool needs for the backend tensorrt-llm."""
+
+from collections.abc import Iterator, Sequence
+
+from triton_lora.api.model import Json
+from triton_lora.api.pool import PoolSpec
+from triton_lora.artifacts.releases import lacks_llm_engines
+from triton_lora.controller.pods import orchestrates, read_pod, triton_container
+from triton_lora.plugin.doctor.command_line import CommandLine, hidden
+from triton_lora.plugin.doctor.findings import Finding, by_kind_of_pod
+
+_THREADS = "python,thread-pool-size="
+
+
+def check_llm_pool(
+    pool: PoolSpec, pods: Sequence[Json], ranks: int, is_stand_in: bool
+) -> list[Finding]:
+    """`ranks` is the most GPUs that one of its bases asks for."""
+    findings = by_kind_of_pod(
+        (pod["metadata"]["name"], finding)
+        for pod in pods
+        for finding in _check_pod(pod, pool, ranks, is_stand_in)
+    )
+    if pool.sidecar is None:
+        message = "TensorRT-LLM reads its engine from a local path, and the pool has no sidecar."
+        fix = "Give the pods the sidecar, and set spec.sidecar."
+        findings.append(Finding(check="LLM delivery", result="fail", message=message, fix=fix))
+    return sorted(findings, key=lambda each: each.check)
+
+
+def _check_pod(pod: Json, pool: PoolSpec, ranks: int, is_stand_in: bool) -> Iterator[Finding]:
+    triton, target = triton_container(pod, pool.grpc_port), read_pod(pod, pool, {}).target
+    image = target.image if target else triton["image"]
+    builder = pool.builder_for(image)
+    if not is_stand_in:
+        yield _image(image, is_known=builder is not None)
+    yield _threads(CommandLine.of(triton))
+    stated = builder.llmapi if builder else None
+    if ranks > 1 and not (lacks_llm_engines(image) if stated is None else stated):
+        yield _orchestrator(triton, ranks)
+
+
+def _image(image: str, is_known: bool) -> Finding:
+    check = "LLM image"
+    if "trtllm" in image or is_known:
+        return Finding(check=check, result="pass", message=f"{image} is meant for it.")
+    return Finding(
+        check=check,
+        result="warning",
+        message=f"The name {image} does not say that it has TensorRT-LLM.",
+        fix="Use a -trtllm-python-py3 image, or name this one in spec.builders.",
+    )
+
+
+def _threads(line: CommandLine) -> Finding:
+    check, flag = "LLM concurrency", f"--backend-config={_THREADS}256"
+    if given := [each for each in line.given("--backend-config") if each.startswith(_THREADS)]:
+        message = f"The python backend has {given[-1].removeprefix(_THREADS)} threads."
+        return Finding(check=check, result="pass", message=message)
+    if not line.is_whole:
+        return hidden(check, flag)
+    message = "Only 32 requests at a time can wait for their first token."
+    return Finding(check=check, result="warning", message=message, fix=f"Start Triton with {flag}.")
+
+
+def _orchestrator(triton: Json, ranks: int) -> Finding:
+    check = "LLM ranks"
+    if orchestrates(triton):
+        return Finding(check=check, result="pass", message="Triton starts them itself.")
+    return Finding(
+        check=check,
+        result="fail",
+        message=f"A base takes {ranks} GPUs, and Triton cannot load such an engine while it runs.",
+        fix="Start a single tritonserver, without mpirun, with TRTLLM_ORCHESTRATOR=1 in its env.",
+    )

@@ -1,0 +1,33 @@
+import json
+
+import pytest
+
+from tests.sidecar.chart import EVERYTHING, PLAIN, pod_of, render
+from triton_lora.errors import Outage
+
+
+def test_the_api_server_takes_the_chart_and_its_pods_under_restricted_pod_security(sandbox):
+    kubectl = sandbox.kubectl
+    labels = {"pod-security.kubernetes.io/enforce": "restricted"}
+    kubectl.apply(
+        {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": "ml", "labels": labels}},
+        render(PLAIN)["ServiceAccount"],
+    )
+
+    def dry_run(*objects):
+        text = json.dumps({"apiVersion": "v1", "kind": "List", "items": objects})
+        flags = ("--dry-run=server", "--validate=strict", "--namespace=ml", "--output=name")
+        return kubectl("create", *flags, "-f", "-", text=text).split()
+
+    for values in (PLAIN | {"store": EVERYTHING["store"]}, EVERYTHING):
+        objects = render(values)
+        del objects["ServiceAccount"]
+        pod = pod_of(objects)
+        del pod["metadata"]["uid"]
+        assert len(dry_run(*objects.values(), pod)) == len(objects) + 1
+        containers = (*pod["spec"].get("initContainers", []), *pod["spec"]["containers"])
+        assert all(each["securityContext"]["readOnlyRootFilesystem"] for each in containers)
+
+    del containers[0]["securityContext"]
+    with pytest.raises(Outage, match="violates PodSecurity"):
+        dry_run(pod)
