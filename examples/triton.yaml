@@ -15,6 +15,14 @@ spec:
     metadata:
       labels: {app: triton}
     spec:
+      automountServiceAccountToken: false
+      # The preStop sleep, and then Triton's own 30 s for requests in flight.
+      terminationGracePeriodSeconds: 45
+      # NVIDIA's images have the user 1000.
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 1000
+        seccompProfile: {type: RuntimeDefault}
       containers:
         - name: triton
           image: nvcr.io/nvidia/tritonserver:25.10-py3
@@ -29,6 +37,7 @@ spec:
             - --disable-auto-complete-config
           env:
             - {name: AWS_DEFAULT_REGION, value: us-east-1}
+            - {name: HOME, value: /tmp}
           envFrom:
             - secretRef: {name: store}
           ports:
@@ -45,6 +54,16 @@ spec:
               exec: {command: [sleep, "10"]}
           resources:
             limits: {nvidia.com/gpu: 1}
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
+          volumeMounts:
+            - {name: scratch, mountPath: /tmp}
+            - {name: shared-memory, mountPath: /dev/shm}
+      volumes:
+        - {name: scratch, emptyDir: {}}
+        - {name: shared-memory, emptyDir: {medium: Memory, sizeLimit: 2Gi}}
 ---
 apiVersion: v1
 kind: Service
