@@ -76,7 +76,6 @@ def _fit(pod: Json, sidecar: Json, pool: PoolSpec, spec: SidecarSpec) -> Finding
 
 def _token_secret(pod: Json, sidecar: Json, line: CommandLine) -> str | None:
     """None where the spec does not show it."""
-    name: str | None
     if file := _last(line, "--token-file"):
         place = _place(sidecar, PurePosixPath(file))
         volumes = {each["name"]: each for each in pod["spec"].get("volumes", [])}
@@ -85,7 +84,7 @@ def _token_secret(pod: Json, sidecar: Json, line: CommandLine) -> str | None:
         variables = {each["name"]: each for each in sidecar.get("env", [])}
         origin = variables.get("TRITON_LORA_SIDECAR_TOKEN", {}).get("valueFrom", {})
         name = origin.get("secretKeyRef", {}).get("name")
-    return name
+    return str(name) if name else None
 
 
 def _sidecar_of(pod: Json) -> Json | None:
