@@ -248,7 +248,7 @@ spec:
                       no Job.
                     type: string
                   source:
-                    description: The address in the spec.
+                    description: The address in the spec, with a digest in place of its query.
                     type: string
                   resolved:
                     description: That address, pinned to a commit where it has one.
@@ -916,7 +916,7 @@ spec:
                         no Job.
                       type: string
                     source:
-                      description: The address in the spec.
+                      description: The address in the spec, with a digest in place of its query.
                       type: string
                     resolved:
                       description: That address, pinned to a commit where it has one.
@@ -1329,7 +1329,7 @@ spec:
                       description: The revision's id.
                       type: string
                     source:
-                      description: The address in the spec.
+                      description: The address in the spec, with a digest in place of its query.
                       type: string
                     digest:
                       description: Digest of the adapter's files.

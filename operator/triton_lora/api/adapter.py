@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
 from triton_lora.api.commands import Acknowledged
 from triton_lora.api.conditions import Failure, Status
@@ -19,7 +19,7 @@ from triton_lora.api.resource import (
 )
 from triton_lora.api.rollout import Progress, Rollout, RolloutSpec
 from triton_lora.api.serving import ServingSettings
-from triton_lora.api.sources import Source
+from triton_lora.api.sources import RecordedUri, Source
 from triton_lora.errors import Refusal
 
 RESERVED_PREFIX = "triton-lora-"
@@ -132,9 +132,9 @@ class Origin(Model):
 
     base_model: str
     """The BaseModel."""
-    source: Source
+    source: Annotated[Source, AfterValidator(Source.recorded)]
     """The adapter's files."""
-    samples: Samples | None = None
+    samples: Annotated[Samples, AfterValidator(Source.recorded)] | None = None
     """The samples."""
 
 
@@ -143,9 +143,9 @@ class Revision(Model):
     """Short digest of the recipe, the serving settings and the samples."""
     request: str
     """Fingerprint of the settings that asked for this revision. A match needs no Job."""
-    source: str
-    """The address in the spec."""
-    resolved: str
+    source: RecordedUri
+    """The address in the spec, with a digest in place of its query."""
+    resolved: RecordedUri
     """That address, pinned to a commit where it has one."""
     origin: Origin | None = None
     """What the spec said."""

@@ -5,6 +5,7 @@ from typing import Annotated, Literal, Self
 from pydantic import ConfigDict, Field, WithJsonSchema
 
 from triton_lora.api.model import Duration, Model, Time, cel
+from triton_lora.api.sources import RecordedUri
 
 _SHARE_RULE = (
     "type(self) == int ? self >= 1 : self.matches('^([1-9][0-9]?|100)%$')",
@@ -166,8 +167,8 @@ RolloutOutcome = Literal["Progressing", "Succeeded", "Failed", "Aborted", "Super
 class Rollout(Model):
     revision: str
     """The revision's id."""
-    source: str
-    """The address in the spec."""
+    source: RecordedUri
+    """The address in the spec, with a digest in place of its query."""
     digest: str
     """Digest of the adapter's files."""
     rollback: bool = False

@@ -1,8 +1,10 @@
 """Where files come from, and with whose credentials."""
 
-from typing import Annotated
+import hashlib
+import re
+from typing import Annotated, Self
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
 from triton_lora.api.model import Model, SecretRef
 
@@ -10,7 +12,25 @@ Endpoint = Annotated[str, Field(max_length=253, pattern=r"^https?://[-A-Za-z0-9.
 Region = Annotated[str, Field(max_length=63, pattern=r"^[A-Za-z0-9]([-A-Za-z0-9]*[A-Za-z0-9])?$")]
 Digest = Annotated[str, Field(pattern=r"^sha256:[0-9a-f]{64}$")]
 _SCHEMES = "hf|s3|https|pvc|oci"
-SourceUri = Annotated[str, Field(max_length=1024, pattern=rf"^({_SCHEMES})://.+$")]
+_LONGEST_URI = 1024
+SourceUri = Annotated[str, Field(max_length=_LONGEST_URI, pattern=rf"^({_SCHEMES})://.+$")]
+_HIDDEN_QUERY = re.compile(r"https://[^?]*\?hidden-[0-9a-f]{12}")
+
+
+def has_hidden_query(uri: str) -> bool:
+    return _HIDDEN_QUERY.fullmatch(uri) is not None
+
+
+def hide_query(uri: str) -> str:
+    """A query often holds a signature. It may also choose the file, so a digest takes its place."""
+    start, _, query = uri.partition("?")
+    if not (uri.startswith("https://") and query) or has_hidden_query(uri):
+        return uri
+    mark = f"?hidden-{hashlib.sha256(uri.encode()).hexdigest()[:12]}"
+    return start[: _LONGEST_URI - len(mark)] + mark
+
+
+RecordedUri = Annotated[str, AfterValidator(hide_query)]
 
 
 class Source(Model):
@@ -20,6 +40,9 @@ class Source(Model):
     a `.tar.gz`. A branch, tag or prefix is resolved once and pinned in status."""
     digest: Digest | None = None
     """The digest that the files must have, as status and `triton-lora inspect` show it."""
+
+    def recorded(self) -> Self:
+        return self.model_copy(update={"uri": hide_query(self.uri)})
 
 
 class SourceAccess(Model):

@@ -10,6 +10,7 @@ from triton_lora.api.conditions import STALLED
 from triton_lora.api.model import parse_duration
 from triton_lora.api.recipe import Recipe
 from triton_lora.api.serving import ServingSettings
+from triton_lora.api.sources import hide_query
 from triton_lora.artifacts.identity import revision_id, short_fingerprint
 from triton_lora.artifacts.jobs import InspectStep, JobRequest, JobResult
 from triton_lora.decide.actions import RunJob
@@ -203,8 +204,9 @@ def _without_failures(revision: Revision) -> Revision:
 def _pinned_digest(seen: AdapterObservation, status: AdapterStatus) -> str | None:
     """A new scale or base must not bring in whatever a branch has moved to since."""
     source = seen.adapter.spec.source
+    uri = hide_query(source.uri)
     for revision in status.history:
-        if revision.source == source.uri and source.digest in (None, revision.recipe.adapter):
+        if revision.source == uri and source.digest in (None, revision.recipe.adapter):
             return revision.recipe.adapter
     return None
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from triton_lora.api.adapter import AdapterSource, AdapterSpec, LoraAdapter, Origin, Revision
 from triton_lora.api.base_model import BaseModel
 from triton_lora.api.model import Json
-from triton_lora.api.sources import Source
+from triton_lora.api.sources import Source, has_hidden_query, hide_query
 from triton_lora.decide.engines import engine_settings
 from triton_lora.decide.observation import Defaults
 from triton_lora.errors import Refusal
@@ -67,9 +67,16 @@ def origin_of(adapter: LoraAdapter, revision: Revision) -> Origin:
 
 def way_back(adapter: LoraAdapter, revision: Revision, base_differs: bool = False) -> WayBack:
     origin, now, notes = origin_of(adapter, revision), adapter.spec, []
-    source = AdapterSource(uri=origin.source.uri, digest=origin.source.digest)
+    source = AdapterSource(uri=_in_full(origin.source, now.source), digest=origin.source.digest)
     is_followed = now.source.interval is not None and now.source.uri == source.uri
-    if source.digest is None and (is_followed or _is_shadowed(adapter, revision, base_differs)):
+    if has_hidden_query(source.uri):
+        source = source.model_copy(update={"digest": revision.recipe.adapter})
+        notes.append(
+            f"Status does not keep the query of {public_address(source.uri)}, so source.digest is "
+            "pinned and the store's copy is used. That holds while the revision is kept: for good, "
+            "apply its own manifest, and remove the digest with the next update."
+        )
+    elif source.digest is None and (is_followed or _is_shadowed(adapter, revision, base_differs)):
         source = source.model_copy(update={"digest": revision.recipe.adapter})
         notes.append(
             f"source.digest is pinned, because {public_address(source.uri)} "
@@ -80,9 +87,22 @@ def way_back(adapter: LoraAdapter, revision: Revision, base_differs: bool = Fals
         notes.append("source.interval is removed, or the newest bytes would come back.")
     if now.suspend:
         notes.append("The adapter is suspended, so nothing moves until it is resumed.")
-    update = {"base_model": origin.base_model, "source": source, "samples": origin.samples}
+    samples = origin.samples
+    samples = samples and samples.model_copy(update={"uri": _in_full(samples, now.samples)})
+    if samples and has_hidden_query(samples.uri):
+        raise Refusal(
+            "NoOrigin",
+            f"Status does not keep the query of {public_address(samples.uri)}, from which revision "
+            f"{revision.id} has its samples: apply its manifest again.",
+        )
+    update = {"base_model": origin.base_model, "source": source, "samples": samples}
     options = dict(revision.recipe.options, mode=revision.recipe.mode or (now.mode and "Merged"))
     return WayBack(now.model_copy(update=update | options), tuple(notes))
+
+
+def _in_full(recorded: Source, now: Source | None) -> str:
+    """Only the spec has a query."""
+    return now.uri if now and hide_query(now.uri) == recorded.uri else recorded.uri
 
 
 def _is_shadowed(adapter: LoraAdapter, revision: Revision, base_differs: bool) -> bool:
