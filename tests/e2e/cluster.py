@@ -1,5 +1,6 @@
 """The sandbox as the tests use it: as a user would, plus a few ways to break things."""
 
+import hashlib
 import itertools
 import json
 import time
@@ -14,6 +15,7 @@ import tritonclient.grpc
 
 from tests.builder.tiny_models import TINY_MODELS, text
 from triton_lora.clients.store import Bucket
+from triton_lora.errors import Outage
 from triton_lora.sandbox import workloads
 from triton_lora.sandbox.session import Session, condition, has_settled, holds, manifest
 from triton_lora.sandbox.traffic import PROTOCOLS, Traffic
@@ -121,10 +123,15 @@ class Cluster(Session):
         return all(version.gave(answer) for answer in self.answers(name, hosts=hosts))
 
     def traffic(self, name, *versions, hosts=None):
+        return self.traffic_of(name, versions, hosts)
+
+    def traffic_of(self, name, versions, hosts=None, **options):
+        """The list may grow meanwhile."""
+
         def recognise(answer):
             return next((each.name for each in versions if each.gave(answer)), None)
 
-        return Traffic(hosts or self.hosts(), name, INPUTS, recognise)
+        return Traffic(hosts or self.hosts(), name, INPUTS, recognise, **options)
 
     def loaded(self, host, name):
         with triton_at(host) as triton:
@@ -185,11 +192,22 @@ class Cluster(Session):
         self.until("basemodel/sentinel", has_settled)
         self.kubectl("delete", "basemodel/sentinel")
 
+    def operator_log(self):
+        return self.kubectl("logs", "deployment/triton-lora-operator")
+
+    def api_server_is_ready(self):
+        try:
+            return self.kubectl("get", "--raw=/readyz")
+        except Outage:
+            return False
+
+    def supervisor(self):
+        return psutil.Process(int((self.state.folder / "supervisor.pid").read_text()))
+
     def process_of(self, pod):
         """None until it runs."""
         folder = str(self.state.data / "pods" / pod["metadata"]["uid"])
-        supervisor = psutil.Process(int((self.state.folder / "supervisor.pid").read_text()))
-        for process in supervisor.children():
+        for process in self.supervisor().children():
             try:
                 if process.cwd() == folder:
                     return process
@@ -224,25 +242,35 @@ class Cluster(Session):
         except Exception:
             return False
 
-    def artifacts(self):
+    def artifacts(self, pool="triton"):
         """Manifests by key."""
-        keys = [each.key for each in self.store.objects("triton/.triton-lora/artifacts/")]
+        keys = [each.key for each in self.store.objects(f"{pool}/.triton-lora/artifacts/")]
         return {k: json.loads(self.store.read(k)) for k in keys if k.endswith("/manifest.json")}
 
-    def artifact_of(self, adapter):
+    def artifact_of(self, adapter, pool="triton"):
         revision = adapter["status"].get("candidate") or adapter["status"]["history"][0]
         (found,) = [
-            (k, a) for k, a in self.artifacts().items() if a["recipe"] == revision["recipe"]
+            (k, a) for k, a in self.artifacts(pool).items() if a["recipe"] == revision["recipe"]
         ]
         return found
 
-    def start_triton(self, name, replicas=2, **options):
+    def spoil(self, adapter, files):
+        """Puts these bytes in its artifact as if the build had made them, so no digest differs."""
+        key, artifact = self.artifact_of(adapter)
+        for name, data in files.items():
+            file = artifact["files"][name]
+            file |= {"size": len(data), "sha256": hashlib.sha256(data).hexdigest()}
+            self.store.write(f"triton/{file['key']}", data)
+        self.store.write(key, json.dumps(artifact).encode())
+
+    def start_triton(self, name, replicas=2, state=None, **options):
         """Replicas with a store of their own, which starts as a copy of the exports."""
+        state = state or self.state
         for each in self.store.objects("triton/.triton-lora/"):
             if "/exports/" in each.key or each.key.endswith("format.json"):
                 self.store.copy(each.key, each.key.replace("triton", name, 1))
         store = f"s3://models/{name}"
         if sidecar := options.get("sidecar", False):
             self.kubectl.apply(workloads.sidecar_secret(self.state))
-        self.kubectl.apply(workloads.triton(self.state, name, replicas, store, **options))
-        return workloads.pool(self.state, name, store, sidecar=sidecar)
+        self.kubectl.apply(workloads.triton(state, name, replicas, store, **options))
+        return workloads.pool(state, name, store, sidecar=sidecar)
