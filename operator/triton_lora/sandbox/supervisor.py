@@ -94,7 +94,10 @@ class Supervisor:
             name, state = command[0], self._state
             log = state.logs / f"{name}.log"
             program = [str(state.toolchain.bin / name), *command[1:]]
-            await (await processes.start_process(program, {}, log, state.data)).wait()
+            code = -signal.SIGKILL
+            # One that was killed comes back, as a static pod would. One that gives up would again.
+            while code == -signal.SIGKILL:
+                code = await (await processes.start_process(program, {}, log, state.data)).wait()
             raise Outage("SandboxFailed", f"{name} has ended:\n{processes.log_tail(log)}")
 
         self._tasks.create_task(run())

@@ -7,7 +7,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import tritonclient.grpc as grpc_client
@@ -18,6 +18,7 @@ from triton_lora.sandbox.state import TRITON_PORTS
 
 _HTTP_PORT, _GRPC_PORT, _ = TRITON_PORTS
 TIMEOUT_SECONDS = 30
+NOBODYS = "an answer that is no revision's"
 _PAUSE_SECONDS = 0.03
 # Traffic stops by itself, whatever becomes of its owner.
 _LONGEST_SECONDS = 900
@@ -88,6 +89,15 @@ Client = HttpClient | GrpcClient
 PROTOCOLS: dict[str, type[Client]] = {"HTTP": HttpClient, "gRPC": GrpcClient}
 
 
+class Exchange(NamedTuple):
+    """A request that was answered."""
+
+    sent_at: float
+    """By the monotonic clock."""
+    seconds: float
+    revision: str
+
+
 class Traffic:
     """No request is ever sent twice, so no failure is hidden."""
 
@@ -99,6 +109,7 @@ class Traffic:
         recognise: Callable[[Tensors], str | None],
         connection_seconds: float = math.inf,
         protocols: Mapping[str, type[Client]] = PROTOCOLS,
+        pause_seconds: float = _PAUSE_SECONDS,
     ) -> None:
         """`recognise` names the revision that gave an answer, or None where it is nobody's.
 
@@ -106,6 +117,7 @@ class Traffic:
         """
         self.answers: Counter[tuple[str, str]] = Counter()
         """By protocol and revision."""
+        self.exchanges: list[Exchange] = []
         self.failures: list[str] = []
         self.latest: dict[tuple[str, str], str] = {}
         """By protocol and host."""
@@ -115,6 +127,7 @@ class Traffic:
         self._inputs = inputs
         self._recognise = recognise
         self._connection_seconds = connection_seconds
+        self._pause_seconds = pause_seconds
         self._stopped = threading.Event()
         self._counted = threading.Condition()
         self._senders: list[threading.Thread] = []
@@ -151,14 +164,16 @@ class Traffic:
     def _send(self, protocol: str, host: str) -> None:
         client, deadline = self._protocols[protocol](host), time.monotonic() + _LONGEST_SECONDS
         opened = time.monotonic()
-        while not self._stopped.wait(_PAUSE_SECONDS) and time.monotonic() < deadline:
+        while not self._stopped.wait(self._pause_seconds) and time.monotonic() < deadline:
             if time.monotonic() - opened > self._connection_seconds:
                 client.close()
                 client, opened = self._protocols[protocol](host), time.monotonic()
             try:
-                revision = self._recognise(client.infer(self._model, self._inputs))
+                sent_at = time.monotonic()
+                answer = client.infer(self._model, self._inputs)
+                seconds, revision = time.monotonic() - sent_at, self._recognise(answer)
                 if revision is None:
-                    raise ValueError("an answer that is no revision's")
+                    raise ValueError(NOBODYS)
             except Exception as error:
                 self.failures.append(f"{protocol} to {host}: {error}")
                 client.close()
@@ -166,6 +181,7 @@ class Traffic:
                 continue
             with self._counted:
                 self.answers[protocol, revision] += 1
+                self.exchanges.append(Exchange(sent_at, seconds, revision))
                 self.latest[protocol, host] = revision
                 self._counted.notify_all()
         client.close()

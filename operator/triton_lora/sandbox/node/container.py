@@ -75,6 +75,7 @@ class ContainerRunner:
     async def run(self) -> None:
         """The last change of its status is the caller's to report."""
         exit: Json = {"exitCode": 137, "reason": "Error"}
+        crashes = 0
         while not self._stopping.is_set():
             try:
                 launch = await self._launcher.prepare(self.spec)
@@ -90,7 +91,10 @@ class ContainerRunner:
             if self._stopping.is_set() or not again:
                 break
             await self._report()
-            await self._pause(min(2**self._restarts - 1, _LONGEST_RESTART_PAUSE_SECONDS))
+            # Whoever kills a container by hand wants to see it recover, and not a back-off.
+            was_killed = (exit["exitCode"], exit["reason"]) == (128 + signal.SIGKILL, "Error")
+            crashes = 0 if was_killed else crashes + 1
+            await self._pause(min(2 ** max(crashes - 1, 0) - 1, _LONGEST_RESTART_PAUSE_SECONDS))
             self._restarts += 1
         self._state, self.exit_code = {"terminated": exit}, exit["exitCode"]
         self.under_way.set()
