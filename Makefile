@@ -4,7 +4,7 @@ BIN := .venv/bin
 PYTEST := $(BIN)/pytest --numprocesses=2 --dist=loadgroup
 CHART := charts/triton-lora-operator
 
-.PHONY: help setup demo test test-slow test-release test-gpu e2e e2e-kind lint generate bench images
+.PHONY: help setup demo test test-slow test-release test-gpu soak e2e e2e-kind lint generate bench images
 
 help: ## Show this list
 	@awk -F':.*## ' '/^[a-z0-9-]+:.*## / { printf "  %-13s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
@@ -41,6 +41,9 @@ test-gpu: setup ## Build, run and compare real TensorRT engines; skips without a
 	$(BIN)/pytest tests/gpu
 
 SUITE = $(BIN)/pytest tests/node/suite -m 'not release' $(ARGS)
+
+soak: setup ## Faults, simulated and real, and fuzzing, for much longer than in CI
+	SOAK=20 $(BIN)/pytest tests/simulation tests/fuzz tests/chaos
 
 e2e: setup ## Services and the charts on a real kubelet; needs root and cgroup v1
 	$(BIN)/python -m tests.node.machine $(SUITE)
