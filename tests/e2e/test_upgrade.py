@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import shutil
 import subprocess
 
 import pytest
@@ -36,10 +35,10 @@ def bare(tmp_path):
         yield cluster
 
 
-def shell(cluster, script, folder):
+def shell(cluster, script):
     environment = os.environ | {"ENV_FILE": str(cluster.state.env_file)}
     script = f'. "$ENV_FILE"\n{script}'
-    subprocess.run(["bash", "-euc", script], cwd=folder, env=environment, check=True, timeout=300)
+    subprocess.run(["bash", "-euc", script], cwd=ROOT, env=environment, check=True, timeout=300)
 
 
 def start_pool(cluster, **base):
@@ -78,7 +77,7 @@ def test_an_upgrade_from_the_release_loads_and_builds_nothing_again(bare, tmp_pa
         code.unlink()
         code.symlink_to(ROOT / "operator")
         for replicas in (1, 2):
-            shell(cluster, commands_under(INSTALL, "Upgrade")[0], ROOT)
+            shell(cluster, commands_under(INSTALL, "Upgrade")[0])
             leader, *_ = operator.settled(replicas)
             eventually(lambda at=leader: value(at, "condition", type="Ready") == 4)
         assert work_done(cluster) == before
@@ -94,18 +93,16 @@ def test_an_upgrade_from_the_release_loads_and_builds_nothing_again(bare, tmp_pa
     assert holds(kubectl.get("lora/placed"), "Ready")
 
 
-def test_kustomize_installs_it_and_detach_takes_it_away(bare, tmp_path):
+def test_kustomize_installs_it_and_detach_takes_it_away(bare):
     cluster, kubectl, version = bare, bare.kubectl, bare.train()
-    for folder in ("crds", "deploy"):
-        shutil.copytree(ROOT / folder, tmp_path / folder)
-    shell(cluster, commands_under(INSTALL, "With kustomize")[0], tmp_path)
+    shell(cluster, commands_under(INSTALL, "With kustomize")[0])
     start_pool(cluster)
     cluster.serve("plain", version.uri)
     pods = kubectl.get("pods", f"--namespace={NAMESPACE}")["items"]
     images = [each["spec"]["containers"][0]["image"] for each in pods]
     assert images == ["registry.example/ml/triton-lora-operator:0.1.0"] * 2
 
-    shell(cluster, commands_under(INSTALL, "Uninstall")[1], tmp_path)
+    shell(cluster, commands_under(INSTALL, "Uninstall")[1])
 
     assert kubectl.get("deployments,pods", f"--namespace={NAMESPACE}")["items"] == []
     kubectl("delete", "lora/plain", "--timeout=10s")
