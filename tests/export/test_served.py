@@ -39,8 +39,9 @@ def test_a_sagemaker_archive_serves_each_adapter_through_its_one_model(trained, 
     environment = json.loads((out / "environment.json").read_text())
     model, before = environment["SAGEMAKER_TRITON_DEFAULT_MODEL_NAME"], contents(mount)
     shutil.rmtree(out)
-    # What NVIDIA's entry point makes of the variables, but for its choice of front end.
+    # What NVIDIA's entry point makes of the variables, but for SageMaker's own front end.
     flags = [
+        "--allow-http=false",
         "--model-control-mode=explicit",
         f"--model-repository={mount}/",
         "--model-namespacing=true",

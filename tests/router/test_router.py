@@ -1,6 +1,7 @@
 """The router on real Triton, in front of the stand-ins for TensorRT-LLM."""
 
 import json
+import os
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
@@ -94,6 +95,32 @@ def test_a_call_through_the_router_is_overtaken_by_others_and_can_be_cancelled(s
 
     assert short["text_output"] == served.text(name, tokens=2)
     eventually(lambda: server.log().count("cancelled request") == before + 1, seconds=20)
+
+
+def test_closing_an_http_stream_to_the_router_cancels_it(served):
+    body = {name: value.item() for name, value in endless(served, "red").items()}
+    url = f"http://{served.server.http}/v2/models/{ROUTER}/generate_stream"
+    before = served.server.log().count("cancelled request")
+
+    with closing(urllib3.request("POST", url, json=body, preload_content=False)) as response:
+        next(response.read_chunked())
+
+    eventually(lambda: served.server.log().count("cancelled request") == before + 1, seconds=20)
+
+
+def test_more_streams_than_triton_has_threads_start_end_and_are_cancelled_at_once(served):
+    texts, server = {name: served.text(name) for name in (*RUNTIME, "later")}, served.server
+
+    def call(number):
+        name = list(texts)[number // 7 % len(texts)]
+        request = text_request(PROMPT, tiny.TOKENS, stream=True, adapter=name)
+        with closing(server.stream(ROUTER, request)) as pieces:
+            wanted = [next(pieces)] if number % 3 else list(pieces)
+        text = b"".join(each["text_output"].item() for each in wanted).decode()
+        assert texts[name].startswith(text) if number % 3 else text == texts[name]
+
+    with ThreadPoolExecutor(64) as pool:
+        list(pool.map(call, range(150 * int(os.environ.get("SOAK", 1)))))
 
 
 @both_backends

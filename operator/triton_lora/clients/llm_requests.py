@@ -6,8 +6,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from triton_lora.artifacts.generations import LOG_PROB, TEXT
+from triton_lora.artifacts.names import ROUTER
 from triton_lora.artifacts.probes import Probe, Tensors
-from triton_lora.clients.triton import Triton
+from triton_lora.clients.triton import Triton, TritonError
+from triton_lora.router.version.routes import DIGITS, WHICH_REVISION, selectors_of
 
 # Enough to be batched, and too few to crowd out the clients.
 _AT_ONCE = 4
@@ -31,3 +33,14 @@ async def _generate(triton: Triton, model: str, probe: Probe) -> Tensors:
     answer = await triton.infer_decoupled(model, inputs)
     text = {TEXT: np.frombuffer(answer[TEXT].item(), np.uint8)}
     return text | ({LOG_PROB: answer[LOG_PROB].ravel()} if LOG_PROB in answer else {})
+
+
+async def router_has_died(triton: Triton) -> bool:
+    """Asks it what needs no engine. Triton goes on listing a python model whose process is gone."""
+    question = dict.fromkeys(("max_tokens", *selectors_of("0" * DIGITS)), WHICH_REVISION)
+    inputs = {name: np.array([[value]], np.int32) for name, value in question.items()}
+    try:
+        await triton.infer_decoupled(ROUTER, inputs | {"text_input": np.array([[b"?"]], object)})
+    except TritonError as error:
+        return "not healthy" in error.message
+    return False

@@ -1,13 +1,14 @@
-"""What a replica's adapters share: its engines, and the folders in its local repository."""
+"""What a replica's adapters share: its engines, its router and its local repository."""
 
 import asyncio
 import logging
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from typing import Protocol
 
-from triton_lora.artifacts.names import ENGINE_PREFIX, MARKER, adapter_of
+from triton_lora.artifacts.names import ENGINE_PREFIX, MARKER, ROUTER, adapter_of
+from triton_lora.clients.llm_requests import router_has_died
 from triton_lora.clients.triton import Triton
 from triton_lora.clients.triton_config import engine_of
 from triton_lora.controller.tasks import spawn
@@ -40,13 +41,18 @@ class Housekeeping:
         self._loads: dict[str, asyncio.Task[None]] = {}
         self._tidying = asyncio.Lock()
         self._woken = asyncio.Event()
+        self._router_check: asyncio.Task[None] | None = None
         self._task = spawn(self._run())
 
     def wake(self) -> None:
         self._woken.set()
 
+    def suspect_router(self) -> None:
+        if self._router_check is None or self._router_check.done():
+            self._router_check = spawn(self._unload_dead_router())
+
     def close(self) -> None:
-        for task in (self._task, *self._loads.values()):
+        for task in filter(None, (self._task, self._router_check, *self._loads.values())):
             task.cancel()
 
     @asynccontextmanager
@@ -76,6 +82,14 @@ class Housekeeping:
         if model not in self._loads:
             self._loads[model] = asyncio.create_task(run())
         await asyncio.shield(self._loads[model])
+
+    async def _unload_dead_router(self) -> None:
+        """That takes the revisions with it, and their adapters then load all of it again."""
+        triton = self._server.triton
+        with suppress(TritonLoraError):
+            if await router_has_died(triton):
+                log.warning("The router on %s has died, and is loaded again.", triton.address)
+                await triton.unload(ROUTER)
 
     async def _release(self, models: tuple[str, ...]) -> None:
         async with self._tidying:

@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 from triton_lora.api.adapter import RESERVED_PREFIX
 from triton_lora.api.conditions import Failure
 from triton_lora.api.rollout import Counters, Traffic
-from triton_lora.artifacts.names import ENGINE_PREFIX, MARKER, adapter_of, scratch_front
+from triton_lora.artifacts.names import ENGINE_PREFIX, MARKER, ROUTER, adapter_of, scratch_front
 from triton_lora.clients.sidecar import Sidecar
 from triton_lora.clients.triton import Counts, Triton, TritonError
 from triton_lora.clients.triton_access import TritonAccess
@@ -189,6 +189,8 @@ class Replica:
         last_calls = {name: self._called_at.get(name, now) for name in still}
         if self._read_at is None or self._loaded != counts.keys():
             self.housekeeping.wake()
+        if counts.get(ROUTER, Counts()).failed > self._counts.get(ROUTER, Counts()).failed:
+            self.housekeeping.suspect_router()
         self._called_at, self._read_at = dict.fromkeys(fronts, now) | last_calls, now
         self._counts, self._fronts, self._loaded = counts, fronts, frozenset(counts)
         self._revisions = {}

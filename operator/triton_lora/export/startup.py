@@ -12,6 +12,8 @@ from triton_lora.export.models import Written
 SAGEMAKER_MOUNT = "/opt/ml/model"
 # SageMaker's limit on a variable's value.
 _LONGEST_VALUE = 1024
+# SageMaker's entry point turns HTTP off, and the router calls the engines through it.
+_LOCAL_HTTP = ("--allow-http=true", "--http-address=127.0.0.1")
 # Every config is complete, and filling them in would open each engine a second time.
 _NO_AUTO_COMPLETE = "--disable-auto-complete-config"
 
@@ -66,7 +68,7 @@ def sagemaker_environment(contents: Contents, written: Written) -> dict[str, str
     """The entry point loads only the default model, and sends it every invocation."""
     variables = {
         "SAGEMAKER_TRITON_DEFAULT_MODEL_NAME": next(iter(written.adapters)),
-        "SAGEMAKER_TRITON_ADDITIONAL_ARGS": _loading([]),
+        "SAGEMAKER_TRITON_ADDITIONAL_ARGS": _NO_AUTO_COMPLETE,
         # Unless told, it logs every request.
         "SAGEMAKER_TRITON_LOG_VERBOSE": "false",
     }
@@ -82,4 +84,6 @@ def sagemaker_environment(contents: Contents, written: Written) -> dict[str, str
 
 
 def _loading(models: Iterable[str]) -> str:
-    return " ".join([_NO_AUTO_COMPLETE, *(f"--load-model={model}" for model in models)])
+    return " ".join(
+        [_NO_AUTO_COMPLETE, *_LOCAL_HTTP, *(f"--load-model={model}" for model in models)]
+    )

@@ -1,58 +1,60 @@
-"""One streaming call to another model of the same server."""
+"""One streaming call to another model of the same server, over its HTTP endpoint.
 
-import secrets
-from collections import deque
-from collections.abc import Iterator, Sequence
+Triton's own way, BLS, deadlocks when one thread starts a stream while another reads one.
+"""
+
+import json
+from collections.abc import Generator, Iterator, Mapping
+from http.client import HTTPConnection, HTTPException
 from typing import Any
 
-import numpy as np
-import triton_python_backend_utils as triton
+from .endpoint import own_endpoint
+
+# The longest wait in the engine's queue, or between two tokens.
+_PATIENCE_SECONDS = 600
 
 
 class CallFailed(Exception):
-    def __init__(self, error: Any) -> None:
-        super().__init__(error.message())
-        self.code = error.code()
+    pass
 
 
-def tensor(name: str, values: Any, dtype: Any) -> Any:
-    return triton.Tensor(name, np.array(values, dtype))
+class CutShort(CallFailed):
+    """Triton drops responses without a word when an HTTP thread is some hundreds behind."""
+
+    def __init__(self, model: str) -> None:
+        super().__init__(
+            f"The answer of {model} broke off. If Triton is overloaded, raise --http-thread-count."
+        )
 
 
 class Call:
-    def __init__(self, model: str, inputs: Sequence[Any], outputs: Sequence[str]) -> None:
+    def __init__(self, model: str, inputs: Mapping[str, Any]) -> None:
         """Returns with the first response, and raises if that is an error."""
-        self._model, self._outputs, self._id = model, list(outputs), secrets.token_hex(8)
-        self._responses = self._send(inputs)
-        self._first = next(self._answers(), None)
+        endpoint = own_endpoint()
+        # A new one each time, since a Triton that is stopping waits for idle connections too.
+        self._connection = HTTPConnection(endpoint.host, endpoint.port, _PATIENCE_SECONDS)
+        self._answers = self._ask(model, json.dumps(inputs), endpoint.headers)
+        self._first = next(self._answers, None)
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        if self._first:
+        if self._first is not None:
             yield self._first
-        yield from self._answers()
+        yield from self._answers
 
-    def stop(self, inputs: Sequence[Any]) -> None:
-        """By TensorRT-LLM's own input, since older python backends cannot cancel a call."""
-        deque(self._send(inputs), maxlen=0)
+    def close(self) -> None:
+        """Triton cancels a request whose connection has closed."""
+        self._answers.close()
 
-    def finish(self) -> None:
-        """Takes the responses that are left, which would otherwise stay in shared memory."""
-        deque(self._responses, maxlen=0)
-
-    def _send(self, inputs: Sequence[Any]) -> Iterator[Any]:
-        request = triton.InferenceRequest(
-            request_id=self._id,
-            model_name=self._model,
-            inputs=list(inputs),
-            requested_output_names=self._outputs,
-            preferred_memory=triton.PreferredMemory(triton.TRITONSERVER_MEMORY_CPU),
-        )
-        # Triton's iterator starts again from the first response whenever a loop takes it up.
-        return (response for response in request.exec(decoupled=True))
-
-    def _answers(self) -> Iterator[dict[str, Any]]:
-        for response in self._responses:
-            if response.has_error():
-                raise CallFailed(response.error())
-            if tensors := response.output_tensors():
-                yield {each.name(): each.as_numpy().copy() for each in tensors}
+    def _ask(self, model: str, body: str, headers: dict[str, str]) -> Generator[Any, None, None]:
+        try:
+            self._connection.request("POST", f"/v2/models/{model}/generate_stream", body, headers)
+            with self._connection.getresponse() as response:
+                for line in filter(bytes.strip, response):
+                    answer = json.loads(line.removeprefix(b"data: "))
+                    if "error" in answer:
+                        raise CallFailed(answer["error"])
+                    yield answer
+        except (OSError, HTTPException, ValueError) as error:
+            raise CallFailed(f"The call to {model} failed: {error!r}") from error
+        finally:
+            self._connection.close()

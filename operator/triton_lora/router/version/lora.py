@@ -1,23 +1,21 @@
-"""Calls an engine with an adapter's id alone, and with its weights where the engine lacks them."""
+"""Calls an engine with an adapter's id alone, after sending the weights if it lacks them."""
 
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
 
-import numpy as np
-import triton_python_backend_utils as triton
-
-from .bfloat16 import bfloat16_tensor
-from .calls import Call, CallFailed, tensor
-from .routes import Route, find_file
+from .calls import Call, CallFailed
+from .priming import prime
+from .routes import Route
 
 _MISS = "not found in cache"
 _FULL = "Cache is full"
-# While the cache is full of adapters with running requests: about half a minute in all.
-_PAUSES = (0.02, 0.05, 0.1, 0.2, 0.5, 1, *[2] * 14)
+# For as long as other adapters fill the cache, or push this one out again.
+_PATIENCE_SECONDS = 30.0
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 0.5
 
 
 class _Sender:
@@ -30,40 +28,41 @@ _senders: WeakValueDictionary[tuple[str, int | None], _Sender] = WeakValueDictio
 _senders_lock = threading.Lock()
 
 
-def call_with_adapter(
-    repository: Path, route: Route, call: Callable[[Sequence[Any]], Call]
-) -> Call:
-    """`call` gets the further inputs. An engine reports a miss before any output."""
-    task = tensor("lora_task_id", [[route.task_id]], np.uint64)
+def call_with_adapter(repository: Path, route: Route, inputs: Mapping[str, Any]) -> Call:
+    """An engine reports a miss before any output."""
     with _senders_lock:
         sender = _senders.setdefault((route.engine, route.task_id), _Sender())
-    pauses = iter(_PAUSES)
+    deadline = time.monotonic() + _PATIENCE_SECONDS
     while True:
         sent_before = sender.count
         try:
-            return call([task])
+            return Call(route.engine, {**inputs, "lora_task_id": route.task_id})
         except CallFailed as failure:
             if _MISS not in str(failure):
                 raise
-        # All who missed together wait for one to carry the weights, which can be 100 MiB.
+            if time.monotonic() > deadline:
+                raise _no_room() from failure
+        # All who missed together wait for one to send the weights, which can be 100 MiB.
         with sender.lock:
-            if sender.count != sent_before:
-                continue
-            try:
-                started = _call_with_weights(repository, route, call, task)
+            if sender.count == sent_before:
+                _prime_when_there_is_room(repository, route, deadline)
                 sender.count += 1
-                return started
-            except CallFailed as failure:
-                if _FULL not in str(failure) or (pause := next(pauses, None)) is None:
-                    raise
-                time.sleep(pause)
 
 
-def _call_with_weights(
-    repository: Path, route: Route, call: Callable[[Sequence[Any]], Call], task: Any
-) -> Call:
-    """Read anew each time, so that an idle adapter takes no memory here."""
-    values = np.load(find_file(repository, route.digest, "model.lora_weights.npy"))
-    rows = np.load(find_file(repository, route.digest, "model.lora_config.npy"))
-    as_tensor = bfloat16_tensor if route.precision == "bf16" else triton.Tensor
-    return call([task, as_tensor("lora_weights", values), triton.Tensor("lora_config", rows)])
+def _prime_when_there_is_room(repository: Path, route: Route, deadline: float) -> None:
+    pause = _FIRST_PAUSE
+    while time.monotonic() < deadline:
+        try:
+            return prime(repository, route)
+        except CallFailed as failure:
+            if _FULL not in str(failure):
+                raise
+        time.sleep(pause)
+        pause = min(2 * pause, _LONGEST_PAUSE)
+    raise _no_room()
+
+
+def _no_room() -> CallFailed:
+    return CallFailed(
+        "The engine's cache has no room for this adapter. Raise serving.loraCache.hostMemory."
+    )

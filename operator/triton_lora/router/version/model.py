@@ -13,19 +13,19 @@ import triton_python_backend_utils as triton
 
 from . import engine, llmapi
 from .asking import Piece, read_ask, text_of
-from .calls import Call, CallFailed, tensor
-from .routes import DIGITS, BadRequest, digest_in, read_route
+from .calls import Call, CallFailed
+from .endpoint import own_endpoint
+from .routes import DIGITS, WHICH_REVISION, BadRequest, digest_in, read_route
 from .text import StopWords
 
 # More requests than any engine runs at once. The rest wait here instead of in its queue.
 _THREADS = 1024
-# As `max_tokens`, it asks a name which revision it leads to.
-_WHICH_REVISION = -(2**31)
 _NAME = re.compile(r"[a-z][-a-z0-9]{0,62}")
 
 
 class TritonPythonModel:
     def initialize(self, arguments: dict[str, str]) -> None:
+        own_endpoint()
         # A single prompt gains nothing from the tokenizer's own threads.
         os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
         self._repository = Path(arguments["model_repository"]).parent
@@ -39,7 +39,7 @@ class TritonPythonModel:
             inputs = {each.name(): each for each in request.inputs()}
             sender, digest = request.get_response_sender(), digest_in(inputs)
             # At once, since every thread may be waiting for such an answer.
-            if digest and inputs["max_tokens"].as_numpy().item() == _WHICH_REVISION:
+            if digest and inputs["max_tokens"].as_numpy().item() == WHICH_REVISION:
                 _send(sender, Piece(digest, "stop"))
             else:
                 self._threads.submit(self._answer, inputs, digest, sender)
@@ -67,7 +67,7 @@ class TritonPythonModel:
 def _relay(pieces: Iterator[Piece], sender: Any, stop_words: StopWords, stream: bool) -> None:
     unsent = ""
     while not sender.is_cancelled():
-        piece = next(pieces, Piece("", "stop"))
+        piece = next(pieces)
         unsent += stop_words.add(piece.text, is_last=bool(piece.finish_reason))
         reason = "stop" if stop_words.found else piece.finish_reason
         if reason or (stream and unsent):
@@ -83,28 +83,23 @@ def _revision_of(inputs: Mapping[str, Any]) -> str:
     name = text_of(inputs["adapter"].as_numpy().item(), "adapter") if "adapter" in inputs else ""
     if not _NAME.fullmatch(name):
         raise BadRequest("Give the adapter's name as the input `adapter`.")
-    question = [
-        tensor("text_input", [[b"?"]], np.object_),
-        tensor("max_tokens", [[_WHICH_REVISION]], np.int32),
-    ]
     try:
-        answers = [
-            each["text_output"].item().decode() for each in Call(name, question, ["text_output"])
-        ]
+        question = {"text_input": "?", "max_tokens": WHICH_REVISION}
+        answers = [each.get("text_output") for each in Call(name, question)]
     except CallFailed as failure:
         raise BadRequest(f"{name} is no language model of this server: {failure}") from failure
-    if not (answers and re.fullmatch(f"[0-9a-f]{{{DIGITS}}}", answers[0])):
+    if not (answers and re.fullmatch(f"[0-9a-f]{{{DIGITS}}}", str(answers[0]))):
         raise BadRequest(f"{name} is not an adapter.")
     return str(answers[0])
 
 
 def _send(sender: Any, piece: Piece) -> None:
     outputs = [
-        tensor("text_output", [[piece.text.encode()]], np.object_),
-        tensor("finish_reason", [[piece.finish_reason.encode()]], np.object_),
+        triton.Tensor("text_output", np.array([[piece.text.encode()]], np.object_)),
+        triton.Tensor("finish_reason", np.array([[piece.finish_reason.encode()]], np.object_)),
     ]
     if piece.log_prob is not None:
-        outputs.append(tensor("cum_log_probs", [[piece.log_prob]], np.float32))
+        outputs.append(triton.Tensor("cum_log_probs", np.array([[piece.log_prob]], np.float32)))
     flags = triton.TRITONSERVER_RESPONSE_COMPLETE_FINAL if piece.finish_reason else 0
     sender.send(triton.InferenceResponse(outputs), flags)
 
@@ -113,7 +108,7 @@ def _fail(sender: Any, error: Exception) -> None:
     if isinstance(error, BadRequest):
         _end_with(sender, str(error), triton.TritonError.INVALID_ARG)
     elif isinstance(error, CallFailed):
-        _end_with(sender, str(error), error.code)
+        _end_with(sender, str(error), triton.TritonError.INTERNAL)
     else:
         triton.Logger.log_error(f"A request failed: {error!r}")
         _end_with(sender, repr(error), triton.TritonError.INTERNAL)

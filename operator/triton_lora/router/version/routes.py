@@ -13,6 +13,8 @@ from pathlib import Path
 ROUTE_FILE = "route.json"
 ROUTE_FORMAT = 1
 DIGITS = 12
+# As `max_tokens`, it asks a name which revision it leads to.
+WHICH_REVISION = -(2**31)
 _SELECTOR = "route_"
 
 
