@@ -36,6 +36,7 @@ def engine_config(model, **changes):
                 "context_fmha": True,
                 "use_paged_context_fmha": True,
                 "lora_plugin": "auto",
+                "use_fused_mlp": True,
             },
         },
     }

@@ -68,7 +68,7 @@ def test_defaults_follow_the_model(folders):
         return plan_engine(open_base(base).index, EngineSettings(**settings), with_lora=True)
 
     plan = planned(lora={"target_modules": ["up_proj", "v_proj"]})
-    assert plan.lora_modules == ("attn_q", "attn_k", "attn_v", "mlp_gate")
+    assert plan.lora_modules == ("attn_q", "attn_k", "attn_v", "mlp_h_to_4h", "mlp_gate")
     assert (plan.max_sequence_length, plan.max_num_tokens, plan.max_lora_rank) == (512, 8192, 64)
     edit(base / "config.json", rope_scaling={"type": "yarn", "factor": 32})
     assert planned().max_sequence_length == 4096

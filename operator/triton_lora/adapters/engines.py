@@ -27,6 +27,8 @@ from triton_lora.api.recipe import Precision
 from triton_lora.errors import Refusal
 
 DTYPE_NAMES: dict[Precision, str] = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
+# A fused MLP, which is trtllm-build's default, applies these only as a pair.
+_MLP_PAIR = ("mlp_h_to_4h", "mlp_gate")
 
 
 class _Section(BaseModel):
@@ -72,6 +74,7 @@ class _Plugins(_Section):
     context_fmha: bool
     use_paged_context_fmha: bool
     lora_plugin: str | None
+    use_fused_mlp: bool = True
 
 
 class _Lora(_Section):
@@ -117,7 +120,11 @@ class Engine(_Section):
         if not (has_plugin and lora.max_lora_rank and lora.lora_target_modules):
             return None
         modules = tuple(lora.lora_target_modules)
-        return RuntimeLimits(lora.max_lora_rank, modules, self.tensor_parallelism)
+        has_pair = set(_MLP_PAIR) <= set(modules) and "mlp_gate_up" not in modules
+        ignored = (
+            _MLP_PAIR if self.build_config.plugin_config.use_fused_mlp and not has_pair else ()
+        )
+        return RuntimeLimits(lora.max_lora_rank, modules, self.tensor_parallelism, ignored)
 
     @property
     def decoder(self) -> Decoder:

@@ -29,6 +29,8 @@ MODULES = {
     "down_proj": (6, "mlp_4h_to_h"),
     "up_proj": (7, "mlp_gate"),
 }
+# An engine applies q, k and v together or not at all. Its fused MLP does the same with its two.
+_TOGETHER = ({"q_proj", "k_proj", "v_proj"}, {"gate_proj", "up_proj"})
 _PLACE = re.compile(r"(?:model\.)?layers\.(?P<layer>[0-9]+)\.(?:self_attn|mlp)\.(?P<module>\w+)")
 _EXPERTS = re.compile(r"expert|moe|router|\.mlp\.gate$")
 
@@ -41,6 +43,8 @@ class RuntimeLimits:
     modules: tuple[str, ...] | None = None
     """In TensorRT-LLM's names."""
     tensor_parallelism: int = 1
+    ignored: tuple[str, ...] = ()
+    """Modules whose rows the runtime takes, and the engine then leaves out without a word."""
 
 
 @dataclass(frozen=True)
@@ -68,10 +72,9 @@ class Row:
 
 
 def engine_modules(modules: Iterable[str]) -> tuple[str, ...]:
-    """What to build an engine with. It applies q, k and v together or not at all."""
-    names, together = set(modules), {"q_proj", "k_proj", "v_proj"}
-    if names & together:
-        names |= together
+    """What to build an engine with, so that it applies these."""
+    names = set(modules)
+    names = names.union(*(group for group in _TOGETHER if names & group))
     return tuple(name for module, (_, name) in MODULES.items() if module in names)
 
 
@@ -128,6 +131,8 @@ def _row(update: WeightUpdate, base: BaseIndex) -> Row:
         cause = f"{path} is fused, and NVIDIA's two loaders disagree on the order of its halves"
     elif not place or place["module"] not in MODULES:
         cause = f"The adapter changes {path}, which is not one of a layer's {', '.join(MODULES)}"
+    elif place["module"] == "up_proj" and _gate_of(update.name) not in base.tensors:
+        cause = f"{path} has no gate_proj beside it, so the engine knows it by another id"
     elif not isinstance(delta, LowRank) or delta.core or delta.transposed or len(delta.shape) != 2:
         cause = f"{path} is changed by LoHa, LoKr or another product that is not plain LoRA"
     else:
@@ -135,12 +140,13 @@ def _row(update: WeightUpdate, base: BaseIndex) -> Row:
     raise use_merged(cause, base)
 
 
+def _gate_of(name: str) -> str:
+    return name.replace(".up_proj.", ".gate_proj.")
+
+
 def _require_within(row: Row, base: BaseIndex, limits: RuntimeLimits) -> None:
-    path, rank, (outputs, inputs) = (
-        row.name.removesuffix(".weight"),
-        row.delta.rank,
-        row.delta.shape,
-    )
+    path, rank = row.name.removesuffix(".weight"), row.delta.rank
+    outputs, inputs = row.delta.shape
     own_name, gpus = MODULES[row.module][1], limits.tensor_parallelism
     kv_heads = base.config.get("num_key_value_heads") or base.config.get("num_attention_heads")
     if rank > min(inputs, outputs):
@@ -158,6 +164,10 @@ def _require_within(row: Row, base: BaseIndex, limits: RuntimeLimits) -> None:
         if base.engine:
             fix = f"build the engine with {own_name} in --lora_target_modules"
         raise use_merged(f"The adapter changes {path}, which the engine does not enable", base, fix)
+    if own_name in limits.ignored:
+        cause = f"The adapter changes {path}, which this engine's fused MLP would ignore"
+        fix = "build it with both mlp_h_to_4h and mlp_gate, and without mlp_gate_up"
+        raise use_merged(cause, base, fix)
     if limits.max_rank is not None and rank > limits.max_rank:
         setting = "the engine's --max_lora_rank" if base.engine else "engine.lora.maxRank"
         cause = f"{path} has rank {rank}, and the engine takes at most {limits.max_rank}"
