@@ -37,6 +37,7 @@ def screen(story: Story, now: datetime, program: str, flags: str) -> list[Text]:
         *section("Analysis", _analysis(story.analysis) if story.analysis else []),
         *section("Jobs", _table(jobs, "NAME", "AGE")),
         *section("Builds", _table(builds, "REVISION", "TARGET", "STATE", "SIZE")),
+        *section("Shared engines", _shared_engines(story)),
         *section("Replicas", _replicas(story)),
         *section("Notes", [plain(each) for each in story.notes]),
         *section("Next", columns(commands)),
@@ -98,6 +99,7 @@ def _facts(story: Story, now: datetime) -> list[tuple[str, Cell]]:
         "Message:": story.message,
         "Available:": "yes" if story.available else plain("no", "red"),
         "Base:": story.base_model + (f", on the pool {story.pool}" if story.pool else ""),
+        "Mode:": None if story.mode == "Merged" else story.mode,
         "Source:": story.source,
         "Serving:": _revision(story.serving, now) or "nothing",
         "Candidate:": _revision(story.candidate, None),
@@ -141,6 +143,16 @@ def _analysis(analysis: AnalysisSummary) -> list[Text]:
     ]
     rows = [row("new", analysis.new), row("old", analysis.old), allowed]
     return _table(rows, "", "REQUESTS", "ERRORS", "MEAN LATENCY")
+
+
+def _shared_engines(story: Story) -> list[Text]:
+    """Their memory is in each pod's total, and in no adapter's own."""
+    rows = [
+        (each.revision, each.engine.model, _size(each.engine.memory), str(each.task_id))
+        for each in story.builds
+        if each.engine and each.task_id is not None
+    ]
+    return _table(rows, "REVISION", "ENGINE", "MEMORY", "TASK ID")
 
 
 def _replicas(story: Story) -> list[Text]:

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import Literal
 
-from triton_lora.api.adapter import AdapterStatus, LoraAdapter, Revision
+from triton_lora.api.adapter import AdapterStatus, Engine, LoraAdapter, Revision
 from triton_lora.api.conditions import AVAILABLE
 from triton_lora.api.model import Json, Model, Time
 from triton_lora.api.recipe import Target
@@ -23,6 +23,11 @@ _POOL_REASONS = (
     "ReplicaUnreachable",
     "StoreUnreachable",
     "LoadFailed",
+    "ReloadUnsupported",
+    "SidecarMisconfigured",
+    "SidecarNeeded",
+    "SidecarRejected",
+    "SidecarUnreachable",
 )
 
 
@@ -57,6 +62,8 @@ class BuildSummary(Model):
     target: Target
     state: str
     size: int | None = None
+    engine: Engine | None = None
+    task_id: int | None = None
 
 
 class JobSummary(Model):
@@ -91,6 +98,7 @@ class Story(Model):
     available: bool
     suspended: bool
     base_model: str
+    mode: str
     source: str
     pool: str | None
     service: str | None
@@ -124,6 +132,7 @@ def story_of(
         available=available is not None and available.status == "True",
         suspended=bool(adapter.spec.suspend),
         base_model=adapter.spec.base_model,
+        mode=adapter.spec.mode or "Merged",
         source=public_address(adapter.spec.source.uri),
         pool=status.pool,
         service=status.service,
@@ -201,6 +210,8 @@ def _builds(status: AdapterStatus) -> list[BuildSummary]:
             target=build.target,
             state=build.failure.reason if build.failure else "Built",
             size=build.size,
+            engine=build.engine,
+            task_id=build.task_id,
         )
         for revision in filter(None, (status.candidate, status.current))
         for build in revision.builds

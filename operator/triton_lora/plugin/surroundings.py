@@ -99,7 +99,8 @@ class Fleet:
             "spec": {"containers": [container], "nodeName": replica.pod},
         }
         view = read_pod(pod, self.pool.spec, self._reported_labels(replica.pod))
-        return replace(view, pod_ready=replica.state == "Ready")
+        # How Triton was started is not reported, and what is not known is no fault.
+        return replace(view, pod_ready=replica.state == "Ready", orchestrates=True)
 
     def _reported_labels(self, pod: str) -> dict[str, str]:
         target = next((e.target for e in self.pool.status.replicas if e.pod == pod), None)

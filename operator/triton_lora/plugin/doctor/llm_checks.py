@@ -9,8 +9,6 @@ from triton_lora.controller.pods import orchestrates, read_pod, triton_container
 from triton_lora.plugin.doctor.command_line import CommandLine, hidden
 from triton_lora.plugin.doctor.findings import Finding, by_kind_of_pod
 
-_THREADS = "python,thread-pool-size="
-
 
 def check_llm_pool(
     pool: PoolSpec, pods: Sequence[Json], ranks: int, is_stand_in: bool
@@ -34,7 +32,7 @@ def _check_pod(pod: Json, pool: PoolSpec, ranks: int, is_stand_in: bool) -> Iter
     builder = pool.builder_for(image)
     if not is_stand_in:
         yield _image(image, is_known=builder is not None)
-    yield _threads(CommandLine.of(triton))
+    yield _http(CommandLine.of(triton))
     stated = builder.llmapi if builder else None
     if ranks > 1 and not (lacks_llm_engines(image) if stated is None else stated):
         yield _orchestrator(triton, ranks)
@@ -52,14 +50,21 @@ def _image(image: str, is_known: bool) -> Finding:
     )
 
 
-def _threads(line: CommandLine) -> Finding:
-    check, flag = "LLM concurrency", f"--backend-config={_THREADS}256"
-    if given := [each for each in line.given("--backend-config") if each.startswith(_THREADS)]:
-        message = f"The python backend has {given[-1].removeprefix(_THREADS)} threads."
-        return Finding(check=check, result="pass", message=message)
+def _http(line: CommandLine) -> Finding:
+    """The router calls the engines through it."""
+    check, flag = "LLM calls", "--http-thread-count=32"
+    if any(each.lower() in ("false", "off", "0") for each in line.given("--allow-http")):
+        return Finding(
+            check=check,
+            result="fail",
+            message="Language models need Triton's HTTP endpoint, which is turned off.",
+            fix="Remove --allow-http from its flags.",
+        )
+    if given := line.given("--http-thread-count"):
+        return Finding(check=check, result="pass", message=f"HTTP has {given[-1]} threads.")
     if not line.is_whole:
         return hidden(check, flag)
-    message = "Only 32 requests at a time can wait for their first token."
+    message = "Every token passes through 8 HTTP threads, which may drop some under load."
     return Finding(check=check, result="warning", message=message, fix=f"Start Triton with {flag}.")
 
 

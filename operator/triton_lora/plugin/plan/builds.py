@@ -4,12 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, TypeVar
 
-from triton_lora.api.adapter import Build, Revision
-from triton_lora.api.recipe import Target
+from triton_lora.api.adapter import Build, Engine, Revision
+from triton_lora.api.recipe import Recipe, Target
 from triton_lora.artifacts.identity import export_key
 from triton_lora.artifacts.manifests import Artifact, Bundle, BundleKind
 from triton_lora.artifacts.names import revision_model
-from triton_lora.artifacts.parts import engine_part, own_part
+from triton_lora.artifacts.parts import engine_name, engine_part, own_part
+from triton_lora.decide.engines import unbuildable
 from triton_lora.decide.observation import Defaults, PoolView, Stored
 from triton_lora.decide.targets import coming_targets, engine_target, present_targets
 from triton_lora.decide.works import build_from
@@ -50,6 +51,9 @@ class Stock:
         targets = (engine_target(e, revision.recipe, pool.resource.spec, defaults) for e in servers)
         builds, planned, estimated = [], [], set()
         for target in dict.fromkeys(filter(None, targets)):
+            if failure := unbuildable(revision.recipe, target):
+                builds.append(Build(target=target, failure=failure))
+                continue
             need, message, found = self._need(name, revision, target)
             planned.append(PlannedBuild(target=target, need=need, message=message))
             if found is None:
@@ -66,29 +70,39 @@ class Stock:
     ) -> tuple[Need, str, Build | None]:
         recipe = revision.recipe
         for each in self.history:
-            if each.recipe == recipe and each.model_for(target):
-                return "history", f"cache hit: revision {each.id} has it", each.build_for(target)
+            if each.recipe == recipe and (kept := each.build_for(target)) and kept.model:
+                if kept.engine and each.serving != revision.serving:
+                    kept = self._stored(name, revision, target) or _like(kept, recipe, revision)
+                return "history", f"cache hit: revision {each.id} has it", kept
+        if found := self._stored(name, revision, target):
+            return "store", "cache hit: the store has it", found
+        if (first := self._ordered.setdefault(own_part(recipe, target).key, name)) != name:
+            return "shared", f"the same as for {first}", None
+        work = self._packing(name, recipe, target) if recipe.mode else "one build"
+        if is_unseen(recipe.base):
+            return "unknown", f"unknown until the base is fetched: at most {work}", None
+        if not is_known(revision):
+            return "unknown", f"unknown until inspected: at most {work}", None
+        if self.problem:
+            return "unknown", f"{work}, unless the store has it", None
+        return "build", work, None
+
+    def _stored(self, name: str, revision: Revision, target: Target) -> Build | None:
+        recipe = revision.recipe
         key, engine_key = own_part(recipe, target).key, engine_part(recipe, target).key
         own = self._find("artifacts", key, Artifact) if is_known(revision) else None
         computing = self._find("artifacts", engine_key, Artifact) if own and recipe.mode else own
-        if own and computing:
-            found = build_from(name, revision, target, Stored.of(own), Stored.of(computing), "")
-            return "store", "cache hit: the store has it", found
+        if not (own and computing):
+            return None
+        return build_from(name, revision, target, Stored.of(own), Stored.of(computing), "")
+
+    def _packing(self, name: str, recipe: Recipe, target: Target) -> str:
+        key = engine_part(recipe, target).key
+        if self._siblings(recipe, target) or self._find("artifacts", key, Artifact):
+            return "one packing, with no GPU"
         if (first := self._ordered.setdefault(key, name)) != name:
-            return "shared", f"the same as for {first}", None
-        if is_unseen(recipe.base):
-            return "unknown", "unknown until the base is fetched: at most one build", None
-        if not is_known(revision):
-            return "unknown", "unknown until inspected: at most one build", None
-        if self.problem:
-            return "unknown", "one build, unless the store has it", None
-        if not recipe.mode:
-            return "build", "one build", None
-        if self._find("artifacts", engine_key, Artifact):
-            return "build", "one packing, with no GPU", None
-        if (first := self._ordered.setdefault(engine_key, name)) != name:
-            return "build", f"one packing, and the same engine as for {first}", None
-        return "build", "one build of the shared engine, and one packing", None
+            return f"one packing, and the same engine as for {first}"
+        return "one build of the shared engine, and one packing"
 
     def _needs_export(self, name: str, revision: Revision) -> bool:
         key = export_key(revision.recipe)
@@ -97,13 +111,24 @@ class Stock:
 
     def _like_a_sibling(self, revision: Revision, target: Target) -> Build:
         """A merged model is as large as its base, whichever adapter went into it."""
-        alike = (revision.recipe.base, revision.recipe.engine)
-        siblings = (
-            each for each in self.history if (each.recipe.base, each.recipe.engine) == alike
-        )
-        builds = filter(None, (each.build_for(target) for each in siblings))
-        largest = max(builds, key=lambda each: each.size or 0, default=Build(target=target))
-        return Build(target=target, size=largest.size, engine=largest.engine)
+        recipe = revision.recipe
+        if siblings := self._siblings(recipe, target):
+            sibling, build = max(
+                siblings, key=lambda each: (each[0].serving == revision.serving, each[1].size or 0)
+            )
+            return _like(build, sibling.recipe, revision)
+        # Of no known size yet, but named, so that all who will share it count it once.
+        engine = Engine(model="", upload="", memory=0) if recipe.mode else None
+        return _like(Build(target=target, engine=engine), recipe, revision)
+
+    def _siblings(self, recipe: Recipe, target: Target) -> list[tuple[Revision, Build]]:
+        return [
+            (each, build)
+            for each in self.history
+            if (each.recipe.base, each.recipe.engine) == (recipe.base, recipe.engine)
+            and (build := each.build_for(target))
+            and build.model
+        ]
 
     def _find(self, kind: BundleKind, key: str, model: type[B]) -> B | None:
         try:
@@ -113,3 +138,11 @@ class Stock:
             self.problem = error.message
         self.was_missed = True
         return None
+
+
+def _like(build: Build, made_by: Recipe, revision: Revision) -> Build:
+    """The sizes of a build. With other cache settings, its files make another engine."""
+    if engine := build.engine:
+        name = engine_name(engine_part(made_by, build.target), engine.upload, revision.serving)
+        engine = engine.model_copy(update={"model": name})
+    return Build(target=build.target, size=build.size, engine=engine)

@@ -79,5 +79,6 @@ def _inspection(step: InspectStep, earlier: Sequence[Revision]) -> JobResult:
         has_task = step.task in (None, recipe.fit.task)
         if (recipe.adapter, recipe.base) == (digest, step.base) and has_task:
             return JobResult(digest=digest, fit=recipe.fit)
-    placeholder = Fit(task=step.task or "feature-extraction")
+    is_llm = step.engine.backend == "tensorrt-llm"
+    placeholder = Fit(task=step.task or ("causal-lm" if is_llm else "feature-extraction"))
     return JobResult(digest=_UNSEEN + (digest or source.uri), fit=placeholder)

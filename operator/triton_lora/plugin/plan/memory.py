@@ -3,9 +3,10 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from triton_lora.api.adapter import AdapterStatus, LoraAdapter
+from triton_lora.api.adapter import AdapterStatus, LoraAdapter, Revision
 from triton_lora.api.memory import format_size
 from triton_lora.decide.claims import claims_in, sum_of
+from triton_lora.decide.engines import unloadable
 from triton_lora.decide.gates import closed_gate
 from triton_lora.decide.observation import Claim, Claims, Holding, PoolView
 from triton_lora.decide.placement import place, shortfall
@@ -102,7 +103,8 @@ def _obstacle(
     adapter, seats, revision = mover.adapter, seated[mover.adapter.name], mover.provision.revision
     status = mover.status.model_copy(update={"placement": placement})
     state = (
-        closed_gate(seats, status, policy_of(adapter, mover.outlook.seen.base), Claims())
+        _unsupported([seat for seat in seats if seat.chosen], revision)
+        or closed_gate(seats, status, policy_of(adapter, mover.outlook.seen.base), Claims())
         or shortage([seat for seat in seats if seat.chosen], revision)
         or shortfall(adapter.spec.replicas, seats, status)
     )
@@ -113,6 +115,16 @@ def _obstacle(
     return replace(
         state, message=state.message.replace(f"Revision {revision.id}", _UNKNOWN_REVISION)
     )
+
+
+def _unsupported(seats: Sequence[Seat], revision: Revision) -> State | None:
+    for seat in seats:
+        build = seat.build(revision)
+        if build and (
+            failure := build.failure or unloadable(revision.recipe, build.target, seat.replica)
+        ):
+            return State.stalled_by(failure)
+    return None
 
 
 def _notes(mover: Mover, seats: Sequence[Seat]) -> list[str]:
@@ -141,25 +153,23 @@ def _pod(
             continue
         if seat.holding.front and not seat.points_at(revision) and fit(seat, revision) == "now":
             second_copies += seat.memory[seat.holding.front]
-        build = seat.build(revision)
-        if not (need(seat, revision) or seat.shared_engine(revision)):
+        build, engine = seat.build(revision), seat.shared_engine(revision)
+        if not (seat.memory[engine] if engine else need(seat, revision)):
             unknown.append(name)
         elif (
             build and build.target in mover.provision.estimated and not (base and base.spec.memory)
         ):
             estimated.append(name)
 
-    def total(claims: Mapping[str, Claims]) -> int:
-        return sum_of(claims.values()).by_pod.get(replica.pod, Claim()).steady
-
+    first, last = (sum_of(each.values()).by_pod.get(replica.pod, Claim()) for each in (now, after))
     return PodMemory(
         namespace=pool.resource.namespace,
         pool=pool.resource.name,
         pod=replica.pod,
         budget=replica.budget,
-        now=total(now),
-        after=total(after),
-        peak=total(after) + second_copies,
+        now=first.steady,
+        after=last.steady,
+        peak=last.with_engines(first.engines).steady + second_copies,
         estimated=estimated,
         unknown=unknown,
     )
