@@ -54,8 +54,8 @@ tensorrtLlm:
   enabled: false
   # Triton starts the ranks itself, so that an engine for several GPUs can be swapped.
   orchestrator: false
-  # The most generations that one pod forwards at once.
-  threadPoolSize: 256
+  # Every token passes through one of these, and Triton drops tokens when one is far behind.
+  httpThreads: 32
 
 # Only who has the key may use these parts of Triton's API, over HTTP and gRPC.
 restrictedApi:

@@ -12,6 +12,7 @@ ROOT = Path(__file__).parents[2]
 CHART = ROOT / "charts" / "triton-lora-operator"
 PLAIN = ROOT / "deploy" / "operator.yaml"
 NAME = "triton-lora-operator"
+VERSION = yaml.safe_load((CHART / "Chart.yaml").read_text())["appVersion"]
 
 
 class Refused(Exception):

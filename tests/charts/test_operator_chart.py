@@ -1,10 +1,23 @@
+import re
 import shutil
 import subprocess
+import tomllib
 
 import pytest
 import yaml
 
-from tests.charts.render import CHART, NAME, PLAIN, Refused, of_kind, plain_manifests, render
+from tests.charts.render import (
+    CHART,
+    NAME,
+    PLAIN,
+    ROOT,
+    VERSION,
+    Refused,
+    of_kind,
+    plain_manifests,
+    render,
+)
+from tests.docs.pages import PAGES
 from triton_lora.controller.settings import Settings
 from triton_lora.sandbox.install import install_toolchain
 
@@ -51,7 +64,7 @@ def test_the_released_values_keep_their_meaning(monkeypatch):
         assert pod["imagePullSecrets"] == [{"name": "pull"}]
         assert (pod["nodeSelector"], pod["tolerations"]) == tuple(RELEASED.values())[-2:]
     settings = settings_of(objects, monkeypatch)
-    assert settings.builder_image == "localhost:5000/builder:0.1.0"
+    assert settings.builder_image == f"localhost:5000/builder:{VERSION}"
     assert (settings.tensorrt_image, settings.image_pull_secrets) == ("ml/tensorrt:v2", ["pull"])
     assert (settings.namespaces, settings.cluster_reads, settings.lease_name) == ([], True, NAME)
     crds = of_kind(objects, "CustomResourceDefinition")
@@ -69,9 +82,9 @@ def test_a_mirror_replaces_the_registry_of_every_image(monkeypatch):
         *(settings.builder_image, settings.tensorrt_image, settings.tensorrt_llm_image),
     ] == [
         *["mirror:5000/x/ml/operator:7"] * 2,
-        f"mirror:5000/x/builder:0.1.0@{DIGEST}",
+        f"mirror:5000/x/builder:{VERSION}@{DIGEST}",
         "mirror:5000/x/ml/tensorrt:v2",
-        "mirror:5000/x/triton-lora-tensorrt-llm-builder:0.1.0",
+        f"mirror:5000/x/triton-lora-tensorrt-llm-builder:{VERSION}",
     ]
 
 
@@ -153,3 +166,14 @@ def test_the_plain_manifests_are_current_and_kustomize_builds_them():
     (deployment,) = of_kind(built, "Deployment")
     assert (deployment["spec"]["replicas"], len(of_kind(built, "PodDisruptionBudget"))) == (2, 1)
     assert of_kind(built, "Job", "Namespace", "CustomResourceDefinition") == []
+
+
+def test_the_package_the_charts_and_the_manual_name_one_version():
+    """It is the images' tag: a node that has the last release's would not pull the same one."""
+    charts = [yaml.safe_load(each.read_text()) for each in ROOT.glob("charts/*/Chart.yaml")]
+    texts = [each.read_text() for each in (*PAGES, *ROOT.glob("examples/**/*.yaml"))]
+    tags = re.findall(r"triton-lora-[-a-z]+:(\d+\.\d+\.\d+)", "".join(texts))
+    package = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+
+    assert {package, *tags, *(each["appVersion"] for each in charts)} == {VERSION}
+    assert VERSION != "0.1.0", "that is the tag of the release without probes and without a Lease"

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from tests.charts.render import VERSION
 from tests.e2e.cluster import eventually, message, reason
 from triton_lora.sandbox.session import has_settled, holds
 
@@ -98,7 +99,7 @@ def test_a_build_outlasts_preemption_and_eviction(cluster):
             # The sandbox has no images, and says of an unknown program what a kubelet says of one.
             {"podTemplate": {"spec": {"containers": [{"name": "job", "command": ["absent"]}]}}},
             "ImagePullFailed",
-            "triton-lora-builder:0.1.0 cannot be pulled",
+            f"triton-lora-builder:{VERSION} cannot be pulled",
         ),
     ],
 )

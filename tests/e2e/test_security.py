@@ -9,9 +9,12 @@ from functools import partial
 from pathlib import Path
 
 import pytest
+import yaml
 
+from tests.charts.render import of_kind, render
 from tests.controller.test_job_manifest import manifests
 from tests.e2e.cluster import eventually, message, reason
+from tests.plugin import commands
 from tests.security.minio import Minio
 from tests.sources.samples import zipped
 from tests.sources.servers import Reply, Server, redirect
@@ -20,7 +23,8 @@ from triton_lora.errors import Outage
 from triton_lora.sandbox import workloads
 from triton_lora.sandbox.session import has_settled, holds
 
-ROLE = Path(__file__).parents[2] / "examples" / "author.yaml"
+EXAMPLES = Path(__file__).parents[2] / "examples"
+ROLE = EXAMPLES / "author.yaml"
 
 
 @pytest.fixture(scope="module")
@@ -46,7 +50,7 @@ def pod_of(workload):
     return {"apiVersion": "v1", "kind": "Pod", "metadata": {"generateName": "x-"}, "spec": spec}
 
 
-def test_every_job_passes_the_restricted_level_with_a_read_only_root_and_no_token(sandbox):
+def test_every_pod_is_restricted_with_a_read_only_root_and_no_job_gets_a_token(sandbox):
     kubectl = sandbox.kubectl
     sandbox.until("basemodel/bert", lambda base: reason(base) == "Stored")
     kubectl("create", "namespace", "locked")
@@ -55,15 +59,20 @@ def test_every_job_passes_the_restricted_level_with_a_read_only_root_and_no_toke
     jobs = [kubectl.get("jobs")["items"][0], *manifests(cacheVolume={"claimName": "cache"})]
     admit = partial(kubectl, "create", "--dry-run=server", "--namespace=locked", "-f-")
 
-    admitted = admit("--output=jsonpath={.spec}{'\\n'}", text=listing(*map(pod_of, jobs)))
+    def admitted(workloads):
+        text = listing(*map(pod_of, workloads))
+        lines = admit("--output=jsonpath={.spec}{'\\n'}", text=text).splitlines()
+        return [json.loads(line) for line in lines]
 
-    pods = [json.loads(line) for line in admitted.splitlines()]
-    assert len(pods) == 4
-    for pod in pods:
+    triton = next(yaml.safe_load_all((EXAMPLES / "triton.yaml").read_text()))
+    tokenless = admitted([*jobs, triton])
+    operator_and_hook = admitted(of_kind(render(), "Deployment", "Job"))
+
+    assert (len(tokenless), len(operator_and_hook)) == (5, 2)
+    for pod in (*tokenless, *operator_and_hook):
         assert all(each["securityContext"]["readOnlyRootFilesystem"] for each in pod["containers"])
-        # Admission would have added the token's volume by now.
-        assert "serviceAccountToken" not in json.dumps(pod)
-    admit(text=listing(pod_of(kubectl.get("deployment/triton-lora-operator"))))
+        # Admission has added the token's volume by now.
+        assert ("serviceAccountToken" in json.dumps(pod)) == (pod in operator_and_hook)
     with pytest.raises(Outage, match="violates PodSecurity"):
         admit(text=listing(pod_of(kubectl.get("deployment/minio"))))
 
@@ -171,6 +180,29 @@ def test_an_authors_files_and_addresses_run_no_code_and_stay_in_the_prefixes(
     said = what_is_said(cluster, "fenced", cluster.store)
     assert f"redirects to {private}" in said
     assert signature not in said
+
+
+@pytest.mark.release
+def test_a_presigned_address_is_served_and_undone_after_it_has_expired(cluster):
+    first, second, signature = cluster.train(), cluster.train(), secrets.token_hex()
+    archives = {f"v={e.name}&signature={signature}": zipped(files_of(e)) for e in (first, second)}
+    run = partial(commands.run, "--kubeconfig", cluster.state.kubeconfig)
+    with Server(cluster.folder / "trusted.pem") as site:
+        site.routes["/lora"] = lambda request: archives[request.query]
+        cluster.kubectl.apply(cluster.base("signed", allowedSources=[{"prefix": site.url}]))
+        for query in archives:
+            cluster.serve("support", f"{site.url}/lora?{query}", base="signed")
+    assert cluster.answers_as("support", second)
+
+    undone = run("undo", "support")
+    watched = run("status", "support", "--watch", "--timeout=3m")
+
+    assert (undone.code, watched.code) == (0, 0), undone.err + watched.out
+    assert cluster.answers_as("support", first)
+    status = json.dumps(cluster.kubectl.get("lora/support")["status"])
+    said = what_is_said(cluster, "signed", cluster.store)
+    assert f"{site.url}/lora?hidden-" in status
+    assert signature not in status + said + undone.out + undone.err + watched.out
 
 
 @pytest.mark.slow

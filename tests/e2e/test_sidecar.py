@@ -9,22 +9,28 @@ import pytest
 import urllib3
 
 from tests.e2e.cluster import INPUTS, eventually, message, reason
+from tests.plugin import commands
 from tests.sidecar.certificates import Authority
 from triton_lora.sandbox.session import holds
 from triton_lora.sandbox.traffic import PROTOCOLS, Traffic
-
-pytestmark = pytest.mark.slow
 
 CHART = Path(__file__).parents[2] / "charts" / "triton-pool"
 NAME = "local"
 POOL = f"tritonpool/{NAME}"
 # Its gRPC port is for those who have a certificate.
 HTTP = PROTOCOLS["HTTP"]
+AUTHORITY = Authority()
 
 
 def secret(name, files):
     data = {key: base64.b64encode(value).decode() for key, value in files.items()}
     return {"apiVersion": "v1", "kind": "Secret", "metadata": {"name": name}, "data": data}
+
+
+def certify(cluster, authority, also_trusted=b""):
+    server, client = authority.issue(f"{NAME}.default.svc"), authority.issue("operator")
+    server["ca.crt"] += also_trusted
+    cluster.kubectl.apply(secret("server-tls", server), secret("client-tls", client))
 
 
 def install(cluster, **more):
@@ -48,20 +54,19 @@ def install(cluster, **more):
 
 
 @pytest.fixture
-def local(cluster):
+def local(cluster, request):
     cluster.warm_up()
     for each in cluster.store.objects("triton/.triton-lora/exports/"):
         cluster.store.copy(each.key, each.key.replace("triton", NAME, 1))
-    authority = Authority()
-    server, client = authority.issue(f"{NAME}.default.svc"), authority.issue("operator")
-    cluster.kubectl.apply(secret("server-tls", server), secret("client-tls", client))
-    install(cluster)
+    certify(cluster, AUTHORITY)
+    install(cluster, **getattr(request, "param", {}))
     cluster.kubectl.apply(cluster.base(NAME, pool=NAME))
     yield cluster
     cluster.kubectl("delete", "lora", "--all", "--timeout=60s")
     cluster.kubectl("uninstall", NAME, program="helm")
 
 
+@pytest.mark.slow
 def test_an_adapter_lives_on_a_local_repository_behind_a_key_and_tls(local):
     cluster, kubectl = local, local.kubectl
     first, second = cluster.train(), cluster.train()
@@ -144,3 +149,44 @@ def test_an_adapter_lives_on_a_local_repository_behind_a_key_and_tls(local):
     assert "Removed" in cluster.events("private")
     stats = urllib3.request("GET", f"http://{host}:8000/v2/models/stats").json()["model_stats"]
     assert [each["name"] for each in stats] == ["triton-lora-ready"]
+
+
+@pytest.mark.release
+@pytest.mark.parametrize("local", [{"sidecar": {"enabled": False}}], indirect=True)
+def test_a_pool_that_serves_gets_a_sidecar_and_new_secrets_with_no_build(local):
+    cluster, kubectl, version = local, local.kubectl, local.train()
+
+    def serves_on_new_pods():
+        kubectl("rollout", "status", f"deployment/{NAME}", "--timeout=120s")
+        (pod,) = eventually(lambda: len(found := cluster.ready_replicas(NAME)) == 1 and found)
+        assert pod not in pods
+        pods.append(pod)
+        with closing(HTTP(cluster.hosts(NAME, 1)[0])) as client:
+            assert version.gave(client.infer("private", INPUTS))
+        cluster.until(POOL, lambda pool: holds(pool, "Ready"))
+        doctor = commands.run("--kubeconfig", cluster.state.kubeconfig, "doctor", NAME, "-ojson")
+        assert doctor.code == 0, doctor.out
+        return {each["check"] for each in doctor.json["checks"] if each["result"] == "pass"}
+
+    pods = []
+    cluster.serve("private", version.uri, base=NAME)
+    assert {"TLS", "restricted API", "model repository"} <= serves_on_new_pods()
+    builds = cluster.builds_started()
+
+    install(cluster)
+    assert "sidecar" in serves_on_new_pods()
+    assert "Pulled private--" in kubectl("logs", pods[-1], "--container=sidecar")
+
+    # Another key, and a certificate from another authority.
+    old_key = base64.b64decode(kubectl.get(f"secret/{NAME}-api-key")["data"]["key"])
+    kubectl.apply(secret(f"{NAME}-api-key", {"key": b"a-later-key", "previousKey": old_key}))
+    certify(cluster, Authority(), also_trusted=AUTHORITY.pem)
+    kubectl("rollout", "restart", f"deployment/{NAME}")
+    serves_on_new_pods()
+    url = f"http://{cluster.hosts(NAME, 1)[0]}:8000/v2/repository/index"
+    keys = (old_key.decode(), "a-later-key")
+    assert [urllib3.request("POST", url, headers={"admin-key": e}).status for e in keys] == [
+        403,
+        200,
+    ]
+    assert cluster.builds_started() == builds

@@ -5,6 +5,7 @@ import json
 
 import onnx
 
+from tests.charts.render import VERSION
 from tests.e2e.cluster import GPUS, message, reason
 from triton_lora.sandbox import workloads
 from triton_lora.sandbox.session import has_settled, holds
@@ -50,7 +51,7 @@ def test_a_build_waits_for_its_type_of_gpu_and_stores_a_real_engine(cluster):
     adapter = cluster.until("lora/engine", has_settled)
     pod = cluster.kubectl.get(f"pod/{pod['metadata']['name']}")
     assert pod["spec"]["nodeName"] == "gpu-2"
-    assert pod["spec"]["containers"][0]["image"].endswith("tensorrt-builder:0.1.0-24.10")
+    assert pod["spec"]["containers"][0]["image"].endswith(f"tensorrt-builder:{VERSION}-24.10")
     (key,) = [each for each in stored(cluster, "gpu", "artifacts") if each.endswith(".json")]
     artifact = json.loads(cluster.store.read(key))
     target = {"image": workloads.TRITON_IMAGE, "gpu": GPUS[1], "runtime": "tensorrt-rtx"}

@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from tests.charts.render import NAME, ROOT
+from tests.charts.render import NAME, ROOT, VERSION
 from tests.docs.pages import commands_under
 from tests.e2e.cluster import Cluster, eventually
 from tests.e2e.operator_release import Operator, value, work_done
@@ -100,7 +100,7 @@ def test_kustomize_installs_it_and_detach_takes_it_away(bare):
     cluster.serve("plain", version.uri)
     pods = kubectl.get("pods", f"--namespace={NAMESPACE}")["items"]
     images = [each["spec"]["containers"][0]["image"] for each in pods]
-    assert images == ["registry.example/ml/triton-lora-operator:0.1.0"] * 2
+    assert images == [f"registry.example/ml/triton-lora-operator:{VERSION}"] * 2
 
     shell(cluster, commands_under(INSTALL, "Uninstall")[1])
 

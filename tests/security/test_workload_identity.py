@@ -19,6 +19,7 @@ from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives.asymmetric import padding, rsa
 
 from tests.security.minio import REGION, Minio
+from tests.sidecar.pod import MODEL, Pod
 from tests.sources.servers import Server
 from triton_lora.api.pool import StoreSpec
 from triton_lora.artifacts import jobs
@@ -126,3 +127,13 @@ def test_a_job_needs_no_keys_for_its_source_or_the_store(admin, token_file, tmp_
     digest = json.loads((tmp_path / "result").read_text())["digest"]
     assert ModelStore(store.uri, admin).find("bases", digest, Bundle)
     assert token_file.read_text() not in job.stdout + job.stderr
+
+
+def test_the_sidecar_needs_no_keys(admin, token_file, tmp_path):
+    (tmp_path / "pod").mkdir()
+    pod = Pod(admin, tmp_path / "pod")
+    order, _ = pod.stored({"weights": b"abc"})
+
+    pod.run(lambda sidecar: sidecar.pull(MODEL, order), store_keys=None)
+
+    assert (pod.repository / MODEL / "1/weights").read_bytes() == b"abc"

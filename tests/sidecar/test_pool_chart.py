@@ -5,6 +5,7 @@ from functools import cache
 
 import pytest
 
+from tests.charts.render import VERSION
 from tests.decide.world import START, stored_base
 from tests.sidecar.chart import EVERYTHING, PLAIN, Refused, pod_of, render
 from triton_lora.api.pool import PoolReplica, PoolStatus, TritonPool
@@ -84,7 +85,8 @@ def test_doctor_passes_a_pool_that_reads_the_store_itself(endpoint):
         ("--http-restricted-api", "--id", {"restricted API": "warning"}),
         ("$(TRITON_API_KEY)", "hunter2", {"restricted API": "warning"}),
         ("=true", "=false", {"TLS": "fail"}),
-        ("thread-pool-size", "stub-timeout-seconds", {"LLM concurrency": "warning"}),
+        ("http-thread-count", "exit-timeout-secs", {"LLM calls": "warning"}),
+        ("http-thread-count=32", "allow-http=false", {"LLM calls": "fail"}),
         ("-trtllm-python", "", {"LLM image": "warning"}),
         ("TRTLLM_ORCHESTRATOR", "OTHER", {"LLM ranks": "fail"}),
         ('["tritonserver"]', '["mpirun", "-n", "2", "tritonserver"]', {"LLM ranks": "fail"}),
@@ -158,7 +160,7 @@ def test_with_existing_secrets_every_rendering_is_the_same():
 
     assert objects == render(values)
     assert [each["image"] for each in (*spec["initContainers"], *spec["containers"])] == [
-        "mirror.test:5000/ml/triton-lora-operator:0.1.0",
+        f"mirror.test:5000/ml/triton-lora-operator:{VERSION}",
         f"mirror.test:5000/ml/nvidia/tritonserver:25.10-py3@{digest}",
     ]
     assert "replicas" not in objects["Deployment"]["spec"]

@@ -6,9 +6,11 @@ import json
 import os
 from dataclasses import replace
 from pathlib import Path
+from unittest.mock import patch
 
 import aiohttp
 import pytest
+from botocore.client import BaseClient
 
 from tests.sidecar.pod import MODEL, OTHER, TOKEN, UID, failure, held_downloads
 from tests.sources.servers import closed_port
@@ -25,7 +27,6 @@ BARE = Order(config="bare")
 
 
 def test_a_folder_is_filled_once_and_then_left_alone_even_by_the_next_process(pod):
-    # Large enough to come in several parts.
     files = {"model.onnx": b"graph", "deep/weights": os.urandom(2**20) * 65, "model.py": b""}
     order, _ = pod.stored(files, config='name: "é"\n', texts={"route.json": "{}"})
     engine = engine_model("f" * 64)
@@ -36,7 +37,10 @@ def test_a_folder_is_filled_once_and_then_left_alone_even_by_the_next_process(po
         await sidecar.pull(ROUTER, BARE)
         await sidecar.pull(engine, BARE)
 
-    pod.run(first)
+    call = BaseClient._make_api_call
+    with patch.object(BaseClient, "_make_api_call", autospec=True, side_effect=call) as calls:
+        pod.run(first)
+    assert sum("Range" in each.args[2] for each in calls.call_args_list) == 3, "parts of 32 MiB"
     for name, content in (files | {"route.json": b"{}", "__pycache__": b""}).items():
         assert (pod.repository / MODEL / "1" / name).read_bytes() == content
     assert (pod.repository / MODEL / "config.pbtxt").read_text() == order.config

@@ -313,7 +313,8 @@ spec:
                         minItems: 1
                         type: array
                         description: The modules that runtime adapters may change. The default is all.
-                          Any of `q_proj`, `k_proj` and `v_proj` enables the three.
+                          Any of `q_proj`, `k_proj` and `v_proj` enables the three, and `gate_proj` or
+                          `up_proj` enables both.
                     type: object
                     description: 'For `tensorrt-llm`: what the engine that runtime adapters share is built
                       to take.'

@@ -12,7 +12,7 @@ args:
   - --disable-auto-complete-config
   - --exit-timeout-secs={{ int .Values.drainSeconds }}
   {{- if .Values.tensorrtLlm.enabled }}
-  - --backend-config=python,thread-pool-size={{ int .Values.tensorrtLlm.threadPoolSize }}
+  - --http-thread-count={{ int .Values.tensorrtLlm.httpThreads }}
   {{- end }}
   {{- if .Values.restrictedApi.enabled }}
   {{- $restriction := printf "%s:admin-key=$(TRITON_API_KEY)" (join "," .Values.restrictedApi.apis) }}

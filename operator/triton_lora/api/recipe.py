@@ -39,7 +39,7 @@ class LoraSupport(Model):
     """The highest rank that a runtime adapter may have."""
     target_modules: Annotated[list[LoraModule], Field(min_length=1, max_length=7)] | None = None
     """The modules that runtime adapters may change. The default is all. Any of `q_proj`, `k_proj`
-    and `v_proj` enables the three."""
+    and `v_proj` enables the three, and `gate_proj` or `up_proj` enables both."""
 
 
 class EngineSettings(Model):
