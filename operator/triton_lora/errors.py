@@ -5,6 +5,8 @@ class TritonLoraError(Exception):
     """A failure to show as it is: a CamelCase reason, and a message with the cause and the fix."""
 
     def __init__(self, reason: str, message: str) -> None:
+        # A name from a user's file may hold half a surrogate pair, which no log or status takes.
+        message = message.encode(errors="backslashreplace").decode()
         super().__init__(reason, message)
         self.reason = reason
         self.message = message

@@ -182,7 +182,12 @@ def refused(cause, *options, reason="NeedsMerging"):
         ("Qwen2", {}, {"bias": "all"}, "a trained bias"),
         ("Qwen3", {"head_dim": 16}, {}, "o_proj takes 32 values"),
         ("Phi3", {}, {}, "gate_up_proj is fused"),
-        ("Qwen2Moe", {}, {"target_modules": r".*shared_expert\.up_proj"}, "mixture of experts"),
+        (
+            "Qwen2Moe",
+            {},
+            {"target_modules": ["shared_expert_gate"]},
+            "mixture of experts",
+        ),
         ("Nemotron", {}, {}, "up_proj has no gate_proj"),
         ("OPT", {}, {"target_modules": ["q_proj"]}, "not one of a layer's"),
     ],

@@ -187,3 +187,13 @@ def test_stored_index_is_enough_to_plan(llama, tmp_path):
     plan = plan_merge(tmp_path / "adapter", BaseIndex.model_validate_json(stored), MergeOptions())
 
     assert (plan.layout, plan.ranks, len(plan.updates)) == ("peft", [3], 4)
+
+
+def test_a_pattern_that_backtracks_for_ever_is_refused(llama, tmp_path):
+    path = tmp_path / "adapter" / "adapter_config.json"
+    path.write_text(
+        json.dumps(json.loads(path.read_text()) | {"alpha_pattern": {"(.|..|.)*\\d{9}": 2}})
+    )
+
+    with pytest.raises(Refusal, match="cannot be matched"):
+        merge(tmp_path)

@@ -58,6 +58,8 @@ def parse_json(data: bytes | str, label: str, reason: str) -> Json:
     fix = "Restore it as the library saved it."
     try:
         parsed = json.loads(data)
+        # Half a surrogate pair parses, and then cannot be written anywhere.
+        json.dumps(parsed, ensure_ascii=False).encode()
     except (ValueError, RecursionError) as error:
         raise Refusal(reason, f"{label} is not valid JSON: {error}. {fix}") from error
     if not isinstance(parsed, dict):

@@ -40,16 +40,35 @@ _FIELDS_WITHOUT_EFFECT = frozenset(
         "target_modules_to_tie",
     }
 )
+# Of the processor. A sound pattern takes microseconds.
+_LONGEST_MATCH_SECONDS = 0.25
 
 
 def _module_pattern(pattern: str) -> re.Pattern[str]:
     return re.compile(rf"(.*\.)?({pattern})$")
 
 
+def _is_match(pattern: str, module: str) -> bool:
+    compiled = _module_pattern(pattern)
+    if not set(pattern) & set("*+?{|"):
+        return compiled.match(module) is not None
+    # This one can backtrack for ever, and `re` has no time limit. Most merges skip the import.
+    import regex
+
+    try:
+        return regex.match(compiled.pattern, module, timeout=_LONGEST_MATCH_SECONDS) is not None
+    except (TimeoutError, regex.error) as error:
+        raise Refusal(
+            "CorruptAdapter",
+            f"The pattern {pattern!r:.80} in the adapter's config cannot be matched against "
+            f"{module}: {error}. Name the modules in rank_pattern and alpha_pattern plainly.",
+        ) from error
+
+
 def _compiles(pattern: str) -> str:
     try:
         _module_pattern(pattern)
-    except (re.error, OverflowError) as error:
+    except (re.error, OverflowError, RecursionError) as error:
         raise ValueError(f"not a regular expression: {error}") from error
     return pattern
 
@@ -110,7 +129,7 @@ class PeftConfig(BaseModel):
 
 
 def _matches(patterns: dict[str, float], module: str) -> Iterator[float]:
-    return (value for key, value in patterns.items() if _module_pattern(key).match(module))
+    return (value for key, value in patterns.items() if _is_match(key, module))
 
 
 def parse_peft_config(fields: Json, label: str) -> PeftConfig:

@@ -1,0 +1,174 @@
+"""Each makes one input and gives it to the product. None imports torch, which the cap excludes."""
+
+import gzip
+import io
+import json
+import shutil
+import tarfile
+import zipfile
+from datetime import UTC, datetime
+
+import numpy as np
+import safetensors.numpy
+from pydantic import TypeAdapter, ValidationError
+
+from tests.fuzz import mutations
+from triton_lora.adapters.merge import prepare_merge
+from triton_lora.api.addresses import parse_address, parse_prefix
+from triton_lora.api.memory import Size, parse_size
+from triton_lora.api.model import Duration, parse_duration
+from triton_lora.api.recipe import MergeOptions
+from triton_lora.builder.sources import local_copy
+from triton_lora.errors import Refusal
+
+WEIGHTS, CONFIG = "adapter_model.safetensors", "adapter_config.json"
+_ADDRESSES = (
+    "hf://org/repo@refs/pr/1/sub/folder",
+    "s3://bucket/a/b.tar.gz",
+    "https://[::1]:8443/a/b.zip?signature=1#top",
+    "pvc://claim/a/b",
+    f"oci://registry.example:5000/a/b:v1@sha256:{'0' * 64}",
+)
+_ROLES = ("lora_A", "lora_B", "lora_up", "lora_down", "alpha", "dora_scale", "hada_w1_a", "lokr_w1")
+_DURATION, _SIZE = TypeAdapter(Duration), TypeAdapter(Size)
+
+
+def _merge(sound, case):
+    prepare_merge(sound / "base", case / "adapter", MergeOptions()).write(case / "out")
+
+
+def _adapter(chance, sound, case):
+    return shutil.copytree(chance.choice(sorted(sound.glob("adapter-*"))), case / "adapter")
+
+
+def adapter_config(chance, sound, case):
+    path = _adapter(chance, sound, case) / CONFIG
+    if chance.random() < 0.1:
+        path.write_bytes(mutations.of_bytes(chance, path.read_bytes()))
+    else:
+        path.write_text(json.dumps(mutations.of_json(chance, json.loads(path.read_text()))))
+    _merge(sound, case)
+
+
+def safetensors_header(chance, sound, case):
+    path = _adapter(chance, sound, case) / WEIGHTS
+    data = path.read_bytes()
+    if chance.random() < 0.4:
+        path.write_bytes(mutations.of_bytes(chance, data))
+    else:
+        end = 8 + int.from_bytes(data[:8], "little")
+        header = json.dumps(mutations.of_json(chance, json.loads(data[8:end]))).encode()
+        path.write_bytes(len(header).to_bytes(8, "little") + header + data[end:])
+    _merge(sound, case)
+
+
+def adapter_tensors(chance, sound, case):
+    """A sound file whose tensors make no sense."""
+    path = _adapter(chance, sound, case) / WEIGHTS
+    tensors = safetensors.numpy.load_file(path)
+    if chance.random() < 0.5:
+        (path.parent / CONFIG).unlink()
+        tensors = {_as_kohya(name): each for name, each in tensors.items()}
+    for name in chance.sample(sorted(tensors), chance.choice((1, 1, 2))):
+        tensor, start = tensors.pop(name), name.partition(".lora_")[0]
+        shape = [chance.choice((0, 1, 3, 16, *tensor.shape)) for _ in range(chance.randint(0, 5))]
+        other = chance.choice(
+            (tensor.T.copy(), tensor[..., None, None], tensor * 1e30, np.ones(shape, np.float16))
+        )
+        role = f"{start}.{chance.choice(_ROLES)}{chance.choice(('', '.weight', '.bias'))}"
+        tensors |= chance.choice(({}, {name: other}, {role: tensor}, {name: tensor, role: other}))
+    safetensors.numpy.save_file(tensors, path)
+    _merge(sound, case)
+
+
+def _as_kohya(name):
+    path, dot, role = name.removeprefix("base_model.model.").partition(".lora_")
+    role = role.replace("A.", "down.").replace("B.", "up.")
+    return f"lora_te_{path.replace('.', '_')}{dot}{role}"
+
+
+def torch_pickle(chance, sound, case):
+    folder = shutil.copytree(sound / "adapter-plain", case / "adapter")
+    (folder / WEIGHTS).unlink()
+    data = (sound / chance.choice(("zipped.bin", "legacy.bin"))).read_bytes()
+    if data.startswith(b"PK") and chance.random() < 0.6:
+        # With right checksums, or the unpickler would never see the change.
+        with zipfile.ZipFile(io.BytesIO(data)) as source:
+            records = {name: source.read(name) for name in source.namelist()}
+        (index,) = (name for name in records if name.endswith("data.pkl"))
+        data = _zipped(records | {index: mutations.of_bytes(chance, records[index])}, 0)
+    else:
+        data = mutations.of_bytes(chance, data)
+    (folder / "adapter_model.bin").write_bytes(data)
+    _merge(sound, case)
+
+
+def archive(chance, sound, case):
+    files = {f"v1/{e.name}": e.read_bytes() for e in sorted((sound / "adapter-plain").iterdir())}
+    if chance.random() < 0.3:
+        name = mutations.of_text(chance, chance.choice(sorted(files)))
+        files[name.replace("\ud800", "")] = chance.choice([b"", *files.values()])
+    data = chance.choice((_zipped, _tarred))(files)
+    if chance.random() < 0.8:
+        data = mutations.of_bytes(chance, data)
+    if not data.startswith(b"PK") and chance.random() < 0.6:
+        data = gzip.compress(data, 1, mtime=0)
+        data = mutations.of_bytes(chance, data) if chance.random() < 0.3 else data
+    (case / "download").write_bytes(data)
+    with local_copy(str(case / "download"), kind="adapter") as fetched:
+        assert all(each.is_dir() or each.is_file() for each in fetched.path.rglob("*"))
+    assert [each.name for each in case.iterdir()] == ["download"]
+
+
+def _zipped(files, method=zipfile.ZIP_DEFLATED):
+    with zipfile.ZipFile(buffer := io.BytesIO(), "w") as packed:
+        for name, data in files.items():
+            packed.writestr(zipfile.ZipInfo(name), data, method)
+    return buffer.getvalue()
+
+
+def _tarred(files):
+    with tarfile.open(fileobj=(buffer := io.BytesIO()), mode="w") as packed:
+        for name, data in files.items():
+            member = tarfile.TarInfo(name)
+            # An extended header has no checksum, so changes to it are read.
+            member.size, member.pax_headers = len(data), {"size": str(len(data)), "path": name}
+            packed.addfile(member, io.BytesIO(data))
+    return buffer.getvalue()
+
+
+def address(chance, sound, case):
+    parse = chance.choice((parse_address, parse_prefix))
+    parsed = parse(mutations.of_text(chance, chance.choice(_ADDRESSES)))
+    again = parse(str(parsed))
+    assert (again.segments, again.revision) == (parsed.segments, parsed.revision), parsed
+    assert ".." not in parsed.segments
+
+
+def duration_or_size(chance, sound, case):
+    """What the schema admits can be worked with."""
+    try:
+        if chance.random() < 0.5:
+            text = _DURATION.validate_python(mutations.of_text(chance, "9999h30m5s"))
+            assert datetime.now(UTC) + parse_duration(text) > datetime.now(UTC), text
+        else:
+            assert (
+                0 <= parse_size(_SIZE.validate_python(mutations.of_text(chance, "1.5Ti"))) < 2**63
+            )
+    except ValidationError as error:
+        raise Refusal("Invalid", str(error)) from error
+
+
+def planted_crash(chance, sound, case):
+    raise KeyError
+
+
+def planted_hang(chance, sound, case):
+    sum(range(10**12))
+
+
+def planted_bomb(chance, sound, case):
+    try:
+        bytearray(2**31)
+    except MemoryError as error:
+        raise Refusal("Corrupt", "This file is said to be corrupt.") from error
