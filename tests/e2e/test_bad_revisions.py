@@ -33,24 +33,18 @@ def other_base(cluster, folder):
     return cluster.upload(folder / "adapter", "other-base")
 
 
-def built(cluster):
-    """A version whose artifact lies in the store, and the files of that artifact."""
-    version = cluster.train()
-    _, artifact = cluster.artifact_of(cluster.serve("donor", version.uri))
-    own = {name: file for name, file in artifact["files"].items() if "/artifacts/" in file["key"]}
-    return version, {name: f"triton/{file['key']}" for name, file in own.items()}
-
-
 def artifact_that_does_not_load(cluster, folder):
-    version, files = built(cluster)
-    cluster.store.write(files["model.onnx"], b"not a model")
+    version = cluster.train()
+    cluster.spoil(cluster.serve("donor", version.uri), {"model.onnx": b"not a model"})
     return version.uri
 
 
 def artifact_with_other_weights(cluster, folder):
-    (version, files), (_, others) = built(cluster), built(cluster)
-    for name in files:
-        cluster.store.copy(others[name], files[name])
+    version = cluster.train()
+    adapter = cluster.serve("donor", version.uri)
+    _, other = cluster.artifact_of(cluster.serve("donor", cluster.train().uri))
+    own = {name: file for name, file in other["files"].items() if "/artifacts/" in file["key"]}
+    cluster.spoil(adapter, {n: cluster.store.read(f"triton/{e['key']}") for n, e in own.items()})
     return version.uri
 
 
@@ -102,7 +96,7 @@ def test_a_bad_revision_stalls(cluster, good, tmp_path, make_fault, expected_rea
 
 
 @pytest.mark.slow
-def test_a_damaged_artifact_is_rebuilt_as_the_message_advises(cluster, tmp_path):
+def test_a_bad_artifact_is_rebuilt_as_the_message_advises(cluster, tmp_path):
     uri = artifact_that_does_not_load(cluster, tmp_path)
     stalled = cluster.settle("mended", uri)
     key, _ = cluster.artifact_of(stalled)

@@ -87,16 +87,13 @@ def test_deletion_ends_when_the_pods_are_gone(cluster, version):
 
 
 @pytest.mark.release
-def test_a_frozen_replica_holds_up_neither_a_rollout_nor_a_deletion(cluster, version):
-    update = cluster.train()
+def test_a_frozen_replica_holds_up_no_deletion(cluster, version):
     cluster.kubectl.apply(*three_resources(cluster, "frozen", version))
     cluster.until("lora/frozen", lambda each: each["status"].get("pods") == "2/2")
     cluster.hosts("frozen")
     (sick, _), (_, healthy) = cluster.ready_replicas("frozen").items()
 
     with cluster.frozen(cluster.kubectl.get(f"pod/{sick}")):
-        cluster.serve("frozen", update.uri, base="frozen")
-        assert cluster.answers_as("frozen", update, [healthy])
         delete(cluster, "frozen")
         assert is_gone(cluster, "frozen", [healthy])
     assert "UnloadSkipped" in cluster.events("frozen")

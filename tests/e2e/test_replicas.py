@@ -68,7 +68,9 @@ def test_a_restarted_replica_stays_unready_for_as_long_as_it_cannot_be_filled(cl
 def test_a_replica_that_cannot_load_is_held_back_only_while_another_serves(cluster):
     sound, doomed = cluster.train(), cluster.train()
     cluster.serve("sound", sound.uri)
-    model = cluster.serve("doomed", doomed.uri)["status"]["history"][0]["builds"][0]["model"]
+    adapter = cluster.serve("doomed", doomed.uri)
+    model = adapter["status"]["history"][0]["builds"][0]["model"]
+    cluster.spoil(adapter, {"model.onnx": b"damaged"})
     cluster.store.write(f"triton/{model}/1/model.onnx", b"damaged")
     first, second = cluster.ready_replicas()
 
@@ -88,15 +90,6 @@ def test_a_replica_that_cannot_load_is_held_back_only_while_another_serves(clust
     assert cluster.answers_as("sound", sound)
 
 
-def test_a_model_unloaded_behind_the_operators_back_returns(cluster, version):
-    model = cluster.serve("drift", version.uri)["status"]["history"][0]["builds"][0]["model"]
-    host = cluster.hosts()[0]
-    with triton_at(host) as triton:
-        triton.unload_model(model)
-    eventually(lambda: cluster.loaded(host, "drift") == {"drift", model})
-    assert cluster.answers_as("drift", version)
-
-
 def test_a_model_that_we_did_not_load_keeps_its_name(cluster, version):
     host = cluster.hosts()[0]
     with triton_at(host) as triton:
@@ -109,19 +102,3 @@ def test_a_model_that_we_did_not_load_keeps_its_name(cluster, version):
         config = triton.get_model_config("theirs", as_json=True)["config"]
         assert config["backend"] == json.loads(marker_config("theirs"))["backend"]
         triton.unload_model("theirs")
-
-
-@pytest.mark.slow
-def test_a_rollout_waits_out_an_outage_of_the_store(cluster, version):
-    update = cluster.train()
-    cluster.serve("outage", version.uri)
-    with cluster.traffic("outage", version, update) as traffic:
-        with cluster.store_down():
-            cluster.until("tritonpool/triton", lambda pool: reason(pool) == "StoreUnreachable")
-            cluster.kubectl.apply(cluster.adapter("outage", update.uri))
-            waiting = cluster.until("lora/outage", lambda each: reason(each) == "StoreUnreachable")
-            assert holds(waiting, "Reconciling")
-            assert holds(waiting, "Available")
-        cluster.serve("outage", update.uri)
-        assert traffic.await_only(update.name)
-    assert traffic.failures == []

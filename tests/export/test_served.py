@@ -64,15 +64,12 @@ def test_an_engine_is_taken_as_it_is_and_an_export_can_move(tmp_path, monkeypatc
     trained = Trained.write(tmp_path, num_key_value_heads=2)
     first, second, _ = trained.adapters
     options = ("--mode=Runtime", "--precision=bf16", "--tensor-parallelism=2")
-    earlier = exported(trained.base, {first: trained.adapters[first]}, tmp_path / "a", *options)
-    engine = tmp_path / "a" / earlier.adapters[first].engine / "1" / "engine"
-    for name in ("tokenizer.json", "generation_config.json"):
-        shutil.copy(trained.base / name, engine)
+    exported(trained.base, {first: trained.adapters[first]}, tmp_path / "a", *options)
     # Without the stand-in toolchain, any attempt to build fails.
     monkeypatch.delenv("TRITON_LORA_LLM_STAND_IN")
     adapters, mount = {second: trained.adapters[second]}, tmp_path / "mounted"
 
-    export = exported(engine, adapters, tmp_path / "b", "--mode=Runtime", mount_path=mount)
+    export = exported(tmp_path / "a", adapters, tmp_path / "b", "--mode=Runtime", mount_path=mount)
 
     shutil.rmtree(tmp_path / "a")
     (tmp_path / "b").rename(mount)

@@ -1,7 +1,6 @@
 """The router on real Triton, in front of the stand-ins for TensorRT-LLM."""
 
 import json
-import os
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
@@ -12,6 +11,7 @@ import urllib3
 from tests.e2e.cluster import eventually
 from tests.llm import tiny
 from tests.router.conftest import RUNTIME
+from tests.soak import SOAK
 from triton_lora.artifacts.names import ROUTER
 from triton_lora.sandbox.text_clients import text_request
 
@@ -120,7 +120,7 @@ def test_more_streams_than_triton_has_threads_start_end_and_are_cancelled_at_onc
         assert texts[name].startswith(text) if number % 3 else text == texts[name]
 
     with ThreadPoolExecutor(64) as pool:
-        list(pool.map(call, range(150 * int(os.environ.get("SOAK", 1)))))
+        list(pool.map(call, range(150 * SOAK)))
 
 
 @both_backends

@@ -35,7 +35,7 @@ class JobController:
     async def _control(self, job):
         name, spec, failures = name_of(job), job["spec"], 0
         for number in itertools.count():
-            await asyncio.sleep(0.2)
+            await asyncio.sleep(0.8)
             code = await self._run_pod(job, f"{name}-{number}")
             failures += code is not None
             if code in (0, REFUSED_EXIT_CODE) or failures > spec["backoffLimit"]:

@@ -83,6 +83,9 @@ class Network:
         """Such as `store down`: histories.py has them all."""
         return self._spells.get(spell, 0) > seconds()
 
+    def has_had(self, *spells):
+        return any(each in self._spells for each in spells)
+
     @property
     def calm_at(self):
         return max(self._spells.values(), default=0)

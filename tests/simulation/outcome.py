@@ -11,12 +11,15 @@ from tests.simulation.store import PREFIX
 from tests.simulation.world import simulate
 from triton_lora.artifacts import layout
 from triton_lora.artifacts.names import MARKER, ROUTER, adapter_of
+from triton_lora.controller.queue import RESYNC_SECONDS
 
 _HEALING_SECONDS = 300
 # Longer than the queue's longest back-off.
 _REST_SECONDS = 35
 # These stand until someone retries, by design.
 _REJECTIONS = ("Aborted", "CanaryRestarted")
+# So does a step that has used up its tries on a replica that kept failing.
+_SPENT = ("LoadFailed", "ProbeFailed", "FlipFailed", "ReplicaUnreachable")
 
 
 class Serving(NamedTuple):
@@ -44,17 +47,22 @@ def endure(story, **setup):
 
 async def settle(world):
     await asyncio.sleep(world.network.calm_at - seconds())
-    began = seconds()
+    began, patience = seconds(), _HEALING_SECONDS
+    # These can lose a wake-up, which only the next resync makes up for.
+    if world.network.has_had("api stale", "api down", "events dropped"):
+        patience += 1.2 * RESYNC_SECONDS
+    was_sick = world.network.has_had("triton flaky", "loads stuck")
     while True:
         await asyncio.sleep(1)
-        for name in world.wishes:
-            if world.status(name).get("failure", {}).get("reason") in _REJECTIONS:
+        for name, wish in world.wishes.items():
+            reason = world.status(name).get("failure", {}).get("reason")
+            if reason in _REJECTIONS or (reason in _SPENT and was_sick and wish.is_valid):
                 world.command(name, "retry")
         if seconds() - max(began, world.network.last_effect_at) < _REST_SECONDS:
             cause = f"the operator does not rest: {world.network.effects[-1:]}"
         elif (cause := next(_unfinished(world), None)) is None:
             return
-        if seconds() - began > _HEALING_SECONDS:
+        if seconds() - began > patience:
             raise Violation("outcome", cause)
 
 

@@ -11,9 +11,9 @@ import pytest
 
 from tests.llm.server import triton_server
 from tests.simulation.backends import REQUEST, SIGNATURE, WEIGHTS, weights
-from tests.simulation.soak import SOAK
 from tests.simulation.triton import SimulatedTriton
 from tests.simulation.triton_service import TritonService, grpc_server
+from tests.soak import SOAK
 from triton_lora.api.serving import ServingSettings
 from triton_lora.artifacts.names import MARKER
 from triton_lora.clients import triton_config as configs

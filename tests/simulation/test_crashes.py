@@ -5,8 +5,8 @@ from typing import get_args
 import pytest
 
 from tests.simulation.network import Mishap, Trap
-from tests.simulation.soak import SOAK
 from tests.simulation.stories import STORIES
+from tests.soak import SOAK
 
 # Prime, so that the share that is taken goes round all mishaps.
 _SHARES = 23

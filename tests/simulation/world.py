@@ -189,10 +189,18 @@ class World:
                 await asyncio.sleep(0.5)
                 self.invariants.tick()
             await self.operator.reap()
+            self._restart_what_was_given_up()
             await asyncio.sleep(0.5 + 15 * self.network.roll("takeover") ** 4)
             self.invariants.tick()
             self.network.note("* the operator starts")
             self.operator = Process("operator")
+
+    def _restart_what_was_given_up(self):
+        """As the Event advises. Only the process that gave up knew what it still owed a pod."""
+        events = "\n".join(line for line in self.network.trace if "UnloadSkipped" in line)
+        for pod in self.live_pods:
+            if pod.name in events and pod.triton:
+                self.crash_triton(pod)
 
     def _operator_ended(self, work):
         if self.operator.alive:

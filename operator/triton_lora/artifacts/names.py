@@ -8,6 +8,7 @@ MARKER = f"{RESERVED_PREFIX}ready"
 ROUTER = f"{RESERVED_PREFIX}generate"
 ENGINE_PREFIX = f"{RESERVED_PREFIX}engine-"
 DIGEST_LENGTH = 12
+_REVISION = re.compile(rf"(.+)--[0-9a-f]{{{DIGEST_LENGTH}}}")
 
 
 def revision_model(adapter: str, digest: str) -> str:
@@ -24,5 +25,5 @@ def scratch_front(adapter: str) -> str:
 
 def adapter_of(model: str) -> str:
     """The adapter that a revision belongs to. Any other model stands for itself."""
-    match = re.fullmatch(rf"(.+)--[0-9a-f]{{{DIGEST_LENGTH}}}", model)
+    match = _REVISION.fullmatch(model) if "--" in model else None
     return match[1] if match else model

@@ -1,5 +1,6 @@
 """One S3 bucket, with deadlines, and errors sorted into those that pass and those that do not."""
 
+import hashlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -125,6 +126,18 @@ class Bucket:
                 return self._s3.get_object(Bucket=self.name, Key=key)["Body"].read()
             except self._s3.exceptions.NoSuchKey:
                 return None
+
+    def sha256(self, key: str) -> str | None:
+        """Of an object of any size. None where the bucket has no such key."""
+        digest = hashlib.sha256()
+        with self._translated(key):
+            try:
+                body = self._s3.get_object(Bucket=self.name, Key=key)["Body"]
+            except self._s3.exceptions.NoSuchKey:
+                return None
+            while piece := body.read(_MIB):
+                digest.update(piece)
+        return digest.hexdigest()
 
     def stat(self, key: str) -> StoredObject:
         with self._translated(key):

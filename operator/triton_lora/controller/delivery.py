@@ -30,7 +30,7 @@ async def bring_up(replica: Replica, store: StoreSession, model: ModelRef) -> bo
             raise TritonError("SidecarNeeded", "Set the TritonPool's spec.sidecar again.")
         order = await _bring_up_engine(replica, store, sidecar, model, delivery)
     else:
-        order = _with_files(Order(config=config_of(model, delivery)), delivery.own)
+        order = _with_files(Order(config=config_of(model, delivery.own)), delivery.own)
     # A second load would reload a live model, unverified, if its folder had been touched.
     if await replica.triton.is_loaded(model.name):
         return False

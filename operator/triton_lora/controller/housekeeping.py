@@ -87,9 +87,13 @@ class Housekeeping:
         """That takes the revisions with it, and their adapters then load all of it again."""
         triton = self._server.triton
         with suppress(TritonLoraError):
-            if await router_has_died(triton):
-                log.warning("The router on %s has died, and is loaded again.", triton.address)
+            if not await router_has_died(triton):
+                return
+            log.warning("The router on %s has died, and is loaded again.", triton.address)
+            # Or the engines would count as spare meanwhile.
+            async with self.holding(*await triton.request_counts()):
                 await triton.unload(ROUTER)
+                await asyncio.sleep(_HANDOVER_SECONDS)
 
     async def _release(self, models: tuple[str, ...]) -> None:
         async with self._tidying:

@@ -21,7 +21,7 @@ from triton_lora.controller.labels import (
     TEMPLATE_ANNOTATION,
     claim_label,
 )
-from triton_lora.controller.queue import key_of
+from triton_lora.controller.queue import Key, key_of
 from triton_lora.controller.settings import Settings
 from triton_lora.controller.status import StatusWriter
 from triton_lora.decide.actions import RunJob
@@ -36,16 +36,28 @@ class Jobs:
         self._writer = writer
         # By owner. A rejected Job leaves no trace in the cluster, and the next try renews this.
         self._rejected: dict[str, dict[str, JobView]] = {}
+        self._jobless: dict[Key, object] = {}
+        """The uid of each owner that had no Job when we last looked, and has claimed none since."""
+
+    def doubt(self, owner: Key) -> None:
+        """It may have a Job, so its next pass looks."""
+        self._jobless.pop(owner, None)
 
     async def observe(self, owner: Resource) -> dict[str, JobView]:
-        label = claim_label(owner)
+        key, label = key_of(owner), claim_label(owner)
+        rejected = dict(self._rejected.get(owner.metadata.uid, {}))
+        # A listing by label has the API server go through every Job of the namespace.
+        if self._jobless.get(key) == owner.metadata.uid:
+            return rejected
+        self._jobless[key] = looking = object()
         jobs = {
             job["metadata"]["uid"]: job
             for job in await self._kube.list(JOBS, owner.namespace, label)
             if not job["metadata"].get("deletionTimestamp")
         }
-        rejected = dict(self._rejected.get(owner.metadata.uid, {}))
         if not jobs:
+            if self._jobless.get(key) is looking:
+                self._jobless[key] = owner.metadata.uid
             return rejected
         pods = await self._kube.list(
             PODS, owner.namespace, f"{JOB_UID_LABEL} in ({','.join(jobs)})"
@@ -91,6 +103,7 @@ class Jobs:
         )
 
     async def _claim(self, owner: Resource, attempt: str, run: RunJob) -> None:
+        self.doubt(key_of(owner))
         claim = {claim_label(owner): attempt}
         job = await self._kube.get(JOBS, owner.namespace, run.name)
         if job is None:

@@ -4,6 +4,7 @@ import asyncio
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 
 from triton_lora.api.adapter import LoraAdapter
@@ -141,6 +142,9 @@ class Pool:
         pods = list(filter(is_replica, found))
         self._node_labels = await self._labels_of_nodes(pods, spec.targets.gpu_label)
         views = [read_pod(pod, spec, self._node_labels[pod["metadata"]["uid"]]) for pod in pods]
+        # One object for equal targets, so that a decision works each out once.
+        targets = {view.target: view.target for view in views}
+        views = [replace(view, target=targets[view.target]) for view in views]
         deleted = (read_pod(p, spec, {}) for p in found if "deletionTimestamp" in p["metadata"])
         self._terminating = [view for view in deleted if view.address]
 
@@ -152,7 +156,7 @@ class Pool:
                 view.incarnation,
                 view.address,
             ):
-                known.pod = view
+                known.follow(view)
                 self.replicas[view.pod] = former.pop(view.pod)
             elif view.address:
                 self.replicas[view.pod] = Replica(view, self._changed, self.access.triton)
@@ -180,12 +184,14 @@ class Pool:
 
     async def _labels_of_nodes(self, pods: list[Json], gpu_label: str) -> dict[str, dict[str, str]]:
         """By pod uid. Read until they name a GPU: feature discovery may label a new node late."""
-        labels = {}
+        labels, nodes = {}, dict[str, Json | None]()
         for pod in pods:
             uid, name = pod["metadata"]["uid"], pod["spec"].get("nodeName")
             labels[uid] = self._node_labels.get(uid, {})
             if name and not labels[uid].get(gpu_label):
-                node = await self._kube.get(NODES, None, name)
+                if name not in nodes:
+                    nodes[name] = await self._kube.get(NODES, None, name)
+                node = nodes[name]
                 labels[uid] = node["metadata"].get("labels", {}) if node else {}
         return labels
 

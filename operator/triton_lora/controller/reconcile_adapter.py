@@ -22,13 +22,14 @@ from triton_lora.controller.queue import (
 )
 from triton_lora.controller.removal import remove
 from triton_lora.controller.services import Services
+from triton_lora.controller.shared_reads import SharedReads
 from triton_lora.controller.slots import Slots
 from triton_lora.controller.status import StatusWriter
 from triton_lora.controller.steps import Steps
 from triton_lora.decide.actions import RunJob
 from triton_lora.decide.adapter import AdapterDecision, decide_adapter
 from triton_lora.decide.builds import store_questions
-from triton_lora.decide.jobs import outage_victims
+from triton_lora.decide.jobs import outage_victims, outdone
 from triton_lora.decide.observation import AdapterObservation, Defaults, Stored
 
 
@@ -58,12 +59,14 @@ class AdapterReconciler:
         self._defaults = defaults
         self._steps = Steps(queue, writer)
         self._services = services
+        self._bases = SharedReads[BaseModel | None]()
 
     async def __call__(self, key: Key) -> float | None:
         found = await self._kube.get(Kind.of(LoraAdapter), key.namespace, key.name)
         if found is None:
             self._steps.acknowledge(key)
             self._services.forget(key)
+            self._jobs.doubt(key)
             # Someone may have taken the finalizer off.
             for each in self._pools.in_namespace(key.namespace):
                 each.ledger.forget(key.name)
@@ -140,11 +143,14 @@ class AdapterReconciler:
             return AdapterObservation(adapter, base, None, jobs=jobs), None
         jobs = await self._jobs.discard(adapter, jobs, outage_victims(jobs, pool.view()))
         uploads = await self._look_up(adapter, pool)
+        # Last, so that no outcome comes in between.
+        if names := outdone(jobs, self._steps.outcomes(key)):
+            jobs = await self._jobs.discard(adapter, jobs, names)
         return AdapterObservation(
             adapter,
             base,
             pool.view(),
-            {pod: replica.holding(adapter.name) for pod, replica in pool.replicas.items()},
+            {pod: e.holding(key.name) for pod, e in pool.replicas.items() if e.knows(key.name)},
             jobs,
             uploads,
             self._steps.outcomes(key),
@@ -154,10 +160,14 @@ class AdapterReconciler:
         ), pool
 
     async def _base_of(self, key: Key, adapter: LoraAdapter) -> BaseModel | None:
-        name = adapter.spec.base_model
-        self._queue.depend(key, on=Key(BaseModel.kind, key.namespace, name))
-        found = await self._kube.get(Kind.of(BaseModel), key.namespace, name)
-        return BaseModel.model_validate(found) if found else None
+        base = Key(BaseModel.kind, key.namespace, adapter.spec.base_model)
+
+        async def read() -> BaseModel | None:
+            found = await self._kube.get(Kind.of(BaseModel), base.namespace, base.name)
+            return BaseModel.model_validate(found) if found else None
+
+        self._queue.depend(key, on=base)
+        return await self._bases.read(base, read)
 
     async def _look_up(
         self, adapter: LoraAdapter, pool: Pool

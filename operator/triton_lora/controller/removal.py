@@ -1,7 +1,9 @@
 """Ends a deleted adapter as its deletionPolicy says. It needs neither the store nor the pool."""
 
 import asyncio
+from collections.abc import Iterable
 from datetime import UTC, datetime
+from functools import partial
 
 from triton_lora.api.adapter import LoraAdapter
 from triton_lora.artifacts.names import adapter_of, scratch_front
@@ -34,12 +36,18 @@ async def remove(
         waited = datetime.now(UTC) - adapter.metadata.deletion_timestamp
         if waited.total_seconds() < _DELETION_SECONDS:
             return False
+        silent = (pool.replicas[pod] for pod in left if pool and pod in pool.replicas)
+        await asyncio.gather(
+            *(e.owe(partial(_unload_listed, e.triton, adapter.name)) for e in silent)
+        )
         message = f"Gave up on {', '.join(left)}: the models may stay there until a restart."
         writer.event(adapter, "UnloadSkipped", message, warning=True)
     else:
         writer.event(adapter, "Removed", "No replica holds the adapter any more.")
     if pool:
         pool.ledger.forget(adapter.name)
+        for replica in pool.replicas.values():
+            replica.cut_off.pop(adapter.name, None)
     settled = pool is not None and await pool.cleaner.adapter_deleted(adapter)
     if retention_of(adapter) and not settled:
         message = (
@@ -58,7 +66,7 @@ async def _unload_everywhere(
     async def remove_from(pod: str, address: str) -> bool:
         # A replica's own connection knows which of the pool's keys its Triton was started with.
         if (known := pool and pool.replicas.get(pod)) and known.triton.address == address:
-            return await _remove(known.triton, adapter)
+            return await _remove(known.triton, adapter, known.cut_off.get(adapter.name, ()))
         triton = Triton(address, pool.access.triton if pool else last_access)
         try:
             return await _remove(triton, adapter)
@@ -92,21 +100,25 @@ async def _recorded_pods(kube: Kube, adapter: LoraAdapter) -> dict[str, str]:
     return addresses
 
 
-async def _remove(triton: Triton, adapter: LoraAdapter) -> bool:
-    name = adapter.name
+async def _remove(triton: Triton, adapter: LoraAdapter, cut_off: Iterable[str] = ()) -> bool:
     # Statistics leave out a model that is still loading, and an unload waits for that load.
     revisions = (each for each in (adapter.status.candidate, adapter.status.current) if each)
-    models = {build.model for revision in revisions for build in revision.builds if build.model}
+    coming = {build.model for revision in revisions for build in revision.builds if build.model}
     try:
-        loaded = await triton.request_counts()
-        config = await triton.config(name)
-        if config is None or front_target(config):
-            await triton.unload(name)
-        await triton.unload(scratch_front(name))
-        for model in models | {each for each in loaded if each != name == adapter_of(each)}:
-            await triton.unload(model)
-    except WrongControlMode:
-        return True
-    except TritonError:
-        return False
+        unloaded = await _unload_listed(triton, adapter.name)
+        await asyncio.gather(*map(triton.unload, sorted({*coming, *cut_off} - unloaded)))
+    except TritonError as error:
+        return isinstance(error, WrongControlMode)
     return True
+
+
+async def _unload_listed(triton: Triton, name: str) -> set[str]:
+    loaded = await triton.request_counts()
+    config = await triton.config(name)
+    if config is None or front_target(config):
+        await triton.unload(name)
+    await triton.unload(scratch_front(name))
+    revisions = {each for each in loaded if each != name == adapter_of(each)}
+    for model in sorted(revisions):
+        await triton.unload(model)
+    return revisions

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 
@@ -16,6 +16,7 @@ from triton_lora.clients.triton_access import TritonAccess
 from triton_lora.clients.triton_config import front_target
 from triton_lora.controller.housekeeping import Housekeeping
 from triton_lora.controller.pool_access import Access
+from triton_lora.controller.shared_reads import SharedReads
 from triton_lora.controller.tasks import spawn
 from triton_lora.decide.observation import FlipState, Holding, ReplicaView
 from triton_lora.decide.pool import MISCONFIGURED
@@ -33,6 +34,7 @@ class Activity:
 
     verified: set[str] = field(default_factory=set)
     steps: dict[str, asyncio.Task[None]] = field(default_factory=dict)
+    front_lock: asyncio.Lock = field(default_factory=asyncio.Lock)
     flipping: str | None = None
     withdrawing: bool = False
     flip_state: FlipState = "unknown"
@@ -48,14 +50,18 @@ class Replica:
     ) -> None:
         """`on_change` gets the adapters concerned, or None for all."""
         assert pod.address
-        self.pod = pod
         self.triton = Triton(pod.address, access)
         self.sidecar: Sidecar | None = None
         self.housekeeping = Housekeeping(self)
         self.load_slots = asyncio.Semaphore(_PARALLEL_LOADS)
         self.activity: defaultdict[str, Activity] = defaultdict(Activity)
+        self.cut_off: dict[str, set[str]] = {}
+        """By adapter, the revisions whose loads we no longer wait for. Triton goes on with them."""
         self._on_change = on_change
-        self._reading = asyncio.Lock()
+        self._reads = SharedReads[None]()
+        self._debts: list[Callable[[], Awaitable[object]]] = []
+        self._flipped: set[str] = set()
+        """The fronts that we have moved and not read back yet."""
         self._problem: Failure | None = Failure(
             reason="ReplicaUnreachable", message="It has not answered yet."
         )
@@ -66,6 +72,7 @@ class Replica:
         self._loaded: frozenset[str] = frozenset()
         self._revisions: dict[str, set[str]] = {}
         self._fronts: dict[str, str | None] = {}
+        self.follow(pod)
         self._poller = spawn(self._poll())
 
     async def close(self) -> None:
@@ -91,16 +98,30 @@ class Replica:
             self.housekeeping.wake()
 
     def abandon(self, adapter: str) -> None:
-        for step in self.activity.pop(adapter, Activity()).steps.values():
+        for model, step in self.activity.pop(adapter, Activity()).steps.items():
             step.cancel()
+            if adapter_of(model) == adapter:
+                self.cut_off.setdefault(adapter, set()).add(model)
+
+    async def owe(self, work: Callable[[], Awaitable[object]]) -> None:
+        """The replica counts as not answering until this has succeeded."""
+        self._debts.append(work)
+        await self.refresh()
 
     async def first_read(self) -> None:
         await self._was_read.wait()
 
-    def view(self) -> ReplicaView:
-        return replace(
-            self.pod, problem=self._problem, marked=MARKER in self._loaded, serves=self._loaded
+    def follow(self, pod: ReplicaView) -> None:
+        self.pod = pod
+        self._view = replace(
+            pod, problem=self._problem, marked=MARKER in self._loaded, serves=self._loaded
         )
+
+    def view(self) -> ReplicaView:
+        return self._view
+
+    def knows(self, adapter: str) -> bool:
+        return adapter in self._fronts or adapter in self._revisions or adapter in self.activity
 
     def holding(self, adapter: str) -> Holding:
         activity = self.activity.get(adapter, Activity())
@@ -127,17 +148,23 @@ class Replica:
 
     async def refresh(self, flipped: str | None = None) -> None:
         """Reads are made one after the other, so an older one never overwrites a newer."""
-        async with self._reading:
-            before = (self._problem, MARKER in self._loaded)
-            engines = {name for name in self._loaded if name.startswith(ENGINE_PREFIX)}
-            changed: set[str] = set()
-            try:
-                changed = await self._read(flipped)
-                self._problem = None
-            except TritonError as error:
-                self._note_problem(error)
-            self._was_read.set()
-        if before != (self._problem, MARKER in self._loaded) or engines - self._loaded:
+        if flipped:
+            self._flipped.add(flipped)
+        await self._reads.read(None, self._refresh)
+
+    async def _refresh(self) -> None:
+        problem, loaded, flipped = self._problem, self._loaded, set(self._flipped)
+        changed: set[str] = set()
+        try:
+            changed = await self._read(flipped)
+            self._problem = None
+        except TritonError as error:
+            self._note_problem(error)
+        self._flipped -= flipped
+        self.follow(self.pod)
+        self._was_read.set()
+        lost_engine = any(name.startswith(ENGINE_PREFIX) for name in loaded - self._loaded)
+        if (problem, MARKER in loaded) != (self._problem, MARKER in self._loaded) or lost_engine:
             self._on_change(None)
         elif changed:
             self._on_change(changed)
@@ -158,7 +185,10 @@ class Replica:
             absent = self._problem and self._problem.reason == "ReplicaUnreachable"
             await asyncio.sleep(_RECONNECT_SECONDS if absent else _POLL_SECONDS)
 
-    async def _read(self, flipped: str | None) -> set[str]:
+    async def _read(self, flipped: set[str]) -> set[str]:
+        while self._debts:
+            await self._debts[0]()
+            del self._debts[0]
         counts = await self.triton.request_counts()
         now = datetime.now(UTC)
         if self._problem:
@@ -167,14 +197,18 @@ class Replica:
 
         fronts = dict(self._fronts)
         for name in {*counts, *fronts}:
-            flipping = name in self.activity and self.activity[name].flipping and name != flipped
-            if flipping or adapter_of(name) != name or name.startswith(RESERVED_PREFIX):
+            is_flipping = name in self.activity and self.activity[name].flipping
+            if (
+                (is_flipping and name not in flipped)
+                or adapter_of(name) != name
+                or name.startswith(RESERVED_PREFIX)
+            ):
                 continue
             # A front's count starts again when anyone points it elsewhere.
             reloaded = counts.get(name, Counts()) < self._counts.get(name, Counts())
             if name not in counts:
                 del fronts[name]
-            elif name not in fronts or name == flipped or reloaded or self._problem:
+            elif name not in fronts or name in flipped or reloaded or self._problem:
                 if config := await self.triton.config(name):
                     fronts[name] = front_target(config)
                 else:

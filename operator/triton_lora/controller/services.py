@@ -1,7 +1,8 @@
 """Each adapter's Service, and the EndpointSlice that lists the replicas that serve it."""
 
-import asyncio
-from collections.abc import Sequence
+import time
+from collections.abc import Awaitable, Sequence
+from dataclasses import dataclass, field
 from ipaddress import ip_address
 
 from triton_lora.api.adapter import LoraAdapter
@@ -9,7 +10,7 @@ from triton_lora.api.conditions import Failure
 from triton_lora.api.model import Json
 from triton_lora.clients.kube import ApiError, Kind, Kube
 from triton_lora.controller.labels import ADAPTER_LABEL
-from triton_lora.controller.queue import Key
+from triton_lora.controller.queue import RESYNC_SECONDS, Key, key_of
 from triton_lora.decide.observation import PoolView, ReplicaView
 from triton_lora.decide.routes import service_name
 from triton_lora.decide.state import failure_of
@@ -21,48 +22,56 @@ SLICES = Kind("discovery.k8s.io/v1", "endpointslices")
 _PORTS = {"http": 8000, "grpc": 8001}
 # A quota or an admission policy, which waiting does not get past.
 _REFUSALS = (400, 403, 422)
+# A watch can lose a deletion, so each resync reads again.
+_TRUSTED_SECONDS = RESYNC_SECONDS / 2
+_FIELDS_USED = ("metadata", "addressType", "endpoints", "ports")
+
+
+@dataclass
+class _Copy:
+    """An object as we last read or wrote it."""
+
+    found: Json | None = None
+    watched: str | None = None
+    """The version that the watch has told of since. That can come before our own answer."""
+    made_at: float = field(default_factory=lambda: time.monotonic())
+
+    @property
+    def is_current(self) -> bool:
+        version = self.found and self.found["metadata"]["resourceVersion"]
+        is_fresh = time.monotonic() - self.made_at < _TRUSTED_SECONDS
+        return bool(version) and self.watched in (None, version) and is_fresh
 
 
 class Services:
     def __init__(self, kube: Kube) -> None:
         self._kube = kube
         self._problems: dict[Key, Failure] = {}
-        self._applied: dict[Key, object] = {}
+        # A rollout makes dozens of passes, and few of them change a route.
+        self._copies: dict[tuple[Key, Kind], _Copy] = {}
 
     def problem(self, key: Key) -> Failure | None:
         return self._problems.get(key)
 
-    def doubt(self, key: Key) -> None:
-        """One of the two objects has changed, so the next pass reads them."""
-        self._applied.pop(key, None)
+    def is_news(self, key: Key, kind: Kind, version: str | None) -> bool:
+        """Takes note of an event, where None stands for a deletion. Our own writes are no news."""
+        if copy := self._copies.get((key, kind)):
+            copy.watched = version or "deleted"
+        return not (copy and copy.is_current)
 
     def forget(self, key: Key) -> None:
-        self.doubt(key)
+        for kind in (SERVICES, SLICES):
+            self._copies.pop((key, kind), None)
         self._problems.pop(key, None)
 
     async def apply(
         self, key: Key, adapter: LoraAdapter, pool: PoolView, routes: Sequence[ReplicaView]
     ) -> None:
-        # A rollout makes dozens of passes, and few of them change a route.
-        wish = (
-            [_endpoint(adapter, each) for each in routes],
-            [each.uid for each in pool.terminating],
-            adapter.metadata.uid,
-            pool.resource.spec,
-        )
-        if self._applied.get(key) == wish:
-            return
-        # Noted only if no doubt arises meanwhile.
-        self._applied[key] = reading = object()
         try:
-            service, slice = await asyncio.gather(
-                self._own(SERVICES, adapter), self._own(SLICES, adapter)
-            )
+            service, slice = await self._own(SERVICES, adapter), await self._own(SLICES, adapter)
             await self._apply_service(adapter, service)
             await self._apply_slice(adapter, slice, pool, routes)
             self._problems.pop(key, None)
-            if self._applied.get(key) is reading:
-                self._applied[key] = wish
         except Refusal as refusal:
             self._problems[key] = failure_of(refusal)
         except ApiError as error:
@@ -79,10 +88,10 @@ class Services:
         metadata = _metadata(adapter, {})
         if found is None:
             body = {"metadata": metadata, "spec": {"ports": ports}}
-            await self._kube.create(SERVICES, adapter.namespace, body)
+            await self._create(SERVICES, adapter, body)
         elif found["metadata"].get("ownerReferences") != metadata["ownerReferences"]:
             # Of a deleted adapter of this name. All else in it is the admin's to change.
-            await self._patch(SERVICES, found, {"metadata": metadata})
+            await self._patch(SERVICES, adapter, found, {"metadata": metadata})
 
     async def _apply_slice(
         self,
@@ -99,8 +108,9 @@ class Services:
             for each in (found or {}).get("endpoints") or ()
             if each.get("targetRef", {}).get("uid") in terminating
         ]
-        type = _address_type(endpoints) or (found["addressType"] if found else "IPv4")
+        type = _address_type(adapter, endpoints, found, pool)
         if found and found["addressType"] != type:
+            self._copies.pop((key_of(adapter), SLICES), None)
             await self._kube.delete(SLICES, adapter.namespace, name, {})
             found = None
         labels = {
@@ -117,16 +127,20 @@ class Services:
             ],
         }
         if found is None:
-            await self._kube.create(SLICES, adapter.namespace, body | {"metadata": metadata})
+            await self._create(SLICES, adapter, body | {"metadata": metadata})
         elif found["metadata"].get("ownerReferences") != metadata["ownerReferences"] or any(
-            (found.get(field) or None) != value for field, value in body.items()
+            (found.get(name) or None) != value for name, value in body.items()
         ):
-            await self._patch(SLICES, found, body | {"metadata": metadata})
+            await self._patch(SLICES, adapter, found, body | {"metadata": metadata})
 
     async def _own(self, kind: Kind, adapter: LoraAdapter) -> Json | None:
+        if (copy := self._copies.get((key_of(adapter), kind))) and copy.is_current:
+            return copy.found
         name = service_name(adapter.name)
-        found = await self._kube.get(kind, adapter.namespace, name)
+        found = await self._noting(kind, adapter, self._kube.get(kind, adapter.namespace, name))
         if found and found["metadata"].get("labels", {}).get(ADAPTER_LABEL) != adapter.name:
+            # The watch tells nothing of it.
+            self._copies.pop((key_of(adapter), kind), None)
             raise Refusal(
                 "ServiceTaken",
                 f"The {found['kind']} {name} is not the operator's: delete it, or give the adapter "
@@ -134,11 +148,25 @@ class Services:
             )
         return found
 
-    async def _patch(self, kind: Kind, found: Json, change: Json) -> None:
+    async def _create(self, kind: Kind, adapter: LoraAdapter, body: Json) -> None:
+        await self._noting(kind, adapter, self._kube.create(kind, adapter.namespace, body))
+
+    async def _patch(self, kind: Kind, adapter: LoraAdapter, found: Json, change: Json) -> None:
         metadata = found["metadata"]
         guarded = change["metadata"] | {"resourceVersion": metadata["resourceVersion"]}
         change = change | {"metadata": guarded}
-        await self._kube.patch(kind, metadata["namespace"], metadata["name"], change)
+        patch = self._kube.patch(kind, metadata["namespace"], metadata["name"], change)
+        await self._noting(kind, adapter, patch)
+
+    async def _noting(
+        self, kind: Kind, adapter: LoraAdapter, call: Awaitable[Json | None]
+    ) -> Json | None:
+        """A call that fails leaves no copy."""
+        copy = self._copies[key_of(adapter), kind] = _Copy()
+        if found := await call:
+            found["metadata"].pop("managedFields", None)
+            copy.found = {name: found[name] for name in _FIELDS_USED if name in found}
+        return found
 
 
 def _metadata(adapter: LoraAdapter, labels: dict[str, str]) -> Json:
@@ -160,9 +188,15 @@ def _endpoint(adapter: LoraAdapter, replica: ReplicaView) -> Json:
     }
 
 
-def _address_type(endpoints: Sequence[Json]) -> str | None:
+def _address_type(
+    adapter: LoraAdapter, endpoints: Sequence[Json], found: Json | None, pool: PoolView
+) -> str:
+    if found and not endpoints:
+        return str(found["addressType"])
+    # The type cannot be changed, so an empty slice gets that of the endpoints to come.
+    endpoints = endpoints or [_endpoint(adapter, each) for each in pool.replicas if each.address]
     if not endpoints:
-        return None
+        return "IPv4"
     address = ip_address(endpoints[0]["addresses"][0])
     # The sandbox's pods listen on loopback, which a slice takes only as a name.
     return "FQDN" if address.is_loopback else f"IPv{address.version}"

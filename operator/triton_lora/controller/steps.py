@@ -10,6 +10,7 @@ from triton_lora.artifacts.probes import Verdict
 from triton_lora.clients.store import StoreError
 from triton_lora.controller import metrics, swap
 from triton_lora.controller.queue import Key, WorkQueue
+from triton_lora.controller.repair import repairing
 from triton_lora.controller.replica import Replica
 from triton_lora.controller.status import StatusWriter
 from triton_lora.controller.store_session import StaleModel, StoreSession
@@ -86,14 +87,20 @@ class Steps:
     async def _perform(
         self, adapter: LoraAdapter, replica: Replica, store: StoreSession, step: ReplicaAction
     ) -> None:
-        name, pod = adapter.name, step.pod
+        name, pod, has_sidecar = adapter.name, step.pod, replica.sidecar is not None
+
+        def repaired(message: str) -> None:
+            self._writer.event(adapter, "StoreRepaired", message, warning=True)
+
         match step:
             case Stage(model=model):
-                verdict = await swap.stage(replica, store, name, model)
+                async with repairing(store, model, has_sidecar, repaired):
+                    verdict = await swap.stage(replica, store, name, model)
                 message = f"{model.name} answers its probes on pod {pod}: {_finding(verdict)}."
                 self._writer.event(adapter, "Verified", message)
             case Flip(model=model):
-                await swap.flip(replica, store, name, model)
+                async with repairing(store, model, has_sidecar, repaired):
+                    await swap.flip(replica, store, name, model)
                 self._writer.event(adapter, "Switched", f"Pod {pod} answers with {model.name}.")
             case Unload(model=retired):
                 await replica.triton.unload(retired)

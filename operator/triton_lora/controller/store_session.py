@@ -18,6 +18,7 @@ from triton_lora.artifacts.samples import SAMPLES_FILE, samples_from_bytes
 from triton_lora.clients.model_store import ModelStore
 from triton_lora.clients.store import StoreError
 from triton_lora.clients.triton_config import model_config_text
+from triton_lora.controller.shared_reads import SharedReads
 from triton_lora.controller.tasks import spawn
 from triton_lora.decide.actions import ModelRef
 from triton_lora.decide.observation import Stored
@@ -57,8 +58,8 @@ class Delivery:
     probes: Probes
 
 
-def config_of(model: ModelRef, delivery: Delivery) -> str:
-    backend, signature = model.revision.recipe.engine.backend, delivery.own.artifact.signature
+def config_of(model: ModelRef, own: Found) -> str:
+    backend, signature = model.revision.recipe.engine.backend, own.artifact.signature
     assert backend, "a recipe names its backend"
     return model_config_text(model.name, backend, signature, model.revision.serving)
 
@@ -75,9 +76,14 @@ class StoreSession:
         self.uri = uri.rstrip("/")
         self.problem: Failure | None = None
         self.files = store
+        self.restored_at: dict[str, float] = {}
+        """By model, on the monotonic clock."""
         self._on_change = on_change
         self._claim = claim
         self._deliveries: OrderedDict[str, Delivery] = OrderedDict()
+        self._probe_bytes = 0
+        self._readings = SharedReads[Delivery]()
+        self._publishings = SharedReads[Delivery]()
         self._folder_locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._watcher = spawn(self._watch())
 
@@ -99,6 +105,14 @@ class StoreSession:
         """For a few small requests."""
         return await self._timed(lambda: call(self.files), _READ_SECONDS)
 
+    async def work_on(self, call: Callable[[ModelStore], T]) -> T:
+        """For reading or copying whole models."""
+        return await self._timed(lambda: call(self.files), _COPY_SECONDS)
+
+    async def artifacts(self, model: ModelRef) -> tuple[Found, Found]:
+        """Its own and its engine's, by the store and not by memory."""
+        return await self._call(lambda: self._find_both(model))
+
     def folder_lock(self, model: str) -> asyncio.Lock:
         """Held while a model's folder is written or removed."""
         return self._folder_locks.setdefault(model, asyncio.Lock())
@@ -115,13 +129,15 @@ class StoreSession:
         """By the store and not by memory."""
         if self._claim:
             await self.check()
-        self._deliveries.pop(model.name, None)
-        return await self.delivery(model)
+        return await self._readings.read(model.name, lambda: self._read_and_keep(model))
 
     async def publish(self, model: ModelRef) -> Delivery:
         """Makes sure that the model's folder in the store is whole."""
+        return await self._publishings.read(model.name, lambda: self._publish(model))
+
+    async def _publish(self, model: ModelRef) -> Delivery:
         delivery = await self.read_anew(model)
-        own, config = delivery.own, config_of(model, delivery)
+        own, config = delivery.own, config_of(model, delivery.own)
         # A second copy would touch the files of a model that the first has let Triton load.
         async with self.folder_lock(model.name):
             try:
@@ -137,15 +153,23 @@ class StoreSession:
         return delivery
 
     async def delivery(self, model: ModelRef) -> Delivery:
-        delivery = self._deliveries.pop(model.name, None) or await self._call(
-            lambda: self._read_delivery(model)
-        )
+        if model.name not in self._deliveries:
+            return await self._readings.read(model.name, lambda: self._read_and_keep(model))
+        self._deliveries.move_to_end(model.name)
+        return self._deliveries[model.name]
+
+    async def _read_and_keep(self, model: ModelRef) -> Delivery:
+        self._drop_delivery(model.name)
+        delivery = await self._call(lambda: self._read_delivery(model))
         self._deliveries[model.name] = delivery
-        while (
-            sum(e.own.artifact.probes.size for e in self._deliveries.values()) > _PROBE_BYTES_KEPT
-        ):
-            self._deliveries.popitem(last=False)
+        self._probe_bytes += delivery.own.artifact.probes.size
+        while self._probe_bytes > _PROBE_BYTES_KEPT:
+            self._drop_delivery(next(iter(self._deliveries)))
         return delivery
+
+    def _drop_delivery(self, model: str) -> None:
+        if delivery := self._deliveries.pop(model, None):
+            self._probe_bytes -= delivery.own.artifact.probes.size
 
     async def samples(self, key: str) -> list[Probe]:
         def read() -> list[Probe]:
@@ -155,11 +179,15 @@ class StoreSession:
         return await self._call(read)
 
     def _read_delivery(self, model: ModelRef) -> Delivery:
+        own, engine = self._find_both(model)
+        return Delivery(own, engine, Probes.from_bytes(self.files.read_file(own.artifact.probes)))
+
+    def _find_both(self, model: ModelRef) -> tuple[Found, Found]:
         recipe, build = model.revision.recipe, model.build
         own = engine = self._find(own_part(recipe, build.target).key, build.upload)
         if recipe.mode and build.engine:
             engine = self._find(engine_part(recipe, build.target).key, build.engine.upload)
-        return Delivery(own, engine, Probes.from_bytes(self.files.read_file(own.artifact.probes)))
+        return own, engine
 
     def _find(self, key: str, upload: str | None) -> Found:
         artifact = self.files.find("artifacts", key, Artifact)

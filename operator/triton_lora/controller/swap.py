@@ -17,6 +17,7 @@ from triton_lora.errors import Refusal, TritonLoraError
 
 async def stage(replica: Replica, store: StoreSession, adapter: str, model: ModelRef) -> Verdict:
     async with replica.housekeeping.holding(*models_of(model)):
+        await _drop_dormant_front(replica, adapter)
         is_new = await bring_up(replica, store, model)
         delivery = await store.delivery(model)
         try:
@@ -32,6 +33,14 @@ async def stage(replica: Replica, store: StoreSession, adapter: str, model: Mode
     return verdict
 
 
+async def _drop_dormant_front(replica: Replica, adapter: str) -> None:
+    """A front that lost its target is not listed, and would come back with it, before any probe."""
+    if replica.view().marked and replica.holding(adapter).front is None:
+        async with replica.activity[adapter].front_lock:
+            if await replica.triton.config(adapter) is None:
+                await replica.triton.unload(adapter)
+
+
 async def flip(replica: Replica, store: StoreSession, adapter: str, model: ModelRef) -> None:
     triton, delivery = replica.triton, await store.delivery(model)
     signature, trial = delivery.own.artifact.signature, scratch_front(adapter)
@@ -45,7 +54,8 @@ async def flip(replica: Replica, store: StoreSession, adapter: str, model: Model
             await probe(replica, trial, model, delivery)
         finally:
             await triton.unload(trial)
-        await _switch(replica, adapter, model, delivery)
+        async with replica.activity[adapter].front_lock:
+            await _switch(replica, adapter, model, delivery)
     except TritonError as error:
         await store.check()
         message = f"Pod {replica.pod.pod} did not switch to {model.name}: {error}"
@@ -66,7 +76,9 @@ async def _switch(replica: Replica, adapter: str, model: ModelRef, delivery: Del
         await probe(replica, adapter, model, delivery)
     except TritonLoraError:
         if before is None:
-            await triton.unload(adapter)
+            # Behind a flip that is overdue, an unload could land after the next flip too.
+            if replica.activity[adapter].flip_state != "overdue":
+                await triton.unload(adapter)
         elif front_target(before) != model.name:
             await _point(replica, adapter, reloadable(before))
         raise

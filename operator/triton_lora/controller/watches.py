@@ -12,13 +12,15 @@ from triton_lora.api.adapter import LoraAdapter
 from triton_lora.api.base_model import BaseModel
 from triton_lora.api.crds import KINDS
 from triton_lora.api.model import API_VERSION, GROUP, VERSION, Json
+from triton_lora.clients.kube import Kind
 from triton_lora.controller import metrics
 from triton_lora.controller.health import Health
+from triton_lora.controller.jobs import Jobs
 from triton_lora.controller.labels import ADAPTER_LABEL, BASE_LABEL, JOB_LABEL, JOB_UID_LABEL
 from triton_lora.controller.pools import Pools
 from triton_lora.controller.queue import Key, WorkQueue
 from triton_lora.controller.scope import ScopedKube
-from triton_lora.controller.services import Services
+from triton_lora.controller.services import SERVICES, SLICES, Services
 from triton_lora.controller.slots import Slots
 from triton_lora.decide.job_reading import job_end
 
@@ -33,6 +35,7 @@ async def watch(
     health: Health,
     queue: WorkQueue,
     pools: Pools,
+    jobs: Jobs,
     slots: Slots,
     services: Services,
 ) -> None:
@@ -58,6 +61,7 @@ async def watch(
         if event["type"] == "DELETED":
             del job_owners[metadata["uid"]]
         for key in owners:
+            jobs.doubt(key)
             queue.wake(key)
         end = job_end(dict(event["object"]))
         if end and metadata["uid"] in running_jobs:
@@ -79,18 +83,25 @@ async def watch(
         for key in keys:
             queue.wake(key)
 
-    async def on_route(event: kopf.RawEvent, **_: Any) -> None:
-        metadata = event["object"]["metadata"]
+    async def on_route(kind: Kind, event: kopf.RawEvent) -> None:
+        metadata: Json = dict(event["object"]["metadata"])
         if adapter := metadata.get("labels", {}).get(ADAPTER_LABEL):
             key = Key(LoraAdapter.kind, metadata["namespace"], adapter)
-            services.doubt(key)
-            queue.wake(key)
+            version = None if event["type"] == "DELETED" else metadata["resourceVersion"]
+            if services.is_news(key, kind, version):
+                queue.wake(key)
+
+    async def on_service(event: kopf.RawEvent, **_: Any) -> None:
+        await on_route(SERVICES, event)
+
+    async def on_slice(event: kopf.RawEvent, **_: Any) -> None:
+        await on_route(SLICES, event)
 
     async def log_in(**_: Any) -> kopf.AiohttpSession:
         return kopf.AiohttpSession(server=kube.server, aiohttp_session=kube.session(pulse(health)))
 
-    for routes in _ROUTES:
-        kopf.on.event(*routes, registry=registry)(on_route)
+    for routes, handler in zip(_ROUTES, (on_service, on_slice), strict=True):
+        kopf.on.event(*routes, registry=registry)(handler)
     for kind in KINDS:
         kopf.on.event(GROUP, VERSION, kind.plural, registry=registry)(on_resource)
     kopf.on.event("batch", "v1", "jobs", registry=registry)(on_job)
@@ -124,8 +135,16 @@ def pulse(health: Health) -> aiohttp.ClientMiddlewareType:
     return note
 
 
+class _NoDiffs(kopf.AnnotationsDiffBaseStorage):
+    """kopf would copy the object of each event, for a comparison that none of our handlers gets."""
+
+    def build(self, **_: Any) -> kopf.BodyEssence:
+        return {}
+
+
 def _settings() -> kopf.OperatorSettings:
     settings = kopf.OperatorSettings()
+    settings.persistence.diffbase_storage = _NoDiffs()
     settings.posting.enabled = False
     # The main thread decides how the process ends.
     settings.process.ultimate_exiting_timeout = None

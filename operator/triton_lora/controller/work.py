@@ -83,7 +83,8 @@ class Work:
             return delay
 
         workers = tasks.spawn(queue.run(reconcile))
-        watches = asyncio.create_task(watch(kube, self._health, queue, pools, slots, services))
+        watching = watch(kube, self._health, queue, pools, jobs, slots, services)
+        watches = asyncio.create_task(watching)
         parts = [workers, watches, tasks.spawn(kube.await_other_rights())]
         try:
             done, _ = await asyncio.wait(parts, return_when=asyncio.FIRST_COMPLETED)

@@ -10,7 +10,7 @@ from triton_lora.decide.actions import ReplicaAction, RunJob
 from triton_lora.decide.builds import provide_builds
 from triton_lora.decide.commands import take_orders, uphold_rejection
 from triton_lora.decide.faults import record_outcomes
-from triton_lora.decide.history import log_rollouts
+from triton_lora.decide.history import log_rollouts, make_current
 from triton_lora.decide.observation import AdapterObservation, Claims, ReplicaView
 from triton_lora.decide.report import availability, rollout_state, with_replicas, without_pool
 from triton_lora.decide.resolve import Resolution, resolve
@@ -86,11 +86,24 @@ def decide_adapter(seen: AdapterObservation, now: datetime) -> AdapterDecision:
 
 def _resolve(seen: AdapterObservation, now: datetime) -> Resolution:
     resolution = resolve(seen, now)
+    if _would_forget_what_serves(seen, resolution.status):
+        status = make_current(seen.adapter.status, now)
+        adapter = seen.adapter.model_copy(update={"status": status})
+        resolution = resolve(replace(seen, adapter=adapter), now)
     status = uphold_rejection(resolution.status, resolved=resolution.pending is None)
     resolution = replace(resolution, status=status)
     if seen.adapter.spec.suspend:
         resolution = suspend(seen.adapter.status, resolution)
     return replace(resolution, status=log_rollouts(resolution.status, now))
+
+
+def _would_forget_what_serves(seen: AdapterObservation, status: AdapterStatus) -> bool:
+    """A first revision that is superseded during its switch has no other to give way to."""
+    first = seen.adapter.status.under_way
+    if first is None or status.current or (status.candidate and status.candidate.id == first.id):
+        return False
+    models = {build.model for build in first.builds if build.model}
+    return any(models & {each.front, each.flipping} for each in seen.holdings.values())
 
 
 def _reported(

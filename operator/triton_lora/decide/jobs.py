@@ -1,11 +1,11 @@
 """Names for Jobs, and how a running one is described."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from triton_lora.api.model import Model
 from triton_lora.artifacts.identity import short_fingerprint
 from triton_lora.decide.job_reading import QUEUED
-from triton_lora.decide.observation import JobView, PoolView
+from triton_lora.decide.observation import JobView, Outcome, PoolView
 from triton_lora.decide.state import State
 
 _REASONS = {
@@ -33,6 +33,14 @@ def outage_victims(jobs: Mapping[str, JobView], pool: PoolView | None) -> set[st
         for n, failure in failures.items()
         if down and failure and failure.reason == "StoreUnreachable"
     }
+
+
+def outdone(jobs: Mapping[str, JobView], outcomes: Sequence[Outcome]) -> set[str]:
+    """Jobs whose success no longer counts, since what they stored may have to be made again."""
+    if not any(each.blame == "stale" for each in outcomes):
+        return set()
+    built = (name for name in jobs if name.split("-")[-2] in ("export", "build"))
+    return {name for name in built if (result := jobs[name].result) and not result.failure}
 
 
 def job_state(name: str, step: str, job: JobView | None) -> State:

@@ -19,11 +19,18 @@ def place(adapter: LoraAdapter, seats: Sequence[Seat], status: AdapterStatus) ->
         held = [seat.pod for seat in seats if seat.holding.front]
     nodes = Counter[str | None]()
 
+    def flaws(seat: Seat) -> tuple[bool, ...]:
+        lacks_room = (fit(seat, each) == "never" for each in (first, status.under_way))
+        return not _is_sound(seat, status), *lacks_room
+
+    # No other pod can rank above these.
+    kept = [seat for seat in seats if seat.pod in held]
+    if len(kept) == count and not any(any(flaws(seat)) for seat in kept):
+        return sorted(seat.pod for seat in kept)
+
     def rank(seat: Seat) -> tuple[object, ...]:
         return (
-            not _is_sound(seat, status),
-            fit(seat, first) == "never",
-            fit(seat, status.under_way) == "never",
+            flaws(seat),
             seat.pod not in held,
             seat.holding.front is None,
             # Or scaling down could leave only canaries.

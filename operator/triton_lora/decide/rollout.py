@@ -43,9 +43,10 @@ def roll_out(
     now: datetime,
 ) -> Plan:
     adapter, policy = seen.adapter, policy_of(seen.adapter, seen.base)
-    placement = place(adapter, seats_of(seen, pool, status), status)
-    status = status.model_copy(update={"placement": placement})
     seats = seats_of(seen, pool, status)
+    if (placement := place(adapter, seats, status)) != status.placement:
+        status = status.model_copy(update={"placement": placement})
+        seats = seats_of(seen, pool, status)
 
     gate = closed_gate(seats, status, policy, seen.others)
     active = [seat for seat in seats if seat.active]

@@ -3,10 +3,12 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
+from typing import NamedTuple
 
 from triton_lora.api.adapter import AdapterReplica, AdapterStatus, Build, Drain, Fault, Revision
 from triton_lora.api.conditions import Failure
 from triton_lora.api.pool import PoolSpec
+from triton_lora.api.recipe import Target
 from triton_lora.decide.actions import ModelRef
 from triton_lora.decide.claims import memory_by_model, shared_engine
 from triton_lora.decide.engines import unloadable
@@ -21,14 +23,40 @@ from triton_lora.decide.observation import (
 )
 from triton_lora.decide.targets import engine_target
 
+_NOTHING_HELD, _NO_CLAIM = Holding(), Claim()
+
+
+class _Entry(NamedTuple):
+    revision: Revision
+    target: Target | None
+    build: Build | None
+    model: ModelRef | None
+
+
+class Catalog:
+    """What each revision is on each kind of replica. One decision asks that hundreds of times."""
+
+    def __init__(self, pool: PoolSpec, defaults: Defaults) -> None:
+        self._pool, self._defaults = pool, defaults
+        # By identity, since to compare two revisions costs more than the look-up that it saves.
+        self._entries: dict[tuple[int, int], _Entry] = {}
+
+    def entry(self, revision: Revision, replica: ReplicaView) -> _Entry:
+        key = (id(revision), id(replica.target))
+        if key not in self._entries:
+            target = engine_target(replica.target, revision.recipe, self._pool, self._defaults)
+            build = revision.build_for(target)
+            model = ModelRef(build.model, revision, build) if build and build.model else None
+            self._entries[key] = _Entry(revision, target, build, model)
+        return self._entries[key]
+
 
 @dataclass(frozen=True)
 class Seat:
     replica: ReplicaView
     holding: Holding
     faults: Sequence[Fault]
-    pool: PoolSpec
-    defaults: Defaults
+    catalog: Catalog
     placed: bool
     """The adapter is on chosen pods only, and so is called through its own Service."""
     chosen: bool
@@ -58,16 +86,10 @@ class Seat:
         return self.expected and self.replica.controllable
 
     def build(self, revision: Revision | None) -> Build | None:
-        if revision is None:
-            return None
-        target = engine_target(self.replica.target, revision.recipe, self.pool, self.defaults)
-        return revision.build_for(target)
+        return self.catalog.entry(revision, self.replica).build if revision else None
 
     def model(self, revision: Revision | None) -> ModelRef | None:
-        build = self.build(revision)
-        if revision and build and build.model:
-            return ModelRef(build.model, revision, build)
-        return None
+        return self.catalog.entry(revision, self.replica).model if revision else None
 
     def points_at(self, revision: Revision | None) -> bool:
         model = self.model(revision)
@@ -106,7 +128,7 @@ class Seat:
         return is_due and not (revision and self._unloadable(revision))
 
     def _unloadable(self, revision: Revision) -> Failure | None:
-        target = engine_target(self.replica.target, revision.recipe, self.pool, self.defaults)
+        target = self.catalog.entry(revision, self.replica).target
         return unloadable(revision.recipe, target, self.replica)
 
     def obstacle(self, revision: Revision | None) -> Failure | None:
@@ -128,6 +150,7 @@ class Seat:
 
 def seats_of(seen: AdapterObservation, pool: PoolView, status: AdapterStatus) -> list[Seat]:
     memory = memory_by_model(seen, pool, status)
+    catalog = Catalog(pool.resource.spec, seen.defaults)
     reports = {(each.pod, each.incarnation): each for each in seen.adapter.status.replicas}
     drains = {each.pod: each for each in seen.adapter.status.drains}
     engines = {
@@ -138,18 +161,18 @@ def seats_of(seen: AdapterObservation, pool: PoolView, status: AdapterStatus) ->
     }
 
     def seat(replica: ReplicaView) -> Seat:
-        holding = seen.holdings.get(replica.pod, Holding())
+        holding = seen.holdings.get(replica.pod, _NOTHING_HELD)
         names = filter(None, map(engines.get, holding.loaded | holding.busy))
         held = {name: memory[name] for name in names}
+        others = seen.others.by_pod.get(replica.pod, _NO_CLAIM)
         return Seat(
             replica,
             holding,
             [fault for fault in status.faults if fault.pod == replica.pod],
-            pool.resource.spec,
-            seen.defaults,
+            catalog,
             placed=status.placement is not None,
             chosen=status.placement is None or replica.pod in status.placement,
-            others=seen.others.by_pod.get(replica.pod, Claim()).with_engines(held),
+            others=others.with_engines(held) if held else others,
             memory=memory,
             report=reports.get((replica.pod, replica.incarnation)),
             drain=drains.get(replica.pod),

@@ -92,6 +92,8 @@ def _write_engine(
         build = partial(build_merged, *given, stand_in=stand_in, llmapi=contents.llmapi)
     facts = _build_into(model, build).llm
     assert facts, "every engine has them"
+    # So that the export can be a base in its turn.
+    (model / "1" / "generation_config.json").write_text(json.dumps({"eos_token_id": facts.end_ids}))
     return facts
 
 

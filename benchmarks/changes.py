@@ -1,0 +1,75 @@
+"""Changes adapters and follows them through one watch, which costs far less than a kubectl each."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+
+from tests.e2e.cluster import Cluster, Version
+from triton_lora.api.adapter import LoraAdapter
+from triton_lora.api.model import Json
+from triton_lora.clients.kube import Kind, Kube
+from triton_lora.sandbox.session import condition, has_settled, holds
+
+_ADAPTERS = Kind.of(LoraAdapter)
+_LONGEST_SECONDS = 240
+
+
+class Changes:
+    def __init__(self, kube: Kube) -> None:
+        self._kube = kube
+        self._latest: dict[str, Json] = {}
+        self._changed = asyncio.Condition()
+
+    async def follow(self) -> None:
+        while True:
+            async for event in self._kube.watch(_ADAPTERS):
+                if event["type"] != "ERROR":
+                    async with self._changed:
+                        self._latest[event["object"]["metadata"]["name"]] = event["object"]
+                        self._changed.notify_all()
+
+    async def until(self, name: str, check: Callable[[Json], object]) -> Json:
+        async with asyncio.timeout(_LONGEST_SECONDS), self._changed:
+            await self._changed.wait_for(lambda: name in self._latest and check(self._latest[name]))
+            return self._latest[name]
+
+    async def serve(self, name: str, version: Version) -> tuple[float, float]:
+        """From before the write until the watch shows Ready, on the monotonic clock."""
+        start, change = time.monotonic(), {"spec": {"source": {"uri": version.uri}}}
+        patched = await self._kube.patch(_ADAPTERS, "default", name, change)
+        generation = patched["metadata"]["generation"]
+        adapter = await self.until(
+            name, lambda each: each["metadata"]["generation"] == generation and has_settled(each)
+        )
+        if not holds(adapter, "Ready"):
+            raise SystemExit(f"{name}: {condition(adapter, 'Ready')['message']}")
+        return start, time.monotonic()
+
+
+@asynccontextmanager
+async def changes_on(cluster: Cluster) -> AsyncIterator[Changes]:
+    kube = await Kube.connect(str(cluster.state.kubeconfig))
+    changes = Changes(kube)
+    following = asyncio.create_task(changes.follow())
+    try:
+        yield changes
+    finally:
+        following.cancel()
+        await kube.close()
+
+
+def introduce(
+    cluster: Cluster, windows: dict[str, str], versions: list[Version], base: str
+) -> None:
+    """Takes each adapter, with its rollback window, through all versions. The last then serves."""
+    for version in versions:
+        cluster.kubectl.apply(
+            *(
+                cluster.adapter(name, version.uri, base, rollout={"rollbackWindow": window})
+                for name, window in windows.items()
+            )
+        )
+        for name in windows:
+            if not holds(adapter := cluster.until(f"lora/{name}", has_settled), "Ready"):
+                raise SystemExit(f"{name}: {condition(adapter, 'Ready')['message']}")

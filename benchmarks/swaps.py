@@ -1,0 +1,95 @@
+"""Counts the requests that swaps lose: the operator's, and the two ways of doing it by hand.
+
+    python -m benchmarks.swaps [--swaps 1000] [--requests 100000] [--by-hand 20] [--flips 20]
+
+A swap is one replica changing from one revision of one adapter to the other, as its HTTP and its
+gRPC client both see. So a change of a spec is two swaps. Four tiny adapters change at once. Two
+keep their old revision loaded, and two unload it first, so each of their swaps has a whole load.
+No request is retried. An answer is wrong unless it is PEFT's for the revision that was Ready when
+it was sent, or for one asked for since. It fails if the operator loses a request.
+"""
+
+import argparse
+import asyncio
+import itertools
+import sys
+import tempfile
+import time
+from contextlib import ExitStack
+from pathlib import Path
+
+from benchmarks import swaps_by_hand, swaps_latency
+from benchmarks.changes import Changes, changes_on, introduce
+from benchmarks.swaps_tally import HEADER, Tally
+from tests.e2e.cluster import Cluster, Version, eventually
+from triton_lora.sandbox.lifecycle import running
+
+_KEEP, _UNLOAD = "1h", "0s"
+_WINDOWS = {"kept-a": _KEEP, "kept-b": _KEEP, "unloaded-a": _UNLOAD, "unloaded-b": _UNLOAD}
+
+
+async def swap(cluster: Cluster, versions: list[Version], swaps: int, requests: int) -> list[Tally]:
+    hosts = cluster.hosts()
+
+    def is_enough() -> bool:
+        return sum(e.swaps for e in tallies) >= swaps and sum(e.sent for e in tallies) >= requests
+
+    async def keep_changing(changes: Changes, name: str, tally: Tally) -> None:
+        def has_unloaded() -> bool:
+            return all(len(cluster.loaded(host, name)) == 2 for host in hosts)
+
+        for version in itertools.takewhile(lambda _: not is_enough(), itertools.cycle(versions)):
+            if _WINDOWS[name] == _UNLOAD:
+                await asyncio.to_thread(eventually, has_unloaded)
+            span = await changes.serve(name, version)
+            await asyncio.to_thread(tally.confirm, version, span, len(hosts))
+
+    with ExitStack() as senders:
+        tallies = [Tally(senders.enter_context(cluster.traffic(e, *versions))) for e in _WINDOWS]
+        async with changes_on(cluster) as changes, asyncio.TaskGroup() as tasks:
+            for name, tally in zip(_WINDOWS, tallies, strict=True):
+                tasks.create_task(keep_changing(changes, name, tally))
+    return tallies
+
+
+def count(cluster: Cluster, versions: list[Version], arguments: argparse.Namespace) -> int:
+    """Returns the requests that the operator lost."""
+    introduce(cluster, _WINDOWS, versions, "bert")
+    loads, start = _loads(cluster), time.monotonic()
+    tallies = asyncio.run(swap(cluster, versions, arguments.swaps, arguments.requests))
+    seconds, loads = time.monotonic() - start, _loads(cluster) - loads
+    print(HEADER, Tally.row(f"The operator, {loads} of them with a load", tallies), sep="\n")
+    for title, tally in swaps_by_hand.compare(cluster, versions, arguments.by_hand):
+        print(Tally.row(title, [tally]), flush=True)
+    print(f"\nThe operator's swaps took {seconds:.0f} s.\n")
+    for failure in itertools.islice((f for e in tallies for f in e.traffic.failures), 10):
+        print(failure, file=sys.stderr)
+    cluster.kubectl("delete", "lora", *_WINDOWS)
+    return sum(each.failed + each.wrong for each in tallies)
+
+
+def _loads(cluster: Cluster) -> int:
+    log = cluster.triton_logs()
+    return sum(log.count(f"successfully loaded '{name}--") for name in _WINDOWS)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("--swaps", type=int, default=1000, help="0 measures only the latency")
+    parser.add_argument("--requests", type=int, default=100_000, help="swaps go on until these")
+    parser.add_argument("--by-hand", type=int, default=20, help="swaps of each other method")
+    parser.add_argument("--flips", type=int, default=20, help="for each row of latencies")
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as name, running(Path(name, "sandbox")) as state:
+        cluster = Cluster(state, Path(name))
+        cluster.kubectl.apply(cluster.base())
+        versions = [cluster.train(), cluster.train()]
+        lost = count(cluster, versions, arguments) if arguments.swaps else 0
+        if arguments.flips:
+            swaps_latency.report(cluster, versions, arguments.flips)
+    if lost:
+        sys.exit(f"The operator's swaps lost {lost} requests.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,67 @@
+"""The harness can fail: each of these bugs in the real operator breaks a promise."""
+
+from dataclasses import replace
+
+import pytest
+
+from tests.simulation.invariants import Violation
+from tests.simulation.stories import STORIES, applying
+from tests.simulation.test_crashes import spring, traps_of
+from triton_lora.artifacts.probes import Verdict
+from triton_lora.controller import swap
+from triton_lora.decide import garbage, seats
+from triton_lora.decide import swap as swap_rules
+
+
+def test_a_verdict_that_nobody_heeds(monkeypatch):
+    async def approve(*_):
+        return Verdict(0.0, True)
+
+    story = replace(STORIES["update"], when=applying(source="wrong"))
+    story.run()
+    monkeypatch.setattr(swap, "probe", approve)
+    with pytest.raises(Violation, match=r"^unverified"):
+        story.run()
+
+
+def test_an_unload_that_does_not_wait_for_requests_under_way(monkeypatch):
+    monkeypatch.setattr(swap_rules, "UNLOAD_GRACE", 0 * swap_rules.UNLOAD_GRACE)
+    monkeypatch.setattr(
+        swap_rules, "_kept", lambda _, status, *__: [status.current, status.under_way]
+    )
+    with pytest.raises(Violation, match=r"^in use: .* requests under way"):
+        STORIES["update"].run()
+
+
+def test_a_collector_that_overlooks_what_is_used(monkeypatch):
+    monkeypatch.setattr(garbage, "used_items", lambda *_: set())
+    with pytest.raises(Violation, match=r"^in use: .* is lost"):
+        STORIES["clean-up"].run()
+
+
+def test_ready_as_soon_as_a_revision_is_verified(monkeypatch):
+    monkeypatch.setattr(seats.Seat, "serves", seats.Seat.has_verified)
+    with pytest.raises(Violation, match=r"^lie"):
+        STORIES["update"].run()
+
+
+def test_a_revision_that_is_never_unloaded(monkeypatch):
+    monkeypatch.setattr(swap_rules, "_retiring", lambda *_: ())
+    with pytest.raises(Violation, match=r"^outcome: .* keeps"):
+        STORIES["update"].run()
+
+
+def test_trust_in_a_loaded_model_shows_only_after_a_crash(monkeypatch):
+    stage = swap.stage
+
+    async def unless_loaded(replica, store, adapter, model):
+        if not await replica.triton.is_loaded(model.name):
+            return await stage(replica, store, adapter, model)
+        replica.activity[adapter].verified.add(model.name)
+        return Verdict(0.0, True)
+
+    story = STORIES["update"]
+    monkeypatch.setattr(swap, "stage", unless_loaded)
+    crashes = [each for each in traps_of(story) if each.mishap == "crash-after"]
+    with pytest.raises(Violation, match=r"^unverified"):
+        spring(story, crashes)
