@@ -62,7 +62,7 @@ class Benchmark:
 
     async def cold_start(self) -> None:
         await self._operator.stop()
-        await self._fleet.restart_replicas(self._operator.process_of)
+        await self._fleet.restart_replicas()
         await self._start("Cold start", self._until_all_serve)
 
     async def restart(self) -> None:

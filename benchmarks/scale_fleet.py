@@ -14,6 +14,7 @@ from datetime import UTC, datetime
 
 from aiohttp import web
 
+from tests.e2e.processes import process_of
 from tests.simulation.backends import REQUEST, SIGNATURE, WEIGHTS, tensor_answer, weights
 from tests.simulation.triton import SimulatedTriton
 from tests.simulation.triton_service import TritonService, grpc_server
@@ -127,13 +128,13 @@ class Fleet:
         self._stack.push_async_callback(runner.cleanup)
         await web.TCPSite(runner, host, 8000).start()
 
-    async def restart_replicas(self, process_of) -> None:
+    async def restart_replicas(self) -> None:
         """All at once, so that each comes back empty and unready."""
         pods = await self.running_pods()
         self._restarts += 1
         for pod in pods:
             self.services[pod["metadata"]["name"]].triton = SimulatedTriton(self._models.get)
-            process_of(pod).kill()
+            process_of(self._session.state, pod).kill()
         await self.running_pods()
 
     async def grow(self, size: int) -> None:

@@ -12,7 +12,7 @@ import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks.scale_fleet import NAMESPACE, Fleet
-from triton_lora.api.model import Json
+from tests.e2e.processes import process_of
 from triton_lora.clients.kube import PODS, Kube
 from triton_lora.sandbox.state import SandboxState
 
@@ -53,13 +53,8 @@ class Operator:
                     PODS, NAMESPACE, f"app.kubernetes.io/name={_NAME}"
                 ):
                     if host := pod["status"].get("podIP"):
-                        self._process, self._host = self.process_of(pod), host
+                        self._process, self._host = process_of(self._state, pod), host
         return self._process.create_time()
-
-    def process_of(self, pod: Json) -> psutil.Process | None:
-        folder = str(self._state.data / "pods" / pod["metadata"]["uid"])
-        supervisor = psutil.Process(int((self._state.folder / "supervisor.pid").read_text()))
-        return next((each for each in supervisor.children() if each.cwd() == folder), None)
 
     def mebibytes(self) -> tuple[float, float]:
         """Resident now, and at most."""

@@ -131,7 +131,7 @@ def test_a_job_is_killed_during_its_upload(arena, chance):
 
 
 def test_the_store_stops_during_a_load(arena, seed):
-    cluster = arena.cluster
+    cluster, version = arena.cluster, arena.cluster.train()
     with arena.under_traffic(), arena.relay.holding(nth(1, arena.downloading())) as hold:
         arena.update()
         request = hold.next()
@@ -139,7 +139,7 @@ def test_the_store_stops_during_a_load(arena, seed):
             request.drop()
             # This pool is at rest, and finds it out by itself.
             cluster.until("tritonpool/triton", lambda pool: reason(pool) == "StoreUnreachable")
-            arena.update(BYSTANDER)
+            arena.update(BYSTANDER, version)
             for name in (BYSTANDER, SUBJECT):
                 waiting = cluster.until(
                     f"lora/{name}", lambda e: reason(e) == "StoreUnreachable" or holds(e, "Stalled")

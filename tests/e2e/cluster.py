@@ -9,11 +9,11 @@ from dataclasses import dataclass
 
 import numpy as np
 import peft
-import psutil
 import torch
 import tritonclient.grpc
 
 from tests.builder.tiny_models import TINY_MODELS, text
+from tests.e2e.processes import process_of, supervisor_of
 from triton_lora.clients.store import Bucket
 from triton_lora.errors import Outage
 from triton_lora.sandbox import workloads
@@ -202,18 +202,10 @@ class Cluster(Session):
             return False
 
     def supervisor(self):
-        return psutil.Process(int((self.state.folder / "supervisor.pid").read_text()))
+        return supervisor_of(self.state)
 
     def process_of(self, pod):
-        """None until it runs."""
-        folder = str(self.state.data / "pods" / pod["metadata"]["uid"])
-        for process in self.supervisor().children():
-            try:
-                if process.cwd() == folder:
-                    return process
-            except psutil.Error:
-                continue
-        return None
+        return process_of(self.state, pod)
 
     @contextmanager
     def frozen(self, pod):
