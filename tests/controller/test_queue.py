@@ -69,3 +69,28 @@ def test_a_change_to_what_a_pass_has_read_is_not_lost():
         assert [await started.get(), await started.get()] == [A, A]
 
     drive(story)
+
+
+def test_among_many_a_key_gets_one_pass_for_all_its_tasks_and_alone_one_for_each():
+    async def story(queue, started, release):
+        def task_of(key):
+            queue.nudge_after(key, future := asyncio.Future())
+            return future
+
+        async def passes_after(task):
+            task.set_result(None)
+            await asyncio.sleep(0)
+            queue.wake(last := Key("Kind", "default", "last"))
+            keys = []
+            while (key := await started.get()) != last:
+                keys.append(key)
+            return keys
+
+        first, second, third = (task_of(B) for _ in range(3))
+        assert await passes_after(first) == [B]
+        for number in range(100):
+            task_of(Key("Kind", "other", str(number)))
+        assert await passes_after(second) == []
+        assert await passes_after(third) == [B]
+
+    drive(story)

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import AsyncGenerator, AsyncIterator, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Self
@@ -17,6 +17,7 @@ from triton_lora.errors import Outage
 
 _TIMEOUT_SECONDS = 30.0
 _WATCH_SECONDS = 600
+_PAGE = 100
 _JSON = "application/json"
 
 
@@ -116,6 +117,16 @@ class Kube:
         query = {"labelSelector": labels, "fieldSelector": fields}
         items: list[Json] = (await self.call("GET", kind.path(namespace), query=query))["items"]
         return items
+
+    async def pages(self, kind: Kind, namespace: str) -> AsyncIterator[Sequence[Json]]:
+        """One consistent listing in parts, since a thousand objects parse to 100 MB."""
+        query = {"limit": str(_PAGE)}
+        while True:
+            page = await self.call("GET", kind.path(namespace), query=query)
+            yield page["items"]
+            if not (token := page["metadata"].get("continue")):
+                return
+            query["continue"] = token
 
     async def create(self, kind: Kind, namespace: str | None, body: Json) -> Json:
         return await self.call("POST", kind.path(namespace), body)

@@ -36,7 +36,7 @@ log = logging.getLogger(__name__)
 # Longer than a quick Job or load, so that a survey does not compete with the rollout that woke it.
 # A fleet's rollouts write status without a break.
 _QUIET_SECONDS = 4.0
-_LONGEST_WAIT_SECONDS = 30.0
+_LONGEST_WAIT_SECONDS = 120.0
 # No event tells of the end of a Job whose owner is gone, or of a record that someone deleted.
 _JOB_WAIT = timedelta(seconds=30)
 _LONG_WAIT = timedelta(hours=1)

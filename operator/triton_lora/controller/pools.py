@@ -126,7 +126,7 @@ class Pool:
             return
         self.adapter_changed()
         for name in adapters:
-            self._wake_adapter(name)
+            self._queue.nudge(Key(LoraAdapter.kind, self.key.namespace, name))
 
     def _wake_adapter(self, name: str) -> None:
         self._queue.wake(Key(LoraAdapter.kind, self.key.namespace, name))
@@ -223,10 +223,10 @@ class Pool:
 
 
 async def adapters_on(kube: Kube, pool: Key) -> list[LoraAdapter]:
-    found = await kube.list(Kind.of(LoraAdapter), pool.namespace)
     return [
         LoraAdapter.model_validate(each)
-        for each in found
+        async for page in kube.pages(Kind.of(LoraAdapter), pool.namespace)
+        for each in page
         if each.get("status", {}).get("pool") == pool.name
     ]
 

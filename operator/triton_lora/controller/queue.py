@@ -27,6 +27,7 @@ _PASS_SECONDS = 120.0
 # One that outlasts its own cancellation holds its worker and its object for good.
 _STUCK_SECONDS = 2 * _PASS_SECONDS
 _LONGEST_BACKOFF_SECONDS = 30.0
+_LONGEST_NUDGE_SECONDS = 10.0
 
 
 class Key(NamedTuple):
@@ -54,6 +55,8 @@ class WorkQueue:
         """Since when."""
         self._running: set[Key] = set()
         self._timers: dict[Key, asyncio.TimerHandle] = {}
+        self._awaited: defaultdict[Key, set[asyncio.Task[None]]] = defaultdict(set)
+        self._nudges: dict[Key, asyncio.TimerHandle] = {}
         self._failures: dict[Key, int] = {}
         self._dependents: defaultdict[Key, set[Key]] = defaultdict(set)
         self._dependencies: defaultdict[Key, set[Key]] = defaultdict(set)
@@ -63,6 +66,24 @@ class WorkQueue:
             self._pending[key] = time.monotonic()
             if key not in self._running:
                 self._ready.put_nowait(key)
+
+    def nudge(self, key: Key) -> None:
+        """A wake for progress. While much is under way, it waits for the key's other tasks."""
+        if len(self._awaited) <= _WORKERS or key not in self._awaited:
+            self.wake(key)
+        elif key not in self._nudges:
+            loop = asyncio.get_running_loop()
+            self._nudges[key] = loop.call_later(_LONGEST_NUDGE_SECONDS, self.wake, key)
+
+    def nudge_after(self, key: Key, task: asyncio.Task[None]) -> None:
+        def ended(_: object) -> None:
+            self._awaited[key].remove(task)
+            if not self._awaited[key]:
+                del self._awaited[key]
+            self.nudge(key)
+
+        self._awaited[key].add(task)
+        task.add_done_callback(ended)
 
     def depend(self, key: Key, on: Key) -> None:
         """Holds until the key's next pass. Call it before reading `on`, or a change is lost."""
@@ -97,8 +118,9 @@ class WorkQueue:
                 self._timers[key] = asyncio.get_running_loop().call_later(delay, self.wake, key)
 
     def _forget(self, key: Key) -> None:
-        if timer := self._timers.pop(key, None):
-            timer.cancel()
+        for timers in (self._timers, self._nudges):
+            if timer := timers.pop(key, None):
+                timer.cancel()
         for dependency in self._dependencies.pop(key, ()):
             self._dependents[dependency].discard(key)
             if not self._dependents[dependency]:

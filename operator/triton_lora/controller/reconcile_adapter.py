@@ -19,6 +19,7 @@ from triton_lora.controller.queue import (
     Key,
     WorkQueue,
     jittered,
+    key_of,
 )
 from triton_lora.controller.removal import remove
 from triton_lora.controller.services import Services
@@ -62,7 +63,8 @@ class AdapterReconciler:
         self._bases = SharedReads[BaseModel | None]()
 
     async def __call__(self, key: Key) -> float | None:
-        found = await self._kube.get(Kind.of(LoraAdapter), key.namespace, key.name)
+        copies, kind = self._writer.copies, Kind.of(LoraAdapter)
+        found = copies.current(key) or await self._kube.get(kind, key.namespace, key.name)
         if found is None:
             self._steps.acknowledge(key)
             self._services.forget(key)
@@ -193,6 +195,7 @@ class AdapterReconciler:
 
     async def _set_finalizers(self, adapter: LoraAdapter, finalizers: list[str]) -> LoraAdapter:
         change = {"resourceVersion": adapter.metadata.resource_version, "finalizers": finalizers}
+        self._writer.copies.forget(key_of(adapter))
         patched = await self._kube.patch(
             Kind.of(LoraAdapter), adapter.namespace, adapter.name, {"metadata": change}
         )

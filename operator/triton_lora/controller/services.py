@@ -1,16 +1,15 @@
 """Each adapter's Service, and the EndpointSlice that lists the replicas that serve it."""
 
-import time
 from collections.abc import Awaitable, Sequence
-from dataclasses import dataclass, field
 from ipaddress import ip_address
 
 from triton_lora.api.adapter import LoraAdapter
 from triton_lora.api.conditions import Failure
 from triton_lora.api.model import Json
 from triton_lora.clients.kube import ApiError, Kind, Kube
+from triton_lora.controller.copies import Copies
 from triton_lora.controller.labels import ADAPTER_LABEL
-from triton_lora.controller.queue import RESYNC_SECONDS, Key, key_of
+from triton_lora.controller.queue import Key, key_of
 from triton_lora.decide.observation import PoolView, ReplicaView
 from triton_lora.decide.routes import service_name
 from triton_lora.decide.state import failure_of
@@ -22,25 +21,6 @@ SLICES = Kind("discovery.k8s.io/v1", "endpointslices")
 _PORTS = {"http": 8000, "grpc": 8001}
 # A quota or an admission policy, which waiting does not get past.
 _REFUSALS = (400, 403, 422)
-# A watch can lose a deletion, so each resync reads again.
-_TRUSTED_SECONDS = RESYNC_SECONDS / 2
-_FIELDS_USED = ("metadata", "addressType", "endpoints", "ports")
-
-
-@dataclass
-class _Copy:
-    """An object as we last read or wrote it."""
-
-    found: Json | None = None
-    watched: str | None = None
-    """The version that the watch has told of since. That can come before our own answer."""
-    made_at: float = field(default_factory=lambda: time.monotonic())
-
-    @property
-    def is_current(self) -> bool:
-        version = self.found and self.found["metadata"]["resourceVersion"]
-        is_fresh = time.monotonic() - self.made_at < _TRUSTED_SECONDS
-        return bool(version) and self.watched in (None, version) and is_fresh
 
 
 class Services:
@@ -48,20 +28,14 @@ class Services:
         self._kube = kube
         self._problems: dict[Key, Failure] = {}
         # A rollout makes dozens of passes, and few of them change a route.
-        self._copies: dict[tuple[Key, Kind], _Copy] = {}
+        self.copies = Copies()
 
     def problem(self, key: Key) -> Failure | None:
         return self._problems.get(key)
 
-    def is_news(self, key: Key, kind: Kind, version: str | None) -> bool:
-        """Takes note of an event, where None stands for a deletion. Our own writes are no news."""
-        if copy := self._copies.get((key, kind)):
-            copy.watched = version or "deleted"
-        return not (copy and copy.is_current)
-
     def forget(self, key: Key) -> None:
         for kind in (SERVICES, SLICES):
-            self._copies.pop((key, kind), None)
+            self.copies.forget((key, kind))
         self._problems.pop(key, None)
 
     async def apply(
@@ -110,7 +84,7 @@ class Services:
         ]
         type = _address_type(adapter, endpoints, found, pool)
         if found and found["addressType"] != type:
-            self._copies.pop((key_of(adapter), SLICES), None)
+            self.copies.forget((key_of(adapter), SLICES))
             await self._kube.delete(SLICES, adapter.namespace, name, {})
             found = None
         labels = {
@@ -134,13 +108,13 @@ class Services:
             await self._patch(SLICES, adapter, found, body | {"metadata": metadata})
 
     async def _own(self, kind: Kind, adapter: LoraAdapter) -> Json | None:
-        if (copy := self._copies.get((key_of(adapter), kind))) and copy.is_current:
-            return copy.found
+        if copy := self.copies.current((key_of(adapter), kind)):
+            return copy
         name = service_name(adapter.name)
         found = await self._noting(kind, adapter, self._kube.get(kind, adapter.namespace, name))
         if found and found["metadata"].get("labels", {}).get(ADAPTER_LABEL) != adapter.name:
             # The watch tells nothing of it.
-            self._copies.pop((key_of(adapter), kind), None)
+            self.copies.forget((key_of(adapter), kind))
             raise Refusal(
                 "ServiceTaken",
                 f"The {found['kind']} {name} is not the operator's: delete it, or give the adapter "
@@ -161,12 +135,7 @@ class Services:
     async def _noting(
         self, kind: Kind, adapter: LoraAdapter, call: Awaitable[Json | None]
     ) -> Json | None:
-        """A call that fails leaves no copy."""
-        copy = self._copies[key_of(adapter), kind] = _Copy()
-        if found := await call:
-            found["metadata"].pop("managedFields", None)
-            copy.found = {name: found[name] for name in _FIELDS_USED if name in found}
-        return found
+        return await self.copies.noting((key_of(adapter), kind), call)
 
 
 def _metadata(adapter: LoraAdapter, labels: dict[str, str]) -> Json:

@@ -78,11 +78,11 @@ class Steps:
                 del activity.steps[model]
                 if moves_front:
                     activity.flipping, activity.withdrawing = None, False
-                self._queue.wake(key)
 
         if moves_front:
             activity.flipping, activity.withdrawing = model, isinstance(step, Withdraw)
         activity.steps[model] = spawn(run())
+        self._queue.nudge_after(key, activity.steps[model])
 
     async def _perform(
         self, adapter: LoraAdapter, replica: Replica, store: StoreSession, step: ReplicaAction

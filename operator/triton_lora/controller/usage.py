@@ -1,8 +1,8 @@
 """Reads from the API server who uses a store."""
 
-import asyncio
 from collections.abc import Iterable, Sequence
 from datetime import datetime
+from typing import TypeVar
 
 from pydantic import ValidationError
 
@@ -10,12 +10,15 @@ from triton_lora.api.adapter import LoraAdapter
 from triton_lora.api.base_model import BaseModel
 from triton_lora.api.model import GROUP, Json
 from triton_lora.api.pool import TritonPool
+from triton_lora.api.resource import Resource
 from triton_lora.artifacts.jobs import REQUEST_VARIABLE, JobRequest
 from triton_lora.clients.kube import JOBS, Kind, Kube
 from triton_lora.controller.labels import JOB_LABEL
 from triton_lora.decide.job_reading import job_end
 from triton_lora.decide.needs import JobUse, Loaded, Usage
 from triton_lora.errors import Refusal
+
+R = TypeVar("R", bound=Resource)
 
 _CLAIM = f"claims.{GROUP}/"
 
@@ -25,28 +28,19 @@ async def read_usage(
 ) -> Usage:
     """All of it or an error: what is missing here would be collected."""
 
-    async def listed(kind: Kind, labels: str = "") -> list[Json]:
-        return [each for name in namespaces for each in await kube.list(kind, name, labels)]
-
-    # Jobs first: what one of them needs passes to its owner's status when it ends.
-    jobs = await listed(JOBS, JOB_LABEL)
-    pools, bases, adapters = [
-        await listed(Kind.of(kind)) for kind in (TritonPool, BaseModel, LoraAdapter)
-    ]
-
-    def parsed() -> Usage:
-        return Usage(
-            pool,
-            [TritonPool.model_validate(each) for each in pools],
-            [BaseModel.model_validate(each) for each in bases],
-            [LoraAdapter.model_validate(each) for each in adapters],
-            _uses(jobs),
-            loaded,
-        )
+    async def listed(kind: type[R]) -> list[R]:
+        return [
+            kind.model_validate(each)
+            for name in namespaces
+            async for page in kube.pages(Kind.of(kind), name)
+            for each in page
+        ]
 
     try:
-        # Hundreds of histories would hold up the passes.
-        return await asyncio.to_thread(parsed)
+        # Jobs first: what one of them needs passes to its owner's status when it ends.
+        jobs = _uses([job for name in namespaces for job in await kube.list(JOBS, name, JOB_LABEL)])
+        pools, bases = await listed(TritonPool), await listed(BaseModel)
+        return Usage(pool, pools, bases, await listed(LoraAdapter), jobs, loaded)
     except ValidationError as error:
         message = (
             f"A {error.title} cannot be read, so there is no telling what it needs: use the "

@@ -14,6 +14,7 @@ from triton_lora.api.crds import KINDS
 from triton_lora.api.model import API_VERSION, GROUP, VERSION, Json
 from triton_lora.clients.kube import Kind
 from triton_lora.controller import metrics
+from triton_lora.controller.copies import Copies
 from triton_lora.controller.health import Health
 from triton_lora.controller.jobs import Jobs
 from triton_lora.controller.labels import ADAPTER_LABEL, BASE_LABEL, JOB_LABEL, JOB_UID_LABEL
@@ -38,6 +39,7 @@ async def watch(
     jobs: Jobs,
     slots: Slots,
     services: Services,
+    copies: Copies,
 ) -> None:
     registry = kopf.OperatorRegistry()
     job_owners: dict[str, list[Key]] = {}
@@ -46,7 +48,11 @@ async def watch(
     async def on_resource(event: kopf.RawEvent, **_: Any) -> None:
         body = event["object"]
         key = Key(body["kind"], body["metadata"]["namespace"], body["metadata"]["name"])
-        queue.wake(key)
+        if copies.is_news(key, _version(event)):
+            queue.wake(key)
+        else:
+            # Our own status is an input of the next decision.
+            queue.nudge(key)
         # A pool wakes its dependents itself, once it has read what changed.
         if key.kind == BaseModel.kind:
             queue.wake_dependents(key)
@@ -87,8 +93,7 @@ async def watch(
         metadata: Json = dict(event["object"]["metadata"])
         if adapter := metadata.get("labels", {}).get(ADAPTER_LABEL):
             key = Key(LoraAdapter.kind, metadata["namespace"], adapter)
-            version = None if event["type"] == "DELETED" else metadata["resourceVersion"]
-            if services.is_news(key, kind, version):
+            if services.copies.is_news((key, kind), _version(event)):
                 queue.wake(key)
 
     async def on_service(event: kopf.RawEvent, **_: Any) -> None:
@@ -114,6 +119,11 @@ async def watch(
         clusterwide=kube.namespaces is None,
         namespaces=kube.namespaces or (),
     )
+
+
+def _version(event: kopf.RawEvent) -> str | None:
+    metadata: Json = dict(event["object"]["metadata"])
+    return None if event["type"] == "DELETED" else str(metadata["resourceVersion"])
 
 
 def pulse(health: Health) -> aiohttp.ClientMiddlewareType:

@@ -83,7 +83,7 @@ class Work:
             return delay
 
         workers = tasks.spawn(queue.run(reconcile))
-        watching = watch(kube, self._health, queue, pools, jobs, slots, services)
+        watching = watch(kube, self._health, queue, pools, jobs, slots, services, writer.copies)
         watches = asyncio.create_task(watching)
         parts = [workers, watches, tasks.spawn(kube.await_other_rights())]
         try:
