@@ -42,8 +42,10 @@ test-gpu: setup ## Build, run and compare real TensorRT engines; skips without a
 
 SUITE = $(BIN)/pytest tests/node/suite -m 'not release' $(ARGS)
 
+SOAK ?= 20
+
 soak: setup ## Faults, simulated and real, and fuzzing, for much longer than in CI
-	SOAK=20 $(BIN)/pytest tests/simulation tests/fuzz tests/chaos
+	SOAK=$(SOAK) $(PYTEST) tests/chaos tests/simulation tests/fuzz tests/router
 
 e2e: setup ## Services and the charts on a real kubelet; needs root and cgroup v1
 	$(BIN)/python -m tests.node.machine $(SUITE)
@@ -64,6 +66,11 @@ generate: setup ## Write the CRDs, docs/reference and deploy/
 	$(BIN)/python -m tests.charts.render
 
 bench: setup ## Measure what docs/performance.md reports
+	$(BIN)/python -m benchmarks.swaps
+	$(BIN)/python -m benchmarks.recovery
+	$(BIN)/python -m benchmarks.takeover
+	$(BIN)/python -m benchmarks.scale
+	$(BIN)/python -m benchmarks.runtime_adapters
 	$(BIN)/python -m benchmarks.rollout
 	$(BIN)/python -m benchmarks.by_hand
 	$(BIN)/python -m benchmarks.fleet

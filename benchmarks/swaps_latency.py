@@ -6,6 +6,8 @@ import os
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
+from statistics import mean
+from typing import NamedTuple
 
 import numpy as np
 import psutil
@@ -14,19 +16,35 @@ from benchmarks.changes import changes_on, introduce
 from tests.e2e.cluster import Cluster, Version
 from triton_lora.sandbox.traffic import Exchange
 
-Span = tuple[float, float]
 # So short that a stall of the server meets a request of every client.
 _PAUSE_SECONDS = 0.005
 _SETTLE_SECONDS = 0.2
 _REST_SECONDS = 0.7
 
 
+class Moment(NamedTuple):
+    time: float
+    idle_seconds: float
+    """The mean of the cores that this process shares with Triton."""
+
+    @classmethod
+    def now(cls) -> "Moment":
+        cores = psutil.cpu_times(percpu=True)
+        return cls(time.monotonic(), mean(cores[each].idle for each in os.sched_getaffinity(0)))
+
+
+Span = tuple[Moment, Moment]
+
+
 def report(cluster: Cluster, versions: list[Version], flips: int) -> None:
     cluster.warm_up()
     pool = cluster.start_triton("local", sidecar=True)
     cluster.kubectl.apply(pool, cluster.base("local", pool="local"))
-    print("| Repository | Cores | Requests | Steady p50, ms | p99 | In flips, p50 | p99 | Ratio |")
-    print("|---" * 8 + "|")
+    print(
+        "| Repository | Cores | Requests | Steady p50, ms | p99 | In flips, p50 | p99 | Ratio |",
+        end="",
+    )
+    print(" Triton's cores busy, steady | In flips |", "|---" * 10 + "|", sep="\n")
     for repository, app, base in (("S3", "triton", "bert"), ("Sidecar", "local", "local")):
         hosts = cluster.hosts(app)
         introduce(cluster, {base: "1h"}, versions, base)
@@ -43,6 +61,7 @@ def report(cluster: Cluster, versions: list[Version], flips: int) -> None:
                 f"| {repository} | {cores} | {len(steady):,} + {len(flipping):,} |",
                 *(f"{each:.1f} |" for each in figures),
                 f"{figures[3] / figures[1]:.2f}x |",
+                *(f"{_busy(each):.0%} |" for each in (rests, changes)),
                 flush=True,
             )
 
@@ -54,16 +73,23 @@ async def _flip(
     async with changes_on(cluster) as changes:
         for version in itertools.islice(coming, flips):
             await asyncio.sleep(_SETTLE_SECONDS)
-            start = time.monotonic()
+            start = Moment.now()
             await asyncio.sleep(_REST_SECONDS)
-            rests.append((start, time.monotonic()))
-            spans.append(await changes.serve(name, version))
+            rests.append((start, start := Moment.now()))
+            await changes.serve(name, version)
+            spans.append((start, Moment.now()))
     return rests, spans
 
 
 def _milliseconds(exchanges: Sequence[Exchange], spans: list[Span]) -> list[float]:
     """Of the requests that were sent within one of the spans."""
-    return [e.seconds * 1000 for e in exchanges if any(a <= e.sent_at < b for a, b in spans)]
+    within = (e for e in exchanges if any(a.time <= e.sent_at < b.time for a, b in spans))
+    return [each.seconds * 1000 for each in within]
+
+
+def _busy(spans: list[Span]) -> float:
+    idle = sum(end.idle_seconds - start.idle_seconds for start, end in spans)
+    return 1 - idle / sum(end.time - start.time for start, end in spans)
 
 
 @contextmanager

@@ -8,7 +8,7 @@ from tests.chaos.arena import Arena
 from tests.chaos.relay import Relay
 from tests.soak import SOAK
 
-# A round of all faults takes two and a half minutes, so the 20 of `make soak` gives 15.
+# A round takes three minutes, so the soak has fewer of them than of anything else.
 ROUNDS = math.ceil(SOAK * 0.3)
 FIRST_SEED = int(os.environ.get("CHAOS_SEED", "0"))
 

@@ -5,6 +5,7 @@ import asyncio
 from hypothesis import strategies as st
 
 from tests.simulation.builder import BAD_SOURCES
+from tests.simulation.clock import seconds
 from tests.simulation.outcome import endure
 from tests.simulation.stories import serve
 from triton_lora.artifacts.names import MARKER
@@ -98,6 +99,9 @@ def _perform(world, verb, arguments):
     if verb in ("crash_triton", "replace_pod", "freeze", "unload"):
         pod = arguments[0] = world.live_pods[arguments[0]]
     if verb == "unload":
+        # Triton has no call that would be safe against an unload in the middle of a step.
+        if seconds() - world.network.last_effect_at < 3:
+            return
         if not (models := sorted(pod.triton.models.keys() - {MARKER}) if pod.triton else None):
             return
         arguments[1] = models[arguments[1] % len(models)]

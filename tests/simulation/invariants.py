@@ -48,10 +48,10 @@ class Invariants:
 
     def tick(self):
         world = self._world
-        self._excused = {each: end for each, end in self._excused.items() if end > seconds()}
         if not world.operator.alive or world.network.calm_at > seconds():
             later = seconds() + _NOTICE_SECONDS + _BACKOFF_SECONDS
             self._excused = dict.fromkeys(self._excused, later)
+        self._excused = {each: end for each, end in self._excused.items() if end > seconds()}
         for adapter in world.api.list("loraadapters"):
             self._check_ready(adapter)
             for pod in self.called(adapter) if _has_served(adapter) else ():

@@ -4,10 +4,18 @@ from dataclasses import replace
 
 import pytest
 from hypothesis import HealthCheck, Phase, given, settings
+from hypothesis.internal.conjecture import providers
 
 from tests.simulation.histories import SPELLS, histories, live_through
 from tests.simulation.stories import STORIES
 from tests.soak import SOAK
+
+
+@pytest.fixture(autouse=True)
+def same_histories_every_time(monkeypatch):
+    """Hypothesis would mix in the constants of whichever modules other tests have imported."""
+    monkeypatch.setattr(providers, "_get_local_constants", providers.Constants)
+    providers.CONSTANTS_CACHE.cache.clear()
 
 
 @pytest.mark.timeout(600 * SOAK)
