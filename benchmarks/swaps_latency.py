@@ -20,6 +20,10 @@ from triton_lora.sandbox.traffic import Exchange
 _PAUSE_SECONDS = 0.005
 _SETTLE_SECONDS = 0.2
 _REST_SECONDS = 0.7
+_HEADER = (
+    "| Repository | Cores | Requests | Steady p50, ms | p99 | In flips, p50 | p99 | Ratio "
+    "| Triton's cores busy, steady | In flips |\n" + "|---" * 10 + "|"
+)
 
 
 class Moment(NamedTuple):
@@ -40,11 +44,7 @@ def report(cluster: Cluster, versions: list[Version], flips: int) -> None:
     cluster.warm_up()
     pool = cluster.start_triton("local", sidecar=True)
     cluster.kubectl.apply(pool, cluster.base("local", pool="local"))
-    print(
-        "| Repository | Cores | Requests | Steady p50, ms | p99 | In flips, p50 | p99 | Ratio |",
-        end="",
-    )
-    print(" Triton's cores busy, steady | In flips |", "|---" * 10 + "|", sep="\n")
+    print(_HEADER)
     for repository, app, base in (("S3", "triton", "bert"), ("Sidecar", "local", "local")):
         hosts = cluster.hosts(app)
         introduce(cluster, {base: "1h"}, versions, base)

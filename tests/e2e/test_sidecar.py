@@ -116,10 +116,12 @@ def test_an_adapter_lives_on_a_local_repository_behind_a_key_and_tls(local):
     stored = cluster.store.objects(f"{NAME}/.triton-lora/artifacts/")
     file = next(each for each in stored if f"/{upload}/files/" in each.key)
     cluster.store.write(file.key, bytes(file.size))
-    refused = cluster.settle("private", first.uri, **spec)
-    assert reason(refused, "Stalled") == "StoreCorrupt", message(refused)
-    assert folders() == {model_of(updated)}
-    assert answering() == second.name
+    damaged = updated["status"]["history"][1]["builds"][0]["model"]
+    updated = cluster.serve("private", first.uri, **spec)
+    assert model_of(updated) != damaged
+    assert "StoreRepaired" in cluster.events("private")
+    eventually(lambda: folders() == {model_of(updated)})
+    assert answering() == first.name
 
     # A Triton that restarts takes up the folder that is there, and the key that is now in force.
     stamp = (repository / model_of(updated)).stat().st_ctime_ns
@@ -133,7 +135,7 @@ def test_an_adapter_lives_on_a_local_repository_behind_a_key_and_tls(local):
     kubectl.apply(secret(f"{NAME}-api-key", {"key": new_key.encode()}))
     cluster.process_of(pod).kill()
     cluster.until(POOL, lambda pool: holds(pool, "Ready"))
-    assert answering() == second.name
+    assert answering() == first.name
     assert (repository / model_of(updated)).stat().st_ctime_ns == stamp
 
     shown = kubectl("get", "lora,tritonpool,events,pods,jobs", "-o", "json")

@@ -40,7 +40,8 @@ def test_a_folder_is_filled_once_and_then_left_alone_even_by_the_next_process(po
     call = BaseClient._make_api_call
     with patch.object(BaseClient, "_make_api_call", autospec=True, side_effect=call) as calls:
         pod.run(first)
-    assert sum("Range" in each.args[2] for each in calls.call_args_list) == 3, "parts of 32 MiB"
+    ranged = [each.args[2]["Key"] for each in calls.call_args_list if "Range" in each.args[2]]
+    assert sum(key.endswith("deep/weights") for key in ranged) == 3, "parts of 32 MiB"
     for name, content in (files | {"route.json": b"{}", "__pycache__": b""}).items():
         assert (pod.repository / MODEL / "1" / name).read_bytes() == content
     assert (pod.repository / MODEL / "config.pbtxt").read_text() == order.config

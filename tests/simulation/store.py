@@ -49,9 +49,7 @@ class SimulatedBucket:
         return self._request("read", key, lambda: self.data.get(key))
 
     def sha256(self, key):
-        if (data := self.read(key)) is None:
-            raise NotFound("StoreUnreachable", f"{key} does not exist (404).")
-        return sha256(data).hexdigest()
+        return None if (data := self.read(key)) is None else sha256(data).hexdigest()
 
     def objects(self, prefix):
         def perform():

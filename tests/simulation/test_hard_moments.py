@@ -1,9 +1,15 @@
 """Orders of events that random histories reach only now and then."""
 
 import asyncio
+import itertools
 
+from tests.simulation.backends import WEIGHTS
 from tests.simulation.outcome import endure
+from tests.simulation.store import PREFIX
 from tests.simulation.stories import serve
+from tests.simulation.world import simulate
+from triton_lora.clients.kube import ApiError
+from triton_lora.clients.store import StoreError
 
 
 def front_of(pod):
@@ -53,3 +59,52 @@ def test_a_deletion_unloads_a_superseded_revision_that_was_still_loading():
 
     for seed in range(3):
         endure(story, seed=seed)
+
+
+def test_a_replica_that_froze_in_a_load_and_slept_through_the_deletion_keeps_nothing():
+    async def story(world):
+        await serve(world)
+        world.begin("loads stuck", 90)
+        world.apply("support", source=2)
+        await asyncio.sleep(7)
+        world.freeze(world.pods[0], 35)
+        world.delete("support")
+
+    for seed in range(3):
+        endure(story, seed=seed)
+
+
+def test_an_adapter_serves_though_each_try_at_its_service_fails_in_other_words(monkeypatch):
+    async def story(world):
+        create, tries = world.api.create, itertools.count()
+
+        def refuse_services(plural, body):
+            if plural == "services":
+                raise ApiError(500, f"The range is full. Request {next(tries)}.")
+            return create(plural, body)
+
+        monkeypatch.setattr(world.api, "create", refuse_services)
+        await serve(world)
+        before = next(tries)
+        await asyncio.sleep(60)
+        assert next(tries) - before < 10
+        assert "range is full" in world.status("support")["conditions"][0]["message"]
+
+    simulate(story)
+
+
+def test_a_damaged_copy_in_a_store_that_takes_no_writes_is_loaded_once(monkeypatch):
+    def refuse(*_):
+        raise StoreError("StoreUnreachable", "The store is full.")
+
+    async def story(world):
+        await serve(world)
+        model = front_of(world.pods[0])
+        world.bucket.data[f"{PREFIX}{model}/1/{WEIGHTS}"] = b"damaged"
+        monkeypatch.setattr(world.bucket, "copy", refuse)
+        world.add_pod()
+        await asyncio.sleep(120)
+        load = f"{world.pods[-1].ip} ModelLoad {model}"
+        assert sum(load in line for line in world.network.trace) == 1
+
+    simulate(story)

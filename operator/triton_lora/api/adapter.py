@@ -281,6 +281,10 @@ class AdapterStatus(Status):
         return self.history[0] if self.history else None
 
     @property
+    def revisions(self) -> list[Revision]:
+        return [each for each in (self.candidate, *self.history) if each]
+
+    @property
     def under_way(self) -> Revision | None:
         """The candidate, unless it has failed."""
         return None if self.failure else self.candidate

@@ -10,6 +10,7 @@ PRIVATE = ".triton-lora"
 FORMAT_KEY = f"{PRIVATE}/format.json"
 OWNERS = f"{PRIVATE}/owners/"
 RETAINED = f"{PRIVATE}/retained/"
+PROBES_FILE = "probes.safetensors"
 
 
 def manifest_key(kind: BundleKind, identity: str) -> str:
@@ -23,6 +24,16 @@ def upload_folder(kind: BundleKind, identity: str, upload: str) -> str:
 def upload_of(key: str) -> str:
     """The folder of the upload that a bundle's file lies in, with a slash at the end."""
     return "/".join(key.split("/")[:4]) + "/"
+
+
+def manifest_of(key: str) -> str:
+    """That of the bundle in whose folder a file lies."""
+    return "/".join([*key.split("/")[:3], "manifest.json"])
+
+
+def is_source(key: str) -> bool:
+    """Whether a bundle's file came from a user, so that no build makes it again."""
+    return key.split("/")[1] not in ("artifacts", "exports")
 
 
 def publication_key(model: str) -> str:

@@ -26,6 +26,11 @@ class ApiError(Outage):
         super().__init__("ApiError", message)
         self.status = status
 
+    @property
+    def is_rejection(self) -> bool:
+        """By a quota, a policy or the schema, which waiting does not get past."""
+        return self.status in (400, 403, 422)
+
 
 class Conflict(ApiError):
     """The object exists already, or has changed since it was read."""

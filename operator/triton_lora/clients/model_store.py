@@ -155,11 +155,10 @@ class ModelStore:
         return f"s3://{self.bucket.name}/{self.prefix}{key}"
 
     def _damaged(self, file: StoredFile) -> Refusal:
-        folder = "/".join(file.key.split("/")[:3])
         return Refusal(
             "StoreCorrupt",
             f"{self.uri(file.key)} is missing or not as it was written: delete "
-            f"{self.uri(folder)}/manifest.json and retry, so that it is made again.",
+            f"{self.uri(layout.manifest_of(file.key))} and retry, so that it is made again.",
         )
 
 

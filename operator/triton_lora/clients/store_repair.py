@@ -54,12 +54,11 @@ def give_up(store: ModelStore, key: str, artifact: Artifact, damaged: list[Store
     """Removes the manifests that vouch for these files, so that they are made again."""
     own = layout.upload_of(artifact.probes.key)
     beside = store.objects(layout.manifest_key("artifacts", key).rpartition("/")[0] + "/")
-    if sum(each.key.endswith("/probes.safetensors") for each in beside) >= _MOST_UPLOADS:
+    if sum(each.key.endswith(f"/{layout.PROBES_FILE}") for each in beside) >= _MOST_UPLOADS:
         return False
     # The export's first: a build that found it still there would only be refused.
     for upload in (*{layout.upload_of(file.key) for file in damaged} - {own}, own):
-        folder, _, name = upload.removesuffix("/").rpartition("/")
-        manifest = f"{folder}/manifest.json"
+        manifest, name = layout.manifest_of(upload), upload.split("/")[-2]
         # Another adapter's repair may have come first.
         if (bundle := store.read(manifest, Bundle)) and bundle.upload == name:
             store.delete([manifest])

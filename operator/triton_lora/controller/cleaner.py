@@ -15,18 +15,17 @@ from triton_lora.api.model import parse_duration
 from triton_lora.api.pool import CleanupStatus, Collected, TritonPool
 from triton_lora.artifacts import layout
 from triton_lora.artifacts.inventory import Item
-from triton_lora.artifacts.manifests import Marks, Retention
+from triton_lora.artifacts.manifests import Marks
 from triton_lora.clients.kube import Kube
-from triton_lora.clients.model_store import ModelStore
-from triton_lora.clients.store_retention import release, retain
-from triton_lora.controller.collector import Collector, Survey, to_the_end
+from triton_lora.controller.collector import Collector, to_the_end
+from triton_lora.controller.retentions import Departures, retain_ahead, used_lately
 from triton_lora.controller.status import StatusWriter
 from triton_lora.controller.store_session import StoreSession
 from triton_lora.controller.tasks import spawn
 from triton_lora.controller.tenants import Tenants, sign
 from triton_lora.controller.usage import read_usage
-from triton_lora.decide.garbage import marks_of, next_due, used_items
-from triton_lora.decide.needs import Loaded, Needs, Usage, needs_of, retention_of, revisions_of
+from triton_lora.decide.garbage import marks_of, next_due
+from triton_lora.decide.needs import Loaded, Usage, needs_of, retention_of
 from triton_lora.decide.observation import PoolView
 from triton_lora.decide.state import failure_of
 from triton_lora.errors import TritonLoraError
@@ -73,9 +72,7 @@ class Cleaner:
         self._surveyed: object = None
         """All that the last survey depended on. While that stands, the store is left in peace."""
         self._due_at: datetime | None = None
-        self._deleted: dict[str, LoraAdapter] = {}
-        """By uid. They may have come and gone between two surveys."""
-        self._unsettled: set[str] = set()
+        self._departures = Departures()
 
     def start(self) -> None:
         self._task = spawn(self._run())
@@ -96,25 +93,18 @@ class Cleaner:
             pool = self._pool.resource
             try:
                 usage = await read_usage(self._kube, pool, [pool.namespace], Loaded())
-                await session.ask(lambda store: _retain_ahead(store, usage, {}))
+                await session.ask(lambda store: retain_ahead(store, usage, {}))
             except TritonLoraError as error:
                 log.warning("%s: retained files were not noted: %s", session.uri, error)
 
     async def adapter_deleted(self, adapter: LoraAdapter) -> bool:
         """False where the store has yet to learn what the adapter leaves. It is told later."""
-        uid, settled = adapter.metadata.uid, False
-        if session := self._session():
-            with suppress(TritonLoraError):
-                await session.ask(lambda store: _settle(store, adapter))
-                settled = True
-        self._deleted[uid] = adapter
-        if not settled:
-            self._unsettled.add(uid)
+        settled = await self._departures.add(adapter, self._session())
         self.look_again()
         return settled
 
     def unsettled(self) -> list[LoraAdapter]:
-        return [each for uid, each in self._deleted.items() if uid in self._unsettled]
+        return self._departures.unsettled()
 
     def _session(self) -> StoreSession | None:
         return None if self._pool.view().store_problem else self._pool.store
@@ -174,24 +164,21 @@ class Cleaner:
         return min(filter(None, times), default=None)
 
     async def _collect(self, collector: Collector, pool: TritonPool) -> Usage:
-        store, deleted = collector.store, dict(self._deleted)
+        store = collector.store
         # Another cluster's admin may have taken our record for a stale one.
         await to_the_end(sign, store, collector.owner)
-        for uid in [each for each in deleted if each in self._unsettled]:
-            await to_the_end(_settle, store, deleted[uid])
-            self._unsettled.discard(uid)
+        deleted = await self._departures.settle(store)
         stored = await collector.survey(pool)
-        retained = await to_the_end(_retain_ahead, store, stored.usage, stored.inventory.retained)
+        retained = await to_the_end(retain_ahead, store, stored.usage, stored.inventory.retained)
         survey = replace(stored, inventory=replace(stored.inventory, retained=retained))
-        survey = await to_the_end(_used_lately, survey, list(deleted.values()))
+        survey = await to_the_end(used_lately, survey, deleted)
 
         grace, now = parse_duration(pool.spec.cleanup.grace_period), datetime.now(UTC)
         # What the other cluster uses is unknown, so no grace period runs while it is there.
         garbage = [] if survey.shared else await to_the_end(survey.garbage, grace, now)
         marks = marks_of(garbage)
         await self._write_marks(collector, stored.marks, marks)
-        for uid in deleted:
-            self._deleted.pop(uid, None)
+        self._departures.forget(deleted)
         if survey.shared:
             self._due_at = now + _LONG_WAIT
             self._report(blocked=failure_of(survey.shared))
@@ -242,34 +229,3 @@ def _essence(usage: Usage) -> object:
     jobs = {(job.name, job.created, job.ended) for job in usage.jobs}
     retentions = list(map(retention_of, usage.own_adapters))
     return usage.pool.spec.cleanup, needs_of(usage), jobs, list(filter(None, retentions))
-
-
-def _settle(store: ModelStore, adapter: LoraAdapter) -> None:
-    if retention := retention_of(adapter):
-        retain(store, retention, {})
-    elif adapter.spec.deletion_policy == "Delete":
-        release(store, adapter.namespace, adapter.name)
-
-
-def _retain_ahead(
-    store: ModelStore, usage: Usage, known: Mapping[str, Retention]
-) -> dict[str, Retention]:
-    """When the adapter is deleted the store may be out of reach. Returns the records that stand."""
-    standing = dict(known)
-    for adapter in usage.own_adapters:
-        key = layout.retention_key(adapter.namespace, adapter.name, adapter.metadata.uid)
-        if retention := retention_of(adapter):
-            retain(store, retention, known)
-            standing[key] = retention
-        elif standing.pop(key, None):
-            store.delete([key])
-    return standing
-
-
-def _used_lately(survey: Survey, adapters: Sequence[LoraAdapter]) -> Survey:
-    """Starts the grace period afresh for what these adapters used."""
-    needs = Needs()
-    for adapter in adapters:
-        needs.add_revisions(adapter.name, revisions_of(adapter))
-    used = used_items(survey.inventory, needs)
-    return replace(survey, marks={k: v for k, v in survey.marks.items() if k not in used})

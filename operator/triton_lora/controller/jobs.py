@@ -7,6 +7,7 @@ reference, and the last one to lose interest deletes it.
 import asyncio
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from datetime import UTC, datetime
 
 from triton_lora.api.conditions import Failure
@@ -35,7 +36,7 @@ class Jobs:
         self._settings = settings
         self._writer = writer
         # By owner. A rejected Job leaves no trace in the cluster, and the next try renews this.
-        self._rejected: dict[str, dict[str, JobView]] = {}
+        self._rejected: dict[Key, dict[str, JobView]] = {}
         self._jobless: dict[Key, object] = {}
         """The uid of each owner that had no Job when we last looked, and has claimed none since."""
 
@@ -43,9 +44,13 @@ class Jobs:
         """It may have a Job, so its next pass looks."""
         self._jobless.pop(owner, None)
 
+    def forget(self, owner: Key) -> None:
+        self.doubt(owner)
+        self._rejected.pop(owner, None)
+
     async def observe(self, owner: Resource) -> dict[str, JobView]:
         key, label = key_of(owner), claim_label(owner)
-        rejected = dict(self._rejected.get(owner.metadata.uid, {}))
+        rejected = dict(self._rejected.get(key, {}))
         # A listing by label has the API server go through every Job of the namespace.
         if self._jobless.get(key) == owner.metadata.uid:
             return rejected
@@ -62,23 +67,21 @@ class Jobs:
         pods = await self._kube.list(
             PODS, owner.namespace, f"{JOB_UID_LABEL} in ({','.join(jobs)})"
         )
-        views = (
-            read_job(
-                job,
-                [pod for pod in pods if pod["metadata"]["labels"][JOB_UID_LABEL] == uid],
-                job["metadata"]["labels"][label],
-                datetime.now(UTC),
-            )
-            for uid, job in jobs.items()
-        )
-        return rejected | {view.name: view for view in views}
+        views = {}
+        for uid, job in jobs.items():
+            own = [pod for pod in pods if pod["metadata"]["labels"][JOB_UID_LABEL] == uid]
+            view = read_job(job, own, job["metadata"]["labels"][label], datetime.now(UTC))
+            views[view.name] = replace(view, uid=uid)
+        return rejected | views
 
     async def discard(
         self, owner: Resource, seen: Mapping[str, JobView], names: Collection[str]
     ) -> dict[str, JobView]:
         """Returns what is left."""
         for name in names:
-            if job := await self._kube.get(JOBS, owner.namespace, name):
+            job = await self._kube.get(JOBS, owner.namespace, name)
+            # Another adapter may have made it anew.
+            if job and job["metadata"]["uid"] == seen[name].uid:
                 await self._delete(job)
         return {name: job for name, job in seen.items() if name not in names}
 
@@ -87,7 +90,7 @@ class Jobs:
     ) -> None:
         names = {run.name for run in wanted}
         metrics.OBJECTS.awaits(key_of(owner), names)
-        self._rejected.pop(owner.metadata.uid, None)
+        self._rejected.pop(key_of(owner), None)
         for name, job in seen.items():
             if name not in names and (job.result is None or job.gave_up):
                 await self._release(owner, name)
@@ -115,9 +118,9 @@ class Jobs:
             except Conflict:
                 raise
             except ApiError as error:
-                if error.status in (400, 403, 422):
+                if error.is_rejection:
                     cause = Failure(reason="JobRejected", message=f"it was rejected: {error}")
-                    rejected = self._rejected.setdefault(owner.metadata.uid, {})
+                    rejected = self._rejected.setdefault(key_of(owner), {})
                     rejected[run.name] = JobView(run.name, claim="", waiting=cause)
                 raise
             metrics.JOBS_CREATED.labels(run.request.step.name).inc()

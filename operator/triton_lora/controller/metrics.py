@@ -171,7 +171,7 @@ def _count_rollouts(before: AdapterStatus, after: AdapterStatus) -> None:
 
 def _count_artifacts(before: AdapterStatus, after: AdapterStatus, awaited_jobs: set[str]) -> None:
     def logs_by_model(status: AdapterStatus) -> dict[str, str]:
-        revisions = filter(None, (status.candidate, *status.history))
+        revisions = status.revisions
         return {b.model: b.log or "" for each in revisions for b in each.builds if b.model}
 
     known = logs_by_model(before)

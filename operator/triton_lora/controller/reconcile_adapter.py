@@ -68,7 +68,7 @@ class AdapterReconciler:
         if found is None:
             self._steps.acknowledge(key)
             self._services.forget(key)
-            self._jobs.doubt(key)
+            self._jobs.forget(key)
             # Someone may have taken the finalizer off.
             for each in self._pools.in_namespace(key.namespace):
                 each.ledger.forget(key.name)
@@ -78,6 +78,7 @@ class AdapterReconciler:
         adapter = LoraAdapter.model_validate(found)
         finalizers = adapter.metadata.finalizers
         if adapter.metadata.deletion_timestamp:
+            self._slots.line_up(key, [], urgent=False)
             return await self._finalize(key, adapter) if FINALIZER in finalizers else None
         if FINALIZER not in finalizers:
             adapter = await self._set_finalizers(adapter, [*finalizers, FINALIZER])
@@ -89,7 +90,7 @@ class AdapterReconciler:
             return await self._act(key, seen, pool, decision, now)
         base = adapter.spec.base_model
         async with self._slots.turn(key.namespace, base):
-            wave = await self._slots.observe(key.namespace, base, decision.jobs)
+            wave = await self._slots.observe(key.namespace, base, decision.jobs, decision.status)
             # While it waited for its turn, another adapter's Job may have done the same work.
             seen, pool = await self._observe(key, adapter)
             seen, now = replace(seen, wave=wave), datetime.now(UTC)

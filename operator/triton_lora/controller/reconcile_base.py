@@ -23,7 +23,7 @@ class BaseReconciler:
     async def __call__(self, key: Key) -> float | None:
         found = await self._kube.get(Kind.of(BaseModel), key.namespace, key.name)
         if found is None or found["metadata"].get("deletionTimestamp"):
-            self._jobs.doubt(key)
+            self._jobs.forget(key)
             self._wake_cleaners(key)
             return None
         base = BaseModel.model_validate(found)

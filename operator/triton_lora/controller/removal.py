@@ -2,8 +2,8 @@
 
 import asyncio
 from collections.abc import Iterable
+from contextlib import suppress
 from datetime import UTC, datetime
-from functools import partial
 
 from triton_lora.api.adapter import LoraAdapter
 from triton_lora.artifacts.names import adapter_of, scratch_front
@@ -13,7 +13,9 @@ from triton_lora.clients.triton_access import TritonAccess
 from triton_lora.clients.triton_config import front_target
 from triton_lora.controller.pods import is_replica
 from triton_lora.controller.pools import Pool
+from triton_lora.controller.replica import Replica
 from triton_lora.controller.status import StatusWriter
+from triton_lora.controller.tasks import spawn
 from triton_lora.decide.needs import retention_of
 
 _DELETION_SECONDS = 30.0
@@ -37,9 +39,7 @@ async def remove(
         if waited.total_seconds() < _DELETION_SECONDS:
             return False
         silent = (pool.replicas[pod] for pod in left if pool and pod in pool.replicas)
-        await asyncio.gather(
-            *(e.owe(partial(_unload_listed, e.triton, adapter.name)) for e in silent)
-        )
+        await asyncio.gather(*(_owe_removal(each, adapter) for each in silent))
         message = f"Gave up on {', '.join(left)}: the models may stay there until a restart."
         writer.event(adapter, "UnloadSkipped", message, warning=True)
     else:
@@ -101,15 +101,33 @@ async def _recorded_pods(kube: Kube, adapter: LoraAdapter) -> dict[str, str]:
 
 
 async def _remove(triton: Triton, adapter: LoraAdapter, cut_off: Iterable[str] = ()) -> bool:
-    # Statistics leave out a model that is still loading, and an unload waits for that load.
-    revisions = (each for each in (adapter.status.candidate, adapter.status.current) if each)
-    coming = {build.model for revision in revisions for build in revision.builds if build.model}
     try:
         unloaded = await _unload_listed(triton, adapter.name)
-        await asyncio.gather(*map(triton.unload, sorted({*coming, *cut_off} - unloaded)))
+        await asyncio.gather(*map(triton.unload, sorted(_coming(adapter, cut_off) - unloaded)))
     except TritonError as error:
         return isinstance(error, WrongControlMode)
     return True
+
+
+async def _owe_removal(replica: Replica, adapter: LoraAdapter) -> None:
+    triton, coming = replica.triton, _coming(adapter, replica.cut_off.get(adapter.name, ()))
+
+    async def unload_when_loaded(model: str) -> None:
+        # Triton goes on with it after our deadline, and other adapters must not wait for that.
+        with suppress(TritonError):
+            await triton.unload(model)
+
+    async def pay() -> None:
+        for model in sorted(coming - await _unload_listed(triton, adapter.name)):
+            spawn(unload_when_loaded(model))
+
+    await replica.owe(pay)
+
+
+def _coming(adapter: LoraAdapter, cut_off: Iterable[str]) -> set[str]:
+    """Statistics leave out a model that is still loading, and an unload waits for that load."""
+    revisions = (each for each in (adapter.status.candidate, adapter.status.current) if each)
+    return {*cut_off, *(build.model for each in revisions for build in each.builds if build.model)}
 
 
 async def _unload_listed(triton: Triton, name: str) -> set[str]:

@@ -13,12 +13,14 @@ from triton_lora.artifacts import layout
 from triton_lora.artifacts.manifests import Publication
 from triton_lora.clients import store_repair
 from triton_lora.clients.model_store import ModelStore
+from triton_lora.clients.store import StoreError
 from triton_lora.clients.triton import NoAnswer
 from triton_lora.controller.store_session import Found, StaleModel, StoreSession, config_of
 from triton_lora.decide.actions import ModelRef
 from triton_lora.errors import Outage, Refusal, TritonLoraError
 
 _SIGNS_OF_DAMAGE = ("StoreCorrupt", "LoadFailed", "WrongAnswers", "FlipFailed")
+_RESTORATIONS_KEPT = 1000
 
 
 @asynccontextmanager
@@ -35,9 +37,17 @@ async def repairing(
         async with store.folder_lock(model.name):
             # The step of another replica may have failed first, and left nothing to find.
             if store.restored_at.get(model.name, 0) < began:
-                if not await _repair(store, model, has_sidecar, error, tell):
+                try:
+                    is_restored = await _repair(store, model, has_sidecar, error, tell)
+                except StoreError:
+                    # An outage is waited out. A store that is full or read-only is not.
+                    await store.check()
+                    is_restored = False
+                if not is_restored:
                     raise
                 store.restored_at[model.name] = time.monotonic()
+                if len(store.restored_at) > _RESTORATIONS_KEPT:
+                    del store.restored_at[next(iter(store.restored_at))]
         message = f"Files of {model.name} in the store were damaged, and have been written again."
         raise Outage("StoreCorrupt", message) from error
 
@@ -95,6 +105,13 @@ def _give_up_if_damaged(found: Found, names: list[str] | None, store: ModelStore
     files = [file for name, file in artifact.files.items() if names is None or name in names]
     if not (damaged := store_repair.damaged_files(store, [artifact.probes, *files])):
         return None
+    if source := next((each.key for each in damaged if layout.is_source(each.key)), None):
+        manifests = (store.uri(layout.manifest_of(source)), found.uri)
+        raise Refusal(
+            "StoreCorrupt",
+            f"{store.uri(source)} is missing or not as it was written: delete "
+            f"{' and '.join(manifests)}, then retry the BaseModel.",
+        )
     place = store.uri(damaged[0].key)
     if not store_repair.give_up(store, found.key, artifact, damaged):
         raise Refusal(

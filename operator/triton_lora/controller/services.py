@@ -19,8 +19,6 @@ SERVICES = Kind("v1", "services")
 SLICES = Kind("discovery.k8s.io/v1", "endpointslices")
 
 _PORTS = {"http": 8000, "grpc": 8001}
-# A quota or an admission policy, which waiting does not get past.
-_REFUSALS = (400, 403, 422)
 
 
 class Services:
@@ -49,10 +47,14 @@ class Services:
         except Refusal as refusal:
             self._problems[key] = failure_of(refusal)
         except ApiError as error:
-            if error.status not in _REFUSALS:
+            # A full range of addresses, and a webhook that is down, are answered with 500.
+            if not (error.is_rejection or error.status == 500):
                 raise
-            message = f"The API server refuses the Service {service_name(adapter.name)}: {error}"
-            self._problems[key] = Failure(reason="ServiceRefused", message=message)
+            # The first wording stands: a webhook may put the time into each.
+            if key not in self._problems or self._problems[key].reason != "ServiceRefused":
+                name = service_name(adapter.name)
+                message = f"The API server refuses the Service {name}: {error}"
+                self._problems[key] = Failure(reason="ServiceRefused", message=message)
 
     async def _apply_service(self, adapter: LoraAdapter, found: Json | None) -> None:
         ports = [

@@ -30,10 +30,13 @@ T = TypeVar("T")
 
 _READ_SECONDS = 10.0
 _COPY_SECONDS = 1800.0
+# Of the 64 threads. A read that waits too long for one would look like an outage.
+_PARALLEL_COPIES = 16
 _WATCH_SECONDS = 10.0
 _RECHECK_SECONDS = 3.0
 # Probes range from kilobytes, for a classifier, to 25 MB, for a large vocabulary.
 _PROBE_BYTES_KEPT = 128 * 2**20
+_DELIVERIES_KEPT = 2000
 
 
 class StaleModel(Exception):
@@ -82,6 +85,7 @@ class StoreSession:
         self._claim = claim
         self._deliveries: OrderedDict[str, Delivery] = OrderedDict()
         self._probe_bytes = 0
+        self._copy_slots = asyncio.Semaphore(_PARALLEL_COPIES)
         self._readings = SharedReads[Delivery]()
         self._publishings = SharedReads[Delivery]()
         self._folder_locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
@@ -107,7 +111,8 @@ class StoreSession:
 
     async def work_on(self, call: Callable[[ModelStore], T]) -> T:
         """For reading or copying whole models."""
-        return await self._timed(lambda: call(self.files), _COPY_SECONDS)
+        async with self._copy_slots:
+            return await self._timed(lambda: call(self.files), _COPY_SECONDS)
 
     async def artifacts(self, model: ModelRef) -> tuple[Found, Found]:
         """Its own and its engine's, by the store and not by memory."""
@@ -141,10 +146,7 @@ class StoreSession:
         # A second copy would touch the files of a model that the first has let Triton load.
         async with self.folder_lock(model.name):
             try:
-                await self._timed(
-                    lambda: self.files.publish(model.name, own.key, own.artifact, config),
-                    _COPY_SECONDS,
-                )
+                await self.work_on(lambda e: e.publish(model.name, own.key, own.artifact, config))
             except StoreError as error:
                 # An outage is waited out. A store that answers, but is full or read-only, is not.
                 await self.check()
@@ -163,7 +165,7 @@ class StoreSession:
         delivery = await self._call(lambda: self._read_delivery(model))
         self._deliveries[model.name] = delivery
         self._probe_bytes += delivery.own.artifact.probes.size
-        while self._probe_bytes > _PROBE_BYTES_KEPT:
+        while self._probe_bytes > _PROBE_BYTES_KEPT or len(self._deliveries) > _DELIVERIES_KEPT:
             self._drop_delivery(next(iter(self._deliveries)))
         return delivery
 

@@ -40,7 +40,7 @@ def memory_by_model(
         wished = (snapshot.digest, engine, base.spec.serving)
         return (recipe.base, recipe.engine, revision.serving) == wished
 
-    for revision in filter(None, (status.candidate, *status.history)):
+    for revision in status.revisions:
         for build in revision.builds:
             shared = shared_engine(revision, build)
             if build.model and shared:

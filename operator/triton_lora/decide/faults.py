@@ -27,7 +27,7 @@ def record_outcomes(
         elif fault := _fault(outcome, before, now):
             faults[outcome.pod, outcome.model] = fault
 
-    revisions = (each for each in (status.candidate, *status.history) if each)
+    revisions = status.revisions
     models = {build.model for revision in revisions for build in revision.builds}
     incarnations = {replica.pod: replica.incarnation for replica in pool.replicas}
     kept = []
@@ -66,8 +66,8 @@ def _fault(outcome: Outcome, before: Fault | None, now: datetime) -> Fault | Non
 
 
 def _forget_model(status: AdapterStatus, model: str) -> AdapterStatus:
-    for revision in (status.candidate, *status.history):
-        for build in revision.builds if revision else ():
-            if revision and build.model == model:
+    for revision in status.revisions:
+        for build in revision.builds:
+            if build.model == model:
                 return with_build(status, revision.id, build.target, None)
     return status

@@ -97,7 +97,7 @@ class Needs:
 
 
 def revisions_of(adapter: LoraAdapter) -> list[Revision]:
-    return [each for each in (adapter.status.candidate, *adapter.status.history) if each]
+    return adapter.status.revisions
 
 
 def retention_of(adapter: LoraAdapter) -> Retention | None:

@@ -28,6 +28,7 @@ class JobView:
     running: bool = False
     gave_up: bool = False
     """It used up its tries, which says nothing against its input."""
+    uid: str = ""
 
 
 @dataclass(frozen=True)

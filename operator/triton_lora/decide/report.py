@@ -127,7 +127,7 @@ def _not_serving(adapter: LoraAdapter, now: datetime) -> Condition:
 
 
 def with_replicas(adapter: LoraAdapter, status: AdapterStatus, plan: Plan) -> AdapterStatus:
-    revisions = [each for each in (status.candidate, *status.history) if each]
+    revisions = status.revisions
     routed, replicas = {replica.pod for replica in plan.routes}, []
     for seat in plan.seats:
         claim = plan.claims.by_pod.get(seat.pod, Claim())

@@ -155,7 +155,7 @@ def seats_of(seen: AdapterObservation, pool: PoolView, status: AdapterStatus) ->
     drains = {each.pod: each for each in seen.adapter.status.drains}
     engines = {
         build.model: engine
-        for revision in filter(None, (status.candidate, *status.history))
+        for revision in status.revisions
         for build in revision.builds
         if (engine := shared_engine(revision, build))
     }

@@ -41,7 +41,7 @@ class Logs:
         adapter = await self.cluster.get(LoraAdapter, self.name)
         status = adapter.status
         if revision_name is not None:
-            kept = [each for each in (status.candidate, *status.history) if each]
+            kept = status.revisions
             revision = revision_named(adapter, revision_name, kept)
             if revision is not status.candidate:
                 return await self._show_builds(adapter, revision)

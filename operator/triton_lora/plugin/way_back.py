@@ -110,7 +110,7 @@ def _is_shadowed(adapter: LoraAdapter, revision: Revision, base_differs: bool) -
     status = adapter.status
     newest = next(
         each
-        for each in filter(None, (status.candidate, *status.history))
+        for each in status.revisions
         if (each.source == revision.source if base_differs else each.request == revision.request)
     )
     return newest.recipe.adapter != revision.recipe.adapter

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from triton_lora.adapters.plan import plan_merge
 from triton_lora.artifacts.jobs import BuildStep, InspectStep
+from triton_lora.artifacts.layout import PROBES_FILE
 from triton_lora.artifacts.llm import ENGINE_FOLDER, TEXT_SIGNATURE
 from triton_lora.artifacts.manifests import Artifact, Bundle, StoredFile
 from triton_lora.artifacts.parts import NO_ADAPTER
@@ -44,7 +45,7 @@ def build_llm(step: BuildStep, key: str, shop: Workshop) -> None:
             recipe=step.recipe,
             target=step.target,
             signature=TEXT_SIGNATURE,
-            probes=upload.add_bytes("probes.safetensors", built.probes.to_bytes()),
+            probes=upload.add_bytes(PROBES_FILE, built.probes.to_bytes()),
             toolchain=built.toolchain,
             inconclusive=built.inconclusive,
             job=shop.job,

@@ -14,6 +14,7 @@ from triton_lora.artifacts.jobs import (
     JobResult,
     SnapshotStep,
 )
+from triton_lora.artifacts.layout import PROBES_FILE
 from triton_lora.artifacts.manifests import Artifact, BaseBundle, Bundle
 from triton_lora.artifacts.probes import Probe, is_conclusive
 from triton_lora.artifacts.samples import SAMPLES_FILE, samples_to_bytes
@@ -176,7 +177,7 @@ def _build_from_export(step: BuildStep, key: str, shop: Workshop) -> None:
             recipe=recipe,
             target=step.target,
             signature=model.signature,
-            probes=upload.add_bytes("probes.safetensors", model.probes.to_bytes()),
+            probes=upload.add_bytes(PROBES_FILE, model.probes.to_bytes()),
             toolchain=model.toolchain,
             inconclusive=not is_conclusive(model.probes),
             job=shop.job,

@@ -66,6 +66,15 @@ def seat_adapters(pool: PoolView, live: Sequence[LoraAdapter], movers: Sequence[
     def others(mover: Mover) -> Claims:
         return sum_of(claims for name, claims in after.items() if name != mover.adapter.name)
 
+    def meanwhile(mover: Mover) -> Claims:
+        """A shared engine stays until its successor serves."""
+        sharing = {name: each for name, each in now.items() if _has_engines(each)}
+        rest = after | sharing
+        del rest[mover.adapter.name]
+        own = sharing.get(mover.adapter.name, Claims()).by_pod
+        engines = Claims({pod: Claim(engines=each.engines) for pod, each in own.items()})
+        return sum_of([engines, *rest.values()])
+
     # Those that have no choice of pods go first, and newcomers last.
     for mover in sorted(
         movers, key=lambda e: (bool(e.adapter.spec.replicas), not e.status.current)
@@ -76,7 +85,9 @@ def seat_adapters(pool: PoolView, live: Sequence[LoraAdapter], movers: Sequence[
         seats = mover.seats(pool, others(mover), placements[name])
         after[name] = Claims({seat.pod: _claim(seat, mover) for seat in seats if seat.chosen})
 
-    seated = {e.adapter.name: e.seats(pool, others(e), placements[e.adapter.name]) for e in movers}
+    seated = {
+        e.adapter.name: e.seats(pool, meanwhile(e), placements[e.adapter.name]) for e in movers
+    }
     obstacles = {e.adapter.name: _obstacle(e, seated, placements[e.adapter.name]) for e in movers}
     return Seating(
         [_pod(pool, index, now, after, movers, seated) for index in range(len(pool.replicas))],
@@ -88,6 +99,10 @@ def seat_adapters(pool: PoolView, live: Sequence[LoraAdapter], movers: Sequence[
 def _steady(claims: Claims) -> Claims:
     """Rollback windows that are open now will have closed."""
     return Claims({pod: replace(each, peak=each.steady) for pod, each in claims.by_pod.items()})
+
+
+def _has_engines(claims: Claims) -> bool:
+    return any(each.engines for each in claims.by_pod.values())
 
 
 def _claim(seat: Seat, mover: Mover) -> Claim:
