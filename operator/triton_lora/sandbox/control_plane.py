@@ -2,6 +2,9 @@
 
 from triton_lora.sandbox.state import SandboxState
 
+# Each adapter has a Service.
+SERVICE_RANGE = "10.96.0.0/20"
+
 
 def etcd(state: SandboxState) -> list[str]:
     client, peer, pki = state.url("etcd"), state.url("etcd-peer"), state.pki
@@ -51,8 +54,7 @@ def api_server(state: SandboxState) -> list[str]:
         "--service-account-issuer=https://kubernetes.default.svc",
         f"--service-account-key-file={pki}/service-accounts.key",
         f"--service-account-signing-key-file={pki}/service-accounts.key",
-        # Each adapter has a Service.
-        "--service-cluster-ip-range=10.96.0.0/20",
+        f"--service-cluster-ip-range={SERVICE_RANGE}",
         # Endpoints refuse a loopback address.
         "--endpoint-reconciler-type=none",
         # Nothing would lift the taint that a new node gets.

@@ -4,9 +4,10 @@ import json
 import resource
 
 from tests.node.machine.images import PAUSE, TAG
-from tests.node.machine.state import NODE, SERVICE_RANGE
+from tests.node.machine.state import NODE
 from tests.node.machine.surroundings import BRIDGE
 from triton_lora.sandbox import control_plane
+from triton_lora.sandbox.control_plane import SERVICE_RANGE
 
 USERS = {"kubelet": f"CN=system:node:{NODE},O=system:nodes", "proxy": "CN=system:kube-proxy"}
 CONTAINERD_SOCKET = "/run/containerd/containerd.sock"

@@ -4,7 +4,6 @@ from tests.node.installation import ClusterState
 from tests.node.machine.programs import Programs
 
 NODE = "node"
-SERVICE_RANGE = "10.96.0.0/24"
 API_SERVICE_ADDRESS = "10.96.0.1"
 
 

@@ -6,7 +6,8 @@ import subprocess
 from pathlib import Path
 
 from tests.node.machine.enclosure import CGROUPS, hierarchies
-from tests.node.machine.state import NODE, SERVICE_RANGE
+from tests.node.machine.state import NODE
+from triton_lora.sandbox.control_plane import SERVICE_RANGE
 
 BRIDGE = "pods"
 # The kubelet insists on these. They hold for the whole kernel, so it is shown files in their place.
