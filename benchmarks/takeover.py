@@ -2,7 +2,7 @@
 
     python -m benchmarks.takeover [--rounds 5]
 
-The chart's defaults: two replicas and a Lease of 15 s. The clock starts at the signal.
+The chart's defaults: two replicas and a Lease of 15 s. The clock starts before the pod's deletion.
 """
 
 import argparse
@@ -21,15 +21,15 @@ def time_takeover(cluster: Cluster, operator: Operator, killed: bool) -> tuple[f
     leader, standby = operator.settled(2)
     process, began = cluster.process_of(leader), time.monotonic()
     if killed:
-        # As when its node is lost. After a SIGKILL, its own pod would take the Lease back sooner.
+        # As when its node is lost: no release, and no restart that would take the Lease back.
         process.suspend()
+        cluster.kubectl("delete", "pod", name_of(leader), "--force", "--grace-period=0")
     else:
-        process.terminate()
+        cluster.kubectl("delete", "pod", name_of(leader), "--wait=false")
     seconds = []
     for metric, labels in (("leader", {}), ("condition", {"kind": "TritonPool", "type": "Ready"})):
         eventually(lambda m=metric, of=labels: value(standby, m, **of), longest_pause=0.05)
         seconds.append(time.monotonic() - began)
-    cluster.kubectl("delete", "pod", name_of(leader), "--force", "--grace-period=0")
     return seconds[0], seconds[1]
 
 
