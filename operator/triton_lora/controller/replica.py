@@ -26,6 +26,7 @@ _POLL_SECONDS = 2.0
 _RECONNECT_SECONDS = 0.2
 # Triton has four load threads by default, and a flip must find one free.
 _PARALLEL_LOADS = 2
+_UNCALLED = Counts()
 
 
 @dataclass
@@ -70,6 +71,7 @@ class Replica:
         self._called_at: dict[str, datetime] = {}
         self._read_at: datetime | None = None
         self._loaded: frozenset[str] = frozenset()
+        self._public: set[str] = set()
         self._revisions: dict[str, set[str]] = {}
         self._fronts: dict[str, str | None] = {}
         self.follow(pod)
@@ -141,8 +143,8 @@ class Replica:
         )
 
     def _counters(self, adapter: str) -> Counters:
-        succeeded, failed, nanoseconds = self._counts.get(adapter, Counts())
-        revision = self._counts.get(self._fronts.get(adapter) or "", Counts())
+        succeeded, failed, nanoseconds = self._counts.get(adapter, _UNCALLED)
+        revision = self._counts.get(self._fronts.get(adapter) or "", _UNCALLED)
         front = Traffic(succeeded=succeeded, failed=failed, microseconds=nanoseconds // 1000)
         return Counters(front=front, reached=revision.succeeded + revision.failed)
 
@@ -195,40 +197,52 @@ class Replica:
             # No call reports the control mode, but only `explicit` accepts an unload.
             await self.triton.unload(scratch_front(""))
 
-        fronts = dict(self._fronts)
-        for name in {*counts, *fronts}:
-            is_flipping = name in self.activity and self.activity[name].flipping
-            if (
-                (is_flipping and name not in flipped)
-                or adapter_of(name) != name
-                or name.startswith(RESERVED_PREFIX)
-            ):
-                continue
-            # A front's count starts again when anyone points it elsewhere.
-            reloaded = counts.get(name, Counts()) < self._counts.get(name, Counts())
-            if name not in counts:
-                del fronts[name]
-            elif name not in fronts or name in flipped or reloaded or self._problem:
-                if config := await self.triton.config(name):
-                    fronts[name] = front_target(config)
-                else:
-                    fronts.pop(name, None)
+        # Only what has come or gone is taken apart, since a replica can hold hundreds of models.
+        arrived, left = counts.keys() - self._loaded, self._loaded - counts.keys()
+        public = self._public - left | set(filter(_is_public, arrived))
+        fronts = await self._read_fronts(public, counts, flipped)
 
-        changed = {adapter_of(name) for name in self._loaded ^ counts.keys()}
+        changed = {adapter_of(name) for name in arrived | left}
         changed |= {name for name, _ in self._fronts.items() ^ fronts.items()}
-        for name in self._loaded - counts.keys():
+        for name in left:
             if activity := self.activity.get(adapter_of(name)):
                 activity.verified.discard(name)
         still = (name for name in fronts if counts.get(name) == self._counts.get(name))
         last_calls = {name: self._called_at.get(name, now) for name in still}
-        if self._read_at is None or self._loaded != counts.keys():
+        if self._read_at is None or arrived or left:
             self.housekeeping.wake()
-        if counts.get(ROUTER, Counts()).failed > self._counts.get(ROUTER, Counts()).failed:
+        if counts.get(ROUTER, _UNCALLED).failed > self._counts.get(ROUTER, _UNCALLED).failed:
             self.housekeeping.suspect_router()
         self._called_at, self._read_at = dict.fromkeys(fronts, now) | last_calls, now
         self._counts, self._fronts, self._loaded = counts, fronts, frozenset(counts)
-        self._revisions = {}
-        for name in counts:
-            if adapter_of(name) != name:
-                self._revisions.setdefault(adapter_of(name), set()).add(name)
+        self._public = public
+        for name in arrived | left:
+            if (adapter := adapter_of(name)) != name:
+                revisions = self._revisions.pop(adapter, set()) ^ {name}
+                if revisions:
+                    self._revisions[adapter] = revisions
         return changed
+
+    async def _read_fronts(
+        self, public: set[str], counts: dict[str, Counts], flipped: set[str]
+    ) -> dict[str, str | None]:
+        fronts = dict(self._fronts)
+        for name in public | fronts.keys():
+            if name in self.activity and self.activity[name].flipping and name not in flipped:
+                continue
+            if name not in counts:
+                del fronts[name]
+                continue
+            # A front's count starts again when anyone points it elsewhere.
+            reloaded = counts[name] < self._counts.get(name, _UNCALLED)
+            if name not in fronts or name in flipped or reloaded or self._problem:
+                if config := await self.triton.config(name):
+                    fronts[name] = front_target(config)
+                else:
+                    fronts.pop(name, None)
+        return fronts
+
+
+def _is_public(model: str) -> bool:
+    """A front, or someone else's model under a name that an adapter could have."""
+    return adapter_of(model) == model and not model.startswith(RESERVED_PREFIX)
