@@ -141,11 +141,14 @@ def test_the_store_stops_during_a_load(arena, seed):
             cluster.until("tritonpool/triton", lambda pool: reason(pool) == "StoreUnreachable")
             arena.update(BYSTANDER, version)
             for name in (BYSTANDER, SUBJECT):
-                waiting = cluster.until(
-                    f"lora/{name}", lambda e: reason(e) == "StoreUnreachable" or holds(e, "Stalled")
-                )
+                waiting = cluster.until(f"lora/{name}", has_met_the_outage)
                 assert holds(waiting, "Reconciling")
                 assert holds(waiting, "Available")
+
+
+def has_met_the_outage(adapter):
+    """A Job that starts before its pool has noticed finds its source on the same server down."""
+    return reason(adapter) in ("StoreUnreachable", "SourceUnreachable") or holds(adapter, "Stalled")
 
 
 def test_the_store_is_slow(arena, chance, seed):

@@ -113,7 +113,8 @@ def test_a_job_that_gets_no_pod_says_so_after_a_while():
 def test_only_an_outage_that_we_see_too_gives_a_job_new_tries():
     jobs = {
         reason: read_job(GAVE_UP, [exited(1, reason, "")], "", NOW)
-        for reason in ("StoreUnreachable", "SourceUnreachable")
+        for reason in ("StoreUnreachable", "SourceUnreachable", "OutOfMemory")
     }
     assert outage_victims(jobs, PoolView(POOL)) == set()
-    assert outage_victims(jobs, PoolView(POOL, store_problem=BROKEN)) == {"StoreUnreachable"}
+    victims = outage_victims(jobs, PoolView(POOL, store_problem=BROKEN))
+    assert victims == {"StoreUnreachable", "SourceUnreachable"}

@@ -16,6 +16,8 @@ _REASONS = {
     "engine": ("Building", "is making the engine, once for all runtime adapters of the base"),
     "pack": ("Building", "is packing the adapter and working out its probes"),
 }
+# Sources often lie on the store's own server.
+_OUTAGES = ("StoreUnreachable", "SourceUnreachable")
 
 
 def job_name(stem: str, step: str, *identity: Model | str | int | None) -> str:
@@ -28,11 +30,7 @@ def outage_victims(jobs: Mapping[str, JobView], pool: PoolView | None) -> set[st
     """Jobs that ran out of tries while the store is down for us too. They start afresh after it."""
     failures = {n: job.result.failure for n, job in jobs.items() if job.gave_up and job.result}
     down = pool is not None and pool.store_problem is not None
-    return {
-        n
-        for n, failure in failures.items()
-        if down and failure and failure.reason == "StoreUnreachable"
-    }
+    return {n for n, failure in failures.items() if down and failure and failure.reason in _OUTAGES}
 
 
 def outdone(jobs: Mapping[str, JobView], outcomes: Sequence[Outcome]) -> set[str]:
