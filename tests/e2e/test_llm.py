@@ -9,7 +9,8 @@ import pytest
 from tests.e2e.cluster import eventually, message, reason, triton_at
 from tests.export.commands import exported
 from tests.llm import tiny
-from triton_lora.artifacts.names import ENGINE_PREFIX, ROUTER
+from triton_lora.artifacts.names import ENGINE_PREFIX, ROUTER, scratch_front
+from triton_lora.sandbox.node.container import log_file
 from triton_lora.sandbox.session import has_settled, holds
 from triton_lora.sandbox.text_clients import TEXT_PROTOCOLS, text_request
 from triton_lora.sandbox.traffic import Traffic
@@ -77,7 +78,8 @@ class Llm:
         return self.cluster.kubectl.get("pods", f"--selector=app={self.name}")["items"]
 
     def log(self, pod):
-        return self.cluster.kubectl("logs", pod["metadata"]["name"], "-c", self.name)
+        file = log_file(self.cluster.state, "default", pod["metadata"]["name"], self.name)
+        return file.read_text(errors="replace")
 
     def folders(self, pod):
         repository = self.cluster.state.data / "pods" / pod["metadata"]["uid"] / "repository"
@@ -131,9 +133,21 @@ def test_runtime_adapters_answer_by_name_after_an_update_an_eviction_and_a_resta
         if each.name().startswith("triton_python")
         and any(survivor["metadata"]["uid"] in w and ROUTER in w for w in each.cmdline())
     )
+    # It dies with the probes of a flip in its hands, and Triton never answers those.
+    trial = f"successfully loaded '{scratch_front('chat')}'"
+    cluster.until("lora/chat", lambda adapter: holds(adapter, "Ready"))
+    trials = llm.log(survivor).count(trial)
+    with triton_at(host) as triton:
+        triton.unload_model("chat")
+    eventually(
+        lambda: "generated" in "".join(llm.log(survivor).split(trial)[trials + 1 :]),
+        longest_pause=0.005,
+    )
     router.kill()
-    with llm.traffic("chat", v1, hosts=[host]) as traffic:
+    with llm.traffic("other", other, hosts=[host]) as traffic:
         eventually(lambda: llm.log(survivor).count(f"successfully loaded '{ROUTER}'") == 2)
+        assert traffic.await_only(other)
+    with llm.traffic("chat", v1, hosts=[host]) as traffic:
         assert traffic.await_only(v1)
     assert llm.log(survivor).count(f"successfully loaded '{engine}'") == 2
 

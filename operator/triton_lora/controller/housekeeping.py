@@ -9,7 +9,7 @@ from typing import Protocol
 
 from triton_lora.artifacts.names import ENGINE_PREFIX, MARKER, ROUTER, adapter_of
 from triton_lora.clients.llm_requests import router_has_died
-from triton_lora.clients.triton import Triton
+from triton_lora.clients.triton import Triton, TritonError
 from triton_lora.clients.triton_config import engine_of
 from triton_lora.controller.tasks import spawn
 from triton_lora.errors import TritonLoraError
@@ -42,6 +42,7 @@ class Housekeeping:
         self._tidying = asyncio.Lock()
         self._woken = asyncio.Event()
         self._router_check: asyncio.Task[None] | None = None
+        self._router_calls: set[asyncio.Timeout] = set()
         self._task = spawn(self._run())
 
     def wake(self) -> None:
@@ -65,6 +66,19 @@ class Housekeeping:
         finally:
             # In order, so that no tidying sees neither the hold nor the load that it led to.
             spawn(self._release(models))
+
+    @asynccontextmanager
+    async def calling_router(self) -> AsyncIterator[None]:
+        """Fails once the router is found dead. Triton never answers the calls that it held."""
+        limit = asyncio.timeout(None)
+        try:
+            async with limit:
+                self._router_calls.add(limit)
+                yield
+        except TimeoutError as error:
+            raise TritonError("TritonError", f"the process of {ROUTER} has died") from error
+        finally:
+            self._router_calls.discard(limit)
 
     async def load_once(self, model: str, load: Callable[[], Awaitable[None]]) -> None:
         """All who ask meanwhile share one try, since a load that fails can leak GPU memory."""
@@ -93,6 +107,8 @@ class Housekeeping:
             # Or the engines would count as spare meanwhile.
             async with self.holding(*await triton.request_counts()):
                 await triton.unload(ROUTER)
+                while self._router_calls:
+                    self._router_calls.pop().reschedule(0)
                 await asyncio.sleep(_HANDOVER_SECONDS)
 
     async def _release(self, models: tuple[str, ...]) -> None:

@@ -66,5 +66,6 @@ async def _ask(
     replica: Replica, name: str, model: ModelRef, requests: Sequence[Probe]
 ) -> list[Tensors]:
     if model.build.engine:
-        return await generate(replica.triton, name, requests)
+        async with replica.housekeeping.calling_router():
+            return await generate(replica.triton, name, requests)
     return [await replica.triton.infer(name, each.inputs) for each in requests]
