@@ -28,20 +28,33 @@ def tools(tmp_path_factory):
     return folder / "bin"
 
 
+def demo_from(origin, tools, folder, *options):
+    subprocess.run([tools / "pip", "uninstall", "--yes", "triton-lora-operator"], check=True)
+    requirement = f"triton-lora-operator[sandbox] @ {origin(folder)}"
+    subprocess.run([tools / "pip", "install", "--quiet", requirement], check=True)
+    demo = subprocess.run(
+        [tools / "triton-lora", "demo", *options], cwd=folder, capture_output=True, text=True
+    )
+    assert demo.returncode == 0, demo.stdout + demo.stderr
+    return demo.stdout
+
+
 @pytest.mark.release
 @pytest.mark.timeout(1200)
 @pytest.mark.parametrize("origin", [wheel, git_url])
 def test_the_demo_runs(tools, tmp_path, origin):
-    subprocess.run([tools / "pip", "uninstall", "--yes", "triton-lora-operator"], check=True)
-    requirement = f"triton-lora-operator[sandbox] @ {origin(tmp_path)}"
-    subprocess.run([tools / "pip", "install", "--quiet", requirement], check=True)
+    shown = demo_from(origin, tools, tmp_path)
 
-    demo = subprocess.run(
-        [tools / "triton-lora", "demo"], cwd=tmp_path, capture_output=True, text=True
-    )
-
-    assert demo.returncode == 0, demo.stdout + demo.stderr
-    assert re.findall(r'refund my last payment" -> (\w+)', demo.stdout) == [
+    assert re.findall(r'refund my last payment" -> (\w+)', shown) == [
         *("billing", "retention", "retention", "billing")
     ]
-    assert re.search(r"[1-9][\d,]+ requests, 0 failed", demo.stdout)
+    assert re.search(r"[1-9][\d,]+ requests, 0 failed", shown)
+
+
+@pytest.mark.release
+@pytest.mark.timeout(1200)
+def test_the_llm_demo_runs_on_a_sandbox_without_the_options_of_the_tests(tools, tmp_path):
+    shown = demo_from(wheel, tools, tmp_path, "--llm")
+
+    assert re.findall(r"Agent:'\s+->\s+'\s+(\w+)", shown) == ["Billing", "Stay", "Stay", "Billing"]
+    assert re.search(r"[1-9][\d,]* requests, 0 failed", shown)

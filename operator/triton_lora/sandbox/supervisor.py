@@ -47,13 +47,12 @@ class Supervisor:
         await self._until("The API server", lambda: kubectl("get", "--raw=/readyz"))
 
         _tell(stage="Installing the operator's chart")
-        rtx = os.environ.get(_RTX) == "1"
-        await asyncio.to_thread(self._install_chart, rtx)
+        await asyncio.to_thread(self._install_chart)
         # Started after the CRDs exist, or its garbage collector would need 40 s to notice them.
         self._keep(control_plane.controller_manager(state))
         self._keep(control_plane.scheduler(state))
         agent = NodeAgent(await Kube.connect(str(state.kubeconfig)), state)
-        await agent.register(pretend_gpus=2 if rtx else 0)
+        await agent.register()
         self._tasks.create_task(agent.run())
 
         _tell(stage="Starting MinIO")
@@ -75,10 +74,10 @@ class Supervisor:
         state.write_env_file()
         _tell(ready=True)
 
-    def _install_chart(self, rtx: bool) -> None:
+    def _install_chart(self) -> None:
         packaged = Path(__file__).with_name("chart")
         in_checkout = Path(__file__).parents[3] / "charts" / "triton-lora-operator"
-        switches = [_LLM_STAND_IN, _RTX] if rtx else [_LLM_STAND_IN]
+        switches = [_LLM_STAND_IN, _RTX] if os.environ.get(_RTX) == "1" else [_LLM_STAND_IN]
         values = {
             "replicas": 1,
             "defaultBackend": "onnxruntime",
