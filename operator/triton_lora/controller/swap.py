@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 from triton_lora.artifacts.names import scratch_front
 from triton_lora.artifacts.probes import Verdict
 from triton_lora.clients.triton import NoAnswer, Triton, TritonError
+from triton_lora.clients.triton_channel import Disconnected
 from triton_lora.clients.triton_config import FRONT_FILES, front_config, front_target, reloadable
 from triton_lora.controller.delivery import bring_up, models_of
 from triton_lora.controller.replica import Replica
@@ -74,10 +75,12 @@ async def _switch(replica: Replica, adapter: str, model: ModelRef, delivery: Del
         if await _front_of(triton, adapter) != model.name:
             raise error or TritonError("FlipFailed", "the name leads elsewhere.")
         await probe(replica, adapter, model, delivery)
-    except TritonLoraError:
+    except TritonLoraError as failure:
         if before is None:
+            # A lost connection says nothing against a front that has passed its trial.
+            is_lost = any(isinstance(each, Disconnected) for each in (failure, failure.__cause__))
             # Behind a flip that is overdue, an unload could land after the next flip too.
-            if replica.activity[adapter].flip_state != "overdue":
+            if not is_lost and replica.activity[adapter].flip_state != "overdue":
                 await triton.unload(adapter)
         elif front_target(before) != model.name:
             await _point(replica, adapter, reloadable(before))
