@@ -3,10 +3,13 @@
 import asyncio
 import itertools
 
+import pytest
+
 from tests.simulation.backends import WEIGHTS
+from tests.simulation.network import Trap, Unreachable
 from tests.simulation.outcome import endure
 from tests.simulation.store import PREFIX
-from tests.simulation.stories import serve
+from tests.simulation.stories import STORIES, serve
 from tests.simulation.world import simulate
 from triton_lora.clients.kube import ApiError
 from triton_lora.clients.store import StoreError
@@ -108,3 +111,38 @@ def test_a_damaged_copy_in_a_store_that_takes_no_writes_is_loaded_once(monkeypat
         assert sum(load in line for line in world.network.trace) == 1
 
     simulate(story)
+
+
+@pytest.mark.parametrize("question", ["ModelConfig", "Infer"])
+@pytest.mark.parametrize("is_llm", [False, True])
+def test_a_name_that_came_back_stays_though_the_connection_drops(monkeypatch, is_llm, question):
+    dropped = []
+
+    async def story(world):
+        await serve(world)
+        pod = world.pods[0]
+        answer = pod.service.answer
+
+        async def drop_once(method, request):
+            name = getattr(request, "model_name", None) or getattr(request, "name", "")
+            is_back = "support" in pod.triton.models
+            if is_back and name == "support" and question in method and not dropped:
+                dropped.append(method)
+                raise Unreachable
+            return await answer(method, request)
+
+        monkeypatch.setattr(pod.service, "answer", drop_once)
+        world.unload(pod, "support")
+
+    endure(story, is_llm=is_llm)
+    assert dropped
+
+
+def test_garbage_goes_though_the_write_that_made_it_garbage_is_not_answered():
+    story = STORIES["rollback-of-a-canary"]
+    effects = story.run().network.effects
+    writes = [n for n, each in enumerate(effects) if each == "api: PUT loraadapters support"]
+
+    for number in writes[-2:]:
+        trace = story.run(Trap(number, "unanswered")).network.trace
+        assert any("! unanswered" in line for line in trace)

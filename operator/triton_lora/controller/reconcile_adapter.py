@@ -121,8 +121,8 @@ class AdapterReconciler:
             return 0.0
 
         # Before the Jobs, so that status says what is being tried even where one is rejected.
-        if await self._writer.write(adapter, decision.status, decision.state) and pool:
-            pool.adapter_changed()
+        on_change = pool.adapter_changed if pool else None
+        await self._writer.write(adapter, decision.status, decision.state, on_change)
         for objection in decision.ignored:
             self._writer.event(adapter, "CommandIgnored", objection, warning=True)
         self._steps.acknowledge(key, len(seen.outcomes))

@@ -33,8 +33,9 @@ class BaseReconciler:
         jobs = await self._jobs.discard(base, jobs, outage_victims(jobs, view))
         seen = BaseObservation(base, view, jobs)
         decision = decide_base(seen, datetime.now(UTC))
-        if await self._writer.write(base, decision.status, decision.state):
-            self._wake_cleaners(key)
+        await self._writer.write(
+            base, decision.status, decision.state, lambda: self._wake_cleaners(key)
+        )
         await self._jobs.apply(base, decision.status.attempt or "", decision.jobs, jobs)
         return jittered(BUSY_RESYNC_SECONDS if decision.jobs else RESYNC_SECONDS)
 

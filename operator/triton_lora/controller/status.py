@@ -1,6 +1,7 @@
 """The one place where status and Events are written."""
 
 import logging
+from collections.abc import Callable
 
 from triton_lora.api.conditions import READY, Status
 from triton_lora.api.model import API_VERSION
@@ -22,7 +23,13 @@ class StatusWriter:
         self._kube = kube
         self._events = Events(kube)
 
-    async def write(self, resource: Resource, status: Status, state: State) -> bool:
+    async def write(
+        self,
+        resource: Resource,
+        status: Status,
+        state: State,
+        on_change: Callable[[], None] | None = None,
+    ) -> bool:
         """Silent, and False, where nothing changed. Raises Conflict where the object has."""
         # Compared as stored, which has whole seconds only.
         if status == resource.status or (stored := status.to_json()) == resource.status.to_json():
@@ -39,7 +46,12 @@ class StatusWriter:
         }
         kind = Kind.of(type(resource))
         replacing = self._kube.replace_status(kind, resource.namespace, resource.name, body)
-        await self.copies.noting(key_of(resource), replacing)
+        try:
+            await self.copies.noting(key_of(resource), replacing)
+        finally:
+            # A write can land and lose its answer. The next pass then finds nothing to change.
+            if on_change:
+                on_change()
         metrics.OBJECTS.record(key_of(resource), resource.status, status)
         before, after = resource.status.condition(READY), status.condition(READY)
         if after and not (
