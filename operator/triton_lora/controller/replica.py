@@ -35,11 +35,11 @@ class Activity:
 
     verified: set[str] = field(default_factory=set)
     steps: dict[str, asyncio.Task[None]] = field(default_factory=dict)
-    front_lock: asyncio.Lock = field(default_factory=asyncio.Lock)
     flipping: str | None = None
     withdrawing: bool = False
     flip_state: FlipState = "unknown"
     flipped_at: datetime | None = None
+    front_lock: asyncio.Lock = field(default_factory=asyncio.Lock)
 
 
 class Replica:

@@ -31,9 +31,13 @@ class Services:
     def problem(self, key: Key) -> Failure | None:
         return self._problems.get(key)
 
-    def forget(self, key: Key) -> None:
+    def doubt(self, key: Key) -> None:
+        """The next pass reads both objects."""
         for kind in (SERVICES, SLICES):
             self.copies.forget((key, kind))
+
+    def forget(self, key: Key) -> None:
+        self.doubt(key)
         self._problems.pop(key, None)
 
     async def apply(

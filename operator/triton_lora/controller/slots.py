@@ -33,8 +33,13 @@ class Slots:
         return self._locks.setdefault((namespace, base), asyncio.Lock())
 
     async def observe(
-        self, namespace: str, base: str, wanted: Sequence[RunJob], status: AdapterStatus
+        self,
+        namespace: str,
+        base: str,
+        wanted: Sequence[RunJob],
+        status: AdapterStatus | None = None,
     ) -> Wave:
+        """Without the adapter's status, a rebuild always lists the base's adapters anew."""
         jobs = await self._kube.list(JOBS, namespace, f"{BASE_LABEL}={base}", "status.successful=0")
         running = {
             job["metadata"]["name"]: job["metadata"]["labels"][JOB_LABEL]
@@ -46,7 +51,7 @@ class Slots:
         key = (namespace, base)
         # Or each of a thousand adapters that have to wait would list all the others.
         wave = Wave(running, self._siblings.get(key, []))
-        if all(run.name in running for run in admit(wanted, status, wave).jobs):
+        if status and all(run.name in running for run in admit(wanted, status, wave).jobs):
             return wave
         siblings = [
             LoraAdapter.model_validate(each)

@@ -98,7 +98,7 @@ class Story(Model):
     available: bool
     suspended: bool
     base_model: str
-    mode: str
+    mode: str = "Merged"
     source: str
     pool: str | None
     service: str | None

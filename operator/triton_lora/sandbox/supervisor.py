@@ -52,7 +52,8 @@ class Supervisor:
         self._keep(control_plane.controller_manager(state))
         self._keep(control_plane.scheduler(state))
         agent = NodeAgent(await Kube.connect(str(state.kubeconfig)), state)
-        await agent.register()
+        # A build asks for a GPU also where a stand-in does the work.
+        await agent.register(pretend_gpus=2)
         self._tasks.create_task(agent.run())
 
         _tell(stage="Starting MinIO")

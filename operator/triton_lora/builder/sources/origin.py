@@ -27,7 +27,7 @@ class Transfer:
     on_progress: Callable[[int, int], None] | None = None
     """Called with the bytes received and the bytes expected."""
     notes: list[str] = field(default_factory=list)
-    content: Content = "model"
+    content: Content = field(default="model", kw_only=True)
     _expected: int = 0
     _received: int = 0
     _lock: threading.Lock = field(default_factory=threading.Lock)

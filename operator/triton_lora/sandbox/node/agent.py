@@ -27,10 +27,9 @@ class NodeAgent:
         self._runners: dict[str, PodRunner] = {}
         self._hosts = itertools.cycle(range(2, 255))
 
-    async def register(self) -> None:
+    async def register(self, pretend_gpus: int) -> None:
         write_backends(self._state.toolchain, self._state.data / "backends")
-        # A build asks for a GPU also where a stand-in does the work.
-        await self._add_node(_NODE, 2, {}, [])
+        await self._add_node(_NODE, pretend_gpus, {}, [])
         taint = {"key": _GPU, "effect": "NoSchedule"}
         for number, product in enumerate(self._state.gpus, start=1):
             await self._add_node(f"gpu-{number}", 4, {f"{_GPU}.product": product}, [taint])

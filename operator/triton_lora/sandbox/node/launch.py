@@ -31,14 +31,30 @@ _TOKEN_SECONDS = 365 * 24 * 3600
 class Launch:
     command: list[str]
     environment: dict[str, str]
-    folder: Path
     result_file: Path
+
+    @property
+    def folder(self) -> Path:
+        return self.result_file.parent
+
+
+def shared_memory_prefix(state: SandboxState, pod: Json) -> str:
+    return f"{state.shared_memory_prefix}{pod['metadata']['uid']}-"
+
+
+async def prepare(kube: Kube, state: SandboxState, pod: Json, ip: str, folder: Path) -> Launch:
+    """For a pod of one container. Raises a Refusal with the reason that it waits for."""
+    if len(pod["spec"]["containers"]) > 1 or pod["spec"].get("initContainers"):
+        raise Refusal("CreateContainerError", "A pod of several containers needs a Launcher.")
+    return await Launcher(kube, state, pod, ip, folder).prepare(pod["spec"]["containers"][0])
 
 
 class Launcher:
-    def __init__(self, kube: Kube, state: SandboxState, pod: Json, ip: str) -> None:
+    def __init__(
+        self, kube: Kube, state: SandboxState, pod: Json, ip: str, folder: Path | None = None
+    ) -> None:
         self.ip = ip
-        self.folder = state.data / "pods" / pod["metadata"]["uid"]
+        self.folder = folder or state.data / "pods" / pod["metadata"]["uid"]
         self._kube = kube
         self._state = state
         self._pod = pod
@@ -47,8 +63,7 @@ class Launcher:
         self.volumes = Volumes(kube, pod, self._plain(self.folder) if has_triton else self.folder)
 
     def shared_memory_prefix(self, container: Json) -> str:
-        uid = self._pod["metadata"]["uid"]
-        return f"{self._state.shared_memory_prefix}{uid}-{container['name']}."
+        return f"{shared_memory_prefix(self._state, self._pod)}{container['name']}."
 
     async def prepare(self, container: Json) -> Launch:
         """Raises a Refusal with the reason that the container waits for."""
@@ -82,7 +97,7 @@ class Launcher:
             **await _api_access(self._kube, state, pod, folder),
             **{name: placed(value) for name, value in variables.items()},
         }
-        return Launch(program + arguments[1:], environment, folder, result_file)
+        return Launch(program + arguments[1:], environment, result_file)
 
     def _plain(self, path: Path) -> Path:
         # The python backend pastes paths into a shell command, and the user's may hold a space.
