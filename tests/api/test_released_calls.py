@@ -8,6 +8,8 @@ from triton_lora.builder.sources.origin import Transfer
 from triton_lora.controller.replica import Activity
 from triton_lora.controller.services import Services
 from triton_lora.controller.slots import Slots
+from triton_lora.controller.store_session import Delivery
+from triton_lora.decide.seats import Seat
 from triton_lora.plugin.story import Story
 from triton_lora.sandbox.node import launch
 from triton_lora.sandbox.node.agent import NodeAgent
@@ -22,6 +24,8 @@ from triton_lora.sandbox.node.agent import NodeAgent
         (launch.prepare, "kube state pod ip folder"),
         (launch.shared_memory_prefix, "state pod"),
         (launch.Launch, "command environment result_file"),
+        (Delivery, "artifact probes manifest_uri"),
+        (Seat, "replica holding faults pool defaults placed chosen others memory report drain"),
         (Activity, "verified steps flipping withdrawing flip_state flipped_at"),
         (
             Transfer,

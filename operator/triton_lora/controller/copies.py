@@ -26,12 +26,14 @@ class _Copy:
 
 
 class Copies:
-    def __init__(self) -> None:
+    def __init__(self, *, watched: bool = True) -> None:
+        """Where no watch reports to `is_news`, no copy is ever current."""
+        self._watched = watched
         self._copies: dict[Hashable, _Copy] = {}
 
     def current(self, key: Hashable) -> Json | None:
         copy = self._copies.get(key)
-        return json.loads(copy.text) if copy and copy.is_current else None
+        return json.loads(copy.text) if self._watched and copy and copy.is_current else None
 
     async def noting(self, key: Hashable, call: Awaitable[Json | None]) -> Json | None:
         """A call that fails leaves no copy."""

@@ -44,7 +44,7 @@ async def _bring_up_engine(
     replica: Replica, store: StoreSession, sidecar: Sidecar, model: ModelRef, delivery: Delivery
 ) -> Order:
     """Returns the order for the revision that leads to it."""
-    engine, found = model.build.engine, delivery.engine
+    engine, found = model.build.engine, delivery.engine or delivery.own
     facts = found.artifact.llm
     assert engine, "the caller has looked"
     assert facts, "the build was named after an engine's artifact"

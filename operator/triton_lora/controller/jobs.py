@@ -31,7 +31,11 @@ from triton_lora.decide.observation import JobView
 
 
 class Jobs:
-    def __init__(self, kube: Kube, settings: Settings, writer: StatusWriter) -> None:
+    def __init__(
+        self, kube: Kube, settings: Settings, writer: StatusWriter, *, watched: bool = False
+    ) -> None:
+        """`watched` promises a call of `doubt` for each event of a Job, and saves listings."""
+        self._watched = watched
         self._kube = kube
         self._settings = settings
         self._writer = writer
@@ -52,7 +56,7 @@ class Jobs:
         key, label = key_of(owner), claim_label(owner)
         rejected = dict(self._rejected.get(key, {}))
         # A listing by label has the API server go through every Job of the namespace.
-        if self._jobless.get(key) == owner.metadata.uid:
+        if self._watched and self._jobless.get(key) == owner.metadata.uid:
             return rejected
         self._jobless[key] = looking = object()
         jobs = {

@@ -17,8 +17,8 @@ log = logging.getLogger(__name__)
 
 
 class StatusWriter:
-    def __init__(self, kube: Kube) -> None:
-        self.copies = Copies()
+    def __init__(self, kube: Kube, copies: Copies | None = None) -> None:
+        self.copies = copies or Copies(watched=False)
         """Of the resources, by their keys."""
         self._kube = kube
         self._events = Events(kube)

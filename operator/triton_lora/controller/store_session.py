@@ -55,10 +55,16 @@ class Found:
 class Delivery:
     """What it takes to load a model and to tell whether it answers rightly."""
 
-    own: Found
-    engine: Found
-    """The same, except for a runtime adapter."""
+    artifact: Artifact
     probes: Probes
+    manifest_uri: str
+    key: str = ""
+    engine: Found | None = None
+    """The same artifact, except for a runtime adapter."""
+
+    @property
+    def own(self) -> Found:
+        return Found(self.key, self.artifact, self.manifest_uri)
 
 
 def config_of(model: ModelRef, own: Found) -> str:
@@ -164,14 +170,14 @@ class StoreSession:
         self._drop_delivery(model.name)
         delivery = await self._call(lambda: self._read_delivery(model))
         self._deliveries[model.name] = delivery
-        self._probe_bytes += delivery.own.artifact.probes.size
+        self._probe_bytes += delivery.artifact.probes.size
         while self._probe_bytes > _PROBE_BYTES_KEPT or len(self._deliveries) > _DELIVERIES_KEPT:
             self._drop_delivery(next(iter(self._deliveries)))
         return delivery
 
     def _drop_delivery(self, model: str) -> None:
         if delivery := self._deliveries.pop(model, None):
-            self._probe_bytes -= delivery.own.artifact.probes.size
+            self._probe_bytes -= delivery.artifact.probes.size
 
     async def samples(self, key: str) -> list[Probe]:
         def read() -> list[Probe]:
@@ -182,7 +188,8 @@ class StoreSession:
 
     def _read_delivery(self, model: ModelRef) -> Delivery:
         own, engine = self._find_both(model)
-        return Delivery(own, engine, Probes.from_bytes(self.files.read_file(own.artifact.probes)))
+        probes = Probes.from_bytes(self.files.read_file(own.artifact.probes))
+        return Delivery(own.artifact, probes, own.uri, own.key, engine)
 
     def _find_both(self, model: ModelRef) -> tuple[Found, Found]:
         recipe, build = model.revision.recipe, model.build

@@ -44,7 +44,7 @@ async def _drop_dormant_front(replica: Replica, adapter: str) -> None:
 
 async def flip(replica: Replica, store: StoreSession, adapter: str, model: ModelRef) -> None:
     triton, delivery = replica.triton, await store.delivery(model)
-    signature, trial = delivery.own.artifact.signature, scratch_front(adapter)
+    signature, trial = delivery.artifact.signature, scratch_front(adapter)
     # A front would load a missing target by itself, and nobody would have probed it.
     if not await triton.is_loaded(model.name):
         raise TritonError("FlipFailed", f"{model.name} has left pod {replica.pod.pod}.")
@@ -68,7 +68,7 @@ async def _switch(replica: Replica, adapter: str, model: ModelRef, delivery: Del
     before = await triton.config(adapter)
     if before and front_target(before) is None:
         raise TritonError("NameTaken", f"it has a model {adapter} that the operator did not load.")
-    config = front_config(adapter, model.name, delivery.own.artifact.signature)
+    config = front_config(adapter, model.name, delivery.artifact.signature)
     error = await _point(replica, adapter, config)
     try:
         # A flip can return an error and still take effect, so only what is read back counts.

@@ -41,7 +41,7 @@ async def check_samples(
             answers = await _ask(replica, model.name, model, samples)
             judge_completions(samples, answers, pinned.tolerance)
             return
-        require_sendable(samples, delivery.own.artifact.signature)
+        require_sendable(samples, delivery.artifact.signature)
         for number, sample in enumerate(samples, start=1):
             answer = await replica.triton.infer(model.name, sample.inputs)
             judge_sample(number, sample, answer, pinned.tolerance, delivery.probes)

@@ -31,12 +31,21 @@ _WATCH_SECONDS = 120
 _STUCK_SECONDS = 300.0
 
 
-async def watch(
+async def watch(queue: WorkQueue, pools: Pools, slots: Slots, services: Services) -> None:
+    """The whole cluster, on a connection of its own, for reconcilers that cache nothing else."""
+    kube = await ScopedKube.connect()
+    try:
+        await watch_with(kube, Health(), queue, pools, None, slots, services, Copies())
+    finally:
+        await kube.close()
+
+
+async def watch_with(
     kube: ScopedKube,
     health: Health,
     queue: WorkQueue,
     pools: Pools,
-    jobs: Jobs,
+    jobs: Jobs | None,
     slots: Slots,
     services: Services,
     copies: Copies,
@@ -67,7 +76,8 @@ async def watch(
         if event["type"] == "DELETED":
             del job_owners[metadata["uid"]]
         for key in owners:
-            jobs.doubt(key)
+            if jobs:
+                jobs.doubt(key)
             queue.wake(key)
         end = job_end(dict(event["object"]))
         if end and metadata["uid"] in running_jobs:

@@ -7,6 +7,7 @@ from triton_lora.api.adapter import LoraAdapter
 from triton_lora.api.base_model import BaseModel
 from triton_lora.api.pool import TritonPool
 from triton_lora.controller import metrics, tasks
+from triton_lora.controller.copies import Copies
 from triton_lora.controller.health import Health
 from triton_lora.controller.jobs import Jobs
 from triton_lora.controller.pools import Pools
@@ -19,7 +20,7 @@ from triton_lora.controller.services import Services
 from triton_lora.controller.settings import Settings
 from triton_lora.controller.slots import Slots
 from triton_lora.controller.status import StatusWriter
-from triton_lora.controller.watches import watch
+from triton_lora.controller.watches import watch_with
 
 # Store calls wait in threads, and Python's default of cores + 4 would let a few copies block all.
 _THREADS = 64
@@ -66,9 +67,10 @@ class Work:
     async def _operate(self, kube: ScopedKube) -> None:
         settings, queue = self._settings, WorkQueue(self._health)
         await kube.enter(settings.namespaces, settings.cluster_reads)
-        writer = StatusWriter(kube)
+        writer = StatusWriter(kube, Copies())
         pools = Pools(kube, queue, writer)
-        jobs, slots, services = Jobs(kube, settings, writer), Slots(kube, queue), Services(kube)
+        jobs = Jobs(kube, settings, writer, watched=True)
+        slots, services = Slots(kube, queue), Services(kube)
         reconcilers: dict[str, Reconcile] = {
             TritonPool.kind: PoolReconciler(kube, pools, writer, settings.defaults),
             BaseModel.kind: BaseReconciler(kube, pools, jobs, writer),
@@ -83,7 +85,9 @@ class Work:
             return delay
 
         workers = tasks.spawn(queue.run(reconcile))
-        watching = watch(kube, self._health, queue, pools, jobs, slots, services, writer.copies)
+        watching = watch_with(
+            kube, self._health, queue, pools, jobs, slots, services, writer.copies
+        )
         watches = asyncio.create_task(watching)
         parts = [workers, watches, tasks.spawn(kube.await_other_rights())]
         try:

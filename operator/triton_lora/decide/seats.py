@@ -36,15 +36,14 @@ class _Entry(NamedTuple):
 class Catalog:
     """What each revision is on each kind of replica. One decision asks that hundreds of times."""
 
-    def __init__(self, pool: PoolSpec, defaults: Defaults) -> None:
-        self._pool, self._defaults = pool, defaults
+    def __init__(self) -> None:
         # By identity, since to compare two revisions costs more than the look-up that it saves.
         self._entries: dict[tuple[int, int], _Entry] = {}
 
-    def entry(self, revision: Revision, replica: ReplicaView) -> _Entry:
-        key = (id(revision), id(replica.target))
+    def entry(self, revision: Revision, seat: "Seat") -> _Entry:
+        key = (id(revision), id(seat.replica.target))
         if key not in self._entries:
-            target = engine_target(replica.target, revision.recipe, self._pool, self._defaults)
+            target = engine_target(seat.replica.target, revision.recipe, seat.pool, seat.defaults)
             build = revision.build_for(target)
             model = ModelRef(build.model, revision, build) if build and build.model else None
             self._entries[key] = _Entry(revision, target, build, model)
@@ -56,7 +55,8 @@ class Seat:
     replica: ReplicaView
     holding: Holding
     faults: Sequence[Fault]
-    catalog: Catalog
+    pool: PoolSpec
+    defaults: Defaults
     placed: bool
     """The adapter is on chosen pods only, and so is called through its own Service."""
     chosen: bool
@@ -69,6 +69,8 @@ class Seat:
     drain: Drain | None
     engines: Mapping[str, int] = field(default_factory=dict)
     """The shared engines that the adapter's models here lead to. `others` includes them."""
+    catalog: Catalog = field(default_factory=Catalog, compare=False)
+    """Seats with the same pool and defaults may share one."""
 
     @property
     def pod(self) -> str:
@@ -86,10 +88,10 @@ class Seat:
         return self.expected and self.replica.controllable
 
     def build(self, revision: Revision | None) -> Build | None:
-        return self.catalog.entry(revision, self.replica).build if revision else None
+        return self.catalog.entry(revision, self).build if revision else None
 
     def model(self, revision: Revision | None) -> ModelRef | None:
-        return self.catalog.entry(revision, self.replica).model if revision else None
+        return self.catalog.entry(revision, self).model if revision else None
 
     def points_at(self, revision: Revision | None) -> bool:
         model = self.model(revision)
@@ -128,7 +130,7 @@ class Seat:
         return is_due and not (revision and self._unloadable(revision))
 
     def _unloadable(self, revision: Revision) -> Failure | None:
-        target = self.catalog.entry(revision, self.replica).target
+        target = self.catalog.entry(revision, self).target
         return unloadable(revision.recipe, target, self.replica)
 
     def obstacle(self, revision: Revision | None) -> Failure | None:
@@ -150,7 +152,7 @@ class Seat:
 
 def seats_of(seen: AdapterObservation, pool: PoolView, status: AdapterStatus) -> list[Seat]:
     memory = memory_by_model(seen, pool, status)
-    catalog = Catalog(pool.resource.spec, seen.defaults)
+    catalog = Catalog()
     reports = {(each.pod, each.incarnation): each for each in seen.adapter.status.replicas}
     drains = {each.pod: each for each in seen.adapter.status.drains}
     engines = {
@@ -169,7 +171,8 @@ def seats_of(seen: AdapterObservation, pool: PoolView, status: AdapterStatus) ->
             replica,
             holding,
             [fault for fault in status.faults if fault.pod == replica.pod],
-            catalog,
+            pool.resource.spec,
+            seen.defaults,
             placed=status.placement is not None,
             chosen=status.placement is None or replica.pod in status.placement,
             others=others.with_engines(held) if held else others,
@@ -177,6 +180,7 @@ def seats_of(seen: AdapterObservation, pool: PoolView, status: AdapterStatus) ->
             report=reports.get((replica.pod, replica.incarnation)),
             drain=drains.get(replica.pod),
             engines=held,
+            catalog=catalog,
         )
 
     return [seat(replica) for replica in pool.replicas]
