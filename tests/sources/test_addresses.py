@@ -41,6 +41,7 @@ def test_an_address_parses_and_the_resources_take_it(uri, address):
     [
         "/a/local/path",
         "http://host.test/a",
+        "hf://gpt2@%2F/a/b",
         "s3://Bucket/a",
         "s3://bucket/a//b",
         "pvc://claim/../a",
@@ -101,6 +102,13 @@ def test_prefixes_match_whole_segments(uri, prefix, within):
 def test_a_prefix_that_would_allow_more_than_it_says_is_refused(prefix):
     with fails("InvalidSource"):
         parse_prefix(prefix)
+
+
+@pytest.mark.parametrize("revision", ["refs%2F", "%72efs"])
+@pytest.mark.parametrize("path", ["pr/1", "pr/1/a"])
+def test_a_branch_and_a_folder_do_not_print_as_a_pull_request(revision, path):
+    address = parse_address(f"hf://org/repo@{revision}/{path}")
+    assert parse_address(str(address)) == address == Address("hf", "org/repo", path, "refs")
 
 
 STARTS = ["hf://org/repo", "s3://bucket", "https://host.test", "pvc://claim", "oci://host.test/a"]

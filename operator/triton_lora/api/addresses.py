@@ -55,7 +55,11 @@ class Address:
             return start + path
         if self.scheme == "oci":
             return f"{start}{path}{'@' if ':' in self.revision else ':'}{self.revision}"
-        return f"{start}@{quote(self.revision, safe='')}{path}"
+        revision = quote(self.revision, safe="")
+        # Spelled plainly, the branch refs and its folder pr/1 would read as a pull request.
+        if revision == "refs" and re.match(r"pr/[0-9]+(/|$)", self.path):
+            revision = "%72efs"
+        return f"{start}@{revision}{path}"
 
 
 def parse_address(uri: str) -> Address:
@@ -84,7 +88,9 @@ def _parse(uri: str) -> Address:
         if not (match := _HUB.fullmatch(rest)):
             raise _invalid(uri, "write hf://org/repo, then optionally @revision and /path")
         revision = match["revision"] and _plain_path(uri, unquote(match["revision"]))
-        return Address(scheme, match["repo"], _plain_path(uri, match["path"]), revision or None)
+        if revision == "":
+            raise _invalid(uri, "name a branch, tag or commit after the @")
+        return Address(scheme, match["repo"], _plain_path(uri, match["path"]), revision)
     if scheme == "s3":
         if not (match := _S3.fullmatch(rest)):
             raise _invalid(uri, "write s3://bucket/path, with a valid bucket name")
