@@ -14,6 +14,7 @@ from triton_lora.artifacts.names import MARKER, ROUTER, adapter_of
 from triton_lora.controller.queue import RESYNC_SECONDS
 
 _HEALING_SECONDS = 300
+_LONGEST_RESYNC_SECONDS = 1.2 * RESYNC_SECONDS
 # Longer than the queue's longest back-off.
 _REST_SECONDS = 35
 # These stand until someone retries, by design.
@@ -50,7 +51,9 @@ async def settle(world):
     began, patience = seconds(), _HEALING_SECONDS
     # These can lose a wake-up, which only the next resync makes up for.
     if world.network.has_had("api stale", "api down", "events dropped"):
-        patience += 1.2 * RESYNC_SECONDS
+        patience += _LONGEST_RESYNC_SECONDS
+    # An adapter that has missed an edit of its base looks finished until then.
+    earliest = began + (_LONGEST_RESYNC_SECONDS if world.network.has_had("api stale") else 0)
     was_sick = world.network.has_had("triton flaky", "loads stuck")
     while True:
         await asyncio.sleep(1)
@@ -60,7 +63,7 @@ async def settle(world):
                 world.command(name, "retry")
         if seconds() - max(began, world.network.last_effect_at) < _REST_SECONDS:
             cause = f"the operator does not rest: {world.network.effects[-1:]}"
-        elif (cause := next(_unfinished(world), None)) is None:
+        elif (cause := next(_unfinished(world), None)) is None and seconds() >= earliest:
             return
         if seconds() - began > patience:
             raise Violation("outcome", cause)

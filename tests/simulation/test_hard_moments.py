@@ -146,3 +146,19 @@ def test_garbage_goes_though_the_write_that_made_it_garbage_is_not_answered():
     for number in writes[-2:]:
         trace = story.run(Trap(number, "unanswered")).network.trace
         assert any("! unanswered" in line for line in trace)
+
+
+def test_an_edit_of_the_base_that_stale_reads_hide_is_served_after_the_resync():
+    revisions = []
+
+    async def story(world):
+        await serve(world)
+        revisions.append(world.status("support")["serving"])
+        world.begin("api stale", 70)
+        await asyncio.sleep(60)
+        world.apply_base(instances=2)
+        await asyncio.sleep(60)
+        revisions.append(world.status("support")["serving"])
+
+    world = endure(story)
+    assert revisions[0] == revisions[1] != world.status("support")["serving"]
