@@ -57,8 +57,9 @@ class Address:
             return f"{start}{path}{'@' if ':' in self.revision else ':'}{self.revision}"
         revision = quote(self.revision, safe="")
         # Spelled plainly, the branch refs and its folder pr/1 would read as a pull request.
-        if revision == "refs" and re.match(r"pr/[0-9]+(/|$)", self.path):
-            revision = "%72efs"
+        read = _HUB.fullmatch(f"{self.root}@{revision}{path}")
+        if read and read["revision"] != revision:
+            revision = f"%{ord(revision[0]):02X}{revision[1:]}"
         return f"{start}@{revision}{path}"
 
 
