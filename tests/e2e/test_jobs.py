@@ -1,11 +1,14 @@
 """How Jobs are set up, and what becomes of them in a busy cluster."""
 
 import json
+import sys
+import time
 
 import pytest
 
 from tests.charts.render import VERSION
 from tests.e2e.cluster import eventually, message, reason
+from triton_lora.artifacts.jobs import NAME_VARIABLE
 from triton_lora.sandbox.session import has_settled, holds
 
 HELD = {"podTemplate": {"spec": {"nodeSelector": {"held": "yes"}}}}
@@ -87,6 +90,29 @@ def test_a_build_outlasts_preemption_and_eviction(cluster):
     assert holds(cluster.until("lora/patient", has_settled), "Ready")
     assert cluster.answers_as("patient", version)
     assert "failed" not in cluster.kubectl.get(job)["status"]
+
+
+@pytest.mark.slow
+def test_a_build_whose_artifact_is_seen_before_it_exits_runs_to_its_end(cluster, tmp_path):
+    gate = tmp_path / "gate"
+    script = f"""
+        "$0" -m triton_lora job --result-file "$1" || exit
+        case ${NAME_VARIABLE} in *-build-*) until [ -e "$2" ]; do sleep 0.1; done; esac
+    """
+    command = ["sh", "-c", script, sys.executable, "/dev/termination-log", str(gate)]
+    build = {"podTemplate": {"spec": {"containers": [{"name": "job", "command": command}]}}}
+    cluster.kubectl.apply(cluster.base("lingering", build=build))
+    cluster.kubectl.apply(cluster.adapter("lingering", cluster.train().uri, base="lingering"))
+    job = f"job/{cluster.next_pod('build')['metadata']['labels']['job-name']}"
+
+    def is_ready_after_a_pass():
+        cluster.kubectl("label", "--overwrite", "lora/lingering", f"woken={time.time_ns()}")
+        return holds(cluster.kubectl.get("lora/lingering"), "Ready")
+
+    eventually(is_ready_after_a_pass)
+    gate.touch()
+    cluster.kubectl("wait", job, "--for=condition=Complete", "--timeout=60s")
+    assert "JobCancelled" not in cluster.events("lingering")
 
 
 @pytest.mark.parametrize(

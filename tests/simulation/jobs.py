@@ -22,6 +22,8 @@ class JobController:
     def __init__(self, api, network):
         self.running = {}
         """The process of each Job's pod."""
+        self.exit_seconds = 0.3
+        """From a step's last write to the end of its process."""
         self._api, self._network = api, network
         self._controllers = {}
         api.listeners.append(self._notice)
@@ -76,7 +78,9 @@ class JobController:
         await asyncio.sleep(0.2 + self._network.roll("job", pod))
         try:
             store = ModelStore(request.store.uri, Connection())
-            return 0, await in_thread(run_step, request.step, store)
+            result = await in_thread(run_step, request.step, store)
+            await asyncio.sleep(self.exit_seconds)
+            return 0, result
         except TritonLoraError as error:
             code = REFUSED_EXIT_CODE if isinstance(error, Refusal) else 1
             return code, JobResult(failure=failure_of(error))

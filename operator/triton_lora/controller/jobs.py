@@ -90,13 +90,18 @@ class Jobs:
         return {name: job for name, job in seen.items() if name not in names}
 
     async def apply(
-        self, owner: Resource, attempt: str, wanted: Sequence[RunJob], seen: Mapping[str, JobView]
+        self,
+        owner: Resource,
+        attempt: str,
+        wanted: Sequence[RunJob],
+        seen: Mapping[str, JobView],
+        exiting: Collection[str] = (),
     ) -> None:
         names = {run.name for run in wanted}
         metrics.OBJECTS.awaits(key_of(owner), names)
         self._rejected.pop(key_of(owner), None)
         for name, job in seen.items():
-            if name not in names and (job.result is None or job.gave_up):
+            if name not in names and name not in exiting and (job.result is None or job.gave_up):
                 await self._release(owner, name)
         for run in wanted:
             if run.name in seen and not (seen[run.name].running or seen[run.name].result):

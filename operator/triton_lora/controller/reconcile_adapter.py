@@ -126,7 +126,8 @@ class AdapterReconciler:
         for objection in decision.ignored:
             self._writer.event(adapter, "CommandIgnored", objection, warning=True)
         self._steps.acknowledge(key, len(seen.outcomes))
-        await self._jobs.apply(adapter, decision.status.attempt or "", decision.jobs, seen.jobs)
+        attempt = decision.status.attempt or ""
+        await self._jobs.apply(adapter, attempt, decision.jobs, seen.jobs, decision.exiting)
 
         is_busy = decision.held or decision.jobs or seen.service_problem
         resync = jittered(BUSY_RESYNC_SECONDS if is_busy else RESYNC_SECONDS)

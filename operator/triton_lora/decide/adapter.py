@@ -7,7 +7,7 @@ from datetime import datetime
 from triton_lora.api.adapter import AdapterStatus
 from triton_lora.api.conditions import Condition, Failure
 from triton_lora.decide.actions import ReplicaAction, RunJob
-from triton_lora.decide.builds import provide_builds
+from triton_lora.decide.builds import exiting_jobs, provide_builds
 from triton_lora.decide.commands import take_orders, uphold_rejection
 from triton_lora.decide.faults import record_outcomes
 from triton_lora.decide.history import log_rollouts, make_current
@@ -35,6 +35,8 @@ class AdapterDecision:
     routes: Sequence[ReplicaView] = ()
     ignored: tuple[str, ...] = ()
     """Why, for each command that did nothing."""
+    exiting: frozenset[str] = frozenset()
+    """Jobs that are not wanted any more, and are left to end by themselves."""
 
 
 def decide_adapter(seen: AdapterObservation, now: datetime) -> AdapterDecision:
@@ -80,6 +82,7 @@ def decide_adapter(seen: AdapterObservation, now: datetime) -> AdapterDecision:
         claims=plan.claims,
         routes=plan.routes,
         ignored=orders.ignored,
+        exiting=exiting_jobs(seen, pool, building.status),
     )
     return _reported(seen, decision, availability(seen.adapter, plan, now), resolved, now)
 

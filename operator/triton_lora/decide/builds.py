@@ -80,6 +80,28 @@ def provide_builds(seen: AdapterObservation, pool: PoolView, status: AdapterStat
     return Building(status, tuple(pending), tuple(others), tuple(jobs.values()))
 
 
+def exiting_jobs(seen: AdapterObservation, pool: PoolView, status: AdapterStatus) -> frozenset[str]:
+    """Those whose work is in the store. Cancelled, they would lose their success and their log."""
+    # One that waits is a further try, and would take a GPU to find that nothing is left to do.
+    live = {name for name, job in seen.jobs.items() if not (job.result or job.waiting)}
+    if not live:
+        return frozenset()
+    stored = {key for key, found in seen.uploads.items() if isinstance(found, Stored)}
+    done = [
+        work
+        for revision, target, _ in _missing(status, pool, seen.defaults)
+        for work in works_for(revision.recipe, target)
+        if work.key in stored
+    ] + [
+        work
+        for revision in status.revisions
+        for build in revision.builds
+        if build.model
+        for work in works_for(revision.recipe, build.target)
+    ]
+    return frozenset(live & {work.job(pool.resource.spec.store.uri) for work in done})
+
+
 def _doing(step: Step) -> str:
     if isinstance(step, BuildStep) and step.recipe.mode:
         return "pack" if is_packing(step.recipe) else "engine"
