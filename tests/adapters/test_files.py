@@ -27,6 +27,7 @@ quick = settings(
 )
 
 GRID = torch.arange(24.0).reshape(2, 3, 4)
+HEAD = torch.nn.Linear(4, 2)
 TENSORS = {
     "half": GRID.half(),
     "brain": GRID.bfloat16(),
@@ -77,6 +78,8 @@ def test_every_type_and_view_is_read_as_saved(kind, tmp_path):
             ["a", "text_encoder.b"],
         ),
         ({"unet_lora_layers": {"unet.a": GRID}, "args": {"rank": 4}}, ["unet.a"]),
+        ({"lora": {"a": GRID}, "score": GRID[0, 0, 0], "scores": {"f1": GRID[0]}}, ["a"]),
+        ({"lora": {"a": GRID}, "loss": torch.nn.NLLLoss(GRID[0, 0]).state_dict()}, ["a"]),
     ],
 )
 def test_a_training_checkpoint_gives_all_its_weights_and_nothing_else(saved, names, tmp_path):
@@ -129,6 +132,10 @@ def test_pickle_runs_no_code(dump, tmp_path):
         (pickled({"model": TENSORS, "ema": TENSORS}), "tensors under 'ema'"),
         (pickled({"model": TENSORS, "lora": TENSORS}), "tensors under 'lora'"),
         (pickled({"model": TENSORS, "extra": [{"deep": GRID}]}), "tensors under 'extra'"),
+        (pickled({"lora": TENSORS, "score": HEAD.state_dict()}), "tensors under 'score'"),
+        (pickled({"lora": TENSORS, "score": HEAD.weight}), "tensors under 'score'"),
+        (pickled({"lora": TENSORS, "score.bias": HEAD.bias}), "tensors under 'score.bias'"),
+        (pickled({"lora": TENSORS, "timestep_proj": HEAD.state_dict()}), "under 'timestep_proj'"),
         (pickled({"vast": torch.ones(1).expand(2**20, 2**20)}), "vast is larger than its storage"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -11,9 +11,10 @@ _WHOLE = re.compile(r"(model|module|lora|network|adapter|weights)?_?(state_dict)
 _COMPONENT = re.compile(
     r"(unet|transformer|text_encoder(?:_[23])?)(_lora)?(_state_dict|_layers|_weights)?"
 )
-_TRAINING_STATE = re.compile(
-    r"optim|^opt$|sched|scaler|rng|random|loss|metric|score|callbacks|loops|step|epoch"
-)
+_TRAINING_STATE = re.compile(r"optim|^opt$|sched|rng|loss|metric|callbacks|loops|epoch")
+# Layers have these in their names too: a decoder's `score` head, `timestep_proj`, `upscaler`.
+_STATE_OR_LAYER = re.compile(r"score|step|scaler|random")
+_PARAMETER = re.compile(r"(^|\.)(weight|bias)$")
 
 
 def weights_in(saved: Any, tensor: type[T]) -> dict[str, T]:
@@ -23,7 +24,7 @@ def weights_in(saved: Any, tensor: type[T]) -> dict[str, T]:
         return _plain(saved, tensor)
     parts: dict[str, dict[str, T]] = {}
     for name, value in saved.items():
-        if _TRAINING_STATE.search(str(name)) or not _holds(value, tensor):
+        if _is_training_state(str(name), value, tensor) or not _holds(value, tensor):
             continue
         component = _COMPONENT.fullmatch(str(name))
         prefix = f"{component[1]}." if component else ""
@@ -39,6 +40,17 @@ def weights_in(saved: Any, tensor: type[T]) -> dict[str, T]:
         for prefix, part in parts.items()
         for name, value in part.items()
     }
+
+
+def _is_training_state(name: str, value: Any, tensor: type) -> bool:
+    if _TRAINING_STATE.search(name):
+        return True
+    # A score is a number, and the head of that name is a matrix.
+    if name == "score" and len(getattr(value, "shape", ())) == 2:
+        return False
+    entries = value.items() if isinstance(value, dict) else [(name, value)]
+    is_layer = any(_PARAMETER.search(str(k)) and isinstance(v, tensor) for k, v in entries)
+    return bool(_STATE_OR_LAYER.search(name)) and not is_layer
 
 
 def _plain(saved: dict[Any, Any], tensor: type[T]) -> dict[str, T]:
