@@ -302,3 +302,17 @@ def test_text_encoder_in_its_pipeline_refuses_the_other_ones_part(
 
     with pytest.raises(Refusal, match=r"is for text_encoder,.* the base is text_encoder_2"):
         prepare_merge(base, tmp_path / FILE, options)
+
+
+def test_two_folders_whose_keys_name_one_component_are_refused(pipeline, tmp_path):
+    for name in ("text_encoder", "text_encoder_2"):
+        key = "text_encoder.text_model.encoder.layers.0.self_attn.q_proj"
+        weights = {
+            f"{key}.lora_A.weight": torch.ones(2, 16),
+            f"{key}.lora_B.weight": torch.ones(16, 2),
+        }
+        (tmp_path / "adapter" / name).mkdir(parents=True)
+        save_file(weights, tmp_path / "adapter" / name / "pytorch_lora_weights.safetensors")
+
+    with pytest.raises(Refusal, match=r"text_encoder/.* and text_encoder_2/.* for text_encoder\."):
+        merge(tmp_path)

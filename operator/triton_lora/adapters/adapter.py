@@ -20,6 +20,7 @@ from triton_lora.api.model import Json
 from triton_lora.errors import Refusal
 
 _HEADER_CONFIG = "lora_adapter_metadata"
+_PEFT_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 _SAVED_COPY = re.compile(r"\.modules_to_save\.[^.]+\.")
 # Integer buffers that PEFT saves along with a module. They are not learnt.
 _COUNTERS = (".num_batches_tracked", ".position_ids")
@@ -76,22 +77,29 @@ class Adapter:
     files: list[Path]
     parts: list[Part]
     notes: list[str]
+    owns_folder: bool = True
+    """False for a file that was named alone: its neighbours may be anything, as in Downloads."""
 
 
 def read_adapter(path: Path, skip: Collection[str] = ()) -> Adapter:
     """Parts for the components in `skip` are left out unread, so they may be of any kind."""
     files = find_adapter(path)
     parts, notes, layouts = [], [], set()
+    owns_folder = files[0].weights != path or path.name in _PEFT_WEIGHTS
+    read_from: dict[str | None, Path] = {}
     for file in files:
         if path.is_dir() and file.weights.parent != path:
             notes.append(f"Read {file.weights.relative_to(path)}.")
         contents = open_weights(file.weights, "CorruptAdapter")
         config = _config_beside(file.weights, contents, path)
+        owns_folder |= config is not None
         for component, entries in _by_component(file, contents, config is not None).items():
             layouts |= {"peft"} if config else {_layout_of(key) for key, _ in entries}
             if component in skip:
                 notes.append(f"Skipped {len(entries)} tensors for {component}.")
                 continue
+            if (first := read_from.setdefault(component, file.weights)) != file.weights:
+                raise _two_parts(component, first, file.weights)
             part_config = config or _config_in_header(contents, component)
             parts.append(_read_part(component, part_config, entries))
     unknown = {name for part in parts if part.config for name in part.config.unknown_fields}
@@ -102,7 +110,16 @@ def read_adapter(path: Path, skip: Collection[str] = ()) -> Adapter:
         for name in ("lycoris", "kohya", "diffusers-early", "peft", "diffusers")
         if name in layouts
     )
-    return Adapter(layout, [file.weights for file in files], parts, notes)
+    return Adapter(layout, [file.weights for file in files], parts, notes, owns_folder)
+
+
+def _two_parts(component: str | None, *files: Path) -> Refusal:
+    names = " and ".join(f"{file.parent.name}/{file.name}" for file in files)
+    return Refusal(
+        "AmbiguousAdapter",
+        f"{names} both have keys for {component}. Save all components with one call of "
+        "save_lora_weights, or name one of the files.",
+    )
 
 
 def _layout_of(key: Key) -> str:

@@ -19,6 +19,8 @@ _TOKENIZER = re.compile(
     rf"{_VOCABULARY.pattern}|merges\.txt|(tokenizer_config|special_tokens_map|added_tokens)\.json"
 )
 _SENTENCE_TRANSFORMERS_MODULE = re.compile(r"[0-9]+_\w+")
+_LABEL_NUMBER = re.compile(r"-?[0-9]{1,18}")
+_CLASSIFIER = re.compile(r"For(Sequence|Token)Classification$")
 _HEAD_OF_TASK = {
     "SEQ_CLS": "ForSequenceClassification",
     "TOKEN_CLS": "ForTokenClassification",
@@ -28,7 +30,8 @@ _HEAD_OF_TASK = {
 
 def write_companions(base: Checkpoint, plan: MergePlan | None, out: Path) -> None:
     files = {path.name: path for path in _small_files(base.folder)}
-    if plan and "model_type" in base.config:
+    trained = {}
+    if plan and plan.owns_folder and "model_type" in base.config:
         trained = {path.name: path for path in _small_files(plan.folder)}
         # Files of two tokenizers must not mix, so the adapter's replaces the base's as a whole.
         if any(map(_VOCABULARY.fullmatch, trained)):
@@ -38,11 +41,27 @@ def write_companions(base: Checkpoint, plan: MergePlan | None, out: Path) -> Non
                 files[name] = path
     for name, path in files.items():
         shutil.copyfile(path, out / name)
+    _prefer_trained_template(trained, out)
     for folder in base.folder.iterdir():
         if folder.is_dir() and _SENTENCE_TRANSFORMERS_MODULE.fullmatch(folder.name):
             copy_folder(folder, out / folder.name)
     config = _merged_config(base.index, plan) if plan else base.config
     (out / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+
+
+def _prefer_trained_template(trained: dict[str, Path], out: Path) -> None:
+    """A tokenizer prefers the .jinja file to its config, and a processor the .json to that."""
+    jinja, legacy = out / "chat_template.jinja", out / "chat_template.json"
+    if jinja.name in trained:
+        if legacy.name not in trained:
+            legacy.unlink(missing_ok=True)
+    elif jinja.exists() and (settings := trained.get("tokenizer_config.json")):
+        template = read_json(settings, "CorruptAdapter").get("chat_template")
+        if template and isinstance(template, str):
+            # Not just removed: a processor does not look in the tokenizer's config.
+            jinja.write_text(template, encoding="utf-8")
+        elif template:
+            jinja.unlink()
 
 
 def copy_folder(folder: Path, out: Path) -> None:
@@ -68,25 +87,34 @@ def _merged_config(base: BaseIndex, plan: MergePlan) -> Json:
     config |= changes
     if base.text_config is not base.config:
         config["text_config"] |= changes
+    head = _HEAD_OF_TASK.get(plan.task_type or "")
+    kind = _CLASSIFIER.search(plan.model_class or head or "")
     if any(update.name not in base.tensors for update in plan.updates):
         if plan.model_class:
             config["architectures"] = [plan.model_class]
-        elif head := _HEAD_OF_TASK.get(plan.task_type or ""):
+        elif head:
             stems = (re.sub(r"For[A-Z].*|(LMHead)?Model$", "", name) for name in base.architectures)
             config["architectures"] = [stem + head for stem in stems]
+    elif labels and kind and base.architectures:
+        # The two kinds of classifier have the same tensors, so one replaces the other in place.
+        config["architectures"] = [_CLASSIFIER.sub(kind[0], name) for name in base.architectures]
     return config
 
 
 def _set_labels(config: Json, count: int, plan: MergePlan) -> None:
     """Names come from a config.json beside the adapter, then from the base, if they fit."""
-    beside = plan.folder / "config.json"
-    trained = read_json(beside, "CorruptAdapter") if beside.is_file() else {}
+    beside = plan.companion("config.json")
+    trained = read_json(beside, "CorruptAdapter") if beside else {}
     names = {str(index): f"LABEL_{index}" for index in range(count)}
     problem_type = None
     for source in (config, trained):
-        if isinstance(found := source.get("id2label"), dict) and len(found) == count:
+        if not isinstance(found := source.get("id2label"), dict):
+            # transformers does not save its default, which is two labels without names.
+            if source.get("num_labels", 2) == count:
+                problem_type = source.get("problem_type") or problem_type
+        elif len(found) == count and all(map(_LABEL_NUMBER.fullmatch, found)):
             names, problem_type = found, source.get("problem_type")
     config.pop("num_labels", None)
     config["id2label"] = names
-    config["label2id"] = {str(name): index for index, name in enumerate(names.values())}
+    config["label2id"] = {str(name): int(number) for number, name in names.items()}
     config["problem_type"] = problem_type

@@ -36,6 +36,12 @@ class MergePlan:
     """Where the weights are. A trainer leaves its tokenizer there too."""
     reading_notes: list[str] = field(default_factory=list)
     """Those of the notes that also hold where the adapter is not merged."""
+    owns_folder: bool = True
+
+    def companion(self, name: str) -> Path | None:
+        """A file beside the weights, if it is there and is the adapter's."""
+        path = self.folder / name
+        return path if self.owns_folder and path.is_file() else None
 
 
 def plan_merge(adapter: Path, base: BaseIndex, options: MergeOptions) -> MergePlan:
@@ -57,8 +63,25 @@ def plan_pipeline_merge(
     return plans
 
 
+def notes_without_base(adapter: Adapter, options: MergeOptions) -> tuple[list[str], Refusal | None]:
+    """What a merge into any base would note, and what it would refuse."""
+    notes = list(adapter.notes)
+    try:
+        _require_options_fit(adapter, options)
+        notes += [note for part in adapter.parts for note in assumptions(part, options)]
+        _require_effect(adapter, options)
+    except Refusal as refusal:
+        return notes, refusal
+    return notes, None
+
+
 def _read(path: Path, options: MergeOptions) -> Adapter:
     adapter = read_adapter(path, options.skip_components or ())
+    _require_options_fit(adapter, options)
+    return adapter
+
+
+def _require_options_fit(adapter: Adapter, options: MergeOptions) -> None:
     if not adapter.parts:
         raise _no_effect("every component in it is skipped. Skip fewer")
     unsaved = [m for part in adapter.parts for m in part.modules if m.rank and m.alpha is None]
@@ -73,7 +96,6 @@ def _read(path: Path, options: MergeOptions) -> Adapter:
             f"The alpha of {unsaved[0].key} is unknown: adapter_config.json is missing, or has no "
             "lora_alpha. Put PEFT's config beside the weights, or give alpha.",
         )
-    return adapter
 
 
 def _plan_part(adapter: Adapter, part: Part, base: BaseIndex, options: MergeOptions) -> MergePlan:
@@ -91,6 +113,9 @@ def _plan_part(adapter: Adapter, part: Part, base: BaseIndex, options: MergeOpti
     if "vocab_size" in changes:
         placement.updates |= heads.padded_buffers(base, changes["vocab_size"])
         notes.append(f"The vocabulary has {changes['vocab_size']} tokens. Use the new tokenizer.")
+    weights = adapter.files[0]
+    if not adapter.owns_folder and weights.with_name("tokenizer_config.json").exists():
+        notes.append(f"Left out the tokenizer beside {weights.name}. Name the folder to use it.")
     return MergePlan(
         updates=list(placement.updates.values()),
         config_changes=changes,
@@ -100,8 +125,9 @@ def _plan_part(adapter: Adapter, part: Part, base: BaseIndex, options: MergeOpti
         layout=adapter.layout,
         ranks=part.ranks,
         notes=notes,
-        folder=adapter.files[0].parent,
+        folder=weights.parent,
         reading_notes=reading_notes,
+        owns_folder=adapter.owns_folder,
     )
 
 
