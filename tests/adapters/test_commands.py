@@ -8,20 +8,31 @@ import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 import tracemalloc
 from unittest.mock import Mock
 
 import numpy as np
 import pytest
-from safetensors.numpy import save_file
+from safetensors.numpy import load_file, save_file
 from typer.testing import CliRunner
 
 from tests.adapters.models import TOLERANCE, answer, error_of, load, merge, tiny
 from triton_lora.adapters import writing
+from triton_lora.builder.sources import local
+from triton_lora.cli.completion import answer_kubectl
 from triton_lora.cli.main import app
 from triton_lora.errors import Outage
 
 MERGE = ["merge", "--base", "base", "--adapter", "adapter", "--out", "out"]
+BUILD = ["--base", "base", "--out", "out", "--backend", "onnxruntime"]
+LOCAL_COMMANDS = {
+    "merge": MERGE,
+    "pack": ["pack", *MERGE[1:]],
+    "build": ["build", "--adapter", "adapter", "--name", "a", *BUILD],
+    "export": ["export", "--adapter", "a=adapter", *BUILD],
+    "inspect": ["inspect", "adapter", "--base", "base"],
+}
 
 
 @pytest.fixture(autouse=True)
@@ -77,8 +88,40 @@ def test_terminated_merge_leaves_nothing(llama, tmp_path, monkeypatch):
     assert sorted(os.listdir(tmp_path)) == ["adapter", "base"]
 
 
+@pytest.mark.parametrize(
+    ("command", "status"),
+    [("merge", 143), ("pack", 143), ("inspect", 143), ("build", 130), ("export", 130)],
+)
+def test_terminated_command_removes_what_it_fetched(command, status, llama, tmp_path, monkeypatch):
+    def terminate(*_):
+        assert signal.getsignal(signal.SIGTERM) != signal.SIG_DFL
+        signal.raise_signal(signal.SIGTERM)
+
+    shutil.make_archive("base", "zip", "base")
+    (tmp_path / "scratch").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "scratch"))
+    monkeypatch.setattr(local, "arrange", terminate)
+
+    assert run(*LOCAL_COMMANDS[command], "--base", "base.zip").exit_code == status
+    assert not list(tmp_path.glob("scratch/triton-lora-*"))
+
+
+@pytest.mark.parametrize("command", ["merge", "pack", "build", "export"])
+def test_output_whose_name_is_too_long_is_named(command, llama):
+    assert isinstance(run(*LOCAL_COMMANDS[command], "--out", "x" * 300).exception, Outage)
+
+
 def test_output_that_cannot_be_written_is_named(llama):
     assert isinstance(run(*MERGE, "--out", "base/config.json/out").exception, Outage)
+
+
+@pytest.mark.parametrize("command", LOCAL_COMMANDS)
+def test_tab_offers_files_to_a_local_command(command, capsys, monkeypatch):
+    monkeypatch.setattr(os, "environ", os.environ.copy())
+
+    answer_kubectl(app, [command, "--base", ""])
+
+    assert capsys.readouterr().out.splitlines()[-1] == ":0"
 
 
 def test_merge_where_the_kernel_cannot_copy(llama, tmp_path, monkeypatch):
@@ -136,3 +179,25 @@ def test_inspect_gives_a_refusal_as_json_too(tmp_path):
     result = run("inspect", "adapter.bin", "-o", "json")
 
     assert (result.exit_code, json.loads(result.stdout)["reason"]) == (1, "CorruptAdapter")
+
+
+@pytest.mark.parametrize("fault", ["no config", "second alpha", "untrained"])
+def test_inspect_without_a_base_notes_what_every_merge_refuses(fault, llama, tmp_path):
+    options = ["--alpha", "99"] if fault == "second alpha" else []
+    if fault == "no config":
+        (tmp_path / "adapter/adapter_config.json").unlink()
+    if fault == "untrained":
+        file = tmp_path / "adapter/adapter_model.safetensors"
+        save_file({name: tensor * 0 for name, tensor in load_file(file).items()}, file)
+
+    result, refusal = run("inspect", "adapter", *options), run(*MERGE, *options).exception
+
+    assert result.exit_code == 0
+    assert f"({refusal.reason}). {refusal.message}" in result.stdout
+    assert "Assumed" not in result.stdout + run(*LOCAL_COMMANDS["inspect"], *options).stdout
+
+
+def test_inspect_refuses_an_empty_base(llama):
+    result = run("inspect", "adapter", "--base", "", "-o", "json")
+
+    assert (result.exit_code, json.loads(result.stdout).get("reason")) == (1, "InvalidOptions")

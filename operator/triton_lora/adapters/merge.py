@@ -74,7 +74,11 @@ def prepare_merge(base: Path, adapter: Path, options: MergeOptions) -> Merge:
 
 
 def require_free(out: Path) -> None:
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+    try:
+        taken = out.exists() and (not out.is_dir() or any(out.iterdir()))
+    except OSError as error:
+        raise _unwritable(out, error) from error
+    if taken:
         raise Refusal("OutputExists", f"{out} exists already. Remove it, or name a new folder.")
 
 
@@ -97,7 +101,10 @@ def staged(out: Path) -> Iterator[Path]:
             else:
                 folder.rename(out)
     except OSError as error:
-        raise Outage(
-            "StorageFailed",
-            f"Cannot write {out}: {error}. Check that it is writable and has room.",
-        ) from error
+        raise _unwritable(out, error) from error
+
+
+def _unwritable(out: Path, error: OSError) -> Outage:
+    return Outage(
+        "StorageFailed", f"Cannot write {out}: {error}. Check that it is writable and has room."
+    )

@@ -11,7 +11,7 @@ from triton_lora.adapters.deltas import Hadamard, Kronecker, LowRank
 from triton_lora.adapters.engines import read_engine, read_engine_index
 from triton_lora.adapters.merge import prepare_merge
 from triton_lora.adapters.pack import Pack
-from triton_lora.adapters.plan import assumptions, plan_merge
+from triton_lora.adapters.plan import notes_without_base, plan_merge
 from triton_lora.adapters.runtime import runtime_rows
 from triton_lora.api.model import Model
 from triton_lora.api.recipe import MergeOptions
@@ -55,9 +55,11 @@ class Report(Model):
 
 
 def describe(path: Path, base: Path | None, options: MergeOptions) -> Report:
-    """An adapter that is unusable with any base is refused. A misfit is only reported."""
+    """An adapter that cannot be read is refused. What would stop a merge is only reported."""
     adapter = read_adapter(path, options.skip_components or ())
-    notes = adapter.notes + [note for part in adapter.parts for note in assumptions(part, options)]
+    notes, obstacle = notes_without_base(adapter, options)
+    if obstacle and base is None:
+        notes.append(f"A merge into any base is refused ({obstacle.reason}). {obstacle.message}")
     fit = None
     if base is not None:
         try:

@@ -12,6 +12,7 @@ from pydantic import ValidationError
 
 from triton_lora.api.model import Model
 from triton_lora.api.recipe import Backend, Precision, Task
+from triton_lora.cli.process import cleaning_up_when_terminated
 from triton_lora.errors import Outage, Refusal
 
 LLM_PANEL = "For tensorrt-llm"
@@ -65,10 +66,10 @@ def uses_stand_in() -> bool:
 
 @contextmanager
 def building() -> Iterator[None]:
-    # By default SIGTERM runs no clean-up, and would leave a partial model in the repository.
-    on_termination = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        yield
+        # Scripts know a terminated build by the status of Ctrl-C.
+        with cleaning_up_when_terminated(128 + signal.SIGINT):
+            yield
     except ModuleNotFoundError as error:
         raise Refusal(
             "MissingLibrary",
@@ -76,8 +77,6 @@ def building() -> Iterator[None]:
         ) from error
     except OSError as error:
         raise Outage("DiskError", f"The model could not be written: {error}") from error
-    finally:
-        signal.signal(signal.SIGTERM, on_termination)
 
 
 def report(message: str) -> None:

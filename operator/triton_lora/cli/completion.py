@@ -13,6 +13,7 @@ from triton_lora.errors import TritonLoraError
 
 _SECONDS = 5
 _TAKE_FILES = ("--kubeconfig", "--filename", "-f")
+_LOCAL_COMMANDS = {"merge", "build", "pack", "export", "inspect", "sandbox"}
 # Cobra's directives.
 _OFFER_FILES, _OFFER_NO_FILES = 0, 4
 
@@ -89,5 +90,5 @@ def answer_kubectl(app: Callable[..., object], words: Sequence[str]) -> None:
         app(args=[], prog_name="triton-lora")
     flag = last.partition("=")[0] if "=" in last else "".join(before[-1:])
     takes_file = flag in _TAKE_FILES and not (flag == "-f" and "logs" in before)
-    is_local = bool({"merge", "build", "inspect", "sandbox"} & {*before[:1]})
+    is_local = bool(_LOCAL_COMMANDS & {*before[:1]})
     print(f":{_OFFER_FILES if takes_file or is_local else _OFFER_NO_FILES}")

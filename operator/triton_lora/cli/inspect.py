@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 
 from triton_lora.cli.merge import Alpha, Skip, merge_options
+from triton_lora.cli.process import cleaning_up_when_terminated
 from triton_lora.errors import Refusal
 
 if TYPE_CHECKING:
@@ -46,7 +47,8 @@ def inspect(
 ) -> None:
     """Say what a source is. For an adapter: its ranks and modules, and whether it fits a base."""
     try:
-        report = _report(adapter, base, alpha, skip)
+        with cleaning_up_when_terminated():
+            report = _report(adapter, base, alpha, skip)
     except Refusal as refusal:
         if output == "json":
             print(json.dumps({"reason": refusal.reason, "message": refusal.message}, indent=2))
@@ -64,6 +66,9 @@ def inspect(
 def _report(
     source: str, base: str | None, alpha: float | None, skip: list[str] | None
 ) -> "Report | BaseReport":
+    # An unset variable in a script must not pass for a base that fits.
+    if base == "":
+        raise Refusal("InvalidOptions", "--base is empty. Name a base, or leave --base out.")
     try:
         return _adapter_report(source, base, merge_options(1.0, alpha, skip))
     except Refusal as refusal:

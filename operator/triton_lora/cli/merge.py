@@ -1,6 +1,5 @@
 """`triton-lora merge`: a merged checkpoint, with no cluster and no torch."""
 
-import signal
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -9,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from triton_lora.cli.process import cleaning_up_when_terminated as cleaning_up_when_terminated
 from triton_lora.errors import Refusal
 
 if TYPE_CHECKING:
@@ -73,16 +73,6 @@ def merge_options(scale: float, alpha: float | None, skip: list[str] | None) -> 
         first = error.errors()[0]
         flag = str(first["loc"][0]).removesuffix("Components")
         raise Refusal("InvalidOptions", f"--{flag} {first['input']}: {first['msg']}.") from error
-
-
-@contextmanager
-def cleaning_up_when_terminated() -> Iterator[None]:
-    """By default SIGTERM runs no `finally`, and would leave gigabytes in a hidden folder."""
-    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, previous)
 
 
 @contextmanager

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from triton_lora.cli.merge import Alpha, Scale, cleaning_up_when_terminated, merge_options
+from triton_lora.cli.merge import Alpha, Scale, merge_options
+from triton_lora.cli.process import cleaning_up_when_terminated
 from triton_lora.errors import Refusal
 
 if TYPE_CHECKING:
