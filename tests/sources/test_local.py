@@ -2,6 +2,10 @@ import subprocess
 import sys
 
 from tests.sources.samples import ADAPTER, ADAPTER_DIGEST, fails, read, write, zipped
+from triton_lora.api.pool import StoreSpec
+from triton_lora.api.sources import Source, SourceAccess
+from triton_lora.artifacts.jobs import Fetch, secret_prefix
+from triton_lora.builder.jobs.credentials import source_access
 from triton_lora.builder.sources import Access, local_copy
 
 SCRIPT = """
@@ -34,6 +38,24 @@ def test_an_archive_is_unpacked_for_as_long_as_it_is_used(tmp_path):
 
 def test_a_missing_path_is_named(tmp_path):
     with fails("SourceNotFound", "typo"), local_copy(str(tmp_path / "typo"), kind="base"):
+        pass
+
+
+def test_the_home_of_a_user_who_does_not_exist_is_a_missing_path():
+    with fails("SourceNotFound", "~no-such-user"), local_copy("~no-such-user/a", kind="adapter"):
+        pass
+
+
+def test_a_login_from_files_loses_its_line_ends(monkeypatch):
+    monkeypatch.setenv(secret_prefix("source") + "username", "\ufeffme\r\n")
+    monkeypatch.setenv(secret_prefix("source") + "password", " a b \n")
+    fetch = Fetch(source=Source(uri="https://localhost/a.zip"), access=SourceAccess())
+    access = source_access(fetch, StoreSpec(uri="s3://models/triton"), "source")
+    assert (access.username, access.password) == ("me", " a b ")
+
+
+def test_an_empty_argument_is_not_the_current_folder():
+    with fails("InvalidOptions", "is empty"), local_copy("", kind="adapter"):
         pass
 
 

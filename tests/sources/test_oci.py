@@ -97,6 +97,14 @@ def test_later_layers_of_an_image_replace_and_delete(get, registry):
     assert get(registry.uri).digest == ADAPTER_DIGEST
 
 
+@pytest.mark.parametrize("name", ["m/adapter_model.safetensors", "./m"])
+def test_a_link_in_a_later_layer_hides_what_it_replaces(get, registry, name):
+    link = tar_member(name, tarfile.SYMTYPE, "/v2")
+    tars = [tarred({"m/adapter_model.safetensors": b"old"}), tarred(under("v2", ADAPTER), link)]
+    registry.push(layers=[registry.layer(tar) for tar in tars])
+    assert get(registry.uri).digest == ADAPTER_DIGEST
+
+
 def test_an_index_of_several_platforms_gives_amd64(get, registry):
     arm = registry.push(layers=[]) | {"platform": {"os": "linux", "architecture": "arm64"}}
     amd = registry.push_files(ADAPTER) | {"platform": {"os": "linux", "architecture": "amd64"}}

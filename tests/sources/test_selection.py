@@ -3,7 +3,7 @@ from typing import get_args
 
 import pytest
 
-from tests.sources.samples import ADAPTER, BASE, CLUTTER, as_json, fails, read, under, write
+from tests.sources.samples import ADAPTER, BASE, CLUTTER, as_json, fails, read, under, write, zipped
 from triton_lora.adapters.layouts.folders import find_adapter
 from triton_lora.api.recipe import Component
 from triton_lora.builder.sources import local_copy
@@ -34,6 +34,11 @@ def chosen(get, tmp_path):
         ([*under("final", ADAPTER), "checkpoint_9/a.bin"], "final/adapter_model.safetensors"),
         (["pytorch_lora_weights.safetensors", "emb.pt"], "pytorch_lora_weights.safetensors"),
         (["style-000001.safetensors", "style.safetensors"], "style.safetensors"),
+        (["style.safetensors", "style_emb.safetensors"], "style.safetensors"),
+        (["product_emb.safetensors"], "product_emb.safetensors"),
+        (["learned_embeds.bin", "checkpoint-5/a.safetensors"], "checkpoint-5/a.safetensors"),
+        (["a.safetensors", "sampler.bin", "optimizer_state.pt"], "a.safetensors"),
+        (["scheduler_bot.safetensors", *under("old", ADAPTER)], "scheduler_bot.safetensors"),
     ],
 )
 def test_an_adapter_is_found_in_a_trainers_output(chosen, tmp_path, names, weights):
@@ -69,10 +74,34 @@ def test_a_textual_inversion_is_not_left_out_in_silence(get, tmp_path):
     assert get(folder).notes == get(shutil.make_archive(folder, "zip", folder)).notes == [note]
 
 
+def test_an_adapter_that_is_named_like_a_textual_inversion_is_not_said_to_be_one(get, tmp_path):
+    assert get(write(tmp_path / "source", {"product_emb.safetensors": b"1"})).notes == []
+
+
+def test_a_name_that_starts_like_a_trainers_state_is_still_an_adapter(tmp_path):
+    folder = write(tmp_path, {"optimizer-tips.safetensors": b"1", "legal.safetensors": b"2"})
+    with fails("AmbiguousAdapter", "optimizer-tips"):
+        find_adapter(folder)
+
+
+def test_a_folder_stands_for_its_archive_beside_a_trainers_state(get, tmp_path):
+    folder = write(tmp_path / "source", {"a.zip": zipped(ADAPTER), "training_args.bin": b"1"})
+    with local_copy(str(folder), kind="adapter") as local:
+        assert read(local.path) == read(get(folder).path) == ADAPTER
+
+
+def test_an_engine_is_not_passed_over_for_an_archive_beside_it(get, tmp_path):
+    engine = {"config.json": b'{"build_config": {}}', "tokenizer.json": b"{}"}
+    backup = zipped(engine | {"rank0.engine": b"old"})
+    folder = write(tmp_path / "source", engine | {"rank0.engine": b"new", "v1.zip": backup})
+    assert read(get(folder, "base").path)["engine/rank0.engine"] == b"new"
+
+
 @pytest.mark.parametrize(
     ("kind", "names", "reason", "message"),
     [
         ("adapter", ["a.safetensors", "b.pt"], "SourceAmbiguous", "'a.safetensors', 'b.pt'"),
+        ("samples", ["samples.json", "old.tar.gz"], "SourceAmbiguous", "'old.tar.gz', 'samples"),
         ("adapter", ["v1/a.bin", "v2/a.bin"], "SourceAmbiguous", "'v1/', 'v2/'"),
         ("adapter", ["a/checkpoint-1/x.pt", "b/checkpoint-2/x.pt"], "SourceAmbiguous", "a/check"),
         ("adapter", [*ADAPTER, *under("unet", ADAPTER)], "SourceAmbiguous", "'unet/adapter_"),

@@ -12,6 +12,7 @@ from triton_lora.adapters.deltas import Delta
 from triton_lora.adapters.dtypes import FLOAT_TYPES
 from triton_lora.adapters.files import open_weights, parse_json, read_json
 from triton_lora.adapters.layouts.factors import corrupt, read_delta
+from triton_lora.adapters.layouts.file_names import PEFT_WEIGHTS
 from triton_lora.adapters.layouts.folders import PEFT_CONFIG, AdapterFile, find_adapter
 from triton_lora.adapters.layouts.keys import Key, parse_key
 from triton_lora.adapters.layouts.peft_config import PeftConfig, parse_peft_config
@@ -20,7 +21,6 @@ from triton_lora.api.model import Json
 from triton_lora.errors import Refusal
 
 _HEADER_CONFIG = "lora_adapter_metadata"
-_PEFT_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 _SAVED_COPY = re.compile(r"\.modules_to_save\.[^.]+\.")
 # Integer buffers that PEFT saves along with a module. They are not learnt.
 _COUNTERS = (".num_batches_tracked", ".position_ids")
@@ -85,7 +85,7 @@ def read_adapter(path: Path, skip: Collection[str] = ()) -> Adapter:
     """Parts for the components in `skip` are left out unread, so they may be of any kind."""
     files = find_adapter(path)
     parts, notes, layouts = [], [], set()
-    owns_folder = files[0].weights != path or path.name in _PEFT_WEIGHTS
+    owns_folder = files[0].weights != path or path.name in PEFT_WEIGHTS
     read_from: dict[str | None, Path] = {}
     for file in files:
         if path.is_dir() and file.weights.parent != path:

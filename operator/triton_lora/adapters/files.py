@@ -3,12 +3,11 @@
 import json
 from pathlib import Path
 
+from triton_lora.adapters.layouts.file_names import WEIGHTS_SUFFIXES as WEIGHTS_SUFFIXES
 from triton_lora.adapters.safetensors_file import read_safetensors
 from triton_lora.adapters.tensors import DamagedFileError, TensorFile
 from triton_lora.api.model import Json
 from triton_lora.errors import Refusal
-
-WEIGHTS_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt")
 
 # A shard index of a model with 100,000 tensors has about 10 MB.
 MAX_JSON_BYTES = 32 << 20

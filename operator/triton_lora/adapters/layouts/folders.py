@@ -4,21 +4,18 @@ import re
 from pathlib import Path
 from typing import NamedTuple, get_args
 
-from triton_lora.adapters.files import WEIGHTS_SUFFIXES
+from triton_lora.adapters.layouts.file_names import (
+    PEFT_WEIGHTS,
+    USUAL_WEIGHTS,
+    WEIGHTS_SUFFIXES,
+    adapter_weights,
+)
 from triton_lora.api.recipe import Component
 from triton_lora.errors import Refusal
 
 PEFT_CONFIG = "adapter_config.json"
 
-_USUAL_NAMES = (
-    "adapter_model.safetensors",
-    "adapter_model.bin",
-    "pytorch_lora_weights.safetensors",
-    "pytorch_lora_weights.bin",
-)
-_TRAINER_STATE = re.compile(r"training_args|optimizer|scheduler|scaler|rng_state|random_states")
 _CHECKPOINT = re.compile(r"checkpoint[-_]([0-9]+)")
-_KOHYA_SNAPSHOT = re.compile(r"-(?:[0-9]{6}|step[0-9]{8})$")
 _MAX_DEPTH = 4
 
 
@@ -37,17 +34,24 @@ def find_adapter(path: Path) -> list[AdapterFile]:
         return found
     raise Refusal(
         "AdapterNotFound",
-        f"The adapter's folder has no weights. It needs {_USUAL_NAMES[0]}, {_USUAL_NAMES[2]}, "
+        f"The adapter's folder has no weights. It needs {USUAL_WEIGHTS[0]}, {USUAL_WEIGHTS[2]}, "
         f"or one file that ends in {', '.join(WEIGHTS_SUFFIXES)}.",
     )
 
 
 def _search(folder: Path, depth: int) -> list[AdapterFile]:
     # Hidden files and __MACOSX hold what macOS adds to an archive, under the weights' own names.
-    entries = sorted(p for p in folder.iterdir() if not p.name.startswith((".", "__MACOSX")))
+    # Only root may list the lost+found of an ext4 volume.
+    skipped = (".", "__MACOSX", "lost+found")
+    try:
+        entries = sorted(p for p in folder.iterdir() if not p.name.startswith(skipped))
+    except OSError as error:
+        raise Refusal(
+            "AdapterNotFound", f"{folder} cannot be listed ({error.strerror}). Give read access."
+        ) from error
     if weights := _weights_among(entries):
         for component in get_args(Component):
-            if any((folder / component / name).exists() for name in _USUAL_NAMES[:2]):
+            if any((folder / component / name).exists() for name in PEFT_WEIGHTS):
                 raise Refusal(
                     "AmbiguousAdapter",
                     f"The folder holds {weights.name}, and more weights in {component}/. "
@@ -70,24 +74,11 @@ def _search(folder: Path, depth: int) -> list[AdapterFile]:
 
 
 def _weights_among(entries: list[Path]) -> Path | None:
-    files = {
-        entry.name: entry
-        for entry in entries
-        if entry.suffix.lower() in WEIGHTS_SUFFIXES
-        and not entry.is_dir()
-        and not _TRAINER_STATE.match(entry.name)
-    }
-    for name in _USUAL_NAMES:
-        if name in files:
-            return files[name]
-    # kohya's last file has the bare name, beside one for each epoch. Pickles sort before it.
-    by_stem = {file.stem: file for file in files.values()}
-    runs = {_KOHYA_SNAPSHOT.sub("", stem) for stem in by_stem}
-    if len(runs) == 1 and (final := by_stem.get(runs.pop())):
-        return final
-    if len(by_stem) > 1:
-        raise _several(list(files))
-    return next(iter(by_stem.values()), None)
+    files = {entry.name: entry for entry in entries if not entry.is_dir()}
+    found = adapter_weights(files)
+    if len(found) > 1:
+        raise _several(found)
+    return files[found[0]] if found else None
 
 
 def _several(names: list[str]) -> Refusal:

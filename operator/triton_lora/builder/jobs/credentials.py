@@ -24,8 +24,8 @@ def source_access(fetch: jobs.Fetch, store: StoreSpec, role: jobs.Role) -> Acces
         s3=_s3_connection(fetch, store, values) if scheme == "s3" else None,
         endpoint=fetch.access.endpoint,
         token=values.get("HF_TOKEN") or values.get("token"),
-        username=values.get("username"),
-        password=values.get("password"),
+        username=_line(values.get("username")),
+        password=_line(values.get("password")),
         volume=Path(volume) if volume else None,
         allowed=None if fetch.allowed is None else tuple(map(parse_prefix, fetch.allowed)),
     )
@@ -40,6 +40,11 @@ def _s3_connection(fetch: jobs.Fetch, store: StoreSpec, values: dict[str, str]) 
     if endpoint == store.endpoint:
         return store_connection(store.model_copy(update={"region": region}))
     return Connection(endpoint, region)
+
+
+def _line(value: str | None) -> str | None:
+    """A Secret made with --from-file keeps what the editor put around the text."""
+    return value and value.removeprefix("\ufeff").rstrip("\r\n")
 
 
 def _secret(prefix: str) -> dict[str, str]:

@@ -42,6 +42,8 @@ class Unpacker:
     """The limits hold for all that one instance unpacks, such as the layers of an image."""
 
     def __init__(self, transfer: Transfer, *, skip_links: bool = False) -> None:
+        self.skipped: list[str] = []
+        """The links and devices of the last archive."""
         self._transfer = transfer
         self._skip_links = skip_links
         self._folder = transfer.new_folder()
@@ -52,6 +54,7 @@ class Unpacker:
 
     def unpack(self, archive: Path) -> dict[str, Path]:
         self._packed += archive.stat().st_size
+        self.skipped = []
         kind = file_type(archive)
         try:
             if kind == "zip":
@@ -93,8 +96,10 @@ class Unpacker:
                 if member.isreg() and (content := source.extractfile(member)):
                     metered.allowance += member.size
                     yield _normal(member.name), self._save(content)
-                elif not member.isdir() and not self._skip_links:
-                    raise self._special(member.name)
+                elif not member.isdir():
+                    if not self._skip_links:
+                        raise self._special(member.name)
+                    self.skipped.append(_normal(member.name))
                 metered.allowance += 3 * tarfile.BLOCKSIZE
             has_end_marker = stream.tell() >= source.offset + tarfile.BLOCKSIZE
             if not has_end_marker and not isinstance(stream, gzip.GzipFile):

@@ -114,7 +114,7 @@ def _open(source: Address | Path, transfer: Transfer) -> Origin:
 
 def _download(origin: Origin, transfer: Transfer) -> dict[str, Path]:
     get = cache(origin.get)
-    single = origin.named or sole_archive(origin.sizes)
+    single = origin.named or sole_archive(origin.sizes, transfer.kind)
     if single:
         origin.announce(origin.sizes if origin.named else [single], transfer)
         if file_type(get(single)) in ARCHIVES:

@@ -22,7 +22,9 @@ from triton_lora.builder.sources.selection import (
     embeddings_left_out,
     is_model,
     named_by_content,
+    sole_archive,
 )
+from triton_lora.errors import Refusal
 
 
 @contextmanager
@@ -31,8 +33,11 @@ def local_copy(text: str, *, kind: Kind) -> Iterator[Fetched]:
 
     So does the folder of links that gives a local engine's files their stable names.
     """
-    source = parse_address(text) if "://" in text else Path(text).expanduser()
-    if isinstance(source, Path) and _is_plain(source):
+    # An unset variable in a script must not stand for the current folder.
+    if not text:
+        raise Refusal("InvalidOptions", f"The {kind} is empty. Name a file, folder or address.")
+    source = parse_address(text) if "://" in text else _home_expanded(text)
+    if isinstance(source, Path) and _is_plain(source, kind):
         path = source
         if kind == "base" and (engine := _engine_in(path)):
             with _linked(engine[0]) as links:
@@ -54,9 +59,22 @@ def local_copy(text: str, *, kind: Kind) -> Iterator[Fetched]:
         yield Fetched(folder, resolved, lambda: digest_folder(folder), transfer.notes, content)
 
 
-def _is_plain(path: Path) -> bool:
+def _home_expanded(text: str) -> Path:
     try:
-        return path.is_dir() or file_type(path) not in ARCHIVES
+        return Path(text).expanduser()
+    except RuntimeError:  # there is no such user
+        return Path(text)
+
+
+def _is_plain(path: Path, kind: Kind) -> bool:
+    try:
+        if not path.is_dir():
+            return file_type(path) not in ARCHIVES
+        # The top alone settles it for nearly every folder, however much lies below.
+        return not (
+            sole_archive(os.listdir(path), kind)
+            and sole_archive(list_path(path, kind, LIMITS[kind], str(path))[0], kind)
+        )
     except OSError as error:
         raise unreadable(error, str(path)) from error
 

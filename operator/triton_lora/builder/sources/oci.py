@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import replace
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from pydantic import BaseModel, Field, ValidationError
 
@@ -64,7 +64,7 @@ class Artifact(Origin):
                 # A tar has no listing, so all of it is fetched before anything is chosen.
                 transfer.expect(layer.size)
                 blob = self._repository.blob(layer.digest)
-                self._overlay(unpacker.unpack(blob))
+                self._overlay(unpacker.unpack(blob), unpacker.skipped)
                 blob.unlink()
         self.sizes = {
             name: file.stat().st_size if isinstance(file, Path) else file.size
@@ -89,17 +89,18 @@ class Artifact(Origin):
                 "check the registry's name, or push it again.",
             ) from None
 
-    def _overlay(self, layer: dict[str, Path]) -> None:
-        """A layer deletes what lies below it by holding a marker in its place."""
-        deleted = []
-        for name in layer:
-            folder, slash, tail = name.rpartition("/")
-            if tail == _OPAQUE_WHITEOUT:
-                deleted.append(folder + slash)
-            elif tail.startswith(_WHITEOUT):
-                deleted.append(f"{folder}{slash}{tail.removeprefix(_WHITEOUT)}/")
-        gone = tuple(deleted)
-        self._files = {n: f for n, f in self._files.items() if not f"{n}/".startswith(gone)}
+    def _overlay(self, layer: dict[str, Path], links: Collection[str]) -> None:
+        """A layer deletes what lies below it by holding a marker or a link in its place."""
+        deleted = set()
+        for name in (*layer, *links):
+            folder, _, tail = name.rpartition("/")
+            is_opaque = tail == _OPAQUE_WHITEOUT
+            deleted.add(PurePosixPath(folder, "" if is_opaque else tail.removeprefix(_WHITEOUT)))
+        self._files = {
+            name: file
+            for name, file in self._files.items()
+            if deleted.isdisjoint([PurePosixPath(name), *PurePosixPath(name).parents])
+        }
         self._files.update(layer)
 
 

@@ -9,6 +9,13 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from triton_lora.adapters.layouts.file_names import (
+    EMBEDDING,
+    PEFT_WEIGHTS,
+    WEIGHTS_SUFFIXES,
+    adapter_weights,
+    is_weights,
+)
 from triton_lora.builder.sources.engines import engine_files, engine_folders, is_repository
 from triton_lora.builder.sources.filetypes import file_type
 from triton_lora.builder.sources.limits import MAX_JSON_BYTES, MIB, Kind
@@ -16,7 +23,7 @@ from triton_lora.errors import Refusal
 
 SAMPLES = "samples"
 ADAPTER_CONFIG = "adapter_config.json"
-ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+ADAPTER_WEIGHTS = PEFT_WEIGHTS
 _TOKENIZER_FILES = (
     "added_tokens.json",
     "bpe.codes",
@@ -53,18 +60,10 @@ _BASE_WEIGHTS = (
     ("safetensors", ("model", "diffusion_pytorch_model")),
     ("bin", ("pytorch_model", "diffusion_pytorch_model")),
 )
-_WEIGHTS_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt")
 _ARCHIVE_SUFFIXES = (".zip", ".tar.gz", ".tgz", ".tar")
-_TRAINER_STATE = re.compile(
-    r"(optimizer|scheduler|scaler|sampler|rng_state|random_states|training_args|dl_state_dict)"
-    r"(_[0-9]+)?\.\w+|.*_(optim|model)_states\.pt"
-)
-_USUAL_WEIGHTS = (*ADAPTER_WEIGHTS, "pytorch_lora_weights.safetensors", "pytorch_lora_weights.bin")
-_KOHYA_EPOCH = re.compile(r"-([0-9]{6}|step[0-9]{8})$")
 _CHECKPOINT = re.compile(r"(?P<run>(.*/)?)checkpoint[-_](?P<step>[0-9]{1,18})/")
 # PEFT saves the adapter of a pipeline as one folder for each of these.
 _COMPONENTS = ("unet", "transformer", "text_encoder", "text_encoder_2", "text_encoder_3")
-_EMBEDDING = re.compile(r"(_emb|learned_embeds[-\w]*)\.(safetensors|bin|pt)$")
 _PLAIN_NAME = re.compile(r"\w[\w.-]{0,200}", re.ASCII)
 
 Choice = dict[str, str]
@@ -85,17 +84,24 @@ def companions(name: str, kind: Kind) -> tuple[str, ...]:
 
 def embeddings_left_out(names: Iterable[str]) -> list[str]:
     """Pivotal tuning saves new tokens beside the adapter, and prompts that use them need both."""
-    found = sorted(name for name in names if _EMBEDDING.search(name) and not is_clutter(name))
+    visible = [name for name in names if not is_clutter(name)]
+    # A file that is the only weights is the adapter, whatever its name.
+    weights = [name for name in visible if is_weights(name.rpartition("/")[2])]
+    found = sorted(name for name in visible if EMBEDDING.search(name) and weights != [name])
     return [
         f"Left out {name}: a textual inversion, which your pipeline must load itself."
         for name in found[:1]
     ]
 
 
-def sole_archive(names: Iterable[str]) -> str | None:
-    """The archive of a listing that has just one, and no weights outside it."""
-    suffixes = _ARCHIVE_SUFFIXES + _WEIGHTS_SUFFIXES
-    found = [name for name in names if name.endswith(suffixes) and not is_clutter(name)]
+def sole_archive(names: Iterable[str], kind: Kind = "adapter") -> str | None:
+    """The archive of a listing that has just one, and nothing outside it that could be meant."""
+    suffixes = (*_ARCHIVE_SUFFIXES, *{"base": [".engine"], "samples": [".json"]}.get(kind, []))
+    found = [
+        name
+        for name in names
+        if (name.endswith(suffixes) or is_weights(name.rpartition("/")[2])) and not is_clutter(name)
+    ]
     return found[0] if len(found) == 1 and found[0].endswith(_ARCHIVE_SUFFIXES) else None
 
 
@@ -193,7 +199,7 @@ def _inside(folder: str, names: list[str]) -> set[str]:
 
 def _homes(names: list[str], kind: Kind, place: str) -> list[str]:
     """The outermost folders that hold a model: empty for the top, or else ending in a slash."""
-    folders = _folders_with(names, _is_weights if kind == "adapter" else _BASE_MARKS.__contains__)
+    folders = _folders_with(names, is_weights if kind == "adapter" else _BASE_MARKS.__contains__)
     if not folders:
         wanted = "adapter weights" if kind == "adapter" else "config.json or model_index.json"
         raise Refusal(
@@ -253,31 +259,15 @@ def _adapter_in(names: list[str], folders: list[str], place: str) -> Choice:
     return choice
 
 
-def _is_weights(name: str) -> bool:
-    return name.lower().endswith(_WEIGHTS_SUFFIXES) and not _TRAINER_STATE.fullmatch(name)
-
-
 def _only_weights(names: Collection[str], folder: str, place: str) -> str:
-    for name in _USUAL_WEIGHTS:
-        if name in names:
-            return name
-    found = sorted(name for name in names if "/" not in name and _is_weights(name))
-    # A pickle beside a safetensors file of the same name is the same weights again.
-    stems = {name: name.rpartition(".")[0] for name in found}
-    found = [
-        n for n in found if n.endswith(".safetensors") or f"{stems[n]}.safetensors" not in names
-    ]
-    # kohya numbers the file of each epoch, and gives the last one the bare name.
-    runs = {_KOHYA_EPOCH.sub("", stems[name]) for name in found}
-    if len(runs) == 1:
-        found = [name for name in found if stems[name] in runs] or found
+    found = adapter_weights(name for name in names if "/" not in name)
     if len(found) > 1:
         raise _ambiguous(place, "weights files", [folder + name for name in found])
     return found[0]
 
 
 def _adapter(names: Collection[str], weights: str) -> Choice:
-    stable = ADAPTER_WEIGHTS[weights.lower().endswith(_WEIGHTS_SUFFIXES[1:])]
+    stable = ADAPTER_WEIGHTS[weights.lower().endswith(WEIGHTS_SUFFIXES[1:])]
     others = (name for name in _BESIDE_ADAPTER if name in names and name != weights)
     return {name: name for name in others} | {stable: weights}
 
@@ -323,7 +313,7 @@ def _base_weights(
 def _shards(index: dict[str, Any], names: Collection[str], folder: str, place: str) -> set[str]:
     weight_map = index.get("weight_map")
     shards = set(map(str, weight_map.values())) if isinstance(weight_map, dict) else set()
-    if not shards or not all(_PLAIN_NAME.fullmatch(s) and _is_weights(s) for s in shards):
+    if not shards or not all(_PLAIN_NAME.fullmatch(s) and is_weights(s) for s in shards):
         raise Refusal(
             "CorruptSource",
             f"{place} does not map tensors to weights files beside it: save the model again.",
