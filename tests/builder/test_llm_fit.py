@@ -4,6 +4,7 @@ import json
 import shutil
 
 import pytest
+import safetensors.numpy
 from tokenizers import Tokenizer
 
 from tests.llm.tiny import write_adapter
@@ -70,7 +71,7 @@ def test_defaults_follow_the_model(folders):
     plan = planned(lora={"target_modules": ["up_proj", "v_proj"]})
     assert plan.lora_modules == ("attn_q", "attn_k", "attn_v", "mlp_h_to_4h", "mlp_gate")
     assert (plan.max_sequence_length, plan.max_num_tokens, plan.max_lora_rank) == (512, 8192, 64)
-    edit(base / "config.json", rope_scaling={"type": "yarn", "factor": 32})
+    edit(base / "config.json", rope_parameters={"rope_type": "yarn", "factor": 32})
     assert planned().max_sequence_length == 4096
     assert planned(max_sequence_length=16384).max_num_tokens == 16384
     mistral = {"model_type": "mistral", "architectures": ["MistralForCausalLM"]}
@@ -103,6 +104,29 @@ def test_a_runtime_adapter_may_bring_only_a_padding_token(folders):
     edit(adapter / "tokenizer_config.json", eos_token="<s>")
     with fails("NeedsMerging", "ends its answers with '<s>'"):
         check(base, adapter)
+
+
+def test_another_end_token_is_noticed_without_a_tokenizer_json(folders):
+    base, adapter = folders
+    shutil.copy(base / "tokenizer_config.json", adapter)
+    check(base, adapter)
+    edit(adapter / "tokenizer_config.json", eos_token="<s>")
+    with fails("NeedsMerging", "ends its answers with '<s>'"):
+        check(base, adapter)
+
+
+@pytest.mark.parametrize("mode", ["Runtime", None])
+def test_a_file_that_is_named_alone_takes_no_tokenizer_from_its_neighbours(folders, mode):
+    base, adapter = folders
+    tensors = safetensors.numpy.load_file(adapter / "adapter_model.safetensors")
+    (downloads := adapter.with_name("downloads")).mkdir()
+    header = {"lora_adapter_metadata": (adapter / "adapter_config.json").read_text()}
+    safetensors.numpy.save_file(tensors, downloads / "support.safetensors", header)
+    (downloads / "tokenizer.json").write_text("{}")
+
+    check(base, downloads / "support.safetensors", mode=mode)
+    with fails("CorruptTokenizer"):
+        check(base, downloads, mode=mode)
 
 
 def test_a_tokenizer_is_required(folders):

@@ -97,12 +97,13 @@ def test_rope_variants_in_both_spellings(tmp_path, rope):
 @pytest.mark.parametrize(
     ("change", "reason", "cause"),
     [
-        ({"rope_scaling": {"type": "longrope"}}, "UnsupportedBase", "longrope"),
+        ({"rope_parameters": {"type": "longrope"}}, "UnsupportedBase", "longrope"),
         ({"partial_rotary_factor": 0.5}, "UnsupportedBase", "partial_rotary_factor"),
         ({"hidden_act": "gelu"}, "UnsupportedBase", "gelu"),
         ({"model_type": "mixtral"}, "UnsupportedBase", "mixtral"),
         ({"architectures": ["LlamaModel"]}, "UnsupportedBase", "LlamaModel"),
-        ({"rope_scaling": {"type": "yarn"}}, "CorruptBase", "factor"),
+        ({"rope_parameters": {"type": "yarn"}}, "CorruptBase", "factor"),
+        ({"rope_scaling": {"type": "yarn", "factor": 4}}, "CorruptBase", "both rope_parameters"),
         ({"hidden_size": "wide"}, "CorruptBase", "hidden_size"),
         ({"num_hidden_layers": 3}, "CorruptBase", "model.layers.2"),
         ({"num_key_value_heads": 4}, "CorruptBase", "k_proj"),

@@ -15,7 +15,7 @@ PLAN = EnginePlan("fp16", 1, 8, 256, 8192)
 @pytest.fixture
 def checkpoint(tmp_path):
     (folder := tmp_path / "base").mkdir()
-    (folder / "config.json").write_text(json.dumps({"sliding_window": 256, "auto_map": {}}))
+    (folder / "config.json").write_text(json.dumps({"auto_map": {}}))
     (folder / "modeling.py").touch()
     return folder
 
@@ -66,11 +66,6 @@ def test_llmapi_is_taken_from_the_image(tmp_path, monkeypatch):
     for name in ("model.py", "helpers.py", "model.yaml"):
         (tmp_path / name).touch()
     assert list(toolchain.llmapi_files(stand_in=False)) == ["helpers.py", "model.py"]
-
-
-def test_a_window_shorter_than_the_sequence_is_refused(checkpoint, tmp_path):
-    with pytest.raises(Refusal, match="maxSequenceLength to 256 or less"):
-        build_engine(checkpoint, replace(PLAN, max_sequence_length=257), tmp_path, stand_in=True)
 
 
 @pytest.mark.parametrize(

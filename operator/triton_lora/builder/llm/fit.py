@@ -11,7 +11,7 @@ from triton_lora.api.recipe import EngineSettings, Fit, MergeOptions, PrebuiltEn
 from triton_lora.artifacts.llm import TOKENIZER_FILE
 from triton_lora.builder.bases import Base
 from triton_lora.builder.llm.limits import lora_limits, plan_engine
-from triton_lora.builder.llm.tokens import Vocabulary
+from triton_lora.builder.llm.tokens import Vocabulary, named_token
 from triton_lora.builder.refusals import dropped_update, is_idle
 from triton_lora.errors import Refusal
 
@@ -63,7 +63,14 @@ def check_llm_fit(
 
 def vocabulary_for(base: Base, plan: MergePlan) -> Vocabulary:
     """The tokenizer of a merged model: the adapter's, where it brings or needs one."""
-    if "vocab_size" in plan.config_changes or (plan.folder / TOKENIZER_FILE).is_file():
+    needs_own = "vocab_size" in plan.config_changes
+    if needs_own and not plan.owns_folder:
+        raise Refusal(
+            "TokenizerMissing",
+            "The adapter changes the vocabulary, and a file that is named alone brings no "
+            "tokenizer. Name the folder that holds both.",
+        )
+    if needs_own or plan.companion(TOKENIZER_FILE):
         return Vocabulary(plan.folder, "adapter")
     return Vocabulary(base.settings())
 
@@ -94,14 +101,14 @@ def _require_generation(base: Base, plan: MergePlan) -> None:
 def _require_shared_tokenizer(base: Base, plan: MergePlan) -> None:
     """Runtime adapters share the base's tokenizer. Trainers often add only a padding token."""
     shared = Vocabulary(base.settings())
-    if not (plan.folder / TOKENIZER_FILE).is_file():
+    if not plan.owns_folder:
         return
-    own = Vocabulary(plan.folder, "adapter")
+    own = Vocabulary(plan.folder, "adapter") if plan.companion(TOKENIZER_FILE) else shared
     differing = {token for token, number in own.ids.items() if shared.ids.get(token) != number}
     if differing := differing - {own.role("pad_token")}:
         cause = f"The adapter's tokenizer differs from the base's, as in {min(differing)!r:.40}"
         raise use_merged(cause, base.index)
-    end = own.role("eos_token")
-    if end and end != shared.role("eos_token") and own.ids[end] not in shared.end_ids():
+    end = named_token(plan.folder, "eos_token")
+    if end in own.ids and end != shared.role("eos_token") and own.ids[end] not in shared.end_ids():
         cause = f"The adapter ends its answers with {end!r:.40}, and the base does not"
         raise use_merged(cause, base.index, "add it to the base's generation_config.json")

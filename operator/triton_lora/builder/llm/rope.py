@@ -84,12 +84,23 @@ def _ramp(values: NDArray[np.float64], low: float, high: float) -> NDArray[np.fl
 
 def _settings(config: Json) -> Json:
     """transformers 4 writes rope_theta and rope_scaling, and transformers 5 rope_parameters."""
-    nested = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    older, newer = config.get("rope_scaling"), config.get("rope_parameters")
+    settings = _completed(older or newer or {}, config)
+    if newer and _completed(newer, config) != settings:
+        raise Refusal(
+            "CorruptBase",
+            "The base's config.json has both rope_parameters and rope_scaling, and they differ. "
+            "Move the scaling into rope_parameters, beside rope_theta.",
+        )
+    return settings
+
+
+def _completed(nested: object, config: Json) -> Json:
     if not isinstance(nested, dict) or any(isinstance(each, dict) for each in nested.values()):
         raise _unsupported("settings that are not one set for all layers")
     outer = {name: config.get(name) for name in ("rope_theta", "partial_rotary_factor")}
     given = {name: value for name, value in (outer | nested).items() if value is not None}
-    return {"rope_type": given.get("type", "default"), "rope_theta": 10000.0} | given
+    return {"rope_type": given.pop("type", "default"), "rope_theta": 10000.0} | given
 
 
 def read_rope(config: Json, decoder: Decoder) -> Rope:

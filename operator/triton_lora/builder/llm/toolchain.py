@@ -57,7 +57,6 @@ def build_engine(
     """
     python, builder = _programs(stand_in)
     config = portable_config(read_json(checkpoint / "config.json", "CorruptBase"))
-    _require_full_attention(config, plan)
     out.mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory(dir=out.parent) as folder:
         scratch = Path(folder).absolute()
@@ -149,17 +148,6 @@ def _programs(stand_in: bool) -> tuple[str, list[str]]:
         "TensorRT-LLM is not installed: there is no trtllm-build on PATH. Build in the server's "
         f"image, such as {_IMAGE}.",
     )
-
-
-def _require_full_attention(config: Json, plan: EnginePlan) -> None:
-    """An engine attends to every earlier token, whatever the model was trained to."""
-    window = config.get("sliding_window") if config.get("use_sliding_window", True) else None
-    if isinstance(window, int) and window < plan.max_sequence_length:
-        raise Refusal(
-            "InvalidEngineSettings",
-            f"The base attends to the last {window} tokens only, and an engine to all of them. "
-            f"Set maxSequenceLength to {window} or less.",
-        )
 
 
 def _link_checkpoint(checkpoint: Path, config: Json, view: Path) -> None:
