@@ -2,17 +2,21 @@
 
 import json
 from dataclasses import replace
+from functools import partial
 
+import numpy as np
 import pytest
 import safetensors.torch
 import torch
 import transformers as hf
 
-from tests.builder.tiny_models import TINY_MODELS, VOCABULARY
+from tests.builder.tiny_models import TEXT, TINY_MODELS, VOCABULARY
 from tests.builder.workshop import assert_answers
-from triton_lora.api.recipe import EngineSettings, Fit
+from triton_lora.adapters.checkpoint import read_base_index
+from triton_lora.api.recipe import EngineSettings, Fit, MergeOptions
 from triton_lora.artifacts.export_settings import export_settings
 from triton_lora.builder.export import export_base
+from triton_lora.builder.fit import check_fit
 from triton_lora.errors import Refusal
 
 
@@ -38,6 +42,32 @@ def test_a_decoder_with_no_padding_token_classifies_padded_batches(workshop):
     )
     trained = workshop.train(gpt2, target_modules=["c_attn"])
     assert_answers(workshop.serve(workshop.build(trained)), trained.sample)
+
+
+@pytest.mark.parametrize("trained_with", [0, 2])
+def test_a_decoder_classifies_by_the_last_real_token_whatever_pads_it(workshop, trained_with):
+    def inputs(_):
+        ids = np.array([[5, 6, 7, 8], [5, 6, 7, 0], [5, 6, 0, 0], [0, 0, 0, 0]])
+        # The last two rows end in the base's padding token, unmasked, as where it also ends texts.
+        mask = np.array([[1, 1, 1, 1], [1, 1, 1, 0], [1, 1, 1, 0], [1, 1, 0, 0]])
+        rows = slice(2 if trained_with else 4)
+        return {"input_ids": np.where(mask, ids, trained_with)[rows], "attention_mask": mask[rows]}
+
+    llama = replace(
+        TINY_MODELS["text-classification"],
+        new_base=llama_that_pads_with_0,
+        load=partial(hf.LlamaForSequenceClassification.from_pretrained, pad_token_id=trained_with),
+        inputs=inputs,
+    )
+    trained = workshop.train(llama, target_modules=["v_proj"])
+    assert_answers(workshop.serve(workshop.build(trained)), trained.sample)
+    index = read_base_index(trained.base)
+    fit, _ = check_fit(index, trained.adapter, MergeOptions(), None, EngineSettings())
+    assert fit.graph == {"num_labels": 2, "pad_token_id": 0}
+
+
+def llama_that_pads_with_0():
+    return hf.LlamaForCausalLM(hf.LlamaConfig(**TEXT, pad_token_id=0))
 
 
 def test_a_pickled_convolutional_base_keeps_its_batch_norms_apart(workshop):

@@ -6,12 +6,14 @@ from functools import partial
 
 import pytest
 import safetensors.numpy
+import torch
 import transformers as hf
 
 from tests.builder.tiny_models import TEXT, TINY_MODELS
 from triton_lora.adapters.checkpoint import read_base_index
 from triton_lora.api.recipe import EngineSettings, Fit, MergeOptions
 from triton_lora.builder.fit import check_fit
+from triton_lora.builder.tasks.text import sequence_axis
 from triton_lora.errors import Refusal
 
 
@@ -143,3 +145,18 @@ def test_a_sequence_beyond_the_positions_is_refused(workshop, name, limit):
     trained = workshop.train(name)
     assert fit_of(trained, max_sequence_length=limit)[0].task == name
     assert f"only {limit} tokens" in refusal_of(trained, max_sequence_length=limit + 1).message
+
+
+def test_a_config_with_a_size_in_quotes_is_refused(workshop):
+    trained = workshop.train("text-classification")
+    assert refusal_of(trained, config={"max_position_embeddings": "40"}).reason == "CorruptBase"
+
+
+@pytest.mark.parametrize("kind", ["bert", "ibert", "roberta-prelayernorm", "xlm-roberta-xl"])
+def test_the_longest_text_is_the_longest_that_the_model_takes(kind):
+    config = hf.AutoConfig.for_model(kind, **TEXT)
+    model = hf.AutoModel.from_config(config)
+    longest = sequence_axis(config.to_dict(), EngineSettings()).largest
+    model(torch.full((1, longest), 5))
+    with pytest.raises((IndexError, RuntimeError)):
+        model(torch.full((1, longest + 1), 5))

@@ -77,6 +77,22 @@ def test_every_way_of_saving_gives_the_same_requests(tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("ids", "logit", "words"),
+    [
+        ([1.7, 2], 1, "not whole"),
+        ([1e30, 2], 1, "not whole"),
+        ([-3, 2], 1, "outside 0 to 95"),
+        ([96, 2], 1, "outside 0 to 95"),
+        ([95, 0], 1e300, "not finite"),
+    ],
+)
+def test_numbers_that_the_model_cannot_take_or_give_are_refused(tmp_path, ids, logit, words):
+    entry = {"inputs": IDS | {"input_ids": [ids]}, "outputs": {"logits": [[logit, 2]]}}
+    with pytest.raises(Refusal, match=words):
+        read(tmp_path / "samples", entry)
+
+
+@pytest.mark.parametrize(
     ("data", "words"),
     [
         (b"input_ids: [1]", "neither safetensors nor JSON"),

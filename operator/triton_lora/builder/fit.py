@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import get_args
 
 from triton_lora.adapters.checkpoint import BaseIndex
+from triton_lora.adapters.decoder import corrupt_config
 from triton_lora.adapters.families import family_of
 from triton_lora.adapters.heads import size_changes
 from triton_lora.adapters.plan import MergePlan, plan_merge
@@ -54,7 +55,12 @@ def check_fit(
             f"The adapter was trained for {plan.task_type}, and the task is {task}. "
             "Change the task, or use an adapter that was trained for it.",
         )
-    definition.inputs(base.config, engine)
+    try:
+        definition.inputs(base.config, engine)
+    except KeyError as error:
+        raise corrupt_config(f"lacks {error}") from error
+    except TypeError as error:
+        raise corrupt_config("has a size that is not a number") from error
 
     notes = list(plan.notes)
     for update in plan.updates:
@@ -66,7 +72,15 @@ def check_fit(
     # Asked again, since an adapter need not record the task whose head it must complete.
     updates = {update.name: update for update in plan.updates}
     graph = size_changes(updates, base, next(iter(definition.peft_task_types), None))
-    return Fit(task=task, graph=graph), notes
+    return Fit(task=task, graph=graph | _padding_token(base, plan, task)), notes
+
+
+def _padding_token(base: BaseIndex, plan: MergePlan, task: Task) -> dict[str, int]:
+    """In a decoder classifier's key, it keeps out stored exports that do not heed the mask."""
+    names = (*base.tensors, *(update.name for update in plan.updates))
+    is_decoder = task == "text-classification" and "score.weight" in names
+    token = base.config.get("pad_token_id")
+    return {"pad_token_id": token} if is_decoder and isinstance(token, int) else {}
 
 
 def _require_no_llm_settings(base: BaseIndex, engine: EngineSettings) -> None:

@@ -51,7 +51,7 @@ def _sample(entry: Mapping[str, Any], inputs: Sequence[Input]) -> Probe:
     for each in inputs:
         if each.name not in tensors:
             raise _invalid(f"lack {each.name}: the inputs are {', '.join(e.name for e in inputs)}")
-        sent[each.name] = tensors.pop(each.name).astype(NUMPY_TYPES[each.datatype])
+        sent[each.name] = _as_input(each, tensors.pop(each.name))
         _check_shape(each, sent[each.name].shape, sizes)
     if not tensors:
         raise _invalid("name no output: add the model's answer to each")
@@ -71,9 +71,21 @@ def _numbers(name: str, values: Any) -> Any:
         raise _invalid(
             f"have {name} that is no array of numbers with rows of one length"
         ) from error
-    if not (array.size and np.isfinite(array).all()):
+    if not (array.size and (np.abs(array) <= np.finfo(np.float32).max).all()):
         raise _invalid(f"have {name} that is empty or not finite")
     return array
+
+
+def _as_input(each: Input, values: Any) -> Any:
+    with np.errstate(invalid="ignore"):
+        sent = values.astype(NUMPY_TYPES[each.datatype])
+    if each.datatype == "INT64" and (sent != values).any():
+        raise _invalid(f"have {each.name} with values that are not whole numbers")
+    if each.choices and not 0 <= sent.min() <= sent.max() < each.choices:
+        raise _invalid(
+            f"have {each.name} outside 0 to {each.choices - 1}: use the base's tokenizer"
+        )
+    return sent
 
 
 def _check_shape(each: Input, shape: tuple[int, ...], sizes: dict[str, int]) -> None:

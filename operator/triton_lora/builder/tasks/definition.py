@@ -66,6 +66,8 @@ class Input:
     """Without the batch dimension, which every input has."""
     fill: Fill = standard_normal
     """Makes plausible values of a given shape."""
+    choices: int | None = None
+    """Set where the values are numbers of things, counted from 0."""
 
     def shape(self, batch: int, size_of: Callable[[Axis], int]) -> Shape:
         return (batch, *(size_of(dim) if isinstance(dim, Axis) else dim for dim in self.dims))

@@ -17,7 +17,19 @@ TEXT_MODEL = "an encoder-only or decoder-only text model"
 _LONGEST_DEFAULT = 1024
 _TYPICAL_LENGTH = 128
 # These number their positions from just after the padding token's id, which is 1.
-_POSITIONS_START_AT_TWO = {"camembert", "data2vec-text", "mpnet", "roberta", "xlm-roberta"}
+_POSITIONS_START_AT_TWO = {
+    "camembert",
+    "data2vec-text",
+    "ibert",
+    "longformer",
+    "luke",
+    "mpnet",
+    "roberta",
+    "roberta-prelayernorm",
+    "xlm-roberta",
+    "xlm-roberta-xl",
+    "xmod",
+}
 
 
 def is_text_model(config: Json) -> bool:
@@ -60,7 +72,7 @@ def token_ids(config: Json, sequence: Axis) -> Input:
         # Special and unused tokens sit at either end of a vocabulary.
         return random.integers(vocabulary // 10, vocabulary // 2 + 1, shape)
 
-    return Input("input_ids", "INT64", (sequence,), fill)
+    return Input("input_ids", "INT64", (sequence,), fill, choices=vocabulary)
 
 
 def _mask(_: "np.random.Generator", shape: Shape) -> NDArray[Any]:

@@ -7,12 +7,21 @@ from triton_lora.builder.tasks.text import TEXT_MODEL, is_text_model, last_token
 
 
 def _forward(model: Any, input_ids: Any, attention_mask: Any) -> dict[str, Any]:
-    if hasattr(model, "score") and model.config.pad_token_id is None:
-        # A decoder classifies by its last token. transformers finds that by the padding token,
-        # and takes no batch where the base names none, as GPT-2 and Llama do not.
+    if hasattr(model, "score"):
+        # A decoder classifies by its last token. transformers finds that by the padding token
+        # alone, which training scripts set in code, so the base may name another or none.
         hidden = model.base_model(input_ids, attention_mask=attention_mask).last_hidden_state
-        return {"logits": model.score(last_token(hidden, attention_mask))}
+        counts = _without_padding(input_ids, attention_mask, model.config.pad_token_id)
+        return {"logits": model.score(last_token(hidden, counts))}
     return {"logits": model(input_ids, attention_mask=attention_mask).logits}
+
+
+def _without_padding(input_ids: Any, mask: Any, padding: int | None) -> Any:
+    """A row of nothing but the padding token is left with its first."""
+    if padding is None:
+        return mask
+    rest = mask * (input_ids != padding)
+    return rest + (rest.sum(1, keepdim=True) == 0) * mask * (mask.cumsum(1) == 1)
 
 
 TASK = TaskDefinition(
