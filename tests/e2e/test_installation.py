@@ -102,7 +102,7 @@ def test_roles_alone_suffice_and_an_uninstall_leaves_all_serving(cluster, operat
     assert value(pod, "rollouts_total", outcome="succeeded") == 2
     assert [value(pod, "artifacts_total", source=each) for each in ("job", "store")] == [1, 1]
     assert value(pod, "jobs_created_total", step="build") == 1
-    eventually(lambda: value(pod, "jobs_ended_total", step="build", result="succeeded") == 1)
+    assert eventually(lambda: value(pod, "jobs_ended_total", step="build", result="succeeded")) == 1
     assert value(pod, "replica_steps_total", step="flip", result="succeeded") >= 4
     assert value(pod, "adapter_replicas", name="twin", state="Serving") == 2
     kubectl("delete", "lora/twin")
