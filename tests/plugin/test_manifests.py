@@ -84,6 +84,9 @@ UNREADABLE = {
     "is not UTF-8": BOTH.encode("latin-1"),
     "special characters": "a: \x1b",
     "could not determine a constructor": "a: !!python/name:os.getcwd",
+    "does not fit its tag": "a: !!bool maybe",
+    "a value does not fit": "a: !!int ''",
+    "expected a scalar": "a: !!timestamp [b]",
     "other than Kubernetes objects": "hello",
 }
 

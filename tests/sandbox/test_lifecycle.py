@@ -99,6 +99,18 @@ def test_a_folder_with_other_files_is_left_alone(tmp_path):
     assert (tmp_path / "data").exists()
 
 
+@pytest.mark.parametrize(("verb", "content"), [("up", ""), ("down", ""), ("down", '{"a": 1}')])
+def test_a_folder_with_an_unreadable_state_is_left_alone(tmp_path, verb, content):
+    (tmp_path / "data").mkdir()
+    (tmp_path / "sandbox.json").write_text(content)
+
+    done = sandbox(verb, tmp_path)
+
+    assert done.returncode == 1
+    assert done.stderr.startswith(f"error: Cannot read {tmp_path}/sandbox.json")
+    assert (tmp_path / "data").exists()
+
+
 @pytest.mark.parametrize(
     ("system", "machine", "libc"),
     [

@@ -1,13 +1,14 @@
 """Version 1, version 2, a broken one, and back to version 1, under traffic."""
 
 import tempfile
+from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
 
 from triton_lora.api.conditions import READY, STALLED
 from triton_lora.api.model import Json
 from triton_lora.demo.screen import Screen
-from triton_lora.errors import Refusal
+from triton_lora.errors import Outage, Refusal
 from triton_lora.sandbox import workloads
 from triton_lora.sandbox.install import install_toolchain
 from triton_lora.sandbox.lifecycle import running
@@ -116,7 +117,7 @@ class Story:
         screen.command("kubectl apply -f -", session.kubectl.apply(*others, adapter))
         shown = None
         with screen.busy(self._traffic_line):
-            for adapter in session.watch(f"lora/{_NAME}", _ROLLOUT_SECONDS):
+            for adapter in self._watch():
                 ready = condition(adapter, READY)
                 if ready and ready["reason"] != shown:
                     shown = ready["reason"]
@@ -129,6 +130,12 @@ class Story:
         self._show("get", "lora")
         if not holds(adapter, outcome):
             raise Refusal("DemoFailed", f"The adapter should now be {outcome}, and is not.")
+
+    def _watch(self) -> Iterator[Json]:
+        try:
+            yield from self._session.watch(f"lora/{_NAME}", _ROLLOUT_SECONDS)
+        except TimeoutError as error:
+            raise Outage("DemoFailed", str(error)) from error
 
     def _show(self, *arguments: str) -> None:
         self._screen.command(" ".join(("kubectl", *arguments)), self._session.kubectl(*arguments))

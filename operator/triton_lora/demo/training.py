@@ -66,11 +66,7 @@ class Trainer:
         torch.set_num_threads(1)
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
-        try:
-            self._tokenizer = transformers.AutoTokenizer.from_pretrained(BASE)
-        except OSError as error:
-            message = f"Cannot download {BASE} from Hugging Face: check the network.\n{error}"
-            raise Outage("SourceUnreachable", message) from error
+        self._tokenizer = _download(transformers.AutoTokenizer)
 
     def encode(self, texts: tuple[str, ...]) -> Tensors:
         encoded = self._tokenizer(list(texts), padding=True, return_tensors="np")
@@ -78,9 +74,7 @@ class Trainer:
 
     def train(self, refunds_go_to: str, folder: Path) -> Trained:
         torch.manual_seed(0)
-        base = transformers.AutoModelForSequenceClassification.from_pretrained(
-            BASE, num_labels=len(TEAMS)
-        )
+        base = _download(transformers.AutoModelForSequenceClassification, num_labels=len(TEAMS))
         config = peft.LoraConfig(
             task_type="SEQ_CLS", r=8, lora_alpha=16, target_modules=["query", "value"]
         )
@@ -100,6 +94,14 @@ class Trainer:
 
     def _tensors(self, texts: tuple[str, ...]) -> dict[str, Any]:
         return {name: torch.from_numpy(array) for name, array in self.encode(texts).items()}
+
+
+def _download(kind: Any, **options: int) -> Any:
+    try:
+        return kind.from_pretrained(BASE, **options)
+    except OSError as error:
+        message = f"Cannot download {BASE} from Hugging Face: check the network.\n{error}"
+        raise Outage("SourceUnreachable", message) from error
 
 
 def write_diverged(adapter: Path, folder: Path) -> Path:

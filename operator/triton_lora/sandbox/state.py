@@ -11,7 +11,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Self
 
-from pydantic import BaseModel
+from pydantic import BaseModel, ValidationError
 
 from triton_lora.clients.store import Connection
 from triton_lora.errors import Refusal
@@ -66,7 +66,15 @@ class SandboxState(BaseModel):
 
     @classmethod
     def load(cls, folder: Path) -> Self:
-        return cls.model_validate_json((folder / STATE_FILE).read_bytes())
+        try:
+            return cls.model_validate_json((folder / STATE_FILE).read_bytes())
+        except (ValidationError, PermissionError, IsADirectoryError) as error:
+            # It may be another program's, so nothing beside it is deleted.
+            raise Refusal(
+                "FolderInUse",
+                f"Cannot read {folder / STATE_FILE} as a sandbox's state: if the folder was a "
+                "sandbox of yours, delete it, and otherwise name another.",
+            ) from error
 
     def save(self) -> None:
         _write_private(self.folder / STATE_FILE, self.model_dump_json(indent=1))

@@ -35,7 +35,9 @@ _Loader.add_implicit_resolver(
     list("-+.0123456789"),
 )
 for _tag in ("timestamp", "value"):
-    _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", lambda _, node: node.value)
+    _Loader.add_constructor(
+        f"tag:yaml.org,2002:{_tag}", _Loader.yaml_constructors["tag:yaml.org,2002:str"]
+    )
 
 
 def read_documents(names: Sequence[str], recursive: bool = False) -> list[Document]:
@@ -115,6 +117,8 @@ def _yaml_values(text: str, place: str) -> list[Any]:
     except (yaml.YAMLError, ValueError) as error:
         cause = str(error).partition("\n")[0]
         raise _invalid(place, f"it is neither YAML nor JSON: {cause}") from error
+    except LookupError as error:
+        raise _invalid(place, "a value does not fit its tag, such as !!bool") from error
 
 
 def _check_size(text: str, place: str) -> None:
