@@ -10,6 +10,7 @@ from tests.decide.world import POOL, START, stored_base
 from triton_lora.api.pool import PoolReplica, PoolStatus
 from triton_lora.decide.observation import Defaults
 from triton_lora.decide.state import State, conditions_for
+from triton_lora.plugin.doctor.llm_checks import check_llm_pool
 from triton_lora.plugin.doctor.operator_checks import RIGHTS, check_running, check_scope
 from triton_lora.plugin.doctor.pod_checks import check_pod
 from triton_lora.plugin.doctor.pool_checks import check_pool
@@ -98,6 +99,23 @@ def test_the_repository_is_compared_with_the_store(endpoint, repository, expecte
     findings = check_pod(triton, POOL.spec.model_copy(update={"store": store}), None)
 
     assert unwell(findings).get("model repository") == expected
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ([], "warning"),
+        (["--http-thread-count=1"], "warning"),
+        (["--http-thread-count=32"], None),
+        (["--http-thread-count=$(THREADS)"], "unknown"),
+        (["--allow-http=OFF"], "fail"),
+        (["--allow-http=0", "--allow-http=1", "--http-thread-count", "64"], None),
+    ],
+)
+def test_language_models_need_http_with_enough_threads(flags, expected):
+    findings = check_llm_pool(POOL.spec, [pod(command=["tritonserver", *flags])], 1, True)
+
+    assert unwell(findings).get("LLM calls") == expected
 
 
 def examined(reason="Serving", replica="Ready", is_down=False, generation=1, **fleet):

@@ -40,7 +40,7 @@ def _restricted_api(line: CommandLine, pool: PoolSpec) -> Finding | None:
         message = f"Triton asks for the header {header}, which the operator does not send."
         return finding("fail", message, f"Set spec.restrictedApi, with `header: {header}`.")
     for flag, restrictions, protocol in ((_GRPC, grpc, "gRPC"), (_HTTP, http, "HTTP")):
-        is_off = not _is_on(line, f"--allow-{protocol.lower()}", default=True)
+        is_off = not line.is_on(f"--allow-{protocol.lower()}", default=True)
         if is_off or any("model-repository" in each.apis for each in restrictions):
             continue
         if not line.is_whole:
@@ -59,8 +59,8 @@ def _restrictions(line: CommandLine, flag: str) -> list[_Restriction]:
 
 
 def _tls(line: CommandLine, pool: PoolSpec) -> Finding | None:
-    check, is_mutual = "TLS", _is_on(line, "--grpc-use-ssl-mutual")
-    is_on = is_mutual or _is_on(line, "--grpc-use-ssl")
+    check, is_mutual = "TLS", line.is_on("--grpc-use-ssl-mutual")
+    is_on = is_mutual or line.is_on("--grpc-use-ssl")
     if pool.tls is None:
         if not is_on:
             return None
@@ -76,8 +76,3 @@ def _tls(line: CommandLine, pool: PoolSpec) -> Finding | None:
     else:
         return Finding(check=check, result="pass", message="Both sides use it for gRPC.")
     return Finding(check=check, result="fail", message=message, fix=fix)
-
-
-def _is_on(line: CommandLine, flag: str, default: bool = False) -> bool:
-    values = line.given(flag)
-    return values[-1].lower() in ("true", "on", "1") if values else default

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from triton_lora.api.model import Json
 from triton_lora.plugin.doctor.findings import Finding
 
+_BOOLEANS = {"true": True, "on": True, "1": True, "false": False, "off": False, "0": False}
+
 
 @dataclass(frozen=True)
 class CommandLine:
@@ -40,6 +42,11 @@ class CommandLine:
         if found := self.given(*flags):
             return None if any("$" in each for each in found) else found
         return [] if self.is_whole else None
+
+    def is_on(self, flag: str, default: bool = False) -> bool:
+        """As Triton reads a boolean. A variable that is not filled in counts as the default."""
+        values = self.given(flag)
+        return _BOOLEANS.get(values[-1].lower(), default) if values else default
 
     @property
     def is_whole(self) -> bool:

@@ -8,6 +8,9 @@ from triton_lora.artifacts.releases import lacks_llm_engines
 from triton_lora.controller.pods import orchestrates, read_pod, triton_container
 from triton_lora.plugin.doctor.command_line import CommandLine, hidden
 from triton_lora.plugin.doctor.findings import Finding, by_kind_of_pod
+from triton_lora.plugin.text import counted
+
+_DEFAULT_THREADS, _ENOUGH_THREADS = 8, 32
 
 
 def check_llm_pool(
@@ -52,19 +55,22 @@ def _image(image: str, is_known: bool) -> Finding:
 
 def _http(line: CommandLine) -> Finding:
     """The router calls the engines through it."""
-    check, flag = "LLM calls", "--http-thread-count=32"
-    if any(each.lower() in ("false", "off", "0") for each in line.given("--allow-http")):
+    check, flag = "LLM calls", f"--http-thread-count={_ENOUGH_THREADS}"
+    if not line.is_on("--allow-http", default=True):
         return Finding(
             check=check,
             result="fail",
             message="Language models need Triton's HTTP endpoint, which is turned off.",
             fix="Remove --allow-http from its flags.",
         )
-    if given := line.given("--http-thread-count"):
-        return Finding(check=check, result="pass", message=f"HTTP has {given[-1]} threads.")
-    if not line.is_whole:
+    given = line.values("--http-thread-count")
+    if given is None or not all(each.isdecimal() for each in given):
         return hidden(check, flag)
-    message = "Every token passes through 8 HTTP threads, which may drop some under load."
+    count = int(given[-1]) if given else _DEFAULT_THREADS
+    if count >= _ENOUGH_THREADS:
+        return Finding(check=check, result="pass", message=f"HTTP has {count} threads.")
+    threads = counted(count, "HTTP thread")
+    message = f"Every token passes through {threads}, which may drop some under load."
     return Finding(check=check, result="warning", message=message, fix=f"Start Triton with {flag}.")
 
 

@@ -44,9 +44,9 @@ def _control_mode(line: CommandLine, reported: str | None) -> Finding:
 
 def _strict_readiness(line: CommandLine) -> Finding:
     check, flag = "strict readiness", "--strict-readiness=false"
-    if (values := line.values("--strict-readiness")) is None:
+    if line.values("--strict-readiness") is None:
         return hidden(check, flag)
-    if values and values[-1].lower() in ("false", "off", "0"):
+    if not line.is_on("--strict-readiness", default=True):
         return Finding(check=check, result="pass", message="It is off.")
     message = "It is on, so one failed load marks the server unready for good."
     return Finding(check=check, result="fail", message=message, fix=f"Start Triton with {flag}.")
