@@ -1,12 +1,17 @@
 """What status says, what it does not trust, and which commands apply."""
 
+from dataclasses import replace
 from datetime import timedelta
+from functools import partial
 
 import pytest
 
-from tests.decide.world import stored_base
+from tests.decide import world as worlds
+from tests.decide.test_engines import LLM, SIDECAR
+from tests.decide.world import World, stored_base
 from triton_lora.api.conditions import Failure
 from triton_lora.api.rollout import Measurement, Traffic
+from triton_lora.decide.observation import AdapterObservation, Defaults
 from triton_lora.errors import Refusal
 from triton_lora.plugin.history import entries_of
 from triton_lora.plugin.screen import screen
@@ -63,6 +68,67 @@ def test_a_status_that_is_behind_the_base_is_not_trusted(world, has_snapshot):
     assert verdict(world) == "Pending"
     world.decide()
     assert verdict(world) != "Pending"
+
+
+def edit_base_unseen(world, **spec):
+    world.base = edited(stored_base(**spec), generation=world.base.metadata.generation + 1)
+
+
+@pytest.fixture
+def llm_by_default(monkeypatch):
+    defaults = Defaults("tensorrt-llm")
+    monkeypatch.setattr(worlds, "Defaults", lambda: defaults)
+    monkeypatch.setattr(
+        worlds, "AdapterObservation", partial(AdapterObservation, defaults=defaults)
+    )
+
+
+def test_an_edit_of_the_base_that_will_be_refused_is_awaited(world):
+    world.serve("v1")
+
+    edit_base_unseen(world, engine=LLM)
+
+    assert verdict(world) == "Pending"
+    world.decide()
+    assert verdict(world) == "Stalled"
+
+
+def test_a_stall_is_not_trusted_once_the_pool_is_repaired(world):
+    world.serve("v1")
+    world.edit_pool(sidecar=SIDECAR)
+    world.edit_base(engine=LLM)
+    repaired = world.pool
+    world.edit_pool()
+    assert verdict(world) == "Stalled"
+
+    world.pool = repaired
+
+    assert verdict(world) == "Pending"
+
+
+def test_a_stall_that_comes_of_the_default_backend_is_not_awaited(world, llm_by_default):
+    assert world.apply("v1").reason == "SidecarNeeded"
+
+    assert verdict(world) == "Stalled"
+
+
+def test_a_stall_that_comes_of_another_pool_is_not_awaited(world, monkeypatch):
+    taken = replace(world.pool_view, store_problem=Failure(reason="StoreTaken", message="Taken."))
+    monkeypatch.setattr(World, "pool_view", taken)
+    assert world.apply("v1").reason == "StoreTaken"
+
+    assert verdict(world) == "Stalled"
+
+
+def test_an_edit_of_the_base_is_awaited_whatever_the_default_backend(world, llm_by_default):
+    world.apply("v1", mode="Runtime")
+    world.edit_pool(sidecar=SIDECAR)
+    world.finish()
+    assert verdict(world) == "RolledOut"
+
+    edit_base_unseen(world, engine={"precision": "fp16"})
+
+    assert verdict(world) == "Pending"
 
 
 def test_a_failure_is_not_trusted_once_a_retry_is_asked_for(world):

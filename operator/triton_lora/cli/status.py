@@ -59,8 +59,16 @@ def status(
 
     async def work(cluster: "Cluster") -> int:
         teller = Teller(cluster, adapter, all_namespaces)
+        place = "any namespace" if all_namespaces else f"the namespace {cluster.namespace}"
+        none = f"There is no LoraAdapter in {place}."
         if watch or timeout:
-            with _display(output, lines, data) as update:
+            with _display(output, lines, data) as display:
+
+                def update(stories: list["Story"]) -> None:
+                    display(stories)
+                    if not stories:
+                        tell(none)
+
                 code = await teller.watch(update, seconds)
             if code == EXIT_UNFINISHED:
                 tell(f"The rollout has not ended within {timeout}, and goes on.")
@@ -71,8 +79,7 @@ def status(
         elif stories:
             show(lines(stories))
         else:
-            place = "any namespace" if all_namespaces else f"the namespace {cluster.namespace}"
-            tell(f"There is no LoraAdapter in {place}.")
+            tell(none)
         return exit_code(stories) if adapter else 0
 
     raise typer.Exit(flags.run(work, kubeconfig, context, namespace))

@@ -2,8 +2,11 @@
 
 import json
 from dataclasses import dataclass
+from typing import get_args
 
 from triton_lora.api.model import Json
+from triton_lora.api.recipe import Backend
+from triton_lora.decide.observation import Defaults
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,13 @@ class Installation:
     @property
     def cluster_reads(self) -> bool:
         return self._setting("CLUSTER_READS") != "false"
+
+    @property
+    def defaults(self) -> Defaults:
+        named = self._setting("DEFAULT_BACKEND")
+        backend: Backend = next((each for each in get_args(Backend) if each == named), "tensorrt")
+        switches = map(self._setting, ("TENSORRT_RTX", "LLM_STAND_IN"))
+        return Defaults(backend, *(each.lower() in ("1", "true") for each in switches))
 
     @property
     def lease(self) -> str:

@@ -9,13 +9,22 @@ from typing import TypeVar
 
 from triton_lora.api.adapter import LoraAdapter
 from triton_lora.api.base_model import BaseModel
+from triton_lora.api.model import Json
 from triton_lora.api.pool import TritonPool
 from triton_lora.clients.kube import ApiError
 from triton_lora.errors import Refusal
 from triton_lora.plugin.cluster import Cluster
+from triton_lora.plugin.installation import deployment_for
 from triton_lora.plugin.standing import EXIT_STALLED, EXIT_UNFINISHED, standing_of
 from triton_lora.plugin.story import Story, story_of
-from triton_lora.plugin.surroundings import base_and_pool, if_allowed, jobs_of, read_fleet
+from triton_lora.plugin.surroundings import (
+    base_and_pool,
+    defaults_in,
+    if_allowed,
+    jobs_of,
+    operator_deployments,
+    read_fleet,
+)
 from triton_lora.plugin.watching import deleted, is_passing, versions
 
 T = TypeVar("T")
@@ -65,8 +74,10 @@ class Teller:
         return code
 
     async def _stories(self, adapters: list[LoraAdapter]) -> list[Story]:
+        deployments = await operator_deployments(self.cluster)
         if self.name:
-            return [await self._in_full(adapters[0])]
+            operator = deployment_for(deployments, self.cluster.namespace)
+            return [await self._in_full(adapters[0], operator)]
         bases = await if_allowed(self.cluster.list(BaseModel, self.all_namespaces)) or []
         pools = await if_allowed(self.cluster.list(TritonPool, self.all_namespaces)) or []
         base_named = {(each.namespace, each.name): each for each in bases}
@@ -75,21 +86,23 @@ class Teller:
         for each in adapters:
             base = base_named.get((each.namespace, each.spec.base_model))
             pool = pool_named.get((each.namespace, each.status.pool or ""))
-            stories.append(story_of(each, standing_of(each, base, pool)))
+            operator = deployment_for(deployments, each.namespace)
+            defaults = defaults_in(operator) if operator else None
+            stories.append(story_of(each, standing_of(each, base, pool, defaults)))
         return stories
 
-    async def _in_full(self, adapter: LoraAdapter) -> Story:
+    async def _in_full(self, adapter: LoraAdapter, operator: Json | None) -> Story:
         (base, pool), jobs = await asyncio.gather(
             base_and_pool(self.cluster, adapter), if_allowed(jobs_of(self.cluster, adapter))
         )
         if pool and time.monotonic() >= self._backdrop_due:
-            await self._read_backdrop(pool)
-        standing = standing_of(adapter, base, pool)
+            await self._read_backdrop(pool, operator)
+        standing = standing_of(adapter, base, pool, defaults_in(operator) if operator else None)
         return story_of(adapter, standing, jobs or (), self._budgets, self._neighbours)
 
-    async def _read_backdrop(self, pool: TritonPool) -> None:
+    async def _read_backdrop(self, pool: TritonPool, operator: Json | None) -> None:
         with suppress(Refusal):  # of the pool's selector, which the adapter's message leads to
-            fleet = await read_fleet(self.cluster, pool)
+            fleet = await read_fleet(self.cluster, pool, operator)
             self._budgets = {each.pod: each.budget for each in fleet.view().replicas}
         adapters = await if_allowed(self.cluster.list(LoraAdapter))
         self._neighbours = adapters and [each for each in adapters if each.status.pool == pool.name]

@@ -1,15 +1,15 @@
 """What lies around an adapter. A user may lack the right to read any of it."""
 
 import asyncio
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Iterable
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, TypeVar, get_args
+from typing import TYPE_CHECKING, TypeVar
 
-from triton_lora.api.adapter import LoraAdapter
+from triton_lora.api.adapter import LoraAdapter, Revision
 from triton_lora.api.base_model import BaseModel
 from triton_lora.api.model import Json
 from triton_lora.api.pool import PoolReplica, TritonPool
-from triton_lora.api.recipe import Backend
+from triton_lora.api.recipe import Backend, PrebuiltEngine
 from triton_lora.api.resource import Resource
 from triton_lora.clients.kube import DEPLOYMENTS, JOBS, NODES, PODS, ApiError
 from triton_lora.controller.labels import claim_label
@@ -17,6 +17,7 @@ from triton_lora.controller.pods import is_replica, read_pod
 from triton_lora.decide.observation import Defaults, PoolView, ReplicaView
 from triton_lora.errors import Refusal
 from triton_lora.plugin.cluster import Cluster
+from triton_lora.plugin.installation import Installation
 
 if TYPE_CHECKING:
     from triton_lora.clients.model_store import ModelStore
@@ -61,12 +62,22 @@ async def operator_deployments(cluster: Cluster) -> list[Json] | None:
 
 
 def defaults_in(deployment: Json) -> Defaults:
-    containers = deployment["spec"]["template"]["spec"]["containers"]
-    variables = {e["name"]: e.get("value", "") for each in containers for e in each.get("env", [])}
-    named = variables.get("TRITON_LORA_DEFAULT_BACKEND")
-    backend: Backend = next((each for each in get_args(Backend) if each == named), "tensorrt")
-    switches = (variables.get(f"TRITON_LORA_{e}", "") for e in ("TENSORRT_RTX", "LLM_STAND_IN"))
-    return Defaults(backend, *(each.lower() in ("1", "true") for each in switches))
+    return Installation(deployment).defaults
+
+
+def default_backend_shown_by(adapter: LoraAdapter, base: BaseModel) -> Backend | None:
+    """For a user who may not read the operator's Deployment."""
+    newest = adapter.status.candidate or adapter.status.current
+    is_left_open = base.name == adapter.spec.base_model and base.spec.engine.backend is None
+    if is_left_open and newest and newest.id == adapter.status.target:
+        return newest.recipe.engine.backend
+    return None
+
+
+def prebuilt_engine(base_digest: str, revisions: Iterable[Revision]) -> PrebuiltEngine | None:
+    """That a base is an engine shows only in what an inspection has found."""
+    fits = (each.recipe.fit for each in revisions if each.recipe.base == base_digest)
+    return next((each.prebuilt for each in fits if each.prebuilt), None)
 
 
 @dataclass(frozen=True)
@@ -76,6 +87,7 @@ class Fleet:
     pool: TritonPool
     pods: list[Json] | None
     node_labels: dict[str, dict[str, str]] | None
+    operator_reads_nodes: bool = True
 
     def view(self) -> PoolView:
         if self.pods is None:
@@ -107,11 +119,15 @@ class Fleet:
         return {self.pool.spec.targets.gpu_label: target.gpu} if target and target.gpu else {}
 
 
-async def read_fleet(cluster: Cluster, pool: TritonPool) -> Fleet:
+async def read_fleet(cluster: Cluster, pool: TritonPool, operator: Json | None = None) -> Fleet:
+    """As `operator`, which is its Deployment, sees it."""
+    reads_nodes = operator is None or Installation(operator).cluster_reads
     found = await if_allowed(cluster.kube.list(PODS, pool.namespace, pool.spec.selector.query()))
     if found is None:
-        return Fleet(pool, None, None)
+        return Fleet(pool, None, None, reads_nodes)
     pods = sorted(filter(is_replica, found), key=lambda pod: pod["metadata"]["name"])
+    if not reads_nodes:
+        return Fleet(pool, pods, {}, reads_nodes)
     names = list({name for pod in pods if (name := pod["spec"].get("nodeName"))})
     nodes = await if_allowed(asyncio.gather(*(cluster.kube.get(NODES, None, e) for e in names)))
     if nodes is None:

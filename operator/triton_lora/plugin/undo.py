@@ -2,14 +2,23 @@
 
 from dataclasses import dataclass
 
-from triton_lora.api.adapter import LoraAdapter
+from triton_lora.api.adapter import LoraAdapter, Revision
 from triton_lora.api.base_model import BaseModel
 from triton_lora.api.model import API_VERSION, Json
+from triton_lora.api.recipe import Backend
 from triton_lora.clients.kube import Conflict
 from triton_lora.errors import Refusal
 from triton_lora.plugin.cluster import Cluster, parsed
-from triton_lora.plugin.gitops import Owner, authored_metadata, gitops_owner
-from triton_lora.plugin.surroundings import if_allowed
+from triton_lora.plugin.gitops import Owner, applied_fields, authored_metadata, gitops_owner
+from triton_lora.plugin.installation import deployment_for
+from triton_lora.plugin.standing import standing_of
+from triton_lora.plugin.surroundings import (
+    base_and_pool,
+    default_backend_shown_by,
+    defaults_in,
+    if_allowed,
+    operator_deployments,
+)
 from triton_lora.plugin.way_back import (
     base_differences,
     changes,
@@ -56,7 +65,8 @@ async def _prepare(
     revision = revision_to_restore(adapter, to)
     base_name = origin_of(adapter, revision).base_model
     base = await if_allowed(cluster.find(BaseModel, base_name))
-    differences = base_differences(revision, base) if base else []
+    backend = await _default_backend(cluster, adapter, base) if base else None
+    differences = base_differences(revision, base, backend) if base else []
     way = way_back(adapter, revision, bool(differences))
     before, after = adapter.spec.to_json(), way.spec.to_json()
     if differences and (before == after or not keep_base):
@@ -67,21 +77,50 @@ async def _prepare(
             f"{extent} from revision {revision.id} lies in the BaseModel {base_name}: its "
             f"{', '.join(differences)}. Revert that there, which affects all its adapters.{other}",
         )
+    if before == after:
+        await _require_target(cluster, adapter, revision)
     notes = list(way.notes)
     if base is None:
         notes.append(
             f"The BaseModel {base_name} is gone or cannot be read. "
             f"Only if it is as it was does this lead to revision {revision.id}."
         )
+    spec = way.spec.model_dump(mode="json", by_alias=True, exclude_defaults=True)
+    # Committed, a suspension by hand would come back with each sync.
+    if applied_fields(found).get("suspend", False) is False:
+        spec.pop("suspend", None)
     manifest = {
         "apiVersion": API_VERSION,
         "kind": adapter.kind,
         "metadata": authored_metadata(found),
-        "spec": way.spec.model_dump(mode="json", by_alias=True, exclude_defaults=True),
+        "spec": spec,
     }
     owner = gitops_owner(found)
     result = Undo(revision.id, not differences, changes(before, after), notes, owner, manifest)
     return result, _merge_patch(before, after)
+
+
+async def _default_backend(
+    cluster: Cluster, adapter: LoraAdapter, base: BaseModel
+) -> Backend | None:
+    if operator := deployment_for(await operator_deployments(cluster), cluster.namespace):
+        return defaults_in(operator).backend
+    return default_backend_shown_by(adapter, base)
+
+
+async def _require_target(cluster: Cluster, adapter: LoraAdapter, revision: Revision) -> None:
+    """Not every change of a base can be seen in it: a task that was removed, for one."""
+    target = adapter.status.target
+    # A suspended adapter keeps its target, whatever the spec asks for.
+    if target in (None, revision.id) or adapter.spec.suspend:
+        return
+    if standing_of(adapter, *await base_and_pool(cluster, adapter)).verdict != "Pending":
+        raise Refusal(
+            "BaseModelDiffers",
+            f"The spec is as it was for revision {revision.id}, and now leads to revision "
+            f"{target}. Look for a change in the BaseModel {adapter.spec.base_model}, such as its "
+            "task, in the samples, or in the operator's defaultBackend, and revert it there.",
+        )
 
 
 def _merge_patch(before: Json, after: Json) -> Json:

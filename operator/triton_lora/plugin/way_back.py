@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from triton_lora.api.adapter import AdapterSource, AdapterSpec, LoraAdapter, Origin, Revision
 from triton_lora.api.base_model import BaseModel
 from triton_lora.api.model import Json
+from triton_lora.api.recipe import Backend
 from triton_lora.api.sources import Source, has_hidden_query, hide_query
 from triton_lora.decide.engines import engine_settings
 from triton_lora.decide.observation import Defaults
@@ -116,7 +117,9 @@ def _is_shadowed(adapter: LoraAdapter, revision: Revision, base_differs: bool) -
     return newest.recipe.adapter != revision.recipe.adapter
 
 
-def base_differences(revision: Revision, base: BaseModel) -> list[str]:
+def base_differences(
+    revision: Revision, base: BaseModel, default_backend: Backend | None = None
+) -> list[str]:
     """What the revision was made with, where the BaseModel now says otherwise."""
     recipe, spec, differences = revision.recipe, base.spec, []
     snapshots = base.status.snapshots
@@ -124,7 +127,7 @@ def base_differences(revision: Revision, base: BaseModel) -> list[str]:
         earlier = (each.resolved for each in snapshots if each.digest == recipe.base)
         was = next(earlier, short_digest(recipe.base))
         differences.append(f"source was {was} and is {snapshots[0].resolved}")
-    defaults = Defaults(recipe.engine.backend or "tensorrt")
+    defaults = Defaults(default_backend or recipe.engine.backend or "tensorrt")
     engine = engine_settings(base, recipe.mode is not None, defaults)
     then = {
         "task": recipe.fit.task,
