@@ -48,7 +48,7 @@ def applied(resource, but=()):
     return [found]
 
 
-def plan(world, *objects, store_problem=None, unapplied=()):
+def plan(world, *objects, store_problem=None, unapplied=(), store=None):
     manifests, problems = pick_manifests([Document("f", e) for e in objects], "default", False)
     assert problems == []
     space = Namespace(
@@ -57,7 +57,7 @@ def plan(world, *objects, store_problem=None, unapplied=()):
         propose(LoraAdapter, applied(world.adapter, but=unapplied), manifests),
     )
     fleet = replace(world.pool_view, resource=space.pools["triton"].after)
-    stock, findings = Stock(space.revisions(), EmptyStore(), store_problem), Findings()
+    stock, findings = Stock(space.revisions(), store or EmptyStore(), store_problem), Findings()
     plan_namespace(space, {"triton": fleet}, {"triton": stock}, Defaults(), findings)
     result = plan_from(findings)
     assert "unseen:" not in json.dumps(result.to_json()) + str(plan_lines(result))

@@ -1,12 +1,18 @@
 """What plan, status and undo make of adapters that share an engine."""
 
+from types import SimpleNamespace
+
 import pytest
 
-from tests.decide.test_engines import LLM, llm_world
-from tests.plugin.test_plan import GI, adapter, base, plan, reasons
+from tests.decide import world as worlds
+from tests.decide.test_engines import LLM, jobs_until_built, llm_world
+from tests.plugin.test_plan import GI, adapter, base, needs, plan, reasons
 from tests.plugin.test_status import shown
 from tests.plugin.test_undo import undo
-from triton_lora.api.recipe import Target
+from triton_lora.api.recipe import Fit, PrebuiltEngine, Target
+from triton_lora.decide.observation import Defaults, Stored
+from triton_lora.plugin.plan.builds import Stock
+from triton_lora.sandbox.session import manifest
 
 NEWCOMERS = [adapter(f"new-{name}", name, mode="Runtime") for name in "abc"]
 # What the engine of `llm_world` counts as.
@@ -17,6 +23,21 @@ def serving(**options):
     world = llm_world(**options)
     world.finish()
     return world
+
+
+def on_an_engine(monkeypatch):
+    """Its base is an engine for two GPUs, which only the inspection shows."""
+    fit = Fit(task="causal-lm", prebuilt=PrebuiltEngine(precision="fp16", tensor_parallelism=2))
+    monkeypatch.setattr(worlds, "Fit", lambda task: fit)
+    world = llm_world()
+    assert world.work().reason == "ReloadUnsupported"
+    return world
+
+
+def store_of(world, monkeypatch):
+    """A stand-in, which has what the world's Jobs have stored."""
+    monkeypatch.setattr(Stored, "of", lambda found: found)
+    return SimpleNamespace(find=lambda kind, key, model: world.store.get(key))
 
 
 def memory(result):
@@ -75,6 +96,75 @@ def test_what_the_pods_cannot_serve_is_foretold(release, engine, reason):
 
     assert reasons(plan(world, *NEWCOMERS)) == {reason}
     assert world.work().reason == reason
+
+
+@pytest.mark.parametrize("newcomers", [[], NEWCOMERS])
+def test_another_kv_cache_is_sized_by_the_store_or_not_at_all(newcomers, monkeypatch):
+    world, change = serving(budget=1000), base(engine=LLM, serving={"kvCacheTokens": 100_000})
+    names = {"support", *(each["metadata"]["name"] for each in newcomers)}
+
+    blind = plan(world, change, *newcomers, store_problem="It is unreachable.")
+    seeing = plan(world, change, *newcomers, store=store_of(world, monkeypatch))
+
+    assert set(blind.memory[0].unknown) == names
+    assert reasons(seeing) == {"NoRoom"}
+
+
+@pytest.mark.parametrize(
+    ("spec", "reason"),
+    [
+        ({"mode": "Runtime", "samples": {"uri": "s3://adapters/a.json"}}, "ReloadUnsupported"),
+        ({"mode": "Runtime"}, "SamplesRequired"),
+        ({}, "BaseIsEngine"),
+    ],
+)
+def test_a_base_that_is_known_to_be_an_engine_is_one_for_a_newcomer(monkeypatch, spec, reason):
+    assert reasons(plan(on_an_engine(monkeypatch), adapter("x", "new", **spec))) == {reason}
+
+
+def test_a_coming_image_that_cannot_be_built_for_is_named():
+    world, image = serving(), "tritonserver:26.08-trtllm-python-py3"
+    spec = world.pool.spec.to_json() | {"prebuildFor": [image]}
+
+    result = plan(world, manifest("TritonPool", "triton", **spec))
+
+    (note,) = result.objects[-1].notes
+    assert result.ok
+    assert "RuntimeUnsupported" in note
+    assert world.edit_pool(**spec).kind == "ready"
+    assert world.status.current.builds[-1].failure.message in note
+
+
+def test_new_engine_limits_pack_nothing_again():
+    world, change = serving(), base(engine=LLM | {"maxBatchSize": 16})
+
+    assert messages(plan(world, change)) == ["one build of the shared engine"]
+    world.edit_base(**change["spec"])
+    assert len(jobs_until_built(world)) == 1
+
+
+def test_adapters_that_are_packed_already_share_the_one_build(monkeypatch):
+    world = serving()
+    world.serve("v2", mode="Runtime")
+    world.edit_base(engine=LLM | {"maxBatchSize": 16})
+    world.finish_jobs()
+    second = world.status.candidate
+    recipe = second.recipe.model_copy(update={"adapter": world.status.history[1].recipe.adapter})
+    revisions = {"a": second.model_copy(update={"recipe": recipe}), "b": second}
+    stock = Stock([], store_of(world, monkeypatch))
+
+    provided = [stock.provide(*each, world.pool_view, Defaults()) for each in revisions.items()]
+
+    assert [each.builds[0].need for each in provided] == ["build", "shared"]
+
+
+def test_one_packing_is_for_all_targets():
+    world = serving()
+    world.change("b", target=Target(image="tritonserver:26.06-trtllm-python-py3"))
+    world.decide()
+    world.finish()
+
+    assert needs(plan(world, NEWCOMERS[0])) == {"a": ["unknown", "shared"]}
 
 
 def test_status_shows_the_mode_the_engine_and_the_task_id():

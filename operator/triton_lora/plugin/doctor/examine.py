@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from triton_lora.api.adapter import LoraAdapter
 from triton_lora.api.base_model import BaseModel
 from triton_lora.api.pool import TritonPool
 from triton_lora.decide.observation import Defaults
@@ -39,14 +40,15 @@ async def examine(cluster: Cluster, name: str | None, all_namespaces: bool) -> l
         defaults = defaults_in(deployment) if deployment else Defaults()
         nearby = replace(cluster, namespace=pool.namespace)
         bases = await if_allowed(nearby.list(BaseModel)) or []
+        adapters = await if_allowed(nearby.list(LoraAdapter)) or []
         if deployment is None:
             # Which backend the others get is not known.
             bases = [each for each in bases if each.spec.engine.backend]
         scope = check_scope(Installation(deployment), pool) if deployment else []
         is_unattended = any(each.result == "fail" for each in (running, *scope))
         try:
-            fleet = await read_fleet(nearby, pool)
-            found = check_pool(fleet, bases, defaults, is_unattended)
+            fleet = await read_fleet(nearby, pool, deployment)
+            found = check_pool(fleet, bases, defaults, is_unattended, adapters)
         except Refusal as refusal:
             found = [Finding(check="pods", result="fail", message=refusal.message)]
         findings += _about(f"TritonPool {pool.namespace}/{pool.name}", scope + found)

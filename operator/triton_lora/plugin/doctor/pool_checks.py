@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from triton_lora.api.adapter import LoraAdapter
 from triton_lora.api.base_model import BaseModel
 from triton_lora.api.conditions import READY, Condition
 from triton_lora.api.memory import format_size
@@ -10,10 +11,10 @@ from triton_lora.api.pool import PoolReplica, PoolSpec, TritonPool
 from triton_lora.decide.observation import Defaults, PoolView, ReplicaView
 from triton_lora.decide.targets import awaits_label
 from triton_lora.decide.tenancy import STORE_TAKEN, TAKEN
-from triton_lora.plugin.doctor.findings import Finding, by_kind_of_pod
+from triton_lora.plugin.doctor.findings import Finding, Result, by_kind_of_pod
 from triton_lora.plugin.doctor.llm_checks import check_llm_pool
 from triton_lora.plugin.doctor.pod_checks import check_pod
-from triton_lora.plugin.surroundings import Fleet
+from triton_lora.plugin.surroundings import Fleet, prebuilt_engine
 from triton_lora.plugin.text import counted
 
 _POD_CHECKS = ("control mode", "strict readiness", "model repository", "readiness probe")
@@ -22,17 +23,21 @@ _STORE_IS_FINE = ("Serving", "Filling", "NoReplicas")
 
 
 def check_pool(
-    fleet: Fleet, bases: Sequence[BaseModel], defaults: Defaults, operator_is_down: bool
+    fleet: Fleet,
+    bases: Sequence[BaseModel],
+    defaults: Defaults,
+    operator_is_down: bool,
+    adapters: Sequence[LoraAdapter] = (),
 ) -> list[Finding]:
     pool = fleet.pool
     is_current = pool.status.observed_generation == pool.metadata.generation
     is_reported = is_current and not operator_is_down
     reports = {each.pod: each for each in pool.status.replicas} if is_reported else {}
-    engines = [each.spec.engine for each in bases if each.spec.pool == pool.name]
-    backends = {each.backend or defaults.backend for each in engines}
+    ours = [each for each in bases if each.spec.pool == pool.name]
+    backends = {each.spec.engine.backend or defaults.backend for each in ours}
     findings = [_report(pool, is_current), *_pods(fleet, reports)]
-    if llms := [each for each in engines if (each.backend or defaults.backend) == "tensorrt-llm"]:
-        ranks = max(each.tensor_parallelism or 1 for each in llms)
+    if llms := [e for e in ours if (e.spec.engine.backend or defaults.backend) == "tensorrt-llm"]:
+        ranks = max(_ranks(each, adapters) for each in llms)
         findings += check_llm_pool(pool.spec, fleet.pods or (), ranks, defaults.llm_stand_in)
     if is_reported:
         findings += by_kind_of_pod((pod, _reach(each, pool)) for pod, each in reports.items())
@@ -45,6 +50,13 @@ def check_pool(
         ]
     builds_engines = "tensorrt" in backends or (bool(llms) and not defaults.llm_stand_in)
     return findings + _gpus(fleet, builds_engines)
+
+
+def _ranks(base: BaseModel, adapters: Sequence[LoraAdapter]) -> int:
+    revisions = (revision for each in adapters for revision in each.status.revisions)
+    snapshots = base.status.snapshots
+    prebuilt = prebuilt_engine(snapshots[0].digest, revisions) if snapshots else None
+    return (prebuilt or base.spec.engine).tensor_parallelism or 1
 
 
 def _report(pool: TritonPool, is_current: bool) -> Finding:
@@ -159,8 +171,8 @@ def _gpus(fleet: Fleet, builds_engines: bool) -> list[Finding]:
         message = "None is needed: no pod is seen to ask for a GPU, and no base for TensorRT."
         return [Finding(check="GPU labels", result="pass", message=message)]
     return [
-        *by_kind_of_pod((e.pod, _gpu_label(e, view, builds_engines)) for e in replicas),
-        *by_kind_of_pod((e.pod, _budget(e, fleet.node_labels is not None)) for e in replicas),
+        *by_kind_of_pod((e.pod, _gpu_label(e, view, fleet, builds_engines)) for e in replicas),
+        *by_kind_of_pod((e.pod, _budget(e, fleet)) for e in replicas),
     ]
 
 
@@ -169,28 +181,33 @@ def _asks_for_gpu(pod: Json) -> bool:
     return any(name.startswith("nvidia.com/") for each in limits for name in each)
 
 
-def _gpu_label(replica: ReplicaView, pool: PoolView, builds_engines: bool) -> Finding:
+def _gpu_label(replica: ReplicaView, pool: PoolView, fleet: Fleet, builds_engines: bool) -> Finding:
     check, label = "GPU labels", pool.resource.spec.targets.gpu_label
     assert replica.target
     if replica.target.gpu:
         return Finding(check=check, result="pass", message=f"The GPU is {replica.target.gpu}.")
     waits = builds_engines and awaits_label(replica.target, pool)
     effect = "its builds wait" if waits else "an engine may be built on another type of GPU"
-    return Finding(
-        check=check,
-        result="fail" if builds_engines else "warning",
-        message=f"The node lacks the label {label}, so {effect}.",
-        fix="Install NVIDIA's GPU Feature Discovery, or set spec.targets.gpuLabel or "
-        "spec.targets.gpu.",
+    cause = f"The node lacks the label {label}"
+    fix = (
+        "Install NVIDIA's GPU Feature Discovery, or set spec.targets.gpuLabel or spec.targets.gpu."
     )
+    if not fleet.operator_reads_nodes:
+        cause, fix = "The operator may not read nodes", "Set spec.targets.gpu."
+    result: Result = "fail" if builds_engines else "warning"
+    return Finding(check=check, result=result, message=f"{cause}, so {effect}.", fix=fix)
 
 
-def _budget(replica: ReplicaView, nodes_were_read: bool) -> Finding:
+def _budget(replica: ReplicaView, fleet: Fleet) -> Finding:
     check = "memory budget"
     if replica.budget is not None:
         message = f"Adapters may take {format_size(replica.budget)} of a pod."
         return Finding(check=check, result="pass", message=message)
-    if not nodes_were_read:
+    if not fleet.operator_reads_nodes:
+        message = "The pool sets none, and the operator may not read nodes."
+        fix = "Set spec.memoryBudgets."
+        return Finding(check=check, result="warning", message=message, fix=fix)
+    if fleet.node_labels is None:
         message = "The pool sets none, and you may not read the nodes' labels."
         return Finding(check=check, result="unknown", message=message)
     return Finding(

@@ -10,7 +10,7 @@ from triton_lora.artifacts.identity import export_key
 from triton_lora.artifacts.manifests import Artifact, Bundle, BundleKind
 from triton_lora.artifacts.names import revision_model
 from triton_lora.artifacts.parts import engine_name, engine_part, own_part
-from triton_lora.decide.engines import unbuildable
+from triton_lora.decide.engines import engine_for, unbuildable
 from triton_lora.decide.observation import Defaults, PoolView, Stored
 from triton_lora.decide.targets import coming_targets, engine_target, present_targets
 from triton_lora.decide.works import build_from
@@ -31,6 +31,7 @@ class Provision:
     builds: list[PlannedBuild]
     needs_export: bool
     estimated: set[Target]
+    notes: Sequence[str] = ()
 
 
 @dataclass
@@ -49,10 +50,14 @@ class Stock:
     ) -> Provision:
         servers = present_targets(pool) + coming_targets(pool)
         targets = (engine_target(e, revision.recipe, pool.resource.spec, defaults) for e in servers)
-        builds, planned, estimated = [], [], set()
+        builds, planned, estimated, notes = [], [], set(), []
+        images = {each.image for each in present_targets(pool)}
         for target in dict.fromkeys(filter(None, targets)):
             if failure := unbuildable(revision.recipe, target):
                 builds.append(Build(target=target, failure=failure))
+                # For a pod's own image it is an obstacle. This one holds up no rollout.
+                if target.image not in images and not revision.build_for(target):
+                    notes.append(f"It cannot be prebuilt ({failure.reason}). {failure.message}")
                 continue
             need, message, found = self._need(name, revision, target)
             planned.append(PlannedBuild(target=target, need=need, message=message))
@@ -63,22 +68,23 @@ class Stock:
             builds.append(found.model_copy(update={"model": model}))
         is_built = any(each.need == "build" for each in planned) and not revision.recipe.is_llm
         built = revision.model_copy(update={"builds": builds})
-        return Provision(built, planned, is_built and self._needs_export(name, revision), estimated)
+        needs_export = is_built and self._needs_export(name, revision)
+        return Provision(built, planned, needs_export, estimated, list(dict.fromkeys(notes)))
 
     def _need(
         self, name: str, revision: Revision, target: Target
     ) -> tuple[Need, str, Build | None]:
         recipe = revision.recipe
-        for each in self.history:
+        for each in sorted(self.history, key=lambda each: each.serving != revision.serving):
             if each.recipe == recipe and (kept := each.build_for(target)) and kept.model:
                 if kept.engine and each.serving != revision.serving:
-                    kept = self._stored(name, revision, target) or _like(kept, recipe, revision)
+                    kept = self._stored(name, revision, target) or self._like(kept, each, revision)
                 return "history", f"cache hit: revision {each.id} has it", kept
         if found := self._stored(name, revision, target):
             return "store", "cache hit: the store has it", found
-        if (first := self._ordered.setdefault(own_part(recipe, target).key, name)) != name:
-            return "shared", f"the same as for {first}", None
-        work = self._packing(name, recipe, target) if recipe.mode else "one build"
+        need, work = (self._order_parts if recipe.mode else self._order)(name, revision, target)
+        if need != "build":
+            return need, work, None
         if is_unseen(recipe.base):
             return "unknown", f"unknown until the base is fetched: at most {work}", None
         if not is_known(revision):
@@ -96,13 +102,36 @@ class Stock:
             return None
         return build_from(name, revision, target, Stored.of(own), Stored.of(computing), "")
 
-    def _packing(self, name: str, recipe: Recipe, target: Target) -> str:
-        key = engine_part(recipe, target).key
-        if self._siblings(recipe, target) or self._find("artifacts", key, Artifact):
-            return "one packing, with no GPU"
-        if (first := self._ordered.setdefault(key, name)) != name:
-            return f"one packing, and the same engine as for {first}"
-        return "one build of the shared engine, and one packing"
+    def _order(self, name: str, revision: Revision, target: Target) -> tuple[Need, str]:
+        first = self._ordered.setdefault(own_part(revision.recipe, target).key, name)
+        return ("build", "one build") if first == name else ("shared", f"the same as for {first}")
+
+    def _order_parts(self, name: str, revision: Revision, target: Target) -> tuple[Need, str]:
+        """A runtime adapter's engine is for all adapters, and its packing for all targets."""
+        recipe = revision.recipe
+        engine, packing = engine_part(recipe, target).key, own_part(recipe, target).key
+        packer = self._ordered.get(packing)
+        packs = packer is None and not self._is_packed(revision, target)
+        if packs:
+            self._ordered[packing] = name
+        if self._siblings(recipe, target) or self._find("artifacts", engine, Artifact):
+            if packs:
+                return "build", "one packing, with no GPU"
+            if packer:
+                return "shared", f"the same packing as for {packer}"
+            return "history", "cache hit: the engine and the packing exist"
+        if (first := self._ordered.setdefault(engine, name)) == name:
+            return "build", f"one build of the shared engine{', and one packing' if packs else ''}"
+        if packs:
+            return "build", f"one packing, and the same engine as for {first}"
+        return "shared", f"the same engine as for {first}"
+
+    def _is_packed(self, revision: Revision, target: Target) -> bool:
+        part = own_part(revision.recipe, target)
+        built = (each for each in self.history if any(build.model for build in each.builds))
+        if any(own_part(each.recipe, target) == part for each in built):
+            return True
+        return is_known(revision) and self._find("artifacts", part.key, Artifact) is not None
 
     def _needs_export(self, name: str, revision: Revision) -> bool:
         key = export_key(revision.recipe)
@@ -116,10 +145,23 @@ class Stock:
             sibling, build = max(
                 siblings, key=lambda each: (each[0].serving == revision.serving, each[1].size or 0)
             )
-            return _like(build, sibling.recipe, revision)
+            return self._like(build, sibling, revision)
         # Of no known size yet, but named, so that all who will share it count it once.
         engine = Engine(model="", upload="", memory=0) if recipe.mode else None
-        return _like(Build(target=target, engine=engine), recipe, revision)
+        return self._like(Build(target=target, engine=engine), revision, revision)
+
+    def _like(self, build: Build, made_for: Revision, revision: Revision) -> Build:
+        """The sizes of a build. With other cache settings, its files make another engine."""
+        if engine := build.engine:
+            part, memory = engine_part(made_for.recipe, build.target), engine.memory
+            if made_for.serving.kv_cache_tokens != revision.serving.kv_cache_tokens:
+                # Only the store knows what a token takes. No bytes stand for an unknown size.
+                found = self._find("artifacts", part.key, Artifact)
+                resized = engine_for(revision, build.target, Stored.of(found)) if found else None
+                memory = resized.memory if resized else 0
+            name = engine_name(part, engine.upload, revision.serving)
+            engine = engine.model_copy(update={"model": name, "memory": memory})
+        return Build(target=build.target, size=build.size, engine=engine)
 
     def _siblings(self, recipe: Recipe, target: Target) -> list[tuple[Revision, Build]]:
         return [
@@ -138,11 +180,3 @@ class Stock:
             self.problem = error.message
         self.was_missed = True
         return None
-
-
-def _like(build: Build, made_by: Recipe, revision: Revision) -> Build:
-    """The sizes of a build. With other cache settings, its files make another engine."""
-    if engine := build.engine:
-        name = engine_name(engine_part(made_by, build.target), engine.upload, revision.serving)
-        engine = engine.model_copy(update={"model": name})
-    return Build(target=build.target, size=build.size, engine=engine)

@@ -16,6 +16,7 @@ from triton_lora.decide.commands import take_orders, uphold_rejection
 from triton_lora.decide.observation import AdapterObservation, BaseObservation, JobView, PoolView
 from triton_lora.decide.resolve import resolve
 from triton_lora.decide.state import State
+from triton_lora.plugin.surroundings import prebuilt_engine
 
 _UNSEEN = "unseen:"
 
@@ -66,10 +67,28 @@ def foresee_adapter(seen: AdapterObservation, earlier: Sequence[Revision]) -> Ad
     resolution = first = resolve(seen, now)
     for run in first.jobs if first.pending else ():
         assert isinstance(run.request.step, InspectStep)
+        if obstacle := _refused_by_an_engine(run.request.step, earlier):
+            return AdapterOutlook(seen, first.status, True, obstacle)
         done = {run.name: JobView(run.name, "", _inspection(run.request.step, earlier))}
         resolution = resolve(replace(seen, jobs=done), now)
     status = uphold_rejection(resolution.status, resolved=resolution.pending is None)
     return AdapterOutlook(seen, status, resolution is not first, resolution.pending)
+
+
+def _refused_by_an_engine(step: InspectStep, earlier: Sequence[Revision]) -> State | None:
+    """What the inspection is sure to refuse, whatever the adapter's bytes."""
+    if prebuilt_engine(step.base, earlier) is None:
+        return None
+    if step.mode is None:
+        message = (
+            "The base is an engine, which nothing can be merged into. Set mode: Runtime with the "
+            "backend tensorrt-llm, or name the Hugging Face model as the base."
+        )
+        return State("stalled", "BaseIsEngine", message)
+    if step.samples is None:
+        message = "The base is an engine, with no weights to compute answers from. Give samples."
+        return State("stalled", "SamplesRequired", message)
+    return None
 
 
 def _inspection(step: InspectStep, earlier: Sequence[Revision]) -> JobResult:
@@ -80,5 +99,8 @@ def _inspection(step: InspectStep, earlier: Sequence[Revision]) -> JobResult:
         if (recipe.adapter, recipe.base) == (digest, step.base) and has_task:
             return JobResult(digest=digest, fit=recipe.fit)
     is_llm = step.engine.backend == "tensorrt-llm"
-    placeholder = Fit(task=step.task or ("causal-lm" if is_llm else "feature-extraction"))
+    placeholder = Fit(
+        task=step.task or ("causal-lm" if is_llm else "feature-extraction"),
+        prebuilt=prebuilt_engine(step.base, earlier),
+    )
     return JobResult(digest=_UNSEEN + (digest or source.uri), fit=placeholder)

@@ -182,6 +182,7 @@ def _described(
     status, revision = outlook.status, outlook.revision
     jobs = ["inspect"] if outlook.needs_inspection else []
     builds = provision.builds if provision else []
+    notes = [*(provision.notes if provision else ()), *seat_notes]
     if provision and provision.needs_export:
         jobs.append("export")
     if not status.under_way:
@@ -190,11 +191,11 @@ def _described(
     is_open = outlook.needs_inspection and adapter.after.spec.samples
     has_id = provision and revision and is_known(revision) and not (is_open or status.failure)
     return adapter.described(
-        bool(jobs or builds or status.under_way or seat_notes),
+        bool(jobs or builds or status.under_way or notes),
         revision=revision.id if revision and has_id else None,
         jobs=jobs,
         builds=builds,
-        notes=[*_rollout_notes(outlook), *seat_notes] if not outlook.obstacle else [],
+        notes=[*_rollout_notes(outlook), *notes] if not outlook.obstacle else [],
     )
 
 

@@ -22,6 +22,7 @@ from triton_lora.plugin.plan.proposal import Manifest, Proposed, pick_manifests,
 from triton_lora.plugin.plan.result import Plan, Totals
 from triton_lora.plugin.plan.tenancy import among_pools
 from triton_lora.plugin.surroundings import (
+    default_backend_shown_by,
     defaults_in,
     open_store,
     operator_deployments,
@@ -80,11 +81,12 @@ async def _survey(
         propose(LoraAdapter, live[LoraAdapter], manifests),
     )
     pools = {pool.after.name: pool for pool in space.touched_pools()}
+    deployment = deployment_for(deployments, cluster.namespace)
     fleets = {
-        name: await _fleet(cluster, space, pool.after, findings) for name, pool in pools.items()
+        name: await _fleet(cluster, space, pool.after, deployment, findings)
+        for name, pool in pools.items()
     }
     stocks = {name: await _stock(cluster, space, pool, endpoint) for name, pool in pools.items()}
-    deployment = deployment_for(deployments, cluster.namespace)
     defaults = defaults_in(deployment) if deployment else _defaults_shown_by(space, findings)
     if deployment and not Installation(deployment).serves(cluster.namespace):
         findings.notes.append(
@@ -100,10 +102,10 @@ async def _survey(
 
 
 async def _fleet(
-    cluster: Cluster, space: Namespace, pool: TritonPool, findings: Findings
+    cluster: Cluster, space: Namespace, pool: TritonPool, operator: Json | None, findings: Findings
 ) -> PoolView:
     try:
-        fleet = await read_fleet(cluster, pool)
+        fleet = await read_fleet(cluster, pool, operator)
     except Refusal as refusal:
         findings.fault(pool, State.stalled_by(refusal))
         return PoolView(pool)
@@ -141,11 +143,9 @@ def _defaults_shown_by(space: Namespace, findings: Findings) -> Defaults:
     runtimes = {build.target.runtime for build in builds}
     shown = Defaults(tensorrt_rtx="tensorrt-rtx" in runtimes, llm_stand_in="stand-in" in runtimes)
     for adapter in filter(None, (each.before for each in space.adapters.values())):
-        base, status = space.bases.get(adapter.spec.base_model), adapter.status
-        if base and base.before and base.before.spec.engine.backend is None:
-            newest = status.candidate or status.current
-            if newest and newest.id == status.target and newest.recipe.engine.backend:
-                return replace(shown, backend=newest.recipe.engine.backend)
+        base = space.bases.get(adapter.spec.base_model)
+        if base and base.before and (backend := default_backend_shown_by(adapter, base.before)):
+            return replace(shown, backend=backend)
     if any(each.after.spec.engine.backend is None for each in space.bases.values()):
         findings.notes.append(
             "The operator's defaultBackend cannot be read, and is taken to be tensorrt."
