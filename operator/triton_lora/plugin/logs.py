@@ -9,12 +9,14 @@ from datetime import UTC, datetime
 
 from triton_lora.api.adapter import LoraAdapter, Revision
 from triton_lora.api.addresses import parse_address
+from triton_lora.api.base_model import BaseModel
 from triton_lora.api.model import Json
 from triton_lora.api.pool import TritonPool
 from triton_lora.artifacts.layout import log_uri
 from triton_lora.clients.kube import PODS, ApiError
 from triton_lora.controller.labels import claim_label
 from triton_lora.decide.job_reading import job_end, read_job
+from triton_lora.decide.jobs import job_name
 from triton_lora.errors import Outage, Refusal
 from triton_lora.plugin.cluster import Cluster
 from triton_lora.plugin.standing import standing_of
@@ -92,6 +94,11 @@ class Logs:
         if status.failure:
             # Only the Job knew its name, and a failed inspection is the only kind that is kept.
             return await self._show_stored(adapter, f"{adapter.name}-inspect-", newest_only=True)
+        if standing_of(adapter).reason == "BaseModelStalled":
+            base = await self.cluster.get(BaseModel, adapter.spec.base_model)
+            if base.status.failure:
+                job = job_name(base.name, "snapshot", base.status.attempt)
+                return await self._show_ended(adapter, job)
         raise Refusal("NoLog", f"No Job has run for this spec. {standing_of(adapter).message}")
 
     async def _show_builds(self, adapter: LoraAdapter, revision: Revision) -> None:
