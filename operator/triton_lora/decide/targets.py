@@ -18,18 +18,23 @@ def engine_target(
 ) -> Target | None:
     if server is None or recipe.engine.backend not in ("tensorrt", "tensorrt-llm"):
         return server
-    builder = pool.builder_for(server.image)
     if recipe.is_llm:
-        stated = builder.llmapi if builder else None
-        llmapi = lacks_llm_engines(server.image) if stated is None else stated
+        llmapi = uses_llmapi(server.image, pool)
         runtime = "stand-in" if defaults.llm_stand_in else None
         return server.model_copy(update={"runtime": runtime, "llmapi": llmapi or None})
+    builder = pool.builder_for(server.image)
     return server.model_copy(
         update={
             "runtime": "tensorrt-rtx" if defaults.tensorrt_rtx else None,
             "tensorrt": builder and builder.tensorrt_version,
         }
     )
+
+
+def uses_llmapi(image: str, pool: PoolSpec) -> bool:
+    builder = pool.builder_for(image)
+    stated = builder.llmapi if builder else None
+    return lacks_llm_engines(image) if stated is None else stated
 
 
 def engine_mismatch(load_error: str, artifact: Artifact) -> Failure | None:

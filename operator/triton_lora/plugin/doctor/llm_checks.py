@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 
 from triton_lora.api.model import Json
 from triton_lora.api.pool import PoolSpec
-from triton_lora.artifacts.releases import lacks_llm_engines
 from triton_lora.controller.pods import orchestrates, read_pod, triton_container
+from triton_lora.decide.targets import uses_llmapi
 from triton_lora.plugin.doctor.command_line import CommandLine, hidden
 from triton_lora.plugin.doctor.findings import Finding, by_kind_of_pod
 from triton_lora.plugin.text import counted
@@ -36,8 +36,7 @@ def _check_pod(pod: Json, pool: PoolSpec, ranks: int, is_stand_in: bool) -> Iter
     if not is_stand_in:
         yield _image(image, is_known=builder is not None)
     yield _http(CommandLine.of(triton))
-    stated = builder.llmapi if builder else None
-    if ranks > 1 and not (lacks_llm_engines(image) if stated is None else stated):
+    if ranks > 1 and not uses_llmapi(image, pool):
         yield _orchestrator(triton, ranks)
 
 
