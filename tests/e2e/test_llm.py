@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 from contextlib import closing
 
 import pytest
@@ -9,7 +10,7 @@ import pytest
 from tests.e2e.cluster import eventually, message, reason, triton_at
 from tests.export.commands import exported
 from tests.llm import tiny
-from triton_lora.artifacts.names import ENGINE_PREFIX, ROUTER, scratch_front
+from triton_lora.artifacts.names import ENGINE_PREFIX, ROUTER
 from triton_lora.sandbox.node.container import log_file
 from triton_lora.sandbox.session import has_settled, holds
 from triton_lora.sandbox.text_clients import TEXT_PROTOCOLS, text_request
@@ -81,9 +82,11 @@ class Llm:
         file = log_file(self.cluster.state, "default", pod["metadata"]["name"], self.name)
         return file.read_text(errors="replace")
 
+    def repository(self, pod):
+        return self.cluster.state.data / "pods" / pod["metadata"]["uid"] / "repository"
+
     def folders(self, pod):
-        repository = self.cluster.state.data / "pods" / pod["metadata"]["uid"] / "repository"
-        return {each.parent.name for each in repository.glob("*/config.pbtxt")}
+        return {each.parent.name for each in self.repository(pod).glob("*/config.pbtxt")}
 
 
 @pytest.mark.slow
@@ -134,16 +137,15 @@ def test_runtime_adapters_answer_by_name_after_an_update_an_eviction_and_a_resta
         and any(survivor["metadata"]["uid"] in w and ROUTER in w for w in each.cmdline())
     )
     # It dies with the probes of a flip in its hands, and Triton never answers those.
-    trial = f"successfully loaded '{scratch_front('chat')}'"
-    cluster.until("lora/chat", lambda adapter: holds(adapter, "Ready"))
-    trials = llm.log(survivor).count(trial)
+    for name in ("chat", "other"):
+        cluster.until(f"lora/{name}", lambda adapter: holds(adapter, "Ready"))
+    (hold := llm.repository(survivor) / engine / "hold").touch()
     with triton_at(host) as triton:
         triton.unload_model("chat")
-    eventually(
-        lambda: "generated" in "".join(llm.log(survivor).split(trial)[trials + 1 :]),
-        longest_pause=0.005,
-    )
+    # Only once it has nothing to do but wait: killed inside a lock, it takes Triton with it.
+    eventually(lambda: re.search(r"holding [4-9] requests", llm.log(survivor)))
     router.kill()
+    hold.unlink()
     with llm.traffic("other", other, hosts=[host]) as traffic:
         eventually(lambda: llm.log(survivor).count(f"successfully loaded '{ROUTER}'") == 2)
         assert traffic.await_only(other)

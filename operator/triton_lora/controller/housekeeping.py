@@ -42,6 +42,7 @@ class Housekeeping:
         self._tidying = asyncio.Lock()
         self._woken = asyncio.Event()
         self._router_check: asyncio.Task[None] | None = None
+        self._handovers: set[asyncio.Task[None]] = set()
         self._router_calls: set[asyncio.Timeout] = set()
         self._task = spawn(self._run())
 
@@ -53,7 +54,8 @@ class Housekeeping:
             self._router_check = spawn(self._unload_dead_router())
 
     def close(self) -> None:
-        for task in filter(None, (self._task, self._router_check, *self._loads.values())):
+        tasks = (self._task, self._router_check, *self._handovers, *self._loads.values())
+        for task in filter(None, tasks):
             task.cancel()
 
     @asynccontextmanager
@@ -105,11 +107,19 @@ class Housekeeping:
                 return
             log.warning("The router on %s has died, and is loaded again.", triton.address)
             # Or the engines would count as spare meanwhile.
-            async with self.holding(*await triton.request_counts()):
+            loaded = tuple(await triton.request_counts())
+            async with self.holding(*loaded):
                 await triton.unload(ROUTER)
                 while self._router_calls:
                     self._router_calls.pop().reschedule(0)
-                await asyncio.sleep(_HANDOVER_SECONDS)
+                # Apart from this check, since the next router may die too.
+                self._held.update(loaded)
+                self._handovers.add(handover := spawn(self._release_later(loaded)))
+                handover.add_done_callback(self._handovers.discard)
+
+    async def _release_later(self, models: tuple[str, ...]) -> None:
+        await asyncio.sleep(_HANDOVER_SECONDS)
+        await self._release(models)
 
     async def _release(self, models: tuple[str, ...]) -> None:
         async with self._tidying:

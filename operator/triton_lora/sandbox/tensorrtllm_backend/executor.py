@@ -13,6 +13,7 @@ from .lora_cache import LoraCache, LoraRequest
 from .sampling import Choice, Sampler
 
 _CANCELLATION_CHECK_SECONDS = 0.1
+_HOLD_SECONDS = 0.1
 
 
 @dataclass(eq=False)
@@ -48,9 +49,14 @@ class _Stop:
 
 class Executor:
     def __init__(
-        self, engine: Engine, lora_cache: LoraCache | None, log: Callable[[str], None]
+        self,
+        engine: Engine,
+        lora_cache: LoraCache | None,
+        log: Callable[[str], None],
+        is_held: Callable[[], bool] = lambda: False,
     ) -> None:
         self._engine, self._lora_cache, self._log = engine, lora_cache, log
+        self._is_held = is_held
         self._inbox: SimpleQueue[Generation | _Stop | None] = SimpleQueue()
         self._active: list[Generation] = []
         self._checked = 0.0
@@ -70,7 +76,11 @@ class Executor:
 
     def _run(self) -> None:
         while self._take_news() or self._active:
-            self._step()
+            if self._is_held():
+                self._log(f"holding {len(self._active)} requests")
+                time.sleep(_HOLD_SECONDS)
+            else:
+                self._step()
 
     def _take_news(self) -> bool:
         """False once it is closed."""

@@ -1,6 +1,7 @@
 """What Triton calls: the model's parameters, its requests and its responses.
 
 It logs each set of LoRA weights, eviction, cancellation and finished request, for tests to read.
+While the model's folder has a file `hold`, it takes requests and answers none.
 """
 
 import itertools
@@ -66,7 +67,9 @@ class TritonPythonModel:
         self._excludes_input = _BOOLEANS.get(given.get("exclude_input_in_output", ""), False)
         self._normalizes = _BOOLEANS.get(given.get("normalize_log_probs", ""), True)
         self._numbers = itertools.count(1)
-        self._executor = Executor(engine, cache, log)
+        self._executor = Executor(
+            engine, cache, log, Path(arguments["model_repository"], "hold").exists
+        )
 
     def execute(self, requests: list[Any]) -> None:
         for request in requests:
