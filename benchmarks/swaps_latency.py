@@ -4,7 +4,7 @@ import asyncio
 import itertools
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from statistics import mean
 from typing import NamedTuple
@@ -44,15 +44,17 @@ def report(cluster: Cluster, versions: list[Version], flips: int) -> None:
     cluster.warm_up()
     pool = cluster.start_triton("local", sidecar=True)
     cluster.kubectl.apply(pool, cluster.base("local", pool="local"))
-    print(_HEADER)
-    for repository, app, base in (("S3", "triton", "bert"), ("Sidecar", "local", "local")):
-        hosts = cluster.hosts(app)
+    repositories = (("S3", "triton", "bert"), ("Sidecar", "local", "local"))
+    for _, _, base in repositories:
         introduce(cluster, {base: "1h"}, versions, base)
-        coming = itertools.cycle(versions)
-        for cores, placing in (("Shared", nullcontext()), ("Apart", _apart(cluster))):
+    coming = {base: itertools.cycle(versions) for _, _, base in repositories}
+    print(_HEADER)
+    for cores, placing in (("Shared", nullcontext), ("Apart", _apart), ("Yielded", _yielded)):
+        for repository, app, base in repositories:
+            hosts = cluster.hosts(app)
             traffic = cluster.traffic_of(base, versions, hosts, pause_seconds=_PAUSE_SECONDS)
-            with placing, traffic:
-                rests, changes = asyncio.run(_flip(cluster, base, coming, flips))
+            with placing(cluster), traffic:
+                rests, changes = asyncio.run(_flip(cluster, base, coming[base], flips))
             if traffic.failures:
                 raise SystemExit(traffic.failures[0])
             steady, flipping = (_milliseconds(traffic.exchanges, e) for e in (rests, changes))
@@ -97,21 +99,34 @@ def _apart(cluster: Cluster) -> Iterator[None]:
     """Gives Triton and its clients half of the cores, and all that has other nodes the rest."""
     cores = sorted(os.sched_getaffinity(0))
     serving, others = cores[: len(cores) // 2] or cores, cores[len(cores) // 2 :]
-    supervisor = cluster.supervisor()
-    everyone = [supervisor, *supervisor.children(recursive=True), psutil.Process()]
-    servers = [each for each in supervisor.children() if each.name() == "tritonserver"]
-    stubs = [stub for each in servers for stub in each.children(recursive=True)]
-    _pin(everyone, others)
-    _pin([*servers, *stubs, psutil.Process()], serving)
+    near, far = _processes(cluster)
+    _each_thread(far, os.sched_setaffinity, others)
+    _each_thread(near, os.sched_setaffinity, serving)
     try:
         yield
     finally:
-        _pin(everyone, cores)
+        _each_thread(near + far, os.sched_setaffinity, cores)
 
 
-def _pin(processes: list[psutil.Process], cores: list[int]) -> None:
+@contextmanager
+def _yielded(cluster: Cluster) -> Iterator[None]:
+    """All that has other nodes runs only on a core that is idle. Only root could undo that."""
+    _each_thread(_processes(cluster)[1], os.sched_setscheduler, os.SCHED_IDLE, os.sched_param(0))
+    yield
+
+
+def _processes(cluster: Cluster) -> tuple[list[psutil.Process], list[psutil.Process]]:
+    """Triton with its clients, and the rest."""
+    supervisor = cluster.supervisor()
+    servers = [each for each in supervisor.children() if each.name() == "tritonserver"]
+    stubs = [stub for each in servers for stub in each.children(recursive=True)]
+    near = [*servers, *stubs, psutil.Process()]
+    return near, [e for e in (supervisor, *supervisor.children(recursive=True)) if e not in near]
+
+
+def _each_thread(processes: list[psutil.Process], call: Callable, *arguments: object) -> None:
     for process in processes:
         with suppress(psutil.Error):
             for thread in process.threads():
                 with suppress(ProcessLookupError):
-                    os.sched_setaffinity(thread.id, cores)
+                    call(thread.id, *arguments)
