@@ -1,6 +1,6 @@
 """A thousand adapters, each on 2 of 20 replicas: starts, rest, and one update among them.
 
-    python -m benchmarks.scale [--adapters 100 300 1000] [--rest 30] [--updates 9]
+    python -m benchmarks.scale [--adapters 100 300 1000] [--rest 30] [--updates 9] [--long-rest 0]
 
 Each start is timed from the creation of a new operator process:
 
@@ -45,9 +45,9 @@ class Benchmark:
             9 * "|---" + "|",
         ]
         self.rests = [
-            "| Adapters at rest | API writes | Store requests | Triton calls a second "
-            "| Share of a core | MiB |",
-            6 * "|---" + "|",
+            "| Adapters at rest | Seconds | Passes | API writes | Store requests "
+            "| Triton calls a second | Share of a core | MiB |",
+            8 * "|---" + "|",
         ]
         self.updates = ["| One update among | Median s | Worst s | Ratio |", 4 * "|---" + "|"]
         self._kube, self._fleet, self._operator = kube, fleet, operator
@@ -77,6 +77,8 @@ class Benchmark:
         _add_row(
             self.rests,
             self._fleet.size,
+            f"{seconds:.0f}",
+            used.passes,
             used.api_writes,
             used.store_requests,
             f"{used.triton_calls / seconds:.1f}",
@@ -86,7 +88,8 @@ class Benchmark:
 
     async def update(self, rounds: int) -> None:
         """New bytes each time: from the write until a watch shows Ready for them."""
-        name, times = name_of(1), []
+        # The newest adapter, since one that was updated before has more Jobs of its own to read.
+        name, times = name_of(self._fleet.size), []
         for _ in range(rounds):
             await self._fleet.prepare_update(name, number := next(self._sources))
             await asyncio.sleep(1)
@@ -187,6 +190,8 @@ async def measure(session: Session, options: argparse.Namespace) -> None:
                 await benchmark.rest(options.rest)
         await benchmark.update(options.updates)
         await benchmark.restart()
+        if options.long_rest:
+            await benchmark.rest(options.long_rest)
     for table in (benchmark.starts, benchmark.rests, benchmark.updates):
         print(*table, sep="\n", end="\n\n")
 
@@ -196,6 +201,9 @@ def main() -> None:
     parser.add_argument("--adapters", type=int, nargs="+", default=[100, 300, 1000])
     parser.add_argument("--rest", type=float, default=30, help="seconds")
     parser.add_argument("--updates", type=int, default=9)
+    parser.add_argument(
+        "--long-rest", type=float, default=0, help="seconds; 2400 take in a resync of 1,000"
+    )
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as name, running(Path(name, "sandbox")) as state:
         asyncio.run(measure(Session(state), options))
