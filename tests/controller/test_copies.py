@@ -17,7 +17,8 @@ WRITTEN = {"metadata": {"resourceVersion": "2"}}
         (["2", "3"], [], 0, False),
         ([], ["2", "3"], 0, False),
         ([], ["2", None], 0, False),
-        ([], ["2"], 61, False),
+        ([], ["2"], 299, True),
+        ([], ["2"], 301, False),
     ],
 )
 def test_a_copy_stands_until_the_watch_tells_of_another_version(
@@ -39,3 +40,22 @@ def test_a_copy_stands_until_the_watch_tells_of_another_version(
 
     with asyncio.Runner(loop_factory=VirtualLoop) as runner:
         assert runner.run(story()) == (WRITTEN if is_trusted else None)
+
+
+@pytest.mark.parametrize(
+    ("before", "trusted"), [("nothing", "1"), ("a write", "2"), ("a read", None)]
+)
+def test_a_listing_never_takes_the_place_of_what_a_call_has_told(before, trusted):
+    copies = Copies()
+
+    async def story():
+        if before == "a write":
+            await copies.noting("key", asyncio.sleep(0, WRITTEN))
+        if before == "a read":
+            copies.distrust("key")
+        copies.note_listed("key", {"metadata": {"resourceVersion": "1"}})
+        first = copies.current("key")
+        copies.is_news("key", "3")
+        return first and first["metadata"]["resourceVersion"], copies.current("key")
+
+    assert asyncio.run(story()) == (trusted, None)

@@ -94,3 +94,16 @@ def test_among_many_a_key_gets_one_pass_for_all_its_tasks_and_alone_one_for_each
         assert await passes_after(third) == [B]
 
     drive(story)
+
+
+def test_resyncs_come_further_apart_in_a_large_fleet_until_it_has_gone():
+    async def story(queue, started, release):
+        assert queue.resync_seconds == 600
+        for number in [*range(1000), *range(1000)]:
+            queue.wake(Key("Kind", "other", str(number)))
+        assert queue.resync_seconds == 2000
+        for _ in range(1000):
+            await started.get()
+        assert queue.resync_seconds == 600
+
+    drive(story)

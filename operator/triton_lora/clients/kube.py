@@ -123,9 +123,11 @@ class Kube:
         items: list[Json] = (await self.call("GET", kind.path(namespace), query=query))["items"]
         return items
 
-    async def pages(self, kind: Kind, namespace: str) -> AsyncIterator[Sequence[Json]]:
+    async def pages(
+        self, kind: Kind, namespace: str, labels: str = ""
+    ) -> AsyncIterator[Sequence[Json]]:
         """One consistent listing in parts, since a thousand objects parse to 100 MB."""
-        query = {"limit": str(_PAGE)}
+        query = {"limit": str(_PAGE), "labelSelector": labels}
         while True:
             page = await self.call("GET", kind.path(namespace), query=query)
             yield page["items"]

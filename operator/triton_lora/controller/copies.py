@@ -1,4 +1,4 @@
-"""Objects as we last read or wrote them, for as long as the watch tells of no other version."""
+"""Objects as we last read, wrote or listed them, while the watch tells of no other version."""
 
 import asyncio
 import json
@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from triton_lora.api.model import Json
 
-# A rollout makes a dozen passes within this time. A watch can lose events, so later ones read.
-_TRUSTED_SECONDS = 60.0
+# Long enough for a fleet to converge. A watch can lose a deletion, so a resync has to read.
+_TRUSTED_SECONDS = 300.0
 
 
 @dataclass
@@ -24,6 +24,10 @@ class _Copy:
     def is_current(self) -> bool:
         return self.version is not None and self.watched in (None, self.version)
 
+    def fill(self, found: Json) -> None:
+        found["metadata"].pop("managedFields", None)
+        self.text, self.version = json.dumps(found), found["metadata"]["resourceVersion"]
+
 
 class Copies:
     def __init__(self, *, watched: bool = True) -> None:
@@ -37,13 +41,25 @@ class Copies:
 
     async def noting(self, key: Hashable, call: Awaitable[Json | None]) -> Json | None:
         """A call that fails leaves no copy."""
+        copy = self._begin(key)
+        if found := await call:
+            copy.fill(found)
+        return found
+
+    def note_listed(self, key: Hashable, found: Json) -> None:
+        """From a watch's listing, which may be older than a call of our own."""
+        if key not in self._copies:
+            self._begin(key).fill(found)
+
+    def distrust(self, key: Hashable) -> None:
+        """Before a call whose answer is not kept, so that no older listing takes its place."""
+        self._begin(key)
+
+    def _begin(self, key: Hashable) -> _Copy:
         self.forget(key)
         expiry = asyncio.get_running_loop().call_later(_TRUSTED_SECONDS, self.forget, key)
         copy = self._copies[key] = _Copy(expiry)
-        if found := await call:
-            found["metadata"].pop("managedFields", None)
-            copy.text, copy.version = json.dumps(found), found["metadata"]["resourceVersion"]
-        return found
+        return copy
 
     def is_news(self, key: Hashable, version: str | None) -> bool:
         """Takes note of an event, where None stands for a deletion. Our own writes are no news."""

@@ -16,6 +16,7 @@ from triton_lora.api.resource import Resource
 from triton_lora.clients.kube import JOBS, PODS, ApiError, Conflict, Gone, Kube
 from triton_lora.controller import metrics
 from triton_lora.controller.job_manifest import job_manifest
+from triton_lora.controller.job_owners import JobOwners
 from triton_lora.controller.labels import (
     BASE_LABEL,
     JOB_UID_LABEL,
@@ -41,32 +42,29 @@ class Jobs:
         self._writer = writer
         # By owner. A rejected Job leaves no trace in the cluster, and the next try renews this.
         self._rejected: dict[Key, dict[str, JobView]] = {}
-        self._jobless: dict[Key, object] = {}
-        """The uid of each owner that had no Job when we last looked, and has claimed none since."""
+        self._owners = JobOwners(kube)
 
     def doubt(self, owner: Key) -> None:
         """It may have a Job, so its next pass looks."""
-        self._jobless.pop(owner, None)
+        self._owners.add(owner)
 
     def forget(self, owner: Key) -> None:
-        self.doubt(owner)
+        self._owners.forget(owner)
         self._rejected.pop(owner, None)
 
     async def observe(self, owner: Resource) -> dict[str, JobView]:
         key, label = key_of(owner), claim_label(owner)
         rejected = dict(self._rejected.get(key, {}))
-        # A listing by label has the API server go through every Job of the namespace.
-        if self._watched and self._jobless.get(key) == owner.metadata.uid:
+        sign = await self._owners.latest_sign(key) if self._watched else object()
+        if sign is None:
             return rejected
-        self._jobless[key] = looking = object()
         jobs = {
             job["metadata"]["uid"]: job
             for job in await self._kube.list(JOBS, owner.namespace, label)
             if not job["metadata"].get("deletionTimestamp")
         }
         if not jobs:
-            if self._jobless.get(key) is looking:
-                self._jobless[key] = owner.metadata.uid
+            self._owners.rule_out(key, sign)
             return rejected
         pods = await self._kube.list(
             PODS, owner.namespace, f"{JOB_UID_LABEL} in ({','.join(jobs)})"

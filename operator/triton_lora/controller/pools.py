@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
-from triton_lora.api.adapter import LoraAdapter
+from triton_lora.api.adapter import RESERVED_PREFIX, LoraAdapter
 from triton_lora.api.conditions import Failure
 from triton_lora.api.model import Json
 from triton_lora.api.pool import StoreSpec, TritonPool
@@ -126,7 +126,9 @@ class Pool:
             return
         self.adapter_changed()
         for name in adapters:
-            self._queue.nudge(Key(LoraAdapter.kind, self.key.namespace, name))
+            # A scratch front comes and goes with every flip, and is no adapter.
+            if not name.startswith(RESERVED_PREFIX):
+                self._queue.nudge(Key(LoraAdapter.kind, self.key.namespace, name))
 
     def _wake_adapter(self, name: str) -> None:
         self._queue.wake(Key(LoraAdapter.kind, self.key.namespace, name))

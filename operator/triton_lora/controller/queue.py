@@ -18,6 +18,8 @@ log = logging.getLogger(__name__)
 
 # A watch that has to list anew loses deletions, so every object comes round unasked.
 RESYNC_SECONDS = 600.0
+# A resync takes about 30 ms of CPU, so at this pace any fleet's take 1.5% of a core.
+_SECONDS_BETWEEN_RESYNCS = 2.0
 # No event tells of a Job that gets no pod, or of a halt that has lifted.
 BUSY_RESYNC_SECONDS = 20.0
 
@@ -51,6 +53,7 @@ class WorkQueue:
     def __init__(self, health: Health | None = None) -> None:
         self._health = health or Health()
         self._ready: asyncio.Queue[Key] = asyncio.Queue()
+        self._keys: set[Key] = set()
         self._pending: dict[Key, float] = {}
         """Since when."""
         self._running: set[Key] = set()
@@ -61,7 +64,12 @@ class WorkQueue:
         self._dependents: defaultdict[Key, set[Key]] = defaultdict(set)
         self._dependencies: defaultdict[Key, set[Key]] = defaultdict(set)
 
+    @property
+    def resync_seconds(self) -> float:
+        return max(RESYNC_SECONDS, len(self._keys) * _SECONDS_BETWEEN_RESYNCS)
+
     def wake(self, key: Key) -> None:
+        self._keys.add(key)
         if key not in self._pending:
             self._pending[key] = time.monotonic()
             if key not in self._running:
@@ -116,6 +124,8 @@ class WorkQueue:
                 self._ready.put_nowait(key)
             elif delay is not None:
                 self._timers[key] = asyncio.get_running_loop().call_later(delay, self.wake, key)
+            else:
+                self._keys.discard(key)
 
     def _forget(self, key: Key) -> None:
         for timers in (self._timers, self._nudges):

@@ -13,14 +13,7 @@ from triton_lora.clients.store import StoreError
 from triton_lora.controller.jobs import Jobs
 from triton_lora.controller.labels import FINALIZER
 from triton_lora.controller.pools import Pool, Pools
-from triton_lora.controller.queue import (
-    BUSY_RESYNC_SECONDS,
-    RESYNC_SECONDS,
-    Key,
-    WorkQueue,
-    jittered,
-    key_of,
-)
+from triton_lora.controller.queue import BUSY_RESYNC_SECONDS, Key, WorkQueue, jittered, key_of
 from triton_lora.controller.removal import remove
 from triton_lora.controller.services import Services
 from triton_lora.controller.shared_reads import SharedReads
@@ -63,8 +56,9 @@ class AdapterReconciler:
         self._bases = SharedReads[BaseModel | None]()
 
     async def __call__(self, key: Key) -> float | None:
-        copies, kind = self._writer.copies, Kind.of(LoraAdapter)
-        found = copies.current(key) or await self._kube.get(kind, key.namespace, key.name)
+        if (found := self._writer.copies.current(key)) is None:
+            self._writer.copies.distrust(key)
+            found = await self._kube.get(Kind.of(LoraAdapter), key.namespace, key.name)
         if found is None:
             self._steps.acknowledge(key)
             self._services.forget(key)
@@ -130,7 +124,7 @@ class AdapterReconciler:
         await self._jobs.apply(adapter, attempt, decision.jobs, seen.jobs, decision.exiting)
 
         is_busy = decision.held or decision.jobs or seen.service_problem
-        resync = jittered(BUSY_RESYNC_SECONDS if is_busy else RESYNC_SECONDS)
+        resync = jittered(BUSY_RESYNC_SECONDS if is_busy else self._queue.resync_seconds)
         return min((decision.wake_at - now).total_seconds(), resync) if decision.wake_at else resync
 
     async def _observe(
@@ -197,7 +191,7 @@ class AdapterReconciler:
 
     async def _set_finalizers(self, adapter: LoraAdapter, finalizers: list[str]) -> LoraAdapter:
         change = {"resourceVersion": adapter.metadata.resource_version, "finalizers": finalizers}
-        self._writer.copies.forget(key_of(adapter))
+        self._writer.copies.distrust(key_of(adapter))
         patched = await self._kube.patch(
             Kind.of(LoraAdapter), adapter.namespace, adapter.name, {"metadata": change}
         )

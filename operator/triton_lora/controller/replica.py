@@ -22,7 +22,9 @@ from triton_lora.decide.observation import FlipState, Holding, ReplicaView
 from triton_lora.decide.pool import MISCONFIGURED
 from triton_lora.decide.state import failure_of
 
-_POLL_SECONDS = 2.0
+# A read costs both sides in proportion to the models. The longest pause still shows drift in 10 s.
+_POLL_SECONDS, _LONGEST_POLL_SECONDS = 2.0, 5.0
+_MODELS_READ_PER_SECOND = 40
 _RECONNECT_SECONDS = 0.2
 # Triton has four load threads by default, and a flip must find one free.
 _PARALLEL_LOADS = 2
@@ -185,7 +187,7 @@ class Replica:
         while True:
             await self.refresh()
             absent = self._problem and self._problem.reason == "ReplicaUnreachable"
-            await asyncio.sleep(_RECONNECT_SECONDS if absent else _POLL_SECONDS)
+            await asyncio.sleep(_RECONNECT_SECONDS if absent else poll_seconds(len(self._loaded)))
 
     async def _read(self, flipped: set[str]) -> set[str]:
         while self._debts:
@@ -241,6 +243,10 @@ class Replica:
                 else:
                     fronts.pop(name, None)
         return fronts
+
+
+def poll_seconds(models: int) -> float:
+    return min(max(_POLL_SECONDS, models / _MODELS_READ_PER_SECOND), _LONGEST_POLL_SECONDS)
 
 
 def _is_public(model: str) -> bool:

@@ -34,7 +34,7 @@ class Services:
     def doubt(self, key: Key) -> None:
         """The next pass reads both objects."""
         for kind in (SERVICES, SLICES):
-            self.copies.forget((key, kind))
+            self.copies.distrust((key, kind))
 
     def forget(self, key: Key) -> None:
         self.doubt(key)
@@ -90,7 +90,7 @@ class Services:
         ]
         type = _address_type(adapter, endpoints, found, pool)
         if found and found["addressType"] != type:
-            self.copies.forget((key_of(adapter), SLICES))
+            self.copies.distrust((key_of(adapter), SLICES))
             await self._kube.delete(SLICES, adapter.namespace, name, {})
             found = None
         labels = {
@@ -120,7 +120,7 @@ class Services:
         found = await self._noting(kind, adapter, self._kube.get(kind, adapter.namespace, name))
         if found and found["metadata"].get("labels", {}).get(ADAPTER_LABEL) != adapter.name:
             # The watch tells nothing of it.
-            self.copies.forget((key_of(adapter), kind))
+            self.copies.distrust((key_of(adapter), kind))
             raise Refusal(
                 "ServiceTaken",
                 f"The {found['kind']} {name} is not the operator's: delete it, or give the adapter "

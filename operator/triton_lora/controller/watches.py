@@ -11,11 +11,12 @@ import kopf
 from triton_lora.api.adapter import LoraAdapter
 from triton_lora.api.base_model import BaseModel
 from triton_lora.api.crds import KINDS
-from triton_lora.api.model import API_VERSION, GROUP, VERSION, Json
+from triton_lora.api.model import GROUP, VERSION, Json
 from triton_lora.clients.kube import Kind
 from triton_lora.controller import metrics
 from triton_lora.controller.copies import Copies
 from triton_lora.controller.health import Health
+from triton_lora.controller.job_owners import owners_of
 from triton_lora.controller.jobs import Jobs
 from triton_lora.controller.labels import ADAPTER_LABEL, BASE_LABEL, JOB_LABEL, JOB_UID_LABEL
 from triton_lora.controller.pools import Pools
@@ -62,17 +63,15 @@ async def watch_with(
         else:
             # Our own status is an input of the next decision.
             queue.nudge(key)
+        if event["type"] is None:
+            copies.note_listed(key, dict(body))
         # A pool wakes its dependents itself, once it has read what changed.
         if key.kind == BaseModel.kind:
             queue.wake_dependents(key)
 
     async def on_job(event: kopf.RawEvent, **_: Any) -> None:
         metadata: Json = dict(event["object"]["metadata"])
-        owners = job_owners[metadata["uid"]] = [
-            Key(owner["kind"], metadata["namespace"], owner["name"])
-            for owner in metadata.get("ownerReferences", [])
-            if owner["apiVersion"] == API_VERSION
-        ]
+        owners = job_owners[metadata["uid"]] = owners_of(dict(event["object"]))
         if event["type"] == "DELETED":
             del job_owners[metadata["uid"]]
         for key in owners:
@@ -105,6 +104,8 @@ async def watch_with(
             key = Key(LoraAdapter.kind, metadata["namespace"], adapter)
             if services.copies.is_news((key, kind), _version(event)):
                 queue.wake(key)
+            if event["type"] is None:
+                services.copies.note_listed((key, kind), dict(event["object"]))
 
     async def on_service(event: kopf.RawEvent, **_: Any) -> None:
         await on_route(SERVICES, event)
@@ -174,6 +175,7 @@ def _settings() -> kopf.OperatorSettings:
     settings.watching.server_timeout = _WATCH_SECONDS
     settings.watching.client_timeout = _WATCH_SECONDS + 15
     settings.watching.connect_timeout = 10
+    settings.watching.chunk_size = 100
     settings.networking.request_timeout = 30
     settings.watching.label_selectors["batch", "v1", "jobs"] = JOB_LABEL
     for routes in _ROUTES:

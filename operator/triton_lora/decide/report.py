@@ -90,7 +90,9 @@ def _catching_up(plan: Plan, behind: Sequence[Seat], target: Revision) -> State:
         return State("troubled", reason, f"{message} {problem.message}" if problem else message)
     if state := shortage(active, target) or _draining(plan.status):
         return state
-    if any(plan.wanted[seat.pod] is target and seat.has_staged(target) for seat in active):
+    # To refill an empty replica switches nothing, and after a restart every adapter would say so.
+    moving = (seat for seat in active if plan.status.candidate or seat.holding.front)
+    if any(plan.wanted[seat.pod] is target and seat.has_staged(target) for seat in moving):
         return State("progressing", "Switching", f"Switching the traffic to revision {target.id}.")
     return State("progressing", "Verifying", f"Loading and probing revision {target.id}.")
 

@@ -71,8 +71,10 @@ def wake_times(
     seats: Sequence[Seat], status: AdapterStatus, policy: Policy, now: datetime
 ) -> Iterator[datetime]:
     yield from (fault.retry_at for fault in status.faults if fault.retry_at)
-    yield from (seat.holding.flipped_at + UNLOAD_GRACE for seat in seats if seat.holding.flipped_at)
-    if status.current and status.current.serving_since:
+    # Both times only allow an unload. Whatever is loaded later brings a pass of its own.
+    spare = [e.holding for e in seats if e.holding.loaded - {e.holding.front}]
+    yield from (each.flipped_at + UNLOAD_GRACE for each in spare if each.flipped_at)
+    if spare and status.current and status.current.serving_since:
         yield status.current.serving_since + policy.rollback_window
     if any(drain.out_since for drain in status.drains):
         yield now + _DRAIN_POLL

@@ -1,0 +1,52 @@
+"""Who may have a Job. To ask for one owner's has the API server go through all of a namespace."""
+
+import asyncio
+
+from triton_lora.api.model import API_VERSION, Json
+from triton_lora.clients.kube import JOBS, Kube
+from triton_lora.controller.labels import JOB_LABEL
+from triton_lora.controller.queue import Key
+
+
+def owners_of(job: Json) -> list[Key]:
+    metadata = job["metadata"]
+    return [
+        Key(owner["kind"], metadata["namespace"], owner["name"])
+        for owner in metadata.get("ownerReferences", [])
+        if owner["apiVersion"] == API_VERSION
+    ]
+
+
+class JobOwners:
+    """Lists each namespace once, and from then on has to be told of every claim and every event."""
+
+    def __init__(self, kube: Kube) -> None:
+        self._kube = kube
+        self._signs: dict[Key, object] = {}
+        self._listed: set[str] = set()
+        self._listing = asyncio.Lock()
+
+    def add(self, owner: Key) -> None:
+        self._signs[owner] = object()
+
+    async def latest_sign(self, owner: Key) -> object | None:
+        """None where it has no Job."""
+        if owner.namespace not in self._listed:
+            await self._list(owner.namespace)
+        return self._signs.get(owner)
+
+    def rule_out(self, owner: Key, sign: object) -> None:
+        """A look after this sign has found no Job. One that has come since stands."""
+        if self._signs.get(owner) is sign:
+            del self._signs[owner]
+
+    def forget(self, owner: Key) -> None:
+        self._signs.pop(owner, None)
+
+    async def _list(self, namespace: str) -> None:
+        async with self._listing:
+            if namespace not in self._listed:
+                async for page in self._kube.pages(JOBS, namespace, JOB_LABEL):
+                    for owner in (each for job in page for each in owners_of(job)):
+                        self.add(owner)
+                self._listed.add(namespace)
