@@ -162,3 +162,31 @@ def test_an_edit_of_the_base_that_stale_reads_hide_is_served_after_the_resync():
 
     world = endure(story)
     assert revisions[0] == revisions[1] != world.status("support")["serving"]
+
+
+def test_a_service_that_was_deleted_while_the_watches_were_broken_is_back_once_they_list():
+    async def story(world):
+        await serve(world)
+        await asyncio.sleep(90)
+        world.begin("events dropped", 5)
+        world.api.delete("services", "lora-support")
+        change = {"metadata": {"annotations": {"lost": "too"}}}
+        world.api.patch("loraadapters", "support", change)
+        await asyncio.sleep(15)
+        return world.api.get("services", "lora-support")
+
+    assert simulate(story)
+
+
+def test_a_users_copy_of_a_service_is_not_taken_for_ours():
+    async def story(world):
+        await serve(world)
+        world.crash_operator()
+        ours = world.api.get("services", "lora-support")
+        metadata = {key: ours["metadata"][key] for key in ("labels", "ownerReferences")}
+        world.api.create("services", {"metadata": metadata | {"name": "a"}, "spec": ours["spec"]})
+        world.api.delete("services", "lora-support")
+        await asyncio.sleep(30)
+        return world.api.get("services", "lora-support")
+
+    assert simulate(story)

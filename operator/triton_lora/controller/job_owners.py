@@ -1,11 +1,10 @@
 """Who may have a Job. To ask for one owner's has the API server go through all of a namespace."""
 
-import asyncio
-
 from triton_lora.api.model import API_VERSION, Json
 from triton_lora.clients.kube import JOBS, Kube
 from triton_lora.controller.labels import JOB_LABEL
 from triton_lora.controller.queue import Key
+from triton_lora.controller.shared_reads import SharedReads
 
 
 def owners_of(job: Json) -> list[Key]:
@@ -24,7 +23,7 @@ class JobOwners:
         self._kube = kube
         self._signs: dict[Key, object] = {}
         self._listed: set[str] = set()
-        self._listing = asyncio.Lock()
+        self._listings = SharedReads[None]()
 
     def add(self, owner: Key) -> None:
         self._signs[owner] = object()
@@ -32,7 +31,7 @@ class JobOwners:
     async def latest_sign(self, owner: Key) -> object | None:
         """None where it has no Job."""
         if owner.namespace not in self._listed:
-            await self._list(owner.namespace)
+            await self._listings.read(owner.namespace, lambda: self._list(owner.namespace))
         return self._signs.get(owner)
 
     def rule_out(self, owner: Key, sign: object) -> None:
@@ -44,9 +43,8 @@ class JobOwners:
         self._signs.pop(owner, None)
 
     async def _list(self, namespace: str) -> None:
-        async with self._listing:
-            if namespace not in self._listed:
-                async for page in self._kube.pages(JOBS, namespace, JOB_LABEL):
-                    for owner in (each for job in page for each in owners_of(job)):
-                        self.add(owner)
-                self._listed.add(namespace)
+        if namespace not in self._listed:
+            async for page in self._kube.pages(JOBS, namespace, JOB_LABEL):
+                for owner in (each for job in page for each in owners_of(job)):
+                    self.add(owner)
+            self._listed.add(namespace)

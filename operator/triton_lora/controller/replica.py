@@ -22,8 +22,9 @@ from triton_lora.decide.observation import FlipState, Holding, ReplicaView
 from triton_lora.decide.pool import MISCONFIGURED
 from triton_lora.decide.state import failure_of
 
-# A read costs both sides in proportion to the models. The longest pause still shows drift in 10 s.
-_POLL_SECONDS, _LONGEST_POLL_SECONDS = 2.0, 5.0
+# A read costs both sides in proportion to the models.
+# The longest pause and a read's deadline together show a frozen replica within 10 s.
+_POLL_SECONDS, _LONGEST_POLL_SECONDS = 2.0, 4.0
 _MODELS_READ_PER_SECOND = 40
 _RECONNECT_SECONDS = 0.2
 # Triton has four load threads by default, and a flip must find one free.

@@ -25,6 +25,7 @@ from triton_lora.controller.scope import ScopedKube
 from triton_lora.controller.services import SERVICES, SLICES, Services
 from triton_lora.controller.slots import Slots
 from triton_lora.decide.job_reading import job_end
+from triton_lora.decide.routes import service_name
 
 _ROUTES = (("", "v1", "services"), ("discovery.k8s.io", "v1", "endpointslices"))
 _WATCH_SECONDS = 120
@@ -54,6 +55,7 @@ async def watch_with(
     registry = kopf.OperatorRegistry()
     job_owners: dict[str, list[Key]] = {}
     running_jobs: set[str] = set()
+    known: set[Key] = set()
 
     async def on_resource(event: kopf.RawEvent, **_: Any) -> None:
         body = event["object"]
@@ -65,6 +67,10 @@ async def watch_with(
             queue.nudge(key)
         if event["type"] is None:
             copies.note_listed(key, dict(body))
+            # The watches broke, and a listing tells of no Service that was deleted meanwhile.
+            if key in known and key.kind == LoraAdapter.kind:
+                services.doubt(key)
+        (known.discard if event["type"] == "DELETED" else known.add)(key)
         # A pool wakes its dependents itself, once it has read what changed.
         if key.kind == BaseModel.kind:
             queue.wake_dependents(key)
@@ -100,7 +106,9 @@ async def watch_with(
 
     async def on_route(kind: Kind, event: kopf.RawEvent) -> None:
         metadata: Json = dict(event["object"]["metadata"])
-        if adapter := metadata.get("labels", {}).get(ADAPTER_LABEL):
+        adapter = metadata.get("labels", {}).get(ADAPTER_LABEL)
+        # A user's copy of ours has the label too.
+        if adapter and metadata["name"] == service_name(adapter):
             key = Key(LoraAdapter.kind, metadata["namespace"], adapter)
             if services.copies.is_news((key, kind), _version(event)):
                 queue.wake(key)
@@ -175,7 +183,7 @@ def _settings() -> kopf.OperatorSettings:
     settings.watching.server_timeout = _WATCH_SECONDS
     settings.watching.client_timeout = _WATCH_SECONDS + 15
     settings.watching.connect_timeout = 10
-    settings.watching.chunk_size = 100
+    settings.watching.chunk_size = 500
     settings.networking.request_timeout = 30
     settings.watching.label_selectors["batch", "v1", "jobs"] = JOB_LABEL
     for routes in _ROUTES:

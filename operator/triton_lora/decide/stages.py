@@ -15,7 +15,7 @@ from triton_lora.decide.policy import Policy
 from triton_lora.decide.seats import Seat
 from triton_lora.decide.state import State
 
-# As often as the statistics are read.
+# As often as the statistics are read, at most.
 _MEASURE_EVERY = timedelta(seconds=2)
 
 
