@@ -51,6 +51,24 @@ def test_a_replica_that_slept_through_a_deletion_is_emptied_before_its_room_is_u
     assert any("UnloadSkipped" in line for line in world.network.trace)
 
 
+@pytest.mark.parametrize("thaw", [60, 62, 64])
+@pytest.mark.parametrize("source", [1, 2])
+@pytest.mark.parametrize("room", [None, 1])
+def test_a_replica_that_slept_through_a_deletion_and_a_new_apply_keeps_answering(
+    thaw, source, room
+):
+    async def story(world):
+        await serve(world)
+        world.freeze(world.pods[0], thaw)
+        world.delete("support")
+        await world.until(lambda: not world.api.get("loraadapters", "support"))
+        world.apply("support", source=source)
+
+    world = endure(story, room=room)
+    assert any("UnloadSkipped" in line for line in world.network.trace)
+    assert len({front_of(each) for each in world.pods}) == 1
+
+
 def test_a_deletion_unloads_a_superseded_revision_that_was_still_loading():
     async def story(world):
         await serve(world)

@@ -102,6 +102,10 @@ class AdapterReconciler:
         # Nothing is awaited from the look at the replicas until their steps have started.
         if pool:
             pool.ledger.record(key.name, decision.claims)
+        if pool and decision.status.history:
+            # The name has clients again, so what a deleted namesake left is swapped, not unloaded.
+            for replica in pool.replicas.values():
+                replica.forgive(key.name)
         if pool and pool.store:
             for step in decision.steps:
                 self._steps.start(adapter, pool.replicas[step.pod], pool.store, step)

@@ -121,7 +121,7 @@ async def _owe_removal(replica: Replica, adapter: LoraAdapter) -> None:
         for model in sorted(coming - await _unload_listed(triton, adapter.name)):
             spawn(unload_when_loaded(model))
 
-    await replica.owe(pay)
+    await replica.owe(adapter.name, pay)
 
 
 def _coming(adapter: LoraAdapter, cut_off: Iterable[str]) -> set[str]:

@@ -63,7 +63,7 @@ class Replica:
         """By adapter, the revisions whose loads we no longer wait for. Triton goes on with them."""
         self._on_change = on_change
         self._reads = SharedReads[None]()
-        self._debts: list[Callable[[], Awaitable[object]]] = []
+        self._debts: dict[Callable[[], Awaitable[object]], str] = {}
         self._flipped: set[str] = set()
         """The fronts that we have moved and not read back yet."""
         self._problem: Failure | None = Failure(
@@ -108,10 +108,13 @@ class Replica:
             if adapter_of(model) == adapter:
                 self.cut_off.setdefault(adapter, set()).add(model)
 
-    async def owe(self, work: Callable[[], Awaitable[object]]) -> None:
-        """The replica counts as not answering until this has succeeded."""
-        self._debts.append(work)
+    async def owe(self, adapter: str, work: Callable[[], Awaitable[object]]) -> None:
+        """The replica counts as not answering until this has succeeded, or is forgiven."""
+        self._debts[work] = adapter
         await self.refresh()
+
+    def forgive(self, adapter: str) -> None:
+        self._debts = {work: name for work, name in self._debts.items() if name != adapter}
 
     async def first_read(self) -> None:
         await self._was_read.wait()
@@ -191,10 +194,12 @@ class Replica:
             await asyncio.sleep(_RECONNECT_SECONDS if absent else poll_seconds(len(self._loaded)))
 
     async def _read(self, flipped: set[str]) -> set[str]:
-        while self._debts:
-            await self._debts[0]()
-            del self._debts[0]
+        # A frozen Triton is waited for here and not in a debt, which may be forgiven meanwhile.
         counts = await self.triton.request_counts()
+        while work := next(iter(self._debts), None):
+            await work()
+            self._debts.pop(work, None)
+            counts = await self.triton.request_counts()
         now = datetime.now(UTC)
         if self._problem:
             # No call reports the control mode, but only `explicit` accepts an unload.
