@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager
 from tests.e2e.cluster import Cluster, Version
 from triton_lora.api.adapter import LoraAdapter
 from triton_lora.api.model import Json
-from triton_lora.clients.kube import Kind, Kube
+from triton_lora.kube.client import Kind, Kube
 from triton_lora.sandbox.session import condition, has_settled, holds
 
 _ADAPTERS = Kind.of(LoraAdapter)

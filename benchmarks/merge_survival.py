@@ -17,13 +17,13 @@ import torch
 import transformers
 
 from benchmarks.merge import SMOL
-from triton_lora.adapters.checkpoint import open_checkpoint
-from triton_lora.adapters.dtypes import STORED_AS
-from triton_lora.adapters.plan import plan_merge
-from triton_lora.adapters.writing import MergedWeights
 from triton_lora.api.recipe import MergeOptions
-from triton_lora.builder.sources import local_copy
 from triton_lora.errors import Refusal
+from triton_lora.lora.base.checkpoint import open_checkpoint
+from triton_lora.lora.formats.dtypes import STORED_AS
+from triton_lora.lora.plan import plan_merge
+from triton_lora.lora.writing import MergedWeights
+from triton_lora.sources import local_copy
 
 # The steps after which to merge, by learning rate.
 RUNS = {1e-5: (1, 3, 10, 30), 2e-4: (1, 3, 10, 30)}

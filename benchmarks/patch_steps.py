@@ -86,7 +86,7 @@ def prepare(folder: Path) -> None:
 
 def export(folder: Path) -> None:
     from triton_lora.api.recipe import EngineSettings, Fit
-    from triton_lora.builder.export import export_base
+    from triton_lora.builder.onnx.export import export_base
 
     export_base(folder / "base", Fit(task=TASKS[folder.name]), EngineSettings(), folder / "export")
 
@@ -147,11 +147,11 @@ def serve_by_hand(folder: Path, name: str, hosts: list[str]) -> None:
 
 def patch(folder: Path) -> None:
     trim_start_and_exit()
-    from triton_lora.adapters.checkpoint import read_base_index
-    from triton_lora.adapters.plan import plan_merge
     from triton_lora.api.recipe import MergeOptions
-    from triton_lora.builder.description import read_description
-    from triton_lora.builder.patch import match_updates
+    from triton_lora.builder.onnx.description import read_description
+    from triton_lora.builder.onnx.patch import match_updates
+    from triton_lora.lora.base.checkpoint import read_base_index
+    from triton_lora.lora.plan import plan_merge
 
     plan = plan_merge(folder / "adapter", read_base_index(folder / "base"), MergeOptions())
     description = read_description(folder / "export")
@@ -160,9 +160,9 @@ def patch(folder: Path) -> None:
 
 def build(folder: Path) -> None:
     trim_start_and_exit()
-    from triton_lora.adapters.checkpoint import read_base_index
     from triton_lora.api.recipe import EngineSettings, MergeOptions
-    from triton_lora.builder.build import build_model
+    from triton_lora.builder.onnx.build import build_model
+    from triton_lora.lora.base.checkpoint import read_base_index
 
     built = build_model(
         folder / "export",

@@ -24,11 +24,11 @@ from tritonclient.grpc import InferenceServerClient
 from benchmarks.changes import changes_on, introduce
 from benchmarks.s3_reader import use_s3_reader
 from tests.e2e.cluster import Cluster, Version, eventually, triton_at
-from triton_lora.artifacts.names import MARKER
-from triton_lora.clients.triton_config import FRONT_FILES, reloadable
+from triton_lora.identity.names import READINESS_MODEL
 from triton_lora.sandbox.lifecycle import running
 from triton_lora.sandbox.node.container import log_file
 from triton_lora.sandbox.session import holds
+from triton_lora.triton.config import ALIAS_FILES, reloadable
 
 _NAME = "timed"
 _STAMP = re.compile(r"^I(\d{4} [\d:.]+) ", re.M)
@@ -49,7 +49,7 @@ def restart(cluster: Cluster, version: Version, pod: str, figures: Figures) -> N
 
     time.sleep(random.uniform(0, _PHASE_SECONDS))
     process.kill()
-    filled = eventually(lambda: moment(f"successfully loaded '{MARKER}'"))
+    filled = eventually(lambda: moment(f"successfully loaded '{READINESS_MODEL}'"))
     answering, loading = moment("Started GRPCInferenceService"), moment(f'"loading: {_NAME}--')
     figures["A restarted replica starts loading"].append((loading - answering).total_seconds())
     figures["and may take traffic"].append((filled - answering).total_seconds())
@@ -62,7 +62,7 @@ async def drift(cluster: Cluster, versions: list[Version], host: str, figures: F
 
     def point_back(triton: InferenceServerClient) -> None:
         config = reloadable(triton.get_model_config(_NAME, as_json=True)["config"])
-        triton.load_model(_NAME, config=config.replace(current, former), files=FRONT_FILES)
+        triton.load_model(_NAME, config=config.replace(current, former), files=ALIAS_FILES)
 
     faults: dict[str, Callable[[InferenceServerClient], None]] = {
         "An unloaded revision": lambda triton: triton.unload_model(current),

@@ -12,7 +12,7 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks.timeline import serve_first, time_abort, time_change, variant
-from triton_lora.demo.training import BASE, Trainer
+from triton_lora.sandbox.demo.training import BASE, Trainer
 from triton_lora.sandbox.lifecycle import running
 from triton_lora.sandbox.session import Session, manifest
 

@@ -17,13 +17,13 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.rollout_svg import FAILED, Recording, draw
+from benchmarks.parts.rollout_svg import FAILED, Recording, draw
 from benchmarks.timeline import serve_first
-from triton_lora.artifacts.probes import Tensors
-from triton_lora.demo.training import BASE, QUESTIONS, Trainer
+from triton_lora.sandbox.demo.training import BASE, QUESTIONS, Trainer
 from triton_lora.sandbox.lifecycle import running
 from triton_lora.sandbox.session import Session, condition, has_settled, holds, manifest
 from triton_lora.sandbox.traffic import Traffic
+from triton_lora.verification.probes import Tensors
 
 _NAME = "support"
 _REPLICAS = 4

@@ -25,10 +25,10 @@ from tests.llm import tiny
 from tests.llm.engine_checks import engine_request
 from tests.llm.server import as_input, triton_server
 from triton_lora.api.recipe import EngineSettings, LoraSupport
-from triton_lora.artifacts.llm import LORA_WEIGHTS_FILE
-from triton_lora.artifacts.names import ROUTER
+from triton_lora.backends.tensorrt_llm.files import LORA_WEIGHTS_FILE
 from triton_lora.export.contents import Contents
 from triton_lora.export.repository import export_repository
+from triton_lora.identity.names import ROUTER
 
 PROMPT = tiny.PROMPTS[0]
 STREAMS, STREAMED_TOKENS, ROUNDS = 8, 200, 5

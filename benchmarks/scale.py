@@ -25,10 +25,10 @@ from statistics import median
 
 import aiohttp
 
-from benchmarks.scale_fleet import ADAPTERS, COPIES, NAMESPACE, Fleet, name_of, source_of
-from benchmarks.scale_meters import Operator
+from benchmarks.parts.scale_fleet import ADAPTERS, COPIES, NAMESPACE, Fleet, name_of, source_of
+from benchmarks.parts.scale_meters import Operator
 from triton_lora.api.model import Json
-from triton_lora.clients.kube import Kube
+from triton_lora.kube.client import Kube
 from triton_lora.sandbox.lifecycle import running
 from triton_lora.sandbox.session import Session, holds
 

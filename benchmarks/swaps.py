@@ -18,10 +18,11 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 
-from benchmarks import swaps_by_hand, swaps_latency
+from benchmarks import swaps_latency
 from benchmarks.changes import Changes, changes_on, introduce
+from benchmarks.parts import swaps_by_hand
+from benchmarks.parts.swaps_tally import HEADER, Tally
 from benchmarks.s3_reader import use_s3_reader
-from benchmarks.swaps_tally import HEADER, Tally
 from tests.e2e.cluster import Cluster, Version, eventually
 from triton_lora.sandbox.lifecycle import running
 

@@ -57,10 +57,10 @@ def report(cluster: Cluster, versions: list[Version], flips: int) -> None:
                 rests, changes = asyncio.run(_flip(cluster, base, coming[base], flips))
             if traffic.failures:
                 raise SystemExit(traffic.failures[0])
-            steady, flipping = (_milliseconds(traffic.exchanges, e) for e in (rests, changes))
-            figures = [np.percentile(each, p) for each in (steady, flipping) for p in (50, 99)]
+            steady, switching_to = (_milliseconds(traffic.exchanges, e) for e in (rests, changes))
+            figures = [np.percentile(each, p) for each in (steady, switching_to) for p in (50, 99)]
             print(
-                f"| {repository} | {cores} | {len(steady):,} + {len(flipping):,} |",
+                f"| {repository} | {cores} | {len(steady):,} + {len(switching_to):,} |",
                 *(f"{each:.1f} |" for each in figures),
                 f"{figures[3] / figures[1]:.2f}x |",
                 *(f"{_busy(each):.0%} |" for each in (rests, changes)),

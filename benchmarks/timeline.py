@@ -14,7 +14,7 @@ import safetensors.numpy
 from triton_lora.api.adapter import LoraAdapter
 from triton_lora.api.commands import annotation_of
 from triton_lora.api.model import Json
-from triton_lora.clients.kube import JOBS, PODS, Kind, Kube
+from triton_lora.kube.client import JOBS, PODS, Kind, Kube
 from triton_lora.sandbox.session import Session, condition, has_settled, holds, manifest
 
 Span = tuple[float, float]

@@ -1,4 +1,4 @@
-# What an adapter's author needs: see docs/security.md.
+# What an adapter's author needs: see docs/guides/security.md.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata: {name: support-team}

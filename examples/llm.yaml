@@ -1,4 +1,4 @@
-# The pool's pods need a TensorRT-LLM image of Triton, and the sidecar: see docs/llms.md.
+# The pool's pods need a TensorRT-LLM image of Triton, and the sidecar: see docs/guides/llms.md.
 apiVersion: triton-lora.dev/v1alpha1
 kind: TritonPool
 metadata: {name: llm}

@@ -1,6 +1,6 @@
 # Triton as the operator needs it. Replace the bucket, the region and the image.
 # The Secret `store` holds AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, and `triton-api-key` holds
-# a random `key`. Here Triton reads the store itself. See docs/sidecar.md to keep the keys from it.
+# a random `key`. Here Triton reads the store itself. See docs/guides/sidecar.md to keep the keys from it.
 apiVersion: apps/v1
 kind: Deployment
 metadata:

@@ -20,7 +20,7 @@ os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 def pytest_collection_modifyitems(items):
     """A file's tests stay on one worker. So do all the builder's, which share their exports."""
     for item in items:
-        group = "builder" if item.path.parent.name == "builder" else item.path.stem
+        group = "builder" if item.nodeid.startswith("tests/builder/") else item.path.stem
         item.add_marker(pytest.mark.xdist_group(group))
 
 

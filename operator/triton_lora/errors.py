@@ -21,3 +21,7 @@ class Refusal(TritonLoraError):
 
 class Outage(TritonLoraError):
     """Something that we depend on did not answer, so another try may work."""
+
+
+class StoreError(Outage):
+    """The server did not answer, or answered with a fault of its own."""

@@ -2,14 +2,14 @@ from importlib.util import find_spec
 
 import pytest
 
-from tests.builder.workshop import Workshop
+from tests.builder.workshop import JobContext
 from tests.llm.tiny import write_adapter, write_base
-from triton_lora.builder.backends import tensorrt
+from triton_lora.backends.tensorrt import build as tensorrt
 
 
 @pytest.fixture(scope="session")
 def workshop(tmp_path_factory):
-    return Workshop(tmp_path_factory.mktemp("workshop"))
+    return JobContext(tmp_path_factory.mktemp("workshop"))
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""Prints the peak memory and disk of each Job for a model on the Hub, which docs/jobs.md quotes.
+"""Prints the peak memory and disk of each Job for a Hub model, as docs/guides/jobs.md quotes.
 
     python -m tests.builder.measure_jobs MODEL BACKEND:PRECISION...
 
@@ -22,9 +22,9 @@ from huggingface_hub import snapshot_download
 from tests.sources.servers import minio_server
 from triton_lora.api.pool import StoreSpec
 from triton_lora.api.recipe import EngineSettings, MergeOptions, Recipe, Target
-from triton_lora.artifacts import jobs
-from triton_lora.clients.store import Bucket
-from triton_lora.decide.works import works_for
+from triton_lora.decide.build.tasks import build_tasks
+from triton_lora.identity import jobs
+from triton_lora.store.s3 import Bucket
 
 RUNTIMES = {"tensorrt": "tensorrt-rtx", "tensorrt-llm": "stand-in"}
 
@@ -94,7 +94,7 @@ def measure(repository, engines, folder, connection):
             label = f"{named} {mode or 'Merged'}"
             step = jobs.InspectStep(fetch=fetch("adapter"), **common)
             found = run(f"{label}, inspect", step, connection, folder)
-            for work in works_for(Recipe(adapter=found.digest, fit=found.fit, **common), target):
+            for work in build_tasks(Recipe(adapter=found.digest, fit=found.fit, **common), target):
                 run(f"{label}, {work.step.name}", work.step, connection, folder)
 
 

@@ -15,8 +15,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.builder.tiny_models import stand_in_for_training
 from tests.builder.workshop import Trained
-from triton_lora.artifacts.probes import NOISE_ALLOWANCE, Probe, Probes, joined, judge
 from triton_lora.errors import Refusal
+from triton_lora.verification.probes import NOISE_ALLOWANCE, Probe, Probes, joined, judge
 
 aten = torch.ops.aten
 

@@ -12,7 +12,7 @@ import pytest
 
 from tests.builder.test_tensorrt import one_operator
 from triton_lora.api.recipe import EngineSettings
-from triton_lora.builder.backends import tensorrt
+from triton_lora.backends.tensorrt import build as tensorrt
 from triton_lora.builder.tasks.definition import Input
 from triton_lora.errors import Refusal
 

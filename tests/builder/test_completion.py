@@ -11,10 +11,10 @@ from tests.sources.samples import fails
 from tests.sources.servers import closed_port
 from triton_lora.api.recipe import EngineSettings, MergeOptions
 from triton_lora.api.sources import Source, SourceAccess
-from triton_lora.artifacts import jobs
 from triton_lora.builder.jobs import steps
-from triton_lora.builder.jobs.workshop import Workshop
+from triton_lora.builder.jobs.context import JobContext
 from triton_lora.errors import Outage
+from triton_lora.identity import jobs
 
 NEWLY_READ = shutil.ignore_patterns("modules.json", "[0-9]_*", "*sentence*.json")
 
@@ -43,7 +43,7 @@ def fetch(path, digest=None):
 
 def complete_base(run, old, digest=None):
     step = jobs.SnapshotStep(fetch=fetch("base", digest), completes=old)
-    return steps.snapshot(step, run.shop())
+    return steps.snapshot(step, run.context())
 
 
 def inspect(run, path, **more):
@@ -51,7 +51,7 @@ def inspect(run, path, **more):
     step = jobs.InspectStep(
         fetch=fetch(path), base=base, options=MergeOptions(), engine=engine, **more
     )
-    return steps.inspect(step, run.shop())
+    return steps.inspect(step, run.context())
 
 
 def test_a_base_gets_its_modules(run):
@@ -74,12 +74,12 @@ def test_an_outage_is_not_taken_for_a_source_that_has_gone(run):
         access = SourceAccess(endpoint=f"http://127.0.0.1:{port}")
         request = jobs.Fetch(source=Source(uri="hf://acme/bert"), access=access)
         with pytest.raises(Outage):
-            steps.snapshot(jobs.SnapshotStep(fetch=request, completes=old), run.shop())
+            steps.snapshot(jobs.SnapshotStep(fetch=request, completes=old), run.context())
 
 
 def test_a_base_that_lacks_nothing_is_not_downloaded(run, monkeypatch):
     digest = run.snapshot("base")
-    monkeypatch.delattr(Workshop, "fetch")
+    monkeypatch.delattr(JobContext, "fetch")
     result = complete_base(run, digest)
     assert (result.digest, result.notes) == (digest, [])
 
@@ -104,7 +104,7 @@ def test_a_source_that_is_not_allowed_is_not_read(run):
     kept = inspect(run, "adapter", pinned=old.digest, completion=closed)
     assert (kept.digest, "SourceNotAllowed" in kept.notes[0]) == (old.digest, True)
     with fails("SourceNotAllowed"):
-        run.shop().fetch(closed, "adapter")
+        run.context().fetch(closed, "adapter")
 
 
 def test_a_pinned_digest_is_told_the_new_one(run):

@@ -13,9 +13,9 @@ import transformers as hf
 from tests.builder.tiny_models import TEXT, TINY_MODELS, VOCABULARY
 from tests.builder.workshop import assert_answers
 from triton_lora.api.recipe import EngineSettings, Fit
-from triton_lora.artifacts.export_settings import export_settings
-from triton_lora.builder.export import export_base
+from triton_lora.builder.onnx.export import export_base
 from triton_lora.errors import Refusal
+from triton_lora.identity.keys import export_settings
 
 
 def test_only_the_precision_makes_another_export():

@@ -11,14 +11,14 @@ import transformers as hf
 
 from tests.builder.generate_model_types import table
 from tests.builder.tiny_models import TEXT, TINY_MODELS
-from triton_lora.adapters.checkpoint import BaseIndex
 from triton_lora.api.recipe import EngineSettings, MergeOptions
 from triton_lora.builder.bases import open_base
 from triton_lora.builder.detection import possible_tasks
-from triton_lora.builder.fit import check_fit
+from triton_lora.builder.onnx.fit import check_fit
 from triton_lora.builder.tasks.model_types import TABLE
 from triton_lora.builder.tasks.text import sequence_axis
 from triton_lora.errors import Refusal
+from triton_lora.lora.base.checkpoint import BaseIndex
 
 
 def fit_of(trained, task=None, config=None, **settings):

@@ -10,16 +10,16 @@ from safetensors.torch import load_file, save_file
 from tests.builder.test_llm_jobs import ENGINE, run, store  # noqa: F401
 from tests.sources.samples import fails
 from triton_lora.api.recipe import LoraSupport
-from triton_lora.artifacts import jobs
 from triton_lora.builder.jobs import steps
+from triton_lora.identity import jobs
 
 EMBEDDING = "model.embed_tokens.weight"
 RUNTIME = ENGINE.model_copy(update={"lora": LoraSupport(max_rank=4)})
 
 
 def snapshot(run, **more):  # noqa: F811
-    fetch, shop = jobs.Fetch(source={"uri": "pvc://claim/base"}, access={}), run.shop()
-    return steps.snapshot(jobs.SnapshotStep(fetch=fetch, **more), shop), shop.scratch
+    fetch, context = jobs.Fetch(source={"uri": "pvc://claim/base"}, access={}), run.context()
+    return steps.snapshot(jobs.SnapshotStep(fetch=fetch, **more), context), context.scratch
 
 
 def test_a_snapshot_says_its_size_and_downloads_nothing_without_room(run):  # noqa: F811

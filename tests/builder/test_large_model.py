@@ -4,7 +4,7 @@ import pytest
 import transformers as hf
 
 from tests.builder.tiny_models import TEXT, TINY_MODELS
-from tests.builder.workshop import Workshop, assert_answers
+from tests.builder.workshop import JobContext, assert_answers
 
 PROTOBUF_LIMIT = 2**31
 
@@ -15,7 +15,7 @@ def test_a_model_over_2_gib_is_served_and_built(tmp_path):
     # No single table is over the limit, and every layer's weights lie beyond it.
     rows = {"vocab_size": 2_200_000, "max_position_embeddings": 2_200_000, "hidden_size": 128}
     config = hf.BertConfig(**TEXT | rows)
-    workshop = Workshop(tmp_path)
+    workshop = JobContext(tmp_path)
     trained = workshop.train(
         replace(TINY_MODELS["text-classification"], new_base=lambda: hf.BertModel(config))
     )

@@ -10,13 +10,13 @@ from tokenizers import Tokenizer
 from tests.llm.tiny import write_adapter
 from tests.sources.samples import fails
 from triton_lora.api.recipe import EngineSettings, Fit, MergeOptions
-from triton_lora.artifacts.generations import TEXT, decode_text
+from triton_lora.backends.tensorrt_llm.engine.limits import plan_engine
+from triton_lora.backends.tensorrt_llm.fit import check_llm_fit
 from triton_lora.builder.bases import open_base
-from triton_lora.builder.fit import check_fit
-from triton_lora.builder.llm.fit import check_llm_fit
-from triton_lora.builder.llm.limits import plan_engine
 from triton_lora.builder.llm.samples import read_text_samples
 from triton_lora.builder.llm.tokens import Vocabulary
+from triton_lora.builder.onnx.fit import check_fit
+from triton_lora.verification.generations import TEXT, decode_text
 
 SAMPLE = {"text_input": "The café", "max_tokens": 3, "text_output": " is\nopen ☕"}
 LINE = json.dumps(SAMPLE, ensure_ascii=False)

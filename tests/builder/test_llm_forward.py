@@ -8,13 +8,13 @@ import pytest
 import torch
 import transformers
 
-from tests.adapters.models import CONFIGS, shake, train
-from triton_lora.adapters.checkpoint import open_checkpoint
-from triton_lora.adapters.plan import plan_merge
+from tests.lora.models import CONFIGS, shake, train
 from triton_lora.api.recipe import MergeOptions
 from triton_lora.builder.llm import forward
 from triton_lora.builder.llm.forward import Variant, next_logits
 from triton_lora.errors import Refusal
+from triton_lora.lora.base.checkpoint import open_checkpoint
+from triton_lora.lora.plan import plan_merge
 
 # One starts another, two part ways, and one is long enough for slow rotations to show.
 PROMPTS = [(5, 9, 7), (5, 9, 7, 11, 3), (5, 9, 8, 11), (4,), tuple(range(3, 33))]

@@ -7,23 +7,23 @@ import shutil
 import numpy as np
 import pytest
 
-from tests.adapters.engines import MISSING, write_engine
 from tests.llm.tiny import END_ID
+from tests.lora.engines import MISSING, write_engine
 from tests.sources.samples import fails
 from tests.sources.servers import minio_server
 from triton_lora.api.pool import StoreSpec
 from triton_lora.api.recipe import EngineSettings, LoraSupport, MergeOptions, Recipe, Target
 from triton_lora.api.sources import Source, SourceAccess
-from triton_lora.artifacts import jobs
-from triton_lora.artifacts.generations import TEXT, decode_text
-from triton_lora.artifacts.llm import TEXT_SIGNATURE
-from triton_lora.artifacts.manifests import Artifact, Bundle
-from triton_lora.artifacts.parts import engine_part, own_part
-from triton_lora.artifacts.probes import Probes
-from triton_lora.artifacts.samples import SAMPLES_FILE, samples_from_bytes
 from triton_lora.builder.jobs import steps
-from triton_lora.builder.jobs.workshop import Workshop
-from triton_lora.clients.model_store import ModelStore
+from triton_lora.builder.jobs.context import JobContext
+from triton_lora.identity import jobs
+from triton_lora.identity.manifests import Artifact, Bundle
+from triton_lora.identity.parts import engine_part, own_part
+from triton_lora.router.signature import TEXT_SIGNATURE
+from triton_lora.store.model_store import ModelStore
+from triton_lora.verification.generations import TEXT, decode_text
+from triton_lora.verification.probes import Probes
+from triton_lora.verification.samples import SAMPLES_FILE, samples_from_bytes
 
 TARGET = Target(image="triton", runtime="stand-in")
 ENGINE = EngineSettings(backend="tensorrt-llm", precision="fp16", max_sequence_length=64)
@@ -45,24 +45,24 @@ class Jobs:
         self.store, self.volume, self._folder = store, folder / "volume", folder
         self._numbers = itertools.count()
 
-    def shop(self):
+    def context(self):
         scratch = self._folder / f"job-{next(self._numbers)}"
         scratch.mkdir()
-        return Workshop(StoreSpec(uri="s3://models/triton"), self.store, scratch, "job", None)
+        return JobContext(StoreSpec(uri="s3://models/triton"), self.store, scratch, "job", None)
 
     def snapshot(self, path):
-        return steps.snapshot(jobs.SnapshotStep(fetch=_fetch(path)), self.shop()).digest
+        return steps.snapshot(jobs.SnapshotStep(fetch=_fetch(path)), self.context()).digest
 
     def inspect(self, base, engine=ENGINE, mode=None, samples=None):
         common = {"base": base, "options": MergeOptions(), "engine": engine, "mode": mode}
         step = jobs.InspectStep(
             fetch=_fetch("adapter"), samples=samples and _fetch(samples), **common
         )
-        result = steps.inspect(step, self.shop())
+        result = steps.inspect(step, self.context())
         return Recipe(adapter=result.digest, fit=result.fit, **common), result
 
     def build(self, part):
-        steps.build(jobs.BuildStep(recipe=part.recipe, target=part.target), self.shop())
+        steps.build(jobs.BuildStep(recipe=part.recipe, target=part.target), self.context())
         artifact = self.store.require("artifacts", part.key, Artifact)
         assert artifact.signature == TEXT_SIGNATURE
         return artifact, Probes.from_bytes(self.store.read_file(artifact.probes))
@@ -128,7 +128,7 @@ def test_a_runtime_adapter_and_its_shared_engine(run):
     assert packed.task_id
     assert len(probes.requests) == 32
     # This adapter has the highest rank on every module.
-    weights = np.load(run.store.download(packed, run.shop().scratch) / "model.lora_weights.npy")
+    weights = np.load(run.store.download(packed, run.context().scratch) / "model.lora_weights.npy")
     assert shared.llm.largest_lora_bytes == 2 * np.count_nonzero(weights)
     assert (shared.llm.precision, weights.dtype) == ("fp16", np.float16)
 

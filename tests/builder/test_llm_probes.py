@@ -15,9 +15,9 @@ from tokenizers import Tokenizer, decoders
 from tests.llm.tiny import Reference
 from tests.sources.samples import fails
 from triton_lora.api.recipe import EngineSettings, MergeOptions
-from triton_lora.artifacts.generations import LOG_PROB, TEXT, decode_text, judge_generations
+from triton_lora.backends.tensorrt_llm.build import build_merged, build_packed
 from triton_lora.builder.bases import open_base
-from triton_lora.builder.llm.build import build_merged, build_packed
+from triton_lora.verification.generations import LOG_PROB, TEXT, decode_text, judge_generations
 
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 

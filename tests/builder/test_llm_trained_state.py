@@ -16,11 +16,11 @@ from tests.builder.test_llm_fit import check, edit
 from tests.builder.test_llm_probes import for_llmapi, prompts_of
 from tests.sources.samples import as_json, fails, write
 from triton_lora.api.recipe import EngineSettings, MergeOptions
-from triton_lora.artifacts.generations import LOG_PROB
+from triton_lora.backends.tensorrt_llm.build import build_merged, build_packed
 from triton_lora.builder.bases import open_base
-from triton_lora.builder.fit import check_fit
-from triton_lora.builder.llm.build import build_merged, build_packed
+from triton_lora.builder.onnx.fit import check_fit
 from triton_lora.cli.main import app
+from triton_lora.verification.generations import LOG_PROB
 
 LINEAR = {"rope_type": "linear", "factor": 4.0}
 

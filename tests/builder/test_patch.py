@@ -9,10 +9,10 @@ import transformers as hf
 
 from tests.builder.tiny_models import TINY_MODELS, VOCABULARY, text
 from tests.builder.workshop import assert_answers
-from triton_lora.adapters.checkpoint import read_base_index
 from triton_lora.api.recipe import EngineSettings, MergeOptions
-from triton_lora.builder.build import build_model
+from triton_lora.builder.onnx.build import build_model
 from triton_lora.errors import Refusal
+from triton_lora.lora.base.checkpoint import read_base_index
 
 ONNXRUNTIME = EngineSettings(backend="onnxruntime")
 

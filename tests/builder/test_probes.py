@@ -7,8 +7,8 @@ import safetensors.numpy
 import torch
 
 from tests.builder.tiny_models import TINY_MODELS
-from triton_lora.artifacts.probes import Probes, judge
 from triton_lora.errors import Refusal
+from triton_lora.verification.probes import Probes, judge
 
 NAMES = ["text-classification", "feature-extraction", "causal-lm", "diffusion-unet"]
 

@@ -2,8 +2,8 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 
-from triton_lora.builder.evaluation import Evaluator
-from triton_lora.builder.rounding import add_rounding
+from triton_lora.builder.onnx.evaluation import Evaluator
+from triton_lora.builder.probes.rounding import add_rounding
 
 CHAIN = """
 <ir_version: 10, opset_import: ["" : 18]>

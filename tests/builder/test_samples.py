@@ -10,17 +10,17 @@ import torch
 
 from tests.builder.tiny_models import TEXT, TINY_MODELS
 from triton_lora.api.recipe import EngineSettings
-from triton_lora.artifacts.probes import Probe, judge
-from triton_lora.artifacts.samples import (
+from triton_lora.builder.probes.samples import read_samples
+from triton_lora.builder.tasks import task_definition
+from triton_lora.errors import Refusal
+from triton_lora.identity.signature import Signature, TensorSpec
+from triton_lora.verification.probes import Probe, judge
+from triton_lora.verification.samples import (
     judge_sample,
     require_sendable,
     samples_from_bytes,
     samples_to_bytes,
 )
-from triton_lora.artifacts.signature import Signature, TensorSpec
-from triton_lora.builder.samples import read_samples
-from triton_lora.builder.tasks import task_definition
-from triton_lora.errors import Refusal
 
 INPUTS = task_definition("text-classification").inputs(TEXT, EngineSettings())
 IDS = {"input_ids": [[5, 6]], "attention_mask": [[1, 1]]}

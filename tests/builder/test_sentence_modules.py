@@ -14,7 +14,7 @@ from sentence_transformers.sentence_transformer import modules
 from tests.builder.test_fit import fit_of, refusal_of
 from tests.builder.tiny_models import TINY_MODELS, stand_in_for_training, write_tokenizer
 from tests.builder.workshop import Trained
-from triton_lora.artifacts.probes import judge
+from triton_lora.verification.probes import judge
 
 TEXTS = ["a b c d e f", "g", "h [SEP] i j"]
 WIDTH = 32

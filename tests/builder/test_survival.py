@@ -9,9 +9,9 @@ import transformers
 
 from tests.sources.samples import fails
 from triton_lora.api.recipe import EngineSettings, MergeOptions
-from triton_lora.artifacts.probes import is_conclusive
+from triton_lora.backends.tensorrt_llm.build import build_merged
 from triton_lora.builder.bases import open_base
-from triton_lora.builder.llm.build import build_merged
+from triton_lora.verification.probes import is_conclusive
 
 
 @pytest.mark.parametrize("targets", [["query", "value"], "all-linear"], ids=["side", "whole"])

@@ -5,7 +5,7 @@ import pytest
 from tests.builder.tiny_models import TINY_MODELS
 from tests.builder.workshop import assert_answers
 from triton_lora.api.recipe import Task
-from triton_lora.artifacts.probes import judge
+from triton_lora.verification.probes import judge
 
 
 def test_every_task_has_a_tiny_model():

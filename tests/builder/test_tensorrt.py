@@ -9,9 +9,9 @@ import pytest
 
 from tests.builder.tiny_models import TINY_MODELS
 from triton_lora.api.recipe import EngineSettings, Target
-from triton_lora.builder.backends import tensorrt
-from triton_lora.builder.backends.timing_cache import seal, unseal
-from triton_lora.builder.description import read_description
+from triton_lora.backends.tensorrt import build as tensorrt
+from triton_lora.backends.tensorrt.timing_cache import seal, unseal
+from triton_lora.builder.onnx.description import read_description
 from triton_lora.builder.tasks import task_definition
 from triton_lora.builder.tasks.definition import Input
 from triton_lora.errors import Refusal

@@ -9,19 +9,19 @@ import numpy as np
 import onnxruntime
 
 from tests.builder.tiny_models import TINY_MODELS, Sample, TinyModel
-from triton_lora.adapters.checkpoint import read_base_index
-from triton_lora.adapters.plan import plan_merge
 from triton_lora.api.recipe import EngineSettings, MergeOptions
-from triton_lora.artifacts.export_settings import export_settings
-from triton_lora.artifacts.probes import Probes
 from triton_lora.builder.bases import open_base
-from triton_lora.builder.build import BuiltModel, build_model
-from triton_lora.builder.description import read_description
-from triton_lora.builder.export import export_base
-from triton_lora.builder.fit import check_fit
-from triton_lora.builder.patch import match_updates
-from triton_lora.builder.probing import make_probes
+from triton_lora.builder.onnx.build import BuiltModel, build_model
+from triton_lora.builder.onnx.description import read_description
+from triton_lora.builder.onnx.export import export_base
+from triton_lora.builder.onnx.fit import check_fit
+from triton_lora.builder.onnx.patch import match_updates
+from triton_lora.builder.probes.probing import make_probes
 from triton_lora.builder.tasks import task_definition
+from triton_lora.identity.keys import export_settings
+from triton_lora.lora.base.checkpoint import read_base_index
+from triton_lora.lora.plan import plan_merge
+from triton_lora.verification.probes import Probes
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Trained:
     sample: Sample
 
 
-class Workshop:
+class JobContext:
     def __init__(self, root: Path):
         self._root = root
         self._bases = {}

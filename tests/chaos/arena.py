@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import psutil
 
 from tests.e2e.cluster import eventually, message
-from triton_lora.artifacts.names import scratch_front
+from triton_lora.identity.names import trial_alias
 from triton_lora.sandbox.node.container import log_file
 from triton_lora.sandbox.session import holds
 from triton_lora.sandbox.traffic import NOBODYS
@@ -121,12 +121,12 @@ class Arena:
             and request.path.endswith("/1/model.onnx")
         )
 
-    def flipping(self, pod):
+    def switching_to(self, pod):
         """Matches what that Triton sends while it reloads the subject's front, from now on.
 
         It looks at the target's folder for each front, and the scratch front's load comes first.
         """
-        triton, trial = self.triton(pod), f"successfully loaded '{scratch_front(SUBJECT)}'"
+        triton, trial = self.triton(pod), f"successfully loaded '{trial_alias(SUBJECT)}'"
         before = self.triton_log(pod).count(trial)
         return lambda request: (
             request.from_triton

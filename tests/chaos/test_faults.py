@@ -8,7 +8,7 @@ import pytest
 
 from tests.chaos.arena import BYSTANDER, POOL, SUBJECT, has_sent, nth
 from tests.e2e.cluster import eventually, reason, triton_at
-from triton_lora.artifacts.names import MARKER
+from triton_lora.identity.names import READINESS_MODEL
 from triton_lora.sandbox.session import holds
 
 pytestmark = pytest.mark.slow
@@ -39,7 +39,7 @@ def test_the_operator_is_killed_at_a_random_point_of_each_step(arena, chance):
         nth(chance.randint(1, 3), writing(f"/.triton-lora/{chance.choice(JOB_OUTPUTS)}/")),
         nth(chance.randint(1, 4), writing(f"/{SUBJECT}--")),
         nth(chance.randint(1, 80), loading),
-        nth(chance.randint(1, 15), arena.flipping(chance.choice(pods))),
+        nth(chance.randint(1, 15), arena.switching_to(chance.choice(pods))),
     ]
     jobs = len(cluster.jobs_created())
     with (
@@ -87,7 +87,7 @@ def test_triton_is_killed_during_a_flip(arena, chance):
     victim = chance.choice(sorted(arena.hosts))
     old = model_of(arena.adapter())
     with arena.under_traffic() as excused:
-        with arena.relay.holding(nth(chance.randint(1, 15), arena.flipping(victim))) as hold:
+        with arena.relay.holding(nth(chance.randint(1, 15), arena.switching_to(victim))) as hold:
             arena.update()
             hold.next()
             assert arena.cluster.front(arena.hosts[victim], SUBJECT) == old
@@ -102,7 +102,7 @@ def await_refill(arena, pod):
 
     def is_marked():
         with triton_at(arena.hosts[pod]) as triton, suppress(Exception):
-            return triton.is_model_ready(MARKER, client_timeout=5)
+            return triton.is_model_ready(READINESS_MODEL, client_timeout=5)
 
     eventually(is_marked, longest_pause=0.05)
     for name in (SUBJECT, BYSTANDER):
@@ -214,7 +214,7 @@ def test_a_stored_file_is_corrupted(arena, chance, seed, place):
 
 def test_models_are_unloaded_behind_the_operators_back(arena, chance):
     cluster, pod = arena.cluster, chance.choice(sorted(arena.hosts))
-    models = [model_of(arena.adapter()), SUBJECT, MARKER]
+    models = [model_of(arena.adapter()), SUBJECT, READINESS_MODEL]
     with arena.under_traffic() as excused, triton_at(arena.hosts[pod]) as triton:
         excused.add((SUBJECT, pod))
         for model in chance.sample(models, len(models)):

@@ -194,7 +194,7 @@ def test_all_that_is_queried_is_exposed_and_all_that_is_exposed_is_documented(al
     suffixes = {"counter": "_total", "histogram": "_bucket"}
     exposed = {each.name + suffixes.get(each.type, "") for each in REGISTRY.collect()}
     expressions = " ".join([*queries, *(each["expr"] for each in alerts["rules"])])
-    manual = (ROOT / "docs" / "operations.md").read_text()
+    manual = (ROOT / "docs" / "guides" / "operations.md").read_text()
 
     assert set() < set(re.findall(r"(\w+){", expressions)) <= exposed
     ours = [each.removesuffix("_bucket") for each in exposed if each.startswith("triton_lora_")]

@@ -4,8 +4,9 @@ import asyncio
 
 import pytest
 
-from triton_lora.clients.triton import NoAnswer, Triton
-from triton_lora.controller.queue import Key, WorkQueue
+from triton_lora.controller.runtime.queue import Key, WorkQueue
+from triton_lora.triton.client import Triton
+from triton_lora.triton.errors import NoAnswer
 
 
 def test_a_call_that_loses_its_channel_is_unanswered_and_cancels_no_one():

@@ -4,13 +4,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from triton_lora.controller.election import Election
+from triton_lora.controller.runtime.election import Election
 
 NOON = datetime(2030, 1, 1, 12, tzinfo=UTC)
 
 
 def held_by(holder, seconds=15, at=NOON):
-    return Election(holder, seconds).claim(at)
+    return Election(holder, seconds).lease_spec(at)
 
 
 @pytest.mark.parametrize(
@@ -42,11 +42,11 @@ def test_when_the_lease_may_be_taken(sightings, free_at):
 
 def test_a_renewal_keeps_the_acquisition_and_a_takeover_counts():
     first, second, later = Election("a", 15), Election("b", 15), NOON + timedelta(seconds=2)
-    first.observe(taken := first.claim(NOON), 0)
-    second.observe(renewed := first.claim(later), 0)
+    first.observe(taken := first.lease_spec(NOON), 0)
+    second.observe(renewed := first.lease_spec(later), 0)
 
     assert {key for key in taken if taken[key] != renewed[key]} == {"renewTime"}
-    assert second.claim(later)["leaseTransitions"] == taken["leaseTransitions"] + 1
+    assert second.lease_spec(later)["leaseTransitions"] == taken["leaseTransitions"] + 1
 
 
 @given(
@@ -69,7 +69,7 @@ def test_no_two_terms_overlap_however_late_the_requests_land(moves):
             read[who] = version
         elif move == "send" and who in read and election.may_take(clock):
             stamp = NOON + timedelta(seconds=now, microseconds=version)
-            sent[who] = (read.pop(who), election.claim(stamp), clock)
+            sent[who] = (read.pop(who), election.lease_spec(stamp), clock)
         elif move == "land" and who in sent and sent[who][0] == version:
             _, stored, sent_at = sent.pop(who)
             version += 1

@@ -2,7 +2,7 @@ import asyncio
 from collections import Counter
 from types import SimpleNamespace
 
-from triton_lora.controller import events
+from triton_lora.controller import status as events
 
 
 def test_a_flood_of_good_news_is_cut_off_and_crowds_out_no_warning(monkeypatch):

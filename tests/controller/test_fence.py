@@ -6,7 +6,7 @@ import pytest
 
 LEADER = """
 import os, signal, sys, threading
-from triton_lora.controller import fence
+from triton_lora.controller.runtime import fence
 
 fence.step_down_from_pid_1()
 timer = fence.Fence()

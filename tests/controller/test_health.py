@@ -7,11 +7,10 @@ import aiohttp
 from aiohttp import web
 from aiohttp.test_utils import TestServer as Server
 
-from triton_lora.controller import endpoints
-from triton_lora.controller.health import Health
-from triton_lora.controller.logs import JsonFormatter
-from triton_lora.controller.queue import Key, WorkQueue
-from triton_lora.controller.watches import pulse
+from triton_lora.controller.runtime.health import Health, serve_endpoints
+from triton_lora.controller.runtime.logs import JsonFormatter
+from triton_lora.controller.runtime.queue import Key, WorkQueue
+from triton_lora.controller.runtime.watches import pulse
 
 KEY = Key("LoraAdapter", "default", "a")
 AN_HOUR = 3600
@@ -34,7 +33,7 @@ def test_liveness_fails_for_a_pass_that_never_ends_and_not_for_an_idle_queue():
             started.set()
             await released.wait()
 
-        runner = await endpoints.serve("127.0.0.1", 0, health, started.is_set)
+        runner = await serve_endpoints("127.0.0.1", 0, health, started.is_set)
         workers = asyncio.create_task(queue.run(reconcile))
         async with aiohttp.ClientSession("http://{}:{}".format(*runner.addresses[0])) as client:
 

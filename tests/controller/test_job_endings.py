@@ -7,11 +7,11 @@ from unittest.mock import Mock
 import pytest
 
 from tests.controller.test_job_manifest import SETTINGS, manifests, pod
-from tests.decide.test_job_reading import exited
+from tests.decide.build.test_job_reading import exited
 from tests.decide.world import World
-from triton_lora.clients.kube import JOBS, Conflict, NotServed
-from triton_lora.controller.jobs import Jobs
-from triton_lora.controller.labels import BASE_LABEL, JOB_LABEL, JOB_UID_LABEL
+from triton_lora.controller.jobs.runner import Jobs
+from triton_lora.identity.labels import BASE_LABEL, JOB_LABEL, JOB_UID_LABEL
+from triton_lora.kube.client import JOBS, Conflict, NotServed
 
 
 class StandInKube:
@@ -26,6 +26,9 @@ class StandInKube:
 
     async def list(self, kind, namespace, labels):
         return [self.job] * bool(self.job) if kind == JOBS else self.pods
+
+    async def pages(self, kind, namespace, labels):
+        yield []
 
     async def get(self, kind, namespace, name):
         return self.job

@@ -1,7 +1,7 @@
 import pytest
 
 from tests.decide.world import World
-from triton_lora.controller.job_manifest import job_manifest
+from triton_lora.controller.jobs.manifest import job_manifest
 from triton_lora.controller.settings import Settings
 
 SETTINGS = Settings(builder_image="builder:1", tensorrt_image="tensorrt:1")

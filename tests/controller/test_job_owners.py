@@ -1,7 +1,7 @@
 import asyncio
 
-from triton_lora.controller.job_owners import JobOwners
-from triton_lora.controller.queue import Key
+from triton_lora.controller.jobs.owners import JobOwners
+from triton_lora.controller.runtime.queue import Key
 
 OWNER = Key("LoraAdapter", "healthy", "support")
 

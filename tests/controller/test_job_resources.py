@@ -5,14 +5,14 @@ from dataclasses import replace
 import pytest
 
 from tests.controller.test_job_manifest import SETTINGS, pod
-from tests.decide.test_engines import llm_world
+from tests.decide.build.test_engines import llm_world
 from tests.decide.world import POOL, START, World
 from triton_lora.api.base_model import BaseModel
 from triton_lora.api.build import BuildSpec
-from triton_lora.artifacts.jobs import JobResult
-from triton_lora.controller.job_manifest import job_manifest
+from triton_lora.controller.jobs.manifest import job_manifest
 from triton_lora.decide.base import decide_base
 from triton_lora.decide.observation import BaseObservation, JobView, PoolView
+from triton_lora.identity.jobs import JobResult
 
 GIB = 2**30
 DISK = "ephemeral-storage"

@@ -87,7 +87,7 @@ def test_each_rollout_counts_once_and_none_from_before_a_restart(metrics):
 
 
 def test_a_step_that_raises_counts_as_failed(metrics):
-    with pytest.raises(OSError, match="gone"), metrics.replica_step(Unload("pod", "model")):
+    with pytest.raises(OSError, match="gone"), metrics.replica_action(Unload("pod", "model")):
         raise OSError("gone")
 
     assert sample(metrics, "replica_steps_total", step="unload", result="failed") == 1

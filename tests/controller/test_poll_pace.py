@@ -1,7 +1,7 @@
 import pytest
 
-from triton_lora.clients.triton import READ_SECONDS
-from triton_lora.controller.replica import poll_seconds
+from triton_lora.controller.replicas.replica import poll_seconds
+from triton_lora.triton.client import READ_SECONDS
 
 
 @pytest.mark.parametrize(("models", "seconds"), [(0, 2), (80, 2), (120, 3), (160, 4), (10**5, 4)])

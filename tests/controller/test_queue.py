@@ -1,6 +1,6 @@
 import asyncio
 
-from triton_lora.controller.queue import Key, WorkQueue
+from triton_lora.controller.runtime.queue import Key, WorkQueue
 
 A, B = Key("Kind", "default", "a"), Key("Kind", "default", "b")
 

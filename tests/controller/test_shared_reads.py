@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from triton_lora.controller.shared_reads import SharedReads
+from triton_lora.controller.runtime.shared_reads import SharedReads
 
 
 class Source:

@@ -9,27 +9,27 @@ from triton_lora.api.conditions import Failure
 from triton_lora.api.pool import TritonPool
 from triton_lora.api.recipe import Fit, Target
 from triton_lora.api.rollout import Counters, Traffic
-from triton_lora.artifacts.identity import artifact_key, export_key, short_fingerprint
-from triton_lora.artifacts.jobs import JobResult
-from triton_lora.artifacts.llm import EngineFacts
-from triton_lora.artifacts.parts import is_packing
-from triton_lora.decide.actions import Flip, Stage, Unload, Unmark
+from triton_lora.backends.registry import Defaults, rules_of
+from triton_lora.decide.actions import MakeUnready, Stage, Switch, Unload
 from triton_lora.decide.adapter import decide_adapter
 from triton_lora.decide.base import decide_base
-from triton_lora.decide.builds import store_questions
-from triton_lora.decide.commands import take_orders
+from triton_lora.decide.build.builds import store_questions
 from triton_lora.decide.observation import (
+    ActionResult,
     AdapterObservation,
     BaseObservation,
-    Claims,
-    Defaults,
-    Holding,
     JobView,
-    Outcome,
+    LoadedModels,
     PoolView,
     ReplicaView,
+    Reservations,
     Stored,
 )
+from triton_lora.decide.revision.commands import apply_commands
+from triton_lora.identity.jobs import JobResult
+from triton_lora.identity.keys import artifact_key, export_key, short_fingerprint
+from triton_lora.identity.manifests import EngineFacts
+from triton_lora.identity.parts import is_packing
 
 START = datetime(2026, 1, 1, tzinfo=UTC)
 POOL = TritonPool.model_validate(
@@ -56,8 +56,8 @@ BROKEN = Failure(reason="LoadFailed", message="It does not load.")
 
 
 def replica(pod, **changes):
-    ready = ReplicaView(pod, f"{pod}/0", f"{pod}:8001", Target(image="t:1"), True, marked=True)
-    return replace(ready, **changes)
+    ready = ReplicaView(pod, f"{pod}/0", f"{pod}:8001", Target(image="t:1"), True, admitted=True)
+    return replace(ready, **{"container": {}} | changes)
 
 
 def stored_base(**spec):
@@ -77,7 +77,7 @@ def with_snapshot(base, pool):
 class World:
     def __init__(self, name="support"):
         self.name = name
-        self.others = Claims()
+        self.others = Reservations()
         self.service_problem = None
         self.size = 100
         self.tensors = ("output logits FP32 [2]",)
@@ -87,10 +87,10 @@ class World:
         self.now = START
         self.base = stored_base()
         self.replicas = {pod: replica(pod) for pod in "ab"}
-        self.holdings = {}
+        self.loaded_models = {}
         self.store = {}
         self.jobs = {}
-        self.outcomes = []
+        self.results = []
         self.adapter = None
         self.decision = None
         self.pool = POOL
@@ -124,7 +124,7 @@ class World:
 
     @property
     def steps(self):
-        return [(type(step).__name__, step.pod) for step in self.decision.steps]
+        return [(type(step).__name__, step.pod) for step in self.decision.actions]
 
     @property
     def wanted_jobs(self):
@@ -159,21 +159,21 @@ class World:
         value = self.status.target if value is None else value
         found["metadata"]["annotations"][f"triton-lora.dev/{name}"] = value
         self.adapter = LoraAdapter.model_validate(found)
-        ignored = take_orders(self.adapter).ignored
+        ignored = apply_commands(self.adapter).ignored
         self.decide()
         return ignored
 
     def call(self, pod, succeeded=0, failed=0, milliseconds=1):
-        held = self.holdings[pod]
+        held = self.loaded_models[pod]
         micro = succeeded * milliseconds * 1000
         # As Triton's front counts them.
         more = Traffic(succeeded=succeeded, failed=2 * failed, microseconds=micro)
-        front, reached = held.counters.front.plus(more), held.counters.reached + succeeded + failed
-        self.hold(pod, counters=Counters(front=front, reached=reached), called_at=self.now)
+        alias, reached = held.counters.front.plus(more), held.counters.reached + succeeded + failed
+        self.hold(pod, counters=Counters(front=alias, reached=reached), called_at=self.now)
 
     def restart_operator(self):
-        for pod in self.holdings:
-            self.hold(pod, verified=frozenset(), flip_state="unknown", flipped_at=None)
+        for pod in self.loaded_models:
+            self.hold(pod, verified=frozenset(), alias_state="unknown", switched_at=None)
         return self.decide()
 
     def forget(self, *fields):
@@ -195,7 +195,9 @@ class World:
         """The version that answers on each pod."""
         known = filter(None, (self.status.candidate, *self.status.history))
         versions = {b.model: e.source.rpartition("/")[2] for e in known for b in e.builds}
-        return {pod: versions.get(e.front) for pod, e in sorted(self.holdings.items()) if e.front}
+        return {
+            pod: versions.get(e.alias) for pod, e in sorted(self.loaded_models.items()) if e.alias
+        }
 
     @property
     def routes(self):
@@ -206,9 +208,11 @@ class World:
         for _ in range(10):
             before, pool = self.status.to_json(), self.pool_view
             uploads = {k: self.store.get(k) for k in store_questions(self.status, pool, Defaults())}
-            holdings = {pod: replace(e, read_at=self.now) for pod, e in self.holdings.items()}
+            loaded_models = {
+                pod: replace(e, read_at=self.now) for pod, e in self.loaded_models.items()
+            }
             seen = AdapterObservation(
-                self.adapter, self.base, pool, holdings, self.jobs, uploads, self.outcomes
+                self.adapter, self.base, pool, loaded_models, self.jobs, uploads, self.results
             )
             self.decision = decide_adapter(
                 replace(
@@ -216,7 +220,7 @@ class World:
                 ),
                 self.now,
             )
-            self.outcomes = []
+            self.results = []
             after = self.decision.status.to_json()
             self.adapter = LoraAdapter.model_validate(self.adapter.to_json() | {"status": after})
             if after == before:
@@ -253,48 +257,55 @@ class World:
                 built = replace(built, device_memory=self.device_memory)
                 if is_packing(step.recipe):
                     built = replace(built, size=1, task_id=len(self.store))
-                elif step.recipe.is_llm:
+                elif rules_of(step.recipe.engine.backend).generates_text:
                     built = replace(built, llm=ENGINE)
                 self.store[artifact_key(step.recipe, step.target)] = built
-            self.jobs[run.name] = JobView(run.name, self.status.attempt, result, gave_up=gave_up)
+            self.jobs[run.name] = JobView(
+                run.name, self.status.attempt, result, gave_up=gave_up, step=step.name
+            )
         return self.decide()
 
     def hold(self, pod, **changes):
-        self.holdings[pod] = replace(self.holdings.get(pod, Holding()), **changes)
+        self.loaded_models[pod] = replace(self.loaded_models.get(pod, LoadedModels()), **changes)
 
     def finish_steps(self, *pods):
-        for step in self.decision.steps:
+        for step in self.decision.actions:
             if pods and step.pod not in pods:
                 continue
-            held = self.holdings.get(step.pod, Holding())
+            held = self.loaded_models.get(step.pod, LoadedModels())
             if isinstance(step, Stage):
                 name = {step.model.name}
-                self.hold(step.pod, loaded=held.loaded | name, verified=held.verified | name)
+                self.hold(
+                    step.pod,
+                    loaded=held.loaded | name,
+                    verified=held.verified | {(step.model.name, step.model.revision.id)},
+                )
                 if engine := step.model.build.engine:
                     self.change(step.pod, serves=self.replicas[step.pod].serves | {engine.model})
-            elif isinstance(step, Flip):
+            elif isinstance(step, Switch):
                 self.hold(
-                    step.pod, front=step.model.name, flip_state="settled", flipped_at=self.now
+                    step.pod, alias=step.model.name, alias_state="settled", switched_at=self.now
                 )
-                self.hold(step.pod, counters=Counters())
+                self.hold(step.pod, counters=Counters(), alias_revision=step.model.revision.id)
                 self._end(step)
             elif isinstance(step, Unload):
                 name = {step.model}
-                self.hold(step.pod, loaded=held.loaded - name, verified=held.verified - name)
-            elif isinstance(step, Unmark):
-                self.change(step.pod, marked=False)
+                verified = frozenset(each for each in held.verified if each[0] != step.model)
+                self.hold(step.pod, loaded=held.loaded - name, verified=verified)
+            elif isinstance(step, MakeUnready):
+                self.change(step.pod, admitted=False)
             else:
-                self.hold(step.pod, front=None)
+                self.hold(step.pod, alias=None)
         return self.decide()
 
     def fail_step(self, pod, blame):
-        (step,) = [step for step in self.decision.steps if step.pod == pod]
+        (step,) = [step for step in self.decision.actions if step.pod == pod]
         self._end(step, BROKEN, blame)
         return self.decide()
 
     def _end(self, step, *how):
         incarnation = self.replicas[step.pod].incarnation
-        self.outcomes.append(Outcome(step.pod, incarnation, step.model.name, *how))
+        self.results.append(ActionResult(step, incarnation, *how))
 
     def build(self, version, **spec):
         self.apply(version, **spec)
@@ -309,10 +320,10 @@ class World:
         """Until there is nothing to do but wait."""
         while self.decision.jobs:
             self.finish_jobs()
-        while self.decision.steps:
+        while self.decision.actions:
             self.finish_steps()
         return self.decision.state
 
     def finish(self):
         assert self.work().kind == "ready"
-        return self.holdings.get("a", Holding()).front
+        return self.loaded_models.get("a", LoadedModels()).alias

@@ -9,8 +9,8 @@ from tests.docs.pages import ROOT
 SOURCE = ROOT / "operator" / "triton_lora"
 # Their failures end a command, which prints the message and no reason.
 _COMMANDS = (
-    *("cli", "demo", "export", "plugin", "sandbox"),
-    *("builder/repository.py", "clients/kubeconfig.py"),
+    *("cli", "export", "plugin", "sandbox"),
+    *("builder/repository.py", "kube/kubeconfig.py"),
 )
 _OF_COMMANDS = {"OutputExists"}
 WORD = re.compile(r"(?:[A-Z][a-z0-9]+)+")

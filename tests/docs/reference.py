@@ -19,7 +19,7 @@ FOLDER = Path(__file__).parents[2] / "docs" / "reference"
 BEGIN = "<!-- From here on, `make generate` writes this page from the models. -->"
 END = "<!-- End of the generated part. -->"
 
-# docs/resources.md explains these, which reads better than their patterns.
+# docs/reference/resources.md explains these, which reads better than their patterns.
 _NAMED_PATTERNS = {
     TypeAdapter(annotation).json_schema()["pattern"]: name
     for name, annotation in {
@@ -118,7 +118,7 @@ def _type(field):
     if field.get("x-kubernetes-int-or-string"):
         return "integer or string"
     if name := _NAMED_PATTERNS.get(field.get("pattern")):
-        return f"[{name}](../resources.md#types)"
+        return f"[{name}](resources.md#types)"
     return "time" if field.get("format") == "date-time" else field["type"]
 
 

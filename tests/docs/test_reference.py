@@ -13,7 +13,7 @@ def test_the_committed_pages_are_current():
 @pytest.mark.parametrize(
     ("kind", "start"),
     [
-        (LoraAdapter, "| `baseModel` | [name](../resources.md#types) | required |  |"),
+        (LoraAdapter, "| `baseModel` | [name](resources.md#types) | required |  |"),
         (LoraAdapter, "| `scale` | number | `1.0` | -100 to 100 |"),
         (LoraAdapter, "| `alpha` | number |  | above 0, up to 65,536 |"),
         (LoraAdapter, "| `deletionPolicy` | `Delete`, `Retain`, `Orphan` | `Delete` |"),

@@ -14,11 +14,11 @@ import tritonclient.grpc
 
 from tests.builder.tiny_models import TINY_MODELS, text
 from tests.e2e.processes import process_of, supervisor_of
-from triton_lora.clients.store import Bucket
 from triton_lora.errors import Outage
 from triton_lora.sandbox import workloads
 from triton_lora.sandbox.session import Session, condition, has_settled, holds, manifest
 from triton_lora.sandbox.traffic import PROTOCOLS, Traffic
+from triton_lora.store.s3 import Bucket
 
 GPUS = ("L4", "A100")
 CLASSIFIER = TINY_MODELS["text-classification"]

@@ -10,7 +10,7 @@ from tests.charts.render import NAME
 from tests.e2e.cluster import eventually
 from tests.e2e.operator_release import Operator, ask, name_of, value, work_done
 from tests.plugin import commands
-from triton_lora.artifacts import layout
+from triton_lora.identity import layout
 
 pytestmark = pytest.mark.slow
 

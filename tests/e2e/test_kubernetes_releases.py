@@ -36,7 +36,7 @@ def test_the_charts_and_the_manual_promise_the_oldest_that_is_tested():
     minor = OLDEST.rpartition(".")[0]
     for chart in (CHART, POOL_CHART):
         assert yaml.safe_load((chart / "Chart.yaml").read_text())["kubeVersion"] == f">={minor}.0-0"
-    assert f"Kubernetes {minor} or later" in (ROOT / "docs" / "install.md").read_text()
+    assert f"Kubernetes {minor} or later" in (ROOT / "docs" / "guides" / "install.md").read_text()
 
 
 def test_an_update_in_steps_fails_no_request(release):

@@ -1,4 +1,4 @@
-"""The claims of docs/security.md that need the API server and the running operator."""
+"""The claims of docs/guides/security.md that need the API server and the running operator."""
 
 import json
 import os
@@ -18,10 +18,10 @@ from tests.plugin import commands
 from tests.security.minio import Minio
 from tests.sources.samples import zipped
 from tests.sources.servers import Reply, Server, redirect
-from triton_lora.clients.store import Bucket
 from triton_lora.errors import Outage
 from triton_lora.sandbox import workloads
 from triton_lora.sandbox.session import has_settled, holds
+from triton_lora.store.s3 import Bucket
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 ROLE = EXAMPLES / "author.yaml"

@@ -20,7 +20,7 @@ pytestmark = [pytest.mark.release, pytest.mark.timeout(1800)]
 
 RELEASED = "cfdc27c"
 NAMESPACE = "triton-lora"
-INSTALL = ROOT / "docs" / "install.md"
+INSTALL = ROOT / "docs" / "guides" / "install.md"
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ from tests.export.commands import contents, exported, run
 from tests.llm.engine_checks import Trained, check_merged, check_runtime
 from tests.llm.server import triton_server
 from tests.llm.tiny import PROMPTS, TOKENS
-from triton_lora.artifacts.names import ROUTER
+from triton_lora.identity.names import ROUTER
 
 SLOW = pytest.mark.slow
 

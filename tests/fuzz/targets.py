@@ -13,13 +13,13 @@ import safetensors.numpy
 from pydantic import TypeAdapter, ValidationError
 
 from tests.fuzz import mutations
-from triton_lora.adapters.merge import prepare_merge
 from triton_lora.api.addresses import parse_address, parse_prefix
 from triton_lora.api.memory import Size, parse_size
 from triton_lora.api.model import Duration, parse_duration
 from triton_lora.api.recipe import MergeOptions
-from triton_lora.builder.sources import local_copy
 from triton_lora.errors import Refusal
+from triton_lora.lora.merge import prepare_merge
+from triton_lora.sources import local_copy
 
 WEIGHTS, CONFIG = "adapter_model.safetensors", "adapter_config.json"
 _ADDRESSES = (

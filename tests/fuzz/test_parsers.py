@@ -4,9 +4,9 @@ import pytest
 import safetensors.torch
 import torch
 
-from tests.adapters.models import tiny, train
 from tests.fuzz import targets
 from tests.fuzz.cage import fuzz
+from tests.lora.models import tiny, train
 from tests.soak import SOAK
 
 ADAPTERS = {

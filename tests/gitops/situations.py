@@ -4,8 +4,9 @@ from tests.decide.world import BROKEN, POOL, START, World, replica, stored_base
 from triton_lora.api.base_model import BaseModelStatus
 from triton_lora.api.conditions import Failure
 from triton_lora.api.model import API_VERSION
+from triton_lora.backends.registry import Defaults
 from triton_lora.decide.base import decide_base
-from triton_lora.decide.observation import BaseObservation, Defaults, PoolView
+from triton_lora.decide.observation import BaseObservation, PoolView
 from triton_lora.decide.pool import decide_pool
 
 MANUAL = {"steps": [{"replicas": 1}, {"pause": {}}, {"pause": {}}]}

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 import torch
 
-from tests.builder.workshop import Workshop, assert_answers
-from triton_lora.artifacts.probes import judge
-from triton_lora.builder.backends.tensorrt import RTX_VARIABLE
+from tests.builder.workshop import JobContext, assert_answers
+from triton_lora.backends.tensorrt.build import RTX_VARIABLE
 from triton_lora.errors import Refusal
+from triton_lora.verification.probes import judge
 
 pytestmark = pytest.mark.gpu
 # TensorRT multiplies fp32 in TF32.
@@ -16,7 +16,7 @@ TOLERANCE = {"fp32": 1e-2, "fp16": 2e-2, "bf16": 1e-1}
 
 @pytest.fixture(scope="module")
 def workshop(tmp_path_factory):
-    return Workshop(tmp_path_factory.mktemp("gpu"))
+    return JobContext(tmp_path_factory.mktemp("gpu"))
 
 
 @pytest.fixture

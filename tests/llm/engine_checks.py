@@ -17,7 +17,7 @@ from tests.llm.server import triton_server
 from tests.llm.tiny import ENDING_PROMPT, PROMPTS, TOKENS, Reference
 from triton_lora.api.recipe import EngineSettings, LoraSupport
 from triton_lora.api.serving import LoraCache, ServingSettings
-from triton_lora.artifacts.llm import LORA_CONFIG_FILE, LORA_WEIGHTS_FILE
+from triton_lora.backends.tensorrt_llm.files import LORA_CONFIG_FILE, LORA_WEIGHTS_FILE
 from triton_lora.export.contents import Contents
 from triton_lora.export.repository import export_repository
 

@@ -21,7 +21,7 @@ from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
 from triton_lora.sandbox import processes
 from triton_lora.sandbox.install import install_toolchain
-from triton_lora.sandbox.stand_in_backends import write_backends
+from triton_lora.sandbox.stand_ins.backends import write_backends
 
 EXPLICIT = (
     "--model-control-mode=explicit",

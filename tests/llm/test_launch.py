@@ -7,8 +7,8 @@ from tests.export.commands import exported
 from tests.llm import tiny
 from tests.plugin.test_doctor import pod, unwell
 from triton_lora.api.pool import Builder
-from triton_lora.controller.launch_mode import orchestrates
-from triton_lora.plugin.doctor.llm_checks import check_llm_pool
+from triton_lora.backends.tensorrt_llm.doctor import check_llm_pool
+from triton_lora.backends.tensorrt_llm.launch_mode import orchestrates
 
 ON = [{"name": "TRTLLM_ORCHESTRATOR", "value": "1"}]
 LAUNCHER = "python3 /app/scripts/launch_triton_server.py"

@@ -18,12 +18,16 @@ from tritonclient.utils import InferenceServerException
 from tests.llm import tiny
 from tests.llm.server import triton_server
 from tests.llm.tiny import END_ID, ENDING_PROMPT, PROMPTS, TOKENS, Reference
-from triton_lora.adapters.engines import read_engine
 from triton_lora.api.serving import LoraCache, ServingSettings
-from triton_lora.artifacts.llm import TRANSFER_BUFFER_BYTES, kv_cache_bytes
-from triton_lora.builder.llm.limits import engine_facts
-from triton_lora.builder.llm.toolchain import EnginePlan, build_engine, llmapi_files
-from triton_lora.clients.llm_config import engine_order
+from triton_lora.backends.tensorrt_llm.engine.limits import engine_facts
+from triton_lora.backends.tensorrt_llm.engine.prebuilt import read_engine
+from triton_lora.backends.tensorrt_llm.engine.toolchain import (
+    EnginePlan,
+    build_engine,
+    llmapi_files,
+)
+from triton_lora.backends.tensorrt_llm.rules import TRANSFER_BUFFER_BYTES, kv_cache_bytes
+from triton_lora.backends.tensorrt_llm.serve import engine_folder
 
 MODULES = {
     "q_proj": (1, "attn_q"),
@@ -294,7 +298,7 @@ def test_the_products_config_loads_on_a_gpu_that_is_too_full_for_the_default_cac
         bench.load("tight", engine_config(bench.engine, lora_cache_gpu_memory_fraction=1e-6))
 
     (model / "config.pbtxt").write_text(
-        engine_order("tight", facts, serving, str(model.parent)).config
+        engine_folder("tight", facts, serving, str(model.parent)).config
     )
     bench.server.client.load_model("tight")
 

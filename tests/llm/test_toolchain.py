@@ -5,8 +5,13 @@ from dataclasses import replace
 
 import pytest
 
-from triton_lora.builder.llm import toolchain
-from triton_lora.builder.llm.toolchain import EnginePlan, build_engine, build_flags, portable_config
+from triton_lora.backends.tensorrt_llm.engine import toolchain
+from triton_lora.backends.tensorrt_llm.engine.toolchain import (
+    EnginePlan,
+    build_engine,
+    build_flags,
+    portable_config,
+)
 from triton_lora.errors import Outage, Refusal
 
 PLAN = EnginePlan("fp16", 1, 8, 256, 8192)

@@ -7,11 +7,11 @@ import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from triton_lora.clients.store import Bucket
 from triton_lora.errors import Outage
 from triton_lora.sandbox import workloads
 from triton_lora.sandbox.kubectl import Kubectl
 from triton_lora.sandbox.state import REGION, SandboxState
+from triton_lora.store.s3 import Bucket
 
 ROOT = Path(__file__).parents[2]
 LOGS = ROOT / ".e2e"

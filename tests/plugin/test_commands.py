@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from tests.decide.test_engines import LLM
+from tests.decide.build.test_engines import LLM
 from tests.decide.world import BROKEN, POOL, START, World
 from tests.plugin.commands import run
 from tests.plugin.test_connection import listing, server  # noqa: F401
@@ -16,10 +16,10 @@ from tests.plugin.test_runtime_adapters import on_an_engine
 from tests.plugin.test_status import edit_base_unseen
 from triton_lora.api.addresses import parse_address
 from triton_lora.api.base_model import BaseModel
-from triton_lora.artifacts.jobs import JobResult
-from triton_lora.artifacts.layout import log_uri
 from triton_lora.decide.base import decide_base
 from triton_lora.decide.observation import BaseObservation, JobView, PoolView
+from triton_lora.identity.jobs import JobResult
+from triton_lora.identity.layout import log_uri
 from triton_lora.plugin import logs
 from triton_lora.plugin.plan import survey
 

@@ -9,10 +9,10 @@ from tests.charts.render import NAME, of_kind, render
 from tests.decide.world import POOL as OPEN_POOL
 from tests.decide.world import START, World, stored_base
 from triton_lora.api.pool import PoolReplica, PoolStatus, RestrictedApiSpec
-from triton_lora.decide.observation import Defaults
+from triton_lora.backends.registry import Defaults
+from triton_lora.backends.tensorrt_llm.doctor import check_llm_pool
 from triton_lora.decide.state import State, conditions_for
 from triton_lora.plugin.doctor.access_checks import check_sources
-from triton_lora.plugin.doctor.llm_checks import check_llm_pool
 from triton_lora.plugin.doctor.operator_checks import RIGHTS, check_running, check_scope
 from triton_lora.plugin.doctor.pod_checks import check_pod
 from triton_lora.plugin.doctor.pool_checks import check_pool

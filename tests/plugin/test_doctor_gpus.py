@@ -8,8 +8,8 @@ import yaml
 
 from tests.decide.world import POOL, stored_base
 from tests.sidecar.chart import PLAIN, pod_of, render
-from triton_lora.controller.labels import JOB_LABEL
-from triton_lora.decide.observation import Defaults
+from triton_lora.backends.registry import Defaults
+from triton_lora.identity.labels import JOB_LABEL
 from triton_lora.plugin.doctor.pool_checks import check_pool
 from triton_lora.plugin.surroundings import Fleet, GpuSurvey
 
@@ -78,7 +78,7 @@ def test_what_may_not_be_read_does_not_pass():
     ("title", "gpus", "backend"), [("One GPU", 1, "onnxruntime"), ("Two GPUs", 2, "tensorrt")]
 )
 def test_the_manuals_recipes_fit_their_gpus(title, gpus, backend):
-    page = (Path(__file__).parents[2] / "docs/gpus.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/guides/gpus.md").read_text()
     values = yaml.safe_load(re.search(rf"### {title}\n.*?```yaml\n(.*?)```", page, re.S)[1])
     objects = render(PLAIN | values)
     spec, triton = objects["Deployment"]["spec"], pod_of(objects)

@@ -63,7 +63,7 @@ def test_every_form_gives_the_same_objects(form):
 
 def test_what_kubectl_get_prints_is_accepted():
     stored = json.loads(
-        (Path(__file__).parents[1] / "artifacts/format-1/LoraAdapter.json").read_text()
+        (Path(__file__).parents[1] / "identity/format-1/LoraAdapter.json").read_text()
     )
     text = yaml.safe_dump(stored).replace("'20", "20").replace("Z'", "Z")
 

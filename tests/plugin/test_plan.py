@@ -10,7 +10,7 @@ from triton_lora.api.adapter import LoraAdapter
 from triton_lora.api.base_model import BaseModel
 from triton_lora.api.pool import TritonPool
 from triton_lora.api.recipe import Target
-from triton_lora.decide.observation import Defaults
+from triton_lora.backends.registry import Defaults
 from triton_lora.plugin.plan.builds import Stock
 from triton_lora.plugin.plan.manifests import Document
 from triton_lora.plugin.plan.planner import Findings, Namespace, plan_namespace

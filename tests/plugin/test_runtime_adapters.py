@@ -5,13 +5,14 @@ from types import SimpleNamespace
 import pytest
 
 from tests.decide import world as worlds
-from tests.decide.test_engines import ENGINE_MEMORY as ENGINE
-from tests.decide.test_engines import LLM, SIDECAR, jobs_until_built, llm_world
+from tests.decide.build.test_engines import ENGINE_MEMORY as ENGINE
+from tests.decide.build.test_engines import LLM, SIDECAR, jobs_until_built, llm_world
 from tests.plugin.test_plan import GI, adapter, base, needs, plan, reasons
 from tests.plugin.test_status import shown
 from tests.plugin.test_undo import undo
 from triton_lora.api.recipe import Fit, PrebuiltEngine, Target
-from triton_lora.decide.observation import Defaults, Stored
+from triton_lora.backends.registry import Defaults
+from triton_lora.decide.observation import Stored
 from triton_lora.plugin.plan.builds import Stock
 from triton_lora.sandbox.session import manifest
 

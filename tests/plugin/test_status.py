@@ -7,11 +7,12 @@ from functools import partial
 import pytest
 
 from tests.decide import world as worlds
-from tests.decide.test_engines import LLM, SIDECAR
+from tests.decide.build.test_engines import LLM, SIDECAR
 from tests.decide.world import World, stored_base
 from triton_lora.api.conditions import Failure
 from triton_lora.api.rollout import Measurement, Traffic
-from triton_lora.decide.observation import AdapterObservation, Defaults
+from triton_lora.backends.registry import Defaults
+from triton_lora.decide.observation import AdapterObservation
 from triton_lora.errors import Refusal
 from triton_lora.plugin.history import entries_of
 from triton_lora.plugin.screen import screen
@@ -39,7 +40,7 @@ def shown(world):
 def reach(world, step):
     world.serve("v1")
     world.build("v2", rollout={"steps": [{"replicas": 1}, step]})
-    while world.decision.steps:
+    while world.decision.actions:
         world.finish_steps()
 
 

@@ -10,15 +10,16 @@ from tests.llm import tiny
 from tests.llm.server import EXPLICIT, Server, triton_server
 from triton_lora.api.recipe import EngineSettings, LoraSupport, MergeOptions
 from triton_lora.api.serving import LoraCache, ServingSettings
-from triton_lora.artifacts.identity import fingerprint
-from triton_lora.artifacts.llm import TEXT_SIGNATURE
-from triton_lora.artifacts.names import ROUTER, engine_model, revision_model
-from triton_lora.artifacts.orders import Order
+from triton_lora.backends.tensorrt_llm.build import build_merged, build_packed, build_shared
+from triton_lora.backends.tensorrt_llm.serve import engine_folder
 from triton_lora.builder.bases import open_base
-from triton_lora.builder.llm.build import build_merged, build_packed, build_shared
-from triton_lora.clients.llm_config import engine_order, revision_order, router_order
-from triton_lora.clients.triton_config import front_config_text
+from triton_lora.identity.keys import fingerprint
+from triton_lora.identity.model_folder import ModelFolder
+from triton_lora.identity.names import ROUTER, engine_model, revision_model
+from triton_lora.router.config import revision_folder, router_folder
 from triton_lora.router.files import router_files
+from triton_lora.router.signature import TEXT_SIGNATURE
+from triton_lora.triton.config import alias_config_text
 
 RUNTIME = ("red", "green", "blue", "white")
 ENGINE = EngineSettings(backend="tensorrt-llm", precision="bf16", max_sequence_length=500)
@@ -57,19 +58,19 @@ def served(tmp_path_factory):
 
     def add_engine(built):
         name = engine_model(fingerprint(len(loaded)))
-        write(name, engine_order(name, built.llm, SERVING, str(repository)), built)
+        write(name, engine_folder(name, built.llm, SERVING, str(repository)), built)
         loaded.append(name)
         return name, built.llm
 
     def add_adapter(name, engine, packed=None):
         revision = revision_model(name, fingerprint(name))
         task_ids[name] = packed and packed.task_id
-        write(revision, revision_order(revision, *engine, task_ids[name]), packed)
-        write(name, Order(config=front_config_text(name, revision, TEXT_SIGNATURE, "0")))
+        write(revision, revision_folder(revision, *engine, task_ids[name]), packed)
+        write(name, ModelFolder(config=alias_config_text(name, revision, TEXT_SIGNATURE, "0")))
         references[name] = tiny.Reference(base_folder, folder / name)
         loaded.append(name)
 
-    write(ROUTER, router_order())
+    write(ROUTER, router_folder())
     for name, data in router_files().items():
         (repository / ROUTER / "1" / name).write_bytes(data)
     with_lora = ENGINE.model_copy(update={"lora": LoraSupport(max_rank=4)})

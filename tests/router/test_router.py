@@ -14,7 +14,7 @@ from tests.llm import tiny
 from tests.llm.server import as_input
 from tests.router.conftest import RUNTIME
 from tests.soak import SOAK
-from triton_lora.artifacts.names import ROUTER
+from triton_lora.identity.names import ROUTER
 from triton_lora.sandbox.text_clients import text_request
 
 PROMPT = tiny.PROMPTS[0]

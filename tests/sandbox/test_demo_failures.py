@@ -4,8 +4,8 @@ from unittest import mock
 
 import pytest
 
-from triton_lora.demo.story import Story
 from triton_lora.errors import Outage
+from triton_lora.sandbox.demo.story import Story
 
 
 def test_a_rollout_that_does_not_end():
@@ -17,7 +17,7 @@ def test_a_rollout_that_does_not_end():
 
 
 def test_weights_that_cannot_be_downloaded(tmp_path):
-    from triton_lora.demo import training
+    from triton_lora.sandbox.demo import training
 
     with (
         mock.patch.object(training, "torch"),

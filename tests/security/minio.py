@@ -3,8 +3,8 @@
 from contextlib import contextmanager
 
 from tests.sources.servers import free_port, running
-from triton_lora.clients.store import Connection
 from triton_lora.sandbox.install import install_toolchain
+from triton_lora.store.s3 import Connection
 
 REGION = "us-east-1"
 

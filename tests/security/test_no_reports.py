@@ -23,7 +23,7 @@ def started(module, **environment):
     return subprocess.check_output(command, env=environment, text=True).splitlines()
 
 
-@pytest.mark.parametrize("module", ["triton_lora.cli.main", "triton_lora.builder.sources.hub"])
+@pytest.mark.parametrize("module", ["triton_lora.cli.main", "triton_lora.sources.schemes.hub"])
 def test_the_libraries_and_subprocesses_find_reports_switched_off(module):
     libraries, *inherited = started(module)
     assert libraries == "True False"

@@ -7,9 +7,9 @@ import pytest
 from tests.decide.world import World
 from triton_lora.api.adapter import AdapterStatus, Origin, Samples
 from triton_lora.api.sources import Source, hide_query
-from triton_lora.decide.needs import retention_of
 from triton_lora.errors import Refusal
 from triton_lora.plugin.way_back import revision_to_restore, way_back
+from triton_lora.store.gc.keep import retention_of
 
 OLD, NEW = (f"https://files.test/lora?signature=hunter{each}" for each in "12")
 DIGESTS = {OLD: "sha256:" + "1" * 64, NEW: "sha256:" + "2" * 64}

@@ -22,12 +22,12 @@ from tests.security.minio import REGION, Minio
 from tests.sidecar.pod import MODEL, Pod
 from tests.sources.servers import Server
 from triton_lora.api.pool import StoreSpec
-from triton_lora.artifacts import jobs
-from triton_lora.artifacts.manifests import Bundle
-from triton_lora.clients.model_store import ModelStore
-from triton_lora.clients.store import Bucket
-from triton_lora.clients.store_keys import connection_for
 from triton_lora.errors import Outage
+from triton_lora.identity import jobs
+from triton_lora.identity.manifests import Bundle
+from triton_lora.store.credentials import connection_for
+from triton_lora.store.model_store import ModelStore
+from triton_lora.store.s3 import Bucket
 
 AUDIENCE = "triton-lora-tests"
 

@@ -2,8 +2,8 @@ import pytest
 
 from tests.sidecar.pod import Pod
 from tests.sources.servers import free_port, running
-from triton_lora.clients.store import Bucket, Connection
 from triton_lora.sandbox.install import install_toolchain
+from triton_lora.store.s3 import Bucket, Connection
 
 
 @pytest.fixture(scope="session")

@@ -12,19 +12,19 @@ from unittest.mock import patch
 import pytest
 from aiohttp.test_utils import TestServer
 
-from triton_lora.artifacts.manifests import Artifact
-from triton_lora.artifacts.orders import Order
-from triton_lora.clients.model_store import ModelStore
-from triton_lora.clients.sidecar import Sidecar, SidecarLink
 from triton_lora.errors import TritonLoraError
+from triton_lora.identity.manifests import Artifact
+from triton_lora.identity.model_folder import ModelFolder
+from triton_lora.sidecar.client import Sidecar, SidecarLink
 from triton_lora.sidecar.server import application
 from triton_lora.sidecar.settings import Settings
+from triton_lora.store.model_store import ModelStore
 
 TOKEN = b"0123456789abcdef0123456789abcdef"
 UID = "uid-of-the-pod"
 MODEL = "support--0123456789ab"
 OTHER = "support--ba9876543210"
-_RECORDS = json.loads((Path(__file__).parents[1] / "artifacts/format-1/records.json").read_text())
+_RECORDS = json.loads((Path(__file__).parents[1] / "identity/format-1/records.json").read_text())
 _TEMPLATE = Artifact.model_validate(next(v for k, v in _RECORDS.items() if "/artifacts/" in k))
 
 
@@ -48,7 +48,7 @@ class Pod:
         upload = self.store.begin("artifacts", key)
         added = edit({name: upload.add_bytes(f"files/{name}", e) for name, e in files.items()})
         upload.commit(_TEMPLATE.model_copy(update={"upload": upload.name, "files": added}))
-        return Order(**{"config": "x", "artifact": key, "upload": upload.name} | order), added
+        return ModelFolder(**{"config": "x", "artifact": key, "upload": upload.name} | order), added
 
     @asynccontextmanager
     async def running(self, patience=20, **settings):

@@ -8,9 +8,11 @@ import pytest
 from tests.charts.render import VERSION
 from tests.decide.world import START, stored_base
 from tests.sidecar.chart import EVERYTHING, PLAIN, Refused, pod_of, render
+from triton_lora.api.containers import triton_container
 from triton_lora.api.pool import PoolReplica, PoolStatus, TritonPool
-from triton_lora.controller.pods import read_pod, triton_container
-from triton_lora.decide.observation import Defaults
+from triton_lora.backends.registry import Defaults
+from triton_lora.backends.tensorrt_llm.launch_mode import orchestrates
+from triton_lora.decide.replicas import read_pod
 from triton_lora.decide.state import State, conditions_for
 from triton_lora.plugin.doctor.pod_checks import check_pod
 from triton_lora.plugin.doctor.pool_checks import check_pool
@@ -129,7 +131,7 @@ def test_the_sidecar_is_never_taken_for_triton():
     pod["spec"]["containers"] = [sidecar, triton]
 
     assert triton_container(pod, 8001) is triton
-    assert read_pod(pod, pool.spec, {}).orchestrates
+    assert orchestrates(read_pod(pod, pool.spec, {}).container)
 
 
 def test_the_values_reach_the_objects_as_they_were_written():

@@ -14,16 +14,15 @@ from botocore.client import BaseClient
 
 from tests.sidecar.pod import MODEL, OTHER, TOKEN, UID, failure, held_downloads
 from tests.sources.servers import closed_port
-from triton_lora.artifacts.names import ROUTER, engine_model
-from triton_lora.artifacts.orders import Order
-from triton_lora.clients import sidecar_protocol as protocol
-from triton_lora.clients.store import StoreError
-from triton_lora.errors import Outage, Refusal, TritonLoraError
+from triton_lora.errors import Outage, Refusal, StoreError, TritonLoraError
+from triton_lora.identity.model_folder import ModelFolder
+from triton_lora.identity.names import ROUTER, engine_model
 from triton_lora.router.files import router_files
+from triton_lora.sidecar import protocol
 from triton_lora.sidecar.gate import Gate
 from triton_lora.sidecar.server import application
 
-BARE = Order(config="bare")
+BARE = ModelFolder(config="bare")
 
 
 def test_a_folder_is_filled_once_and_then_left_alone_even_by_the_next_process(pod):

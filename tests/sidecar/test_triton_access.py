@@ -16,9 +16,10 @@ from tests.llm.server import EXPLICIT, triton_server
 from tests.sidecar.certificates import Authority
 from tests.sidecar.pod import failure
 from triton_lora.api.pool import PoolSpec
-from triton_lora.clients.triton import AccessRefused, Triton, TritonError
-from triton_lora.clients.triton_access import Key, Tls, TritonAccess
-from triton_lora.controller.pool_access import Access, read_access
+from triton_lora.controller.pools.access import Access, read_access
+from triton_lora.triton.access import Key, Tls, TritonAccess
+from triton_lora.triton.client import Triton
+from triton_lora.triton.errors import AccessRefused, TritonError
 
 HEADER = "triton-grpc-protocol-admin-key"
 RIGHT, WRONG = Key(HEADER, "the=right:key"), Key(HEADER, "the-wrong-key")

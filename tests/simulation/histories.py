@@ -4,11 +4,11 @@ import asyncio
 
 from hypothesis import strategies as st
 
-from tests.simulation.builder import BAD_SOURCES
-from tests.simulation.clock import seconds
 from tests.simulation.outcome import endure
+from tests.simulation.stand_ins.builder import BAD_SOURCES
+from tests.simulation.stand_ins.clock import seconds
 from tests.simulation.stories import serve
-from triton_lora.artifacts.names import MARKER
+from triton_lora.identity.names import READINESS_MODEL
 
 NAMES = ("one", "two")
 SPELLS = (
@@ -102,7 +102,9 @@ def _perform(world, verb, arguments):
         # Triton has no call that would be safe against an unload in the middle of a step.
         if seconds() - world.network.last_effect_at < 3:
             return
-        if not (models := sorted(pod.triton.models.keys() - {MARKER}) if pod.triton else None):
+        if not (
+            models := sorted(pod.triton.models.keys() - {READINESS_MODEL}) if pod.triton else None
+        ):
             return
         arguments[1] = models[arguments[1] % len(models)]
     getattr(world, verb)(*arguments, **options)

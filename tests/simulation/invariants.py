@@ -3,14 +3,14 @@
 from collections import defaultdict
 from typing import NamedTuple
 
-from tests.simulation.api_server import name_of
-from tests.simulation.backends import REQUEST
-from tests.simulation.builder import source_of
-from tests.simulation.clock import seconds
-from tests.simulation.store import PREFIX
-from tests.simulation.triton import Refused
+from tests.simulation.stand_ins.api_server import name_of
+from tests.simulation.stand_ins.backends import REQUEST
+from tests.simulation.stand_ins.builder import source_of
+from tests.simulation.stand_ins.clock import seconds
+from tests.simulation.stand_ins.store import PREFIX
+from tests.simulation.stand_ins.triton import Refused
 from triton_lora.api.commands import annotation_of
-from triton_lora.artifacts.names import ENGINE_PREFIX, MARKER, adapter_of
+from triton_lora.identity.names import ENGINE_PREFIX, READINESS_MODEL, adapter_of
 
 # What happens behind the operator's back must show in status within this time.
 _NOTICE_SECONDS = 10
@@ -33,7 +33,7 @@ class Front(NamedTuple):
 
 class Invariants:
     def __init__(self, world):
-        self.fronts = defaultdict(dict)
+        self.aliases = defaultdict(dict)
         """By pod and adapter."""
         self.is_meddling = False
         """The change under way is an injected fault, and not the operator's."""
@@ -74,12 +74,12 @@ class Invariants:
         ]
 
     def answer(self, pod, name):
-        return self.fronts[pod.name].get(name, Front("", None)).answer
+        return self.aliases[pod.name].get(name, Front("", None)).answer
 
     def replica_changed(self, pod):
         models = pod.triton.models if pod.triton else {}
-        before, held = self.fronts[pod.name], self._held[pod.name]
-        self.fronts[pod.name] = fronts = {
+        before, held = self.aliases[pod.name], self._held[pod.name]
+        self.aliases[pod.name] = aliases = {
             name: Front(models[name].target, _ask(pod.triton, name))
             for name in self._world.names
             if name in models
@@ -87,7 +87,7 @@ class Invariants:
         self._held[pod.name] = set(models)
         if self.is_meddling or not pod.triton:
             return
-        for name, front in fronts.items():
+        for name, front in aliases.items():
             if front != before.get(name):
                 self._check_verified(pod, front, models[front.target])
                 self._check_not_aborted(pod, name, front)
@@ -97,9 +97,9 @@ class Invariants:
                 self._check_unused(pod, name)
         for model in held - models.keys():
             left = self._pointed_at.get((pod.name, model), -_TAIL_SECONDS)
-            if seconds() - left < _TAIL_SECONDS and adapter_of(model) in fronts:
+            if seconds() - left < _TAIL_SECONDS and adapter_of(model) in aliases:
                 self._fail("in use", f"{model} left {pod.name} with requests under way")
-        if MARKER in models.keys() - held:
+        if READINESS_MODEL in models.keys() - held:
             self._check_filled(pod)
         self._check_memory(pod, models)
 
@@ -167,13 +167,13 @@ class Invariants:
         if not is_ready(adapter):
             return
         world, name, pods = self._world, name_of(adapter), self.called(adapter)
-        wish = world.wishes[name]
-        right = wish.answer(world.base)
-        if not self._excused and len(pods) < (wish.replicas or 1):
+        desired = world.desired[name]
+        right = desired.answer(world.base)
+        if not self._excused and len(pods) < (desired.replicas or 1):
             self._fail("lie", f"{name} is Ready on {len(pods)} pods")
         for pod in pods if "base" not in self._excused else ():
             answer = self.answer(pod, name)
-            if pod.name not in self._excused and (answer != right or not wish.is_valid):
+            if pod.name not in self._excused and (answer != right or not desired.is_valid):
                 self._fail("lie", f"{name} is Ready, but {pod.name} gives {answer}, not {right}")
         if not self._excused:
             world.has_served(name)

@@ -5,13 +5,13 @@ from dataclasses import asdict, replace
 from functools import cache
 from typing import NamedTuple
 
-from tests.simulation.clock import seconds
 from tests.simulation.invariants import Violation, is_ready, ready_condition, stored_names
-from tests.simulation.store import PREFIX
+from tests.simulation.stand_ins.clock import seconds
+from tests.simulation.stand_ins.store import PREFIX
 from tests.simulation.world import simulate
-from triton_lora.artifacts import layout
-from triton_lora.artifacts.names import MARKER, ROUTER, adapter_of
-from triton_lora.controller.queue import RESYNC_SECONDS
+from triton_lora.controller.runtime.queue import RESYNC_SECONDS
+from triton_lora.identity import layout
+from triton_lora.identity.names import READINESS_MODEL, ROUTER, adapter_of
 
 _HEALING_SECONDS = 300
 _LONGEST_RESYNC_SECONDS = 1.2 * RESYNC_SECONDS
@@ -35,7 +35,7 @@ def endure(story, **setup):
     async def whole(world):
         await story(world)
         await settle(world)
-        return world, {name: _serving(world, name) for name in world.wishes}
+        return world, {name: _serving(world, name) for name in world.desired}
 
     world, servings = simulate(whole, **setup)
     for name, serving in servings.items():
@@ -57,9 +57,9 @@ async def settle(world):
     was_sick = world.network.has_had("triton flaky", "loads stuck")
     while True:
         await asyncio.sleep(1)
-        for name, wish in world.wishes.items():
+        for name, desired in world.desired.items():
             reason = world.status(name).get("failure", {}).get("reason")
-            if reason in _REJECTIONS or (reason in _SPENT and was_sick and wish.is_valid):
+            if reason in _REJECTIONS or (reason in _SPENT and was_sick and desired.is_valid):
                 world.command(name, "retry")
         if seconds() - max(began, world.network.last_effect_at) < _REST_SECONDS:
             cause = f"the operator does not rest: {world.network.effects[-1:]}"
@@ -70,28 +70,28 @@ async def settle(world):
 
 
 def _acceptable(world, name):
-    wish = world.wishes[name]
-    if wish.is_valid:
-        return [(world.base, wish)]
+    desired = world.desired[name]
+    if desired.is_valid:
+        return [(world.base, desired)]
     # A valid spec that was replaced before it was Ready may never have been built.
     earlier = (each or (world.base, None) for each in world.fallbacks[name])
     return [
-        (base, each and replace(each, replicas=wish.replicas))
+        (base, each and replace(each, replicas=desired.replicas))
         for base, each in earlier
         if each is None or each.is_valid
     ]
 
 
 @cache
-def _fresh(base, wish, pods):
+def _fresh(base, desired, pods):
     async def story(world):
         world.apply_base(**asdict(base))
-        world.apply("fresh", **asdict(wish))
+        world.apply("fresh", **asdict(desired))
         await world.until(lambda: is_ready(world.api.get("loraadapters", "fresh")))
         await world.until(lambda: all(each.is_ready for each in world.pods))
         return _serving(world, "fresh")
 
-    return simulate(story, pods=pods, is_llm=base.is_llm) if wish else Serving()
+    return simulate(story, pods=pods, is_llm=base.is_llm) if desired else Serving()
 
 
 def _serving(world, name):
@@ -101,13 +101,13 @@ def _serving(world, name):
 
 
 def _unfinished(world):
-    for name in world.names - world.wishes.keys():
+    for name in world.names - world.desired.keys():
         if world.api.get("loraadapters", name):
             yield f"{name} is never deleted"
-    for name, wish in world.wishes.items():
+    for name, desired in world.desired.items():
         adapter = world.api.get("loraadapters", name)
         types = [each["type"] for each in world.status(name).get("conditions", ())]
-        if not (is_ready(adapter) if wish.is_valid else "Stalled" in types):
+        if not (is_ready(adapter) if desired.is_valid else "Stalled" in types):
             yield f"{name} stays at {ready_condition(adapter)}"
     if world.jobs.running or len(world.pods) != len(world.live_pods):
         yield "a pod does not end"
@@ -120,8 +120,8 @@ def _on_replicas(world):
         if not pod.is_ready:
             yield f"{pod.name} stays unready"
             continue
-        needed = {MARKER, ROUTER}
-        for name in world.wishes:
+        needed = {READINESS_MODEL, ROUTER}
+        for name in world.desired:
             status = world.status(name)
             if pod in world.invariants.called(world.api.get("loraadapters", name)):
                 needed |= {name, *stored_names(status.get("history", ())[:1])}
@@ -131,7 +131,7 @@ def _on_replicas(world):
 
 def _in_store(world):
     keys = {each.removeprefix(PREFIX) for each in world.bucket.data}
-    statuses = [world.status(name) for name in world.wishes]
+    statuses = [world.status(name) for name in world.desired]
     history = [revision for each in statuses for revision in each.get("history", ())]
     revisions = history + [each["candidate"] for each in statuses if "candidate" in each]
     for revision in history:

@@ -10,14 +10,15 @@ from contextlib import asynccontextmanager
 import pytest
 
 from tests.llm.server import triton_server
-from tests.simulation.backends import REQUEST, SIGNATURE, WEIGHTS, weights
-from tests.simulation.triton import SimulatedTriton
-from tests.simulation.triton_service import TritonService, grpc_server
+from tests.simulation.stand_ins.backends import REQUEST, SIGNATURE, WEIGHTS, weights
+from tests.simulation.stand_ins.triton import SimulatedTriton
+from tests.simulation.stand_ins.triton_service import TritonService, grpc_server
 from tests.soak import SOAK
 from triton_lora.api.serving import ServingSettings
-from triton_lora.artifacts.names import MARKER
-from triton_lora.clients import triton_config as configs
-from triton_lora.clients.triton import Triton, TritonError
+from triton_lora.identity.names import READINESS_MODEL
+from triton_lora.triton import config as configs
+from triton_lora.triton.client import Triton
+from triton_lora.triton.errors import TritonError
 
 MODEL = f"""
 import json, numpy, triton_python_backend_utils as triton
@@ -58,8 +59,8 @@ class Subject:
 
     async def flip(self, target, signature=SIGNATURE, front="front"):
         front = self.prefix + front
-        config = configs.front_config(front, self.prefix + target, signature, "0")
-        return await _outcome(self.triton.load_inline(front, config, configs.FRONT_FILES))
+        config = configs.alias_config(front, self.prefix + target, signature, "0")
+        return await _outcome(self.triton.load_inline(front, config, configs.ALIAS_FILES))
 
     async def ask(self, name="front"):
         try:
@@ -69,7 +70,7 @@ class Subject:
 
     async def target(self, name="front"):
         config = await self.triton.config(self.prefix + name)
-        return config and configs.front_target(config).removeprefix(self.prefix)
+        return config and configs.alias_target(config).removeprefix(self.prefix)
 
     async def counts(self):
         return {
@@ -201,16 +202,18 @@ async def test_a_flip_reads_the_folder_of_its_target_again(triton):
 async def test_the_marker_loads_without_a_folder(triton):
     client = triton.triton
     assert await triton.load("absent") == "not found"
-    await client.load_inline(MARKER, configs.marker_config(MARKER), configs.MARKER_FILES)
-    assert MARKER in await client.request_counts()
-    await client.unload(MARKER)
-    assert not await client.is_loaded(MARKER)
+    await client.load_inline(
+        READINESS_MODEL, configs.readiness_config(READINESS_MODEL), configs.READINESS_FILES
+    )
+    assert READINESS_MODEL in await client.request_counts()
+    await client.unload(READINESS_MODEL)
+    assert not await client.is_loaded(READINESS_MODEL)
 
 
 @pytest.mark.parametrize("seed", range(SOAK))
 def test_both_end_alike_after_each_of_many_calls(seed, real, tmp_path):
     chance = random.Random(seed)
-    fronts, models = ("front", "trial"), ("one", "two", "broken", "absent")
+    aliases, models = ("front", "trial"), ("one", "two", "broken", "absent")
 
     async def step(triton, verb, model, front):
         calls = {
@@ -221,7 +224,7 @@ def test_both_end_alike_after_each_of_many_calls(seed, real, tmp_path):
             "misfit": lambda: triton.flip(model, WIDER, front),
         }
         succeeded = await calls[verb]() == "ok"
-        answers = [(await triton.target(each), await triton.ask(each)) for each in fronts]
+        answers = [(await triton.target(each), await triton.ask(each)) for each in aliases]
         return succeeded, answers
 
     async def run():
@@ -232,7 +235,7 @@ def test_both_end_alike_after_each_of_many_calls(seed, real, tmp_path):
             calls = []
             for _ in range(20):
                 verb = chance.choice(("load", "unload", "withdraw", "flip", "flip", "misfit"))
-                call = (verb, *chance.choices(models, (4, 4, 1, 1)), chance.choice(fronts))
+                call = (verb, *chance.choices(models, (4, 4, 1, 1)), chance.choice(aliases))
                 calls.append(call)
                 assert await step(ours, *call) == await step(theirs, *call), calls
                 await theirs.comes_to_count(await ours.counts())

@@ -4,7 +4,7 @@ from typing import get_args
 
 import pytest
 
-from tests.simulation.network import Mishap, Trap
+from tests.simulation.stand_ins.network import Mishap, Trap
 from tests.simulation.stories import STORIES
 from tests.soak import SOAK
 

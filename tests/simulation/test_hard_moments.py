@@ -5,14 +5,14 @@ import itertools
 
 import pytest
 
-from tests.simulation.backends import WEIGHTS
-from tests.simulation.network import Trap, Unreachable
 from tests.simulation.outcome import endure
-from tests.simulation.store import PREFIX
+from tests.simulation.stand_ins.backends import WEIGHTS
+from tests.simulation.stand_ins.network import Trap, Unreachable
+from tests.simulation.stand_ins.store import PREFIX
 from tests.simulation.stories import STORIES, serve
 from tests.simulation.world import simulate
-from triton_lora.clients.kube import ApiError
-from triton_lora.clients.store import StoreError
+from triton_lora.errors import StoreError
+from triton_lora.kube.client import ApiError
 
 
 def front_of(pod):

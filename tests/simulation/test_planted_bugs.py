@@ -10,10 +10,12 @@ from tests.simulation.stories import STORIES, applying
 from tests.simulation.test_crashes import spring, traps_of
 from tests.simulation.test_stopped_rollouts import start_a_canary
 from tests.simulation.world import simulate
-from triton_lora.artifacts.probes import Verdict
-from triton_lora.controller import swap
-from triton_lora.decide import garbage, rejections, seats
-from triton_lora.decide import swap as swap_rules
+from triton_lora.controller.replicas import actions, alias, verification
+from triton_lora.decide import pods
+from triton_lora.decide.revision import rejections
+from triton_lora.decide.rollout import switch
+from triton_lora.store.gc import garbage
+from triton_lora.verification.probes import Verdict
 
 
 def test_a_verdict_that_nobody_heeds(monkeypatch):
@@ -22,16 +24,15 @@ def test_a_verdict_that_nobody_heeds(monkeypatch):
 
     story = replace(STORIES["update"], when=applying(source="wrong"))
     story.run()
-    monkeypatch.setattr(swap, "probe", approve)
+    for module in (alias, verification):
+        monkeypatch.setattr(module, "probe", approve)
     with pytest.raises(Violation, match=r"^unverified"):
         story.run()
 
 
 def test_an_unload_that_does_not_wait_for_requests_under_way(monkeypatch):
-    monkeypatch.setattr(swap_rules, "UNLOAD_GRACE", 0 * swap_rules.UNLOAD_GRACE)
-    monkeypatch.setattr(
-        swap_rules, "_kept", lambda _, status, *__: [status.current, status.under_way]
-    )
+    monkeypatch.setattr(switch, "UNLOAD_GRACE", 0 * switch.UNLOAD_GRACE)
+    monkeypatch.setattr(switch, "_kept", lambda _, status, *__: [status.current, status.under_way])
     with pytest.raises(Violation, match=r"^in use: .* requests under way"):
         STORIES["update"].run()
 
@@ -43,13 +44,13 @@ def test_a_collector_that_overlooks_what_is_used(monkeypatch):
 
 
 def test_ready_as_soon_as_a_revision_is_verified(monkeypatch):
-    monkeypatch.setattr(seats.Seat, "serves", seats.Seat.has_verified)
+    monkeypatch.setattr(pods.AdapterPod, "serves", pods.AdapterPod.has_verified)
     with pytest.raises(Violation, match=r"^lie"):
         STORIES["update"].run()
 
 
 def test_a_revision_that_is_never_unloaded(monkeypatch):
-    monkeypatch.setattr(swap_rules, "_retiring", lambda *_: ())
+    monkeypatch.setattr(switch, "_retiring", lambda *_: ())
     with pytest.raises(Violation, match=r"^outcome: .* keeps"):
         STORIES["update"].run()
 
@@ -68,16 +69,15 @@ def test_an_abort_that_binds_to_the_revisions_id(monkeypatch):
 
 
 def test_trust_in_a_loaded_model_shows_only_after_a_crash(monkeypatch):
-    stage = swap.stage
+    stage = actions.stage
 
-    async def unless_loaded(replica, store, adapter, model):
+    async def unless_loaded(replica, store, model):
         if not await replica.triton.is_loaded(model.name):
-            return await stage(replica, store, adapter, model)
-        replica.activity[adapter].verified.add(model.name)
+            return await stage(replica, store, model)
         return Verdict(0.0, True)
 
     story = STORIES["update"]
-    monkeypatch.setattr(swap, "stage", unless_loaded)
+    monkeypatch.setattr(actions, "stage", unless_loaded)
     crashes = [each for each in traps_of(story) if each.mishap == "crash-after"]
     with pytest.raises(Violation, match=r"^unverified"):
         spring(story, crashes)

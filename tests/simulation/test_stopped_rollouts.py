@@ -5,8 +5,8 @@ import asyncio
 import pytest
 
 from tests.simulation.outcome import endure
+from tests.simulation.stand_ins.triton import Refused
 from tests.simulation.stories import serve
-from tests.simulation.triton import Refused
 from tests.simulation.world import simulate
 
 

@@ -5,10 +5,10 @@ from collections import Counter
 
 import pytest
 
-from tests.simulation.kube import SimulatedKube
 from tests.simulation.outcome import settle
+from tests.simulation.stand_ins.kube import SimulatedKube
 from tests.simulation.world import simulate
-from triton_lora.controller.reconcile_adapter import AdapterReconciler
+from triton_lora.controller.reconcilers.adapter import AdapterReconciler
 
 NAMES = [f"adapter-{number}" for number in range(40)]
 

@@ -10,22 +10,22 @@ from functools import partial
 
 import pytest
 
-from tests.simulation.api_server import ApiServer
-from tests.simulation.channels import SimulatedChannel, call_sidecar
-from tests.simulation.clock import VirtualLoop, seconds, start, use_virtual_time
+from tests.simulation.desired import DesiredAdapter, DesiredBase
 from tests.simulation.invariants import Invariants, Violation
-from tests.simulation.jobs import JobController
-from tests.simulation.kube import SimulatedKube
-from tests.simulation.network import Network, Process, owned_task
-from tests.simulation.pods import Pod
-from tests.simulation.store import URI, SimulatedBucket
-from tests.simulation.wishes import BaseWish, Wish
+from tests.simulation.stand_ins.api_server import ApiServer
+from tests.simulation.stand_ins.channels import SimulatedChannel, call_sidecar
+from tests.simulation.stand_ins.clock import VirtualLoop, seconds, start, use_virtual_time
+from tests.simulation.stand_ins.jobs import JobController
+from tests.simulation.stand_ins.kube import SimulatedKube
+from tests.simulation.stand_ins.network import Network, Process, owned_task
+from tests.simulation.stand_ins.pods import Pod
+from tests.simulation.stand_ins.store import URI, SimulatedBucket
 from triton_lora.api.commands import annotation_of
-from triton_lora.clients.sidecar import Sidecar
-from triton_lora.controller import queue
-from triton_lora.controller.health import Health
+from triton_lora.controller.manager import Manager
+from triton_lora.controller.runtime import queue
+from triton_lora.controller.runtime.health import Health
 from triton_lora.controller.settings import Settings
-from triton_lora.controller.work import Work
+from triton_lora.sidecar.client import Sidecar
 
 GRACE_SECONDS = 20
 _SETTINGS = Settings(builder_image="builder", tensorrt_image="tensorrt")
@@ -33,7 +33,7 @@ _SETTINGS = Settings(builder_image="builder", tensorrt_image="tensorrt")
 
 class World:
     def __init__(self, seed, pods, room, is_llm):
-        self.base, self.wishes = BaseWish(is_llm=is_llm), {}
+        self.base, self.desired = DesiredBase(is_llm=is_llm), {}
         self.names = set()
         """Of all adapters that there have been."""
         self.fallbacks = {}
@@ -50,34 +50,34 @@ class World:
     def apply(self, name, **changes):
         """Does nothing while the adapter is being deleted."""
         found = self.api.get("loraadapters", name)
-        if found and name not in self.wishes:
+        if found and name not in self.desired:
             return
-        new = Wish(is_runtime=self.base.is_llm)
-        wish = self.wishes[name] = replace(self.wishes.get(name, new), **changes)
-        self.network.note(f"* apply {name}: {wish}")
+        new = DesiredAdapter(is_runtime=self.base.is_llm)
+        desired = self.desired[name] = replace(self.desired.get(name, new), **changes)
+        self.network.note(f"* apply {name}: {desired}")
         self.names.add(name)
-        self.fallbacks.setdefault(name, [None]).append((self.base, wish))
+        self.fallbacks.setdefault(name, [None]).append((self.base, desired))
         if found:
-            self.api.replace("loraadapters", name, "spec", wish.spec())
+            self.api.replace("loraadapters", name, "spec", desired.spec())
         else:
-            self.api.create("loraadapters", {"metadata": {"name": name}, "spec": wish.spec()})
+            self.api.create("loraadapters", {"metadata": {"name": name}, "spec": desired.spec()})
 
     def apply_base(self, **changes):
         self.base = replace(self.base, **changes)
         self.network.note(f"* apply {self.base}")
         self.invariants.excuse("base")
-        for name, wish in self.wishes.items():
-            self.fallbacks[name].append((self.base, wish))
+        for name, desired in self.desired.items():
+            self.fallbacks[name].append((self.base, desired))
         self.api.replace("basemodels", "base", "spec", self.base.spec())
 
     def delete(self, name):
-        if self.wishes.pop(name, None):
+        if self.desired.pop(name, None):
             self.network.note(f"* delete {name}")
             del self.fallbacks[name]
             self.api.delete("loraadapters", name)
 
     def command(self, name, command):
-        if name in self.wishes and (target := self.status(name).get("target")):
+        if name in self.desired and (target := self.status(name).get("target")):
             self.network.note(f"* {command} {name}")
             annotations = {annotation_of(command): f"{target}/{self.api.version}"}
             self.api.patch("loraadapters", name, {"metadata": {"annotations": annotations}})
@@ -86,7 +86,7 @@ class World:
         return self.api.get("loraadapters", name).get("status", {})
 
     def has_served(self, name):
-        self.fallbacks[name] = [(self.base, self.wishes[name])]
+        self.fallbacks[name] = [(self.base, self.desired[name])]
 
     @property
     def live_pods(self):
@@ -184,7 +184,7 @@ class World:
     async def keep_operator_running(self):
         while True:
             kube = SimulatedKube(self.api, self.network)
-            work = self.operator.run(Work(_SETTINGS, Health())._operate(kube))
+            work = self.operator.run(Manager(_SETTINGS, Health())._operate(kube))
             work.add_done_callback(self._operator_ended)
             while self.operator.alive:
                 await asyncio.sleep(0.5)

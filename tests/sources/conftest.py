@@ -3,8 +3,8 @@ import itertools
 import pytest
 
 from tests.sources.servers import Server, write_certificate
-from triton_lora.builder.sources import Access, fetch
-from triton_lora.builder.sources.limits import LIMITS, Limits
+from triton_lora.sources import Access, fetch
+from triton_lora.sources.limits import LIMITS, Limits
 
 
 @pytest.fixture

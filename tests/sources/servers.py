@@ -15,8 +15,8 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from triton_lora.clients.store import Connection
 from triton_lora.sandbox.install import install_toolchain
+from triton_lora.store.s3 import Connection
 
 
 @dataclass

@@ -20,8 +20,8 @@ from tests.sources.samples import (
     write,
     zipped,
 )
-from triton_lora.builder.sources import Access, fetch
 from triton_lora.errors import Refusal
+from triton_lora.sources import Access, fetch
 
 quick = settings(derandomize=True, database=None, deadline=None, max_examples=150)
 

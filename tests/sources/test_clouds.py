@@ -11,7 +11,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from tests.sources.servers import minio_server
-from triton_lora.clients.store import Bucket, StoreError
+from triton_lora.errors import StoreError
+from triton_lora.store.s3 import Bucket
 
 MIB = 2**20
 HANG_UP = (0, "")
@@ -99,12 +100,12 @@ def test_a_server_that_stays_busy_is_an_outage(cloud):
 
 
 def test_a_job_outlasts_broken_connections(cloud, tmp_path, monkeypatch):
-    from triton_lora.artifacts import jobs
     from triton_lora.builder.jobs import run, steps
+    from triton_lora.identity import jobs
 
-    def step(_, shop):
+    def step(_, context):
         cloud.rule = refusing(8, HANG_UP, "built")
-        shop.store.bucket.write("built", b"engine")
+        context.store.bucket.write("built", b"engine")
         return jobs.JobResult()
 
     store = {"uri": "s3://models/triton", "endpoint": cloud.connection.endpoint}

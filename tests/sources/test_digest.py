@@ -13,7 +13,7 @@ from tests.sources.samples import (
     write,
     zipped,
 )
-from triton_lora.builder.sources import Access, digest_folder, fetch, local_copy
+from triton_lora.sources import Access, digest_folder, fetch, local_copy
 
 SAME_ADAPTER = {
     "plain": (ADAPTER, ""),

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.sources.samples import BASE, as_json, fails, read, tarred, under, write
-from triton_lora.builder.sources import local_copy
+from triton_lora.sources import local_copy
 
 ENGINE = {
     "config.json": as_json({"version": "1.2.1", "build_config": {}}),

@@ -15,8 +15,8 @@ from tests.sources.samples import (
     zipped,
 )
 from tests.sources.servers import Reply, Server, closed_port, redirect, write_certificate
-from triton_lora.builder.sources import local_copy
 from triton_lora.errors import Outage, Refusal
+from triton_lora.sources import local_copy
 
 ALONE = {"adapter_model.safetensors": WEIGHTS}
 SIGNED = "?signature=SECRET"

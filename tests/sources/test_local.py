@@ -4,9 +4,9 @@ import sys
 from tests.sources.samples import ADAPTER, ADAPTER_DIGEST, fails, read, write, zipped
 from triton_lora.api.pool import StoreSpec
 from triton_lora.api.sources import Source, SourceAccess
-from triton_lora.artifacts.jobs import Fetch, secret_prefix
 from triton_lora.builder.jobs.credentials import source_access
-from triton_lora.builder.sources import Access, local_copy
+from triton_lora.identity.jobs import Fetch, secret_prefix
+from triton_lora.sources import Access, local_copy
 
 SCRIPT = """
 import sys

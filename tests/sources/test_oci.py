@@ -21,7 +21,7 @@ from tests.sources.samples import (
     write,
 )
 from tests.sources.servers import Reply, Server, free_port, redirect, running
-from triton_lora.builder.sources import local_copy
+from triton_lora.sources import local_copy
 
 LAYER = "application/vnd.oci.image.layer.v1.tar"
 LOGIN = {"username": "me", "password": "pw"}

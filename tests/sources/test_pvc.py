@@ -12,9 +12,9 @@ from tests.sources.samples import (
     under,
     write,
 )
-from triton_lora.builder.sources import local_copy
-from triton_lora.builder.sources.folders import Folder
 from triton_lora.errors import Outage
+from triton_lora.sources import local_copy
+from triton_lora.sources.folders import Folder
 
 TEAM = prefixes("pvc://claim/team")
 

@@ -18,9 +18,9 @@ from tests.sources.samples import (
     zipped,
 )
 from tests.sources.servers import closed_port, minio_server
-from triton_lora.builder.sources import local_copy
-from triton_lora.clients.store import Bucket, Connection
 from triton_lora.errors import Outage
+from triton_lora.sources import local_copy
+from triton_lora.store.s3 import Bucket, Connection
 
 _numbers = itertools.count()
 

@@ -3,9 +3,9 @@ from typing import get_args
 import pytest
 
 from tests.sources.samples import ADAPTER, BASE, CLUTTER, as_json, fails, read, under, write, zipped
-from triton_lora.adapters.layouts.folders import find_adapter
 from triton_lora.api.recipe import Component
-from triton_lora.builder.sources import local_copy
+from triton_lora.lora.layouts.folders import find_adapter
+from triton_lora.sources import local_copy
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ from pydantic import AfterValidator, Field
 from triton_lora.api.commands import Acknowledged
 from triton_lora.api.conditions import Failure, Status
 from triton_lora.api.model import Duration, Model, ObjectName, Time, cel
-from triton_lora.api.recipe import MergeOptions, Recipe, Target
+from triton_lora.api.recipe import ANY_TARGET, MergeOptions, Recipe, Target
 from triton_lora.api.resource import (
     AGE_COLUMN,
     MESSAGE_COLUMN,
@@ -190,8 +190,8 @@ class Revision(Model):
 
     def build_for(self, target: Target | None) -> Build | None:
         exact = next((build for build in self.builds if build.target == target), None)
-        if exact is None and target and self.recipe.engine.backend == "onnxruntime":
-            # Its files suit every target, though 0.2 stored them under the name of one.
+        if exact is None and target == ANY_TARGET:
+            # 0.2 stored such files under the name of one target.
             return next((build for build in self.builds if build.model), None)
         return exact
 

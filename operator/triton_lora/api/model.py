@@ -2,7 +2,7 @@
 
 import re
 from datetime import UTC, datetime, timedelta
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, PlainSerializer
 from pydantic.alias_generators import to_camel
@@ -26,6 +26,12 @@ class Model(BaseModel):
         use_attribute_docstrings=True,
         defer_build=True,
     )
+
+    def replace(self, **changes: Any) -> Self:
+        """Returns a copy with these fields changed. A mypy plugin checks their names and types."""
+        if unknown := changes.keys() - type(self).__pydantic_fields__.keys():
+            raise TypeError(f"{type(self).__name__} has no field {min(unknown)}")
+        return self.model_copy(update=changes)
 
     def to_json(self) -> Json:
         return self.model_dump(mode="json", by_alias=True, exclude_none=True)

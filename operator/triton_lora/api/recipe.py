@@ -11,7 +11,9 @@ from pydantic import Field, model_validator
 
 from triton_lora.api.model import Json, Model
 
+# The registry of backends: each name is a folder of `triton_lora.backends`.
 Backend = Literal["tensorrt", "onnxruntime", "tensorrt-llm"]
+Runtime = Literal["tensorrt-rtx", "stand-in"]
 Component = Literal["unet", "transformer", "text_encoder", "text_encoder_2", "text_encoder_3"]
 Precision = Literal["fp32", "fp16", "bf16"]
 Task = Literal[
@@ -181,10 +183,6 @@ class Recipe(Model):
     """Set where the adapter is not merged, but applied by an engine that adapters share."""
 
     @property
-    def is_llm(self) -> bool:
-        return self.engine.backend == "tensorrt-llm"
-
-    @property
     def precision(self) -> Precision | None:
         """None where a language model takes that of its base's weights."""
         return self.fit.prebuilt.precision if self.fit.prebuilt else self.engine.stated_precision
@@ -203,8 +201,12 @@ class Target(Model):
     """The type of GPU, where it is known."""
     tensorrt: str | None = None
     """The image's TensorRT version, where the pool's `builders` state it."""
-    runtime: Literal["tensorrt-rtx", "stand-in"] | None = None
+    runtime: Runtime | None = None
     """Set where TensorRT-RTX built the engine in place of TensorRT, or the sandbox's stand-in in
     place of TensorRT-LLM."""
     llmapi: bool | None = None
     """Set where the pool's `builders` ask for `llmapi`, which gets the merged checkpoint."""
+
+
+ANY_TARGET = Target(image="any")
+"""The target of files that suit every replica."""

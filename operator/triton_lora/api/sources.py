@@ -42,7 +42,7 @@ class Source(Model):
     """The digest that the files must have, as status and `triton-lora inspect` show it."""
 
     def recorded(self) -> Self:
-        return self.model_copy(update={"uri": hide_query(self.uri)})
+        return self.replace(uri=hide_query(self.uri))
 
     @property
     def is_versioned(self) -> bool:
@@ -50,7 +50,7 @@ class Source(Model):
         return self.uri.startswith(("hf://", "oci://"))
 
     def at(self, resolved: str) -> Self:
-        return self.model_copy(update={"uri": resolved}) if self.is_versioned else self
+        return self.replace(uri=resolved) if self.is_versioned else self
 
 
 class SourceAccess(Model):

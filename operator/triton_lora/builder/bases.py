@@ -5,15 +5,19 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from triton_lora.adapters.checkpoint import (
+from triton_lora.backends.tensorrt_llm.engine.prebuilt import (
+    Engine,
+    parse_engine,
+    read_engine_index,
+)
+from triton_lora.backends.tensorrt_llm.files import ENGINE_FOLDER
+from triton_lora.lora.base.checkpoint import (
     BaseIndex,
     Checkpoint,
     holds_engine,
     open_checkpoint,
     read_base_index,
 )
-from triton_lora.adapters.engines import Engine, parse_engine, read_engine_index
-from triton_lora.artifacts.llm import ENGINE_FOLDER
 
 
 @dataclass(frozen=True)

@@ -3,15 +3,15 @@
 import re
 from typing import get_args
 
-from triton_lora.adapters.checkpoint import BaseIndex
-from triton_lora.adapters.families import family_of
-from triton_lora.adapters.plan import MergePlan
 from triton_lora.api.recipe import Task
 from triton_lora.builder.refusals import is_idle
 from triton_lora.builder.tasks import task_definition
 from triton_lora.builder.tasks.definition import Part, architectures_of
 from triton_lora.builder.tasks.model_types import loads_as
 from triton_lora.errors import Refusal
+from triton_lora.lora.base.checkpoint import BaseIndex
+from triton_lora.lora.base.families import family_of
+from triton_lora.lora.plan import MergePlan
 
 _PARTS: dict[Part, str] = {
     "classifier": r"(classifier|pre_classifier|score|logits_proj|sequence_summary)\.",

@@ -1,8 +1,8 @@
 """Misfits that are looked for twice: by name before a build, and in the real graph during it."""
 
-from triton_lora.adapters.updates import WeightUpdate
 from triton_lora.api.recipe import Task
 from triton_lora.errors import Refusal
+from triton_lora.lora.updates import WeightUpdate
 
 
 def is_idle(update: WeightUpdate) -> bool:

@@ -7,12 +7,12 @@ wrongly. A base and its instruction-tuned version are the usual pair.
 import re
 from pathlib import Path
 
-from triton_lora.adapters.adapter import read_adapter
-from triton_lora.adapters.checkpoint import holds_engine
-from triton_lora.adapters.files import read_json
 from triton_lora.api.addresses import parse_address
 from triton_lora.api.recipe import MergeOptions
 from triton_lora.errors import Refusal
+from triton_lora.lora.adapter import read_adapter
+from triton_lora.lora.base.checkpoint import holds_engine
+from triton_lora.lora.formats.files import read_json
 
 _REPOSITORY = re.compile(r"(?P<owner>\w[\w.-]{0,95})/\w[\w.-]{0,95}", re.ASCII)
 _IN_CACHE = re.compile(r"models--(\w[\w.-]*?)--(\w[\w.-]*)[/\\]snapshots", re.ASCII)
@@ -86,7 +86,7 @@ def _renamed(repository: str, endpoint: str | None) -> str:
     """The Hub answers an old name with the present one."""
     from huggingface_hub import HfApi
 
-    from triton_lora.builder.sources.hub_limits import within_rate_limit
+    from triton_lora.sources.schemes.hub_limits import within_rate_limit
 
     hub = HfApi(endpoint, token=False)
     try:

@@ -32,7 +32,7 @@ def namespaces(ctx: typer.Context) -> list[str]:
 
 def contexts(ctx: typer.Context) -> list[str]:
     with suppress(TritonLoraError, ImportError):
-        from triton_lora.clients.kubeconfig import context_names
+        from triton_lora.kube.kubeconfig import context_names
 
         return context_names(_kubeconfig(ctx))
     return []
@@ -62,7 +62,7 @@ def _listed(ctx: typer.Context, plural: str) -> list[dict[str, Any]]:
 
     async def read() -> list[dict[str, Any]]:
         from triton_lora.api.model import API_VERSION
-        from triton_lora.clients.kube import Kind
+        from triton_lora.kube.client import Kind
         from triton_lora.plugin.cluster import connected
 
         where = (_kubeconfig(ctx), ctx.params.get("context"), ctx.params.get("namespace"))

@@ -12,20 +12,19 @@ import aiohttp
 from triton_lora.api.conditions import Failure
 from triton_lora.api.model import RETRY_ANNOTATION, Json, Model, Time, parse_duration
 from triton_lora.api.pool import TritonPool
-from triton_lora.artifacts import layout
-from triton_lora.artifacts.manifests import Owner, Retention
-from triton_lora.clients.kube import PODS, ApiError, Kind, Kube
-from triton_lora.clients.model_store import ModelStore
-from triton_lora.clients.store import StoreError
-from triton_lora.clients.store_keys import connection_for
-from triton_lora.controller.collector import Collector, Survey
-from triton_lora.controller.labels import JOB_LABEL
-from triton_lora.decide.garbage import Garbage
-from triton_lora.decide.needs import Loaded
+from triton_lora.decide.ownership import holdings_of
 from triton_lora.decide.state import failure_of
-from triton_lora.decide.tenancy import tenant_of
-from triton_lora.errors import Outage, Refusal
+from triton_lora.errors import Outage, Refusal, StoreError
+from triton_lora.identity import layout
+from triton_lora.identity.labels import JOB_LABEL
+from triton_lora.identity.manifests import Owner, Retention
+from triton_lora.kube.client import PODS, ApiError, Kind, Kube
 from triton_lora.plugin.cluster import Cluster, name_in
+from triton_lora.store.credentials import connection_for
+from triton_lora.store.gc.collector import Collector, Survey
+from triton_lora.store.gc.garbage import Garbage
+from triton_lora.store.gc.keep import Loaded
+from triton_lora.store.model_store import ModelStore
 
 _STATISTICS = "v2/models/stats"
 _ANSWER_SECONDS = 5.0
@@ -130,7 +129,7 @@ async def _open(kube: Kube, pool: TritonPool, endpoint: str | None) -> ModelStor
 
 def _owner(store: ModelStore, pool: TritonPool) -> Owner:
     """Also shows that the endpoint leads to the pool's own server."""
-    if tenant_of(pool).holds_store:
+    if holdings_of(pool).holds_store:
         for entry in store.objects(layout.OWNERS):
             if entry.key.endswith(f"/{pool.namespace}.json"):
                 owner = store.read(entry.key, Owner)
@@ -187,7 +186,7 @@ async def _loaded(kube: Kube, pool: TritonPool) -> Loaded:
         for pod in await kube.list(PODS, pool.namespace, pool.spec.selector.query())
         if pod.get("status", {}).get("phase") == "Running"
         and JOB_LABEL not in pod["metadata"].get("labels", {})
-        and pod["metadata"]["name"] not in tenant_of(pool).lost_pods
+        and pod["metadata"]["name"] not in holdings_of(pool).lost_pods
     ]
     answers = await asyncio.gather(*(_models_on(kube, pool, pod) for pod in pods))
     return Loaded(

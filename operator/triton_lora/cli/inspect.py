@@ -13,9 +13,9 @@ from triton_lora.cli.process import cleaning_up_when_terminated
 from triton_lora.errors import Refusal
 
 if TYPE_CHECKING:
-    from triton_lora.adapters.base_report import BaseReport
-    from triton_lora.adapters.report import Report
     from triton_lora.api.recipe import MergeOptions
+    from triton_lora.builder.reports.adapter import Report
+    from triton_lora.builder.reports.base import BaseReport
 
 _SHOWN = 8
 _KINDS = {
@@ -82,9 +82,9 @@ def _report(
 def _adapter_report(
     adapter: str, base: str | None, options: "MergeOptions", allow_other_base: bool
 ) -> "Report":
-    from triton_lora.adapters.report import FitReport, describe
-    from triton_lora.builder.sources import local_copy
+    from triton_lora.builder.reports.adapter import FitReport, describe
     from triton_lora.builder.trained_on import require_trained_on
+    from triton_lora.sources import local_copy
 
     with ExitStack() as stack:
         fetched = stack.enter_context(local_copy(adapter, kind="adapter"))
@@ -98,12 +98,12 @@ def _adapter_report(
                     _require_servable(base_path, report.base.components)
             except Refusal as refusal:
                 misfit = FitReport(fits=False, reason=refusal.reason, message=refusal.message)
-                report = report.model_copy(update={"base": misfit})
+                report = report.replace(base=misfit)
         try:
-            return report.model_copy(update={"digest": fetched.digest})
+            return report.replace(digest=fetched.digest)
         except Refusal as refusal:
             note = f"It has no digest, and a LoraAdapter cannot use it as it is: {refusal}"
-            return report.model_copy(update={"notes": [*report.notes, note]})
+            return report.replace(notes=[*report.notes, note])
 
 
 def _require_servable(base: Path, components: list[str] | None) -> None:
@@ -117,8 +117,8 @@ def _require_servable(base: Path, components: list[str] | None) -> None:
 
 def _base_report(source: str) -> "BaseReport | None":
     """None where it is no base either. One that is a base, but of no use, is refused."""
-    from triton_lora.adapters.base_report import describe_base
-    from triton_lora.builder.sources import local_copy
+    from triton_lora.builder.reports.base import describe_base
+    from triton_lora.sources import local_copy
 
     with ExitStack() as stack:
         try:

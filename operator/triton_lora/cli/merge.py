@@ -46,9 +46,9 @@ def merge(
     allow_other_base: AllowOtherBase = False,
 ) -> None:
     """Merge an adapter into its base, as a checkpoint that transformers or diffusers loads."""
-    from triton_lora.adapters.merge import prepare_merge, require_free
-    from triton_lora.builder.sources import local_copy
     from triton_lora.builder.trained_on import require_trained_on
+    from triton_lora.lora.merge import prepare_merge, require_free
+    from triton_lora.sources import local_copy
 
     options, precision = merge_options(scale, alpha, skip), precision_of(dtype)
     require_free(out)
@@ -90,7 +90,7 @@ def merge_options(scale: float, alpha: float | None, skip: list[str] | None) -> 
 
 
 def precision_of(dtype: str | None) -> "Precision | None":
-    from triton_lora.adapters.dtypes import DTYPE_NAMES
+    from triton_lora.lora.formats.dtypes import DTYPE_NAMES
 
     if dtype is None:
         return None

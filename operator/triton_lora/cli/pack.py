@@ -11,8 +11,8 @@ from triton_lora.cli.process import cleaning_up_when_terminated
 from triton_lora.errors import Refusal
 
 if TYPE_CHECKING:
-    from triton_lora.adapters.engines import Engine
     from triton_lora.api.recipe import Precision
+    from triton_lora.backends.tensorrt_llm.engine.prebuilt import Engine
 
 
 def pack(
@@ -37,17 +37,21 @@ def pack(
     allow_other_base: AllowOtherBase = False,
 ) -> None:
     """Pack an adapter into the lora_weights and lora_config that TensorRT-LLM takes."""
-    from triton_lora.adapters.merge import require_free, staged
-    from triton_lora.adapters.pack import Pack, rows_to_pack
-    from triton_lora.adapters.plan import plan_merge
-    from triton_lora.adapters.precision.sixteen_bit import llm_precision, require_16_bits
-    from triton_lora.adapters.runtime import RuntimeLimits
+    from triton_lora.backends.tensorrt_llm.packing.pack import Pack, rows_to_pack
+    from triton_lora.backends.tensorrt_llm.packing.rows import RuntimeLimits
+    from triton_lora.backends.tensorrt_llm.precision import llm_precision, require_16_bits
     from triton_lora.builder.bases import open_base
-    from triton_lora.builder.sources import local_copy
     from triton_lora.builder.trained_on import require_trained_on
+    from triton_lora.lora.merge import require_free, staged
+    from triton_lora.lora.plan import plan_merge
+    from triton_lora.sources import local_copy
 
     if warmup:
-        from triton_lora.clients.warmup import WARMUP_CONFIG, WARMUP_FOLDER, write_warmup
+        from triton_lora.backends.tensorrt_llm.packing.warmup import (
+            WARMUP_CONFIG,
+            WARMUP_FOLDER,
+            write_warmup,
+        )
 
     options, wanted = merge_options(scale, alpha, None), precision_of(dtype)
     require_16_bits(wanted, "--dtype")
@@ -87,7 +91,7 @@ def pack(
 
 
 def _of_engine(engine: "Engine", wanted: "Precision | None") -> "Precision":
-    from triton_lora.adapters.precision.sixteen_bit import require_16_bit_engine
+    from triton_lora.backends.tensorrt_llm.precision import require_16_bit_engine
 
     require_16_bit_engine(engine.precision)
     if wanted not in (None, engine.precision):

@@ -48,6 +48,6 @@ def demo(
     from triton_lora.sandbox.install import check_system
 
     check_system()
-    from triton_lora.demo.story import run_demo
+    from triton_lora.sandbox.demo.story import run_demo
 
     raise typer.Exit(run_demo(llm))

@@ -5,15 +5,15 @@ import gc
 import os
 import socket
 
-from triton_lora.controller.fence import step_down_from_pid_1
+from triton_lora.controller.runtime.fence import step_down_from_pid_1
 from triton_lora.controller.settings import Settings
 
 
 def run_operator(settings: Settings) -> None:
     # Before the libraries load, so that the waiting parent stays small.
     step_down_from_pid_1()
-    from triton_lora.controller.logs import configure_logs
-    from triton_lora.controller.process import run_process
+    from triton_lora.controller.runtime.logs import configure_logs
+    from triton_lora.controller.runtime.process import run_process
 
     configure_logs(settings.log_format, settings.log_level)
     # Without it kopf looks the user up, and crashes where the pod's uid has no name.

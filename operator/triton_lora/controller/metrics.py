@@ -21,7 +21,8 @@ from triton_lora.api.conditions import Status
 from triton_lora.api.crds import KINDS
 from triton_lora.api.model import Json
 from triton_lora.api.pool import PoolStatus
-from triton_lora.controller.labels import JOB_LABEL
+from triton_lora.decide.actions import MakeUnready, ReplicaAction, Stage, Switch, Unload, Withdraw
+from triton_lora.identity.labels import JOB_LABEL
 
 ObjectKey = tuple[str, str, str]
 """A kind, a namespace and a name."""
@@ -30,7 +31,13 @@ disable_created_metrics()  # type: ignore[no-untyped-call]
 
 _KINDS = [each.kind for each in KINDS]
 _JOB_STEPS = ("snapshot", "inspect", "export", "build")
-_REPLICA_STEPS = ("stage", "flip", "unload", "withdraw", "unmark")
+_ACTIONS: dict[type, str] = {
+    Stage: "stage",
+    Switch: "flip",
+    Unload: "unload",
+    Withdraw: "withdraw",
+    MakeUnready: "unmark",
+}
 _RESULTS = ("succeeded", "failed")
 _QUICK = (0.01, 0.05, 0.25, 1, 5, 30, 120, 600)
 _SLOW = (2, 5, 15, 30, 60, 120, 300, 600, 1200, 1800, 3600, 7200)
@@ -68,15 +75,17 @@ _ROLLOUT_SECONDS = Histogram(
 _ARTIFACTS = _counter(
     "artifacts", "Where adapters got their models from.", source=("job", "store", "history")
 )
-_STEPS = _counter("replica_steps", "Steps on replicas.", step=_REPLICA_STEPS, result=_RESULTS)
+_STEPS = _counter(
+    "replica_steps", "Steps on replicas.", step=list(_ACTIONS.values()), result=_RESULTS
+)
 _STEP_SECONDS = Histogram(
     "triton_lora_replica_step_seconds", "A successful step's time.", ["step"], buckets=_QUICK
 )
 
 
 @contextmanager
-def replica_step(step: object) -> Iterator[None]:
-    name, started = type(step).__name__.lower(), time.monotonic()
+def replica_action(action: ReplicaAction) -> Iterator[None]:
+    name, started = _ACTIONS[type(action)], time.monotonic()
     try:
         yield
     except Exception:

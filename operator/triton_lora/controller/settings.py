@@ -6,7 +6,7 @@ from pydantic import Field
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from triton_lora.api.recipe import Backend
-from triton_lora.decide.observation import Defaults
+from triton_lora.backends.registry import Defaults
 
 
 class Settings(BaseSettings):
@@ -35,6 +35,10 @@ class Settings(BaseSettings):
     http_port: int = 8479
     log_format: Literal["json", "text"] = "json"
     log_level: Literal["debug", "info", "warning", "error"] = "info"
+
+    def builder_image_of(self, backend: Backend | None) -> str:
+        """A backend that builds on a GPU has a setting that is named after it."""
+        return str(getattr(self, f"{backend}_image".replace("-", "_")))
 
     @property
     def defaults(self) -> Defaults:

@@ -1,24 +1,30 @@
 """The one place where status and Events are written."""
 
 import logging
+import time
 from collections.abc import Callable
+from datetime import UTC, datetime
 
 from triton_lora.api.conditions import READY, Status
 from triton_lora.api.model import API_VERSION
 from triton_lora.api.resource import Resource
-from triton_lora.clients.kube import Kind, Kube
 from triton_lora.controller import metrics
-from triton_lora.controller.copies import Copies
-from triton_lora.controller.events import Events
-from triton_lora.controller.queue import key_of
+from triton_lora.controller.runtime.cache import Cache
+from triton_lora.controller.runtime.queue import key_of
 from triton_lora.decide.state import State
+from triton_lora.kube.client import EVENTS, ApiError, Kind, Kube
+from triton_lora.tasks import spawn
 
 log = logging.getLogger(__name__)
+COMPONENT = "triton-lora-operator"
+_MESSAGE_LIMIT = 1024
+# A rollout on two pods has about ten. A fleet's would be most of what the API server is sent.
+BURST, PER_SECOND = 500, 10
 
 
 class StatusWriter:
-    def __init__(self, kube: Kube, copies: Copies | None = None) -> None:
-        self.copies = copies or Copies(watched=False)
+    def __init__(self, kube: Kube) -> None:
+        self.cache = Cache()
         """Of the resources, by their keys."""
         self._kube = kube
         self._events = Events(kube)
@@ -47,7 +53,7 @@ class StatusWriter:
         kind = Kind.of(type(resource))
         replacing = self._kube.replace_status(kind, resource.namespace, resource.name, body)
         try:
-            await self.copies.noting(key_of(resource), replacing)
+            await self.cache.noting(key_of(resource), replacing)
         finally:
             # A write can land and lose its answer. The next pass then finds nothing to change.
             if on_change:
@@ -65,3 +71,38 @@ class StatusWriter:
         level = logging.WARNING if warning else logging.INFO
         log.log(level, "%s: %s: %s", key_of(resource), reason, message, extra={"reason": reason})
         self._events.post(resource, reason, message, "Warning" if warning else "Normal")
+
+
+class Events:
+    def __init__(self, kube: Kube) -> None:
+        self._kube = kube
+        self._allowances: dict[str, tuple[float, float]] = {}
+        """What was left, and when. By type, so that good news cannot crowd out a warning."""
+
+    def post(self, resource: Resource, reason: str, message: str, type: str) -> None:
+        now = time.monotonic()
+        left, since = self._allowances.get(type, (BURST, now))
+        if (left := min(BURST, left + (now - since) * PER_SECOND)) >= 1:
+            self._allowances[type] = (left - 1, now)
+            spawn(self._send(resource, reason, message, type))
+
+    async def _send(self, resource: Resource, reason: str, message: str, type: str) -> None:
+        now = datetime.now(UTC)
+        stamp = now.strftime("%Y-%m-%dT%H:%M:%SZ")
+        event = {
+            # The time in the name keeps the Events of one second in order.
+            "metadata": {"name": f"{resource.name}.{int(now.timestamp() * 1e6):x}"},
+            "involvedObject": resource.reference | {"namespace": resource.namespace},
+            "type": type,
+            "reason": reason,
+            "message": message[:_MESSAGE_LIMIT],
+            "source": {"component": COMPONENT},
+            "reportingComponent": COMPONENT,
+            "firstTimestamp": stamp,
+            "lastTimestamp": stamp,
+            "count": 1,
+        }
+        try:
+            await self._kube.create(EVENTS, resource.namespace, event)
+        except ApiError as error:
+            log.warning("An Event was lost: %s", error)

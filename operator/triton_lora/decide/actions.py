@@ -4,19 +4,19 @@ from dataclasses import dataclass
 
 from triton_lora.api.adapter import Build, Revision
 from triton_lora.api.base_model import BaseModel
-from triton_lora.api.recipe import Recipe, Target
-from triton_lora.artifacts.jobs import JobRequest
+from triton_lora.api.recipe import Backend, Recipe, Target
+from triton_lora.identity.jobs import JobRequest
 
 
 @dataclass(frozen=True)
-class Placement:
-    """Where a build runs that needs NVIDIA's image."""
+class BuildNode:
+    """Where a build runs that needs its backend's builder image."""
 
+    backend: Backend | None
     image: str | None
     """None for the operator's own builder."""
     release: str | None
     node_selector: dict[str, str]
-    is_llm: bool = False
     needs_gpu: bool = True
     runtime_class: str | None = None
     """That of the pods it is for. Where NVIDIA's runtime is not the default, it gives the GPU."""
@@ -29,7 +29,7 @@ class RunJob:
     name: str
     request: JobRequest
     base: BaseModel
-    placement: Placement | None = None
+    node: BuildNode | None = None
     background: bool = False
     """No replica that gets traffic is waiting for it."""
     rebuilds: tuple[Recipe, Target] | None = None
@@ -52,7 +52,7 @@ class Stage:
 
 
 @dataclass(frozen=True)
-class Flip:
+class Switch:
     """Point the adapter's name at a staged model."""
 
     pod: str
@@ -76,11 +76,15 @@ class Withdraw:
 
 
 @dataclass(frozen=True)
-class Unmark:
+class MakeUnready:
     """Unload the marker, so that the pod turns unready and leaves the pool's Service."""
 
     pod: str
     model: str
 
 
-ReplicaAction = Stage | Flip | Unload | Withdraw | Unmark
+ReplicaAction = Stage | Switch | Unload | Withdraw | MakeUnready
+
+
+def model_name(action: ReplicaAction) -> str:
+    return action.model if isinstance(action.model, str) else action.model.name

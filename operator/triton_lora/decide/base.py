@@ -1,6 +1,6 @@
 """A BaseModel is ready once the bytes of its source are in the store."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 
 from triton_lora.api.addresses import parse_address, parse_prefix
@@ -8,16 +8,16 @@ from triton_lora.api.base_model import BaseModel, BaseModelStatus, Snapshot
 from triton_lora.api.conditions import READY, Failure
 from triton_lora.api.pool import StoreSpec
 from triton_lora.api.sources import Source, SourceAccess
-from triton_lora.artifacts.definitions import SOURCE_RULES
-from triton_lora.artifacts.identity import short_fingerprint
-from triton_lora.artifacts.jobs import Fetch, JobRequest, SnapshotStep
 from triton_lora.decide.actions import RunJob
-from triton_lora.decide.job_needs import FIRST_ROOM
-from triton_lora.decide.jobs import job_name, job_state
+from triton_lora.decide.build.jobs import job_name, job_state, outage_victims
+from triton_lora.decide.build.resources import FIRST_ROOM
 from triton_lora.decide.observation import BaseObservation, PoolView
+from triton_lora.decide.ownership import STORE_TAKEN
 from triton_lora.decide.state import State, conditions_for, pool_missing
-from triton_lora.decide.tenancy import STORE_TAKEN
 from triton_lora.errors import Refusal
+from triton_lora.identity.definitions import SOURCE_RULES
+from triton_lora.identity.jobs import Fetch, JobRequest, SnapshotStep
+from triton_lora.identity.keys import short_fingerprint
 
 SNAPSHOTS_KEPT = 5
 
@@ -27,6 +27,8 @@ class BaseDecision:
     status: BaseModelStatus
     state: State
     jobs: tuple[RunJob, ...] = ()
+    discard: frozenset[str] = frozenset()
+    """Ended Jobs to delete, so that they can run again."""
 
 
 def snapshot_of(base: BaseModel, store: StoreSpec) -> Snapshot | None:
@@ -73,7 +75,7 @@ def _snapshots(base: BaseModel, store: StoreSpec) -> list[Snapshot]:
     )
     requests = {_request(base, store), _request(base, store, is_retried=False)}
     return [
-        each.model_copy(update={"source": source.recorded()})
+        each.replace(source=source.recorded())
         if each.source is None and (each.request in requests or (index == 0 and is_unedited))
         else each
         for index, each in enumerate(base.status.snapshots)
@@ -81,7 +83,8 @@ def _snapshots(base: BaseModel, store: StoreSpec) -> list[Snapshot]:
 
 
 def decide_base(seen: BaseObservation, now: datetime) -> BaseDecision:
-    base = seen.base
+    base, lost = seen.base, frozenset(outage_victims(seen.jobs, seen.pool))
+    seen = replace(seen, jobs={name: job for name, job in seen.jobs.items() if name not in lost})
     if seen.pool is None:
         decision = BaseDecision(base.status, pool_missing(base.spec.pool))
     elif (problem := seen.pool.store_problem) and problem.reason == STORE_TAKEN:
@@ -92,11 +95,11 @@ def decide_base(seen: BaseObservation, now: datetime) -> BaseDecision:
             decision = _take_snapshot(seen, seen.pool)
         except Refusal as refusal:
             decision = BaseDecision(base.status, State.stalled_by(refusal))
-    update = {
-        "observed_generation": base.metadata.generation,
-        "conditions": conditions_for(base, decision.state, now),
-    }
-    return BaseDecision(decision.status.model_copy(update=update), decision.state, decision.jobs)
+    status = decision.status.replace(
+        observed_generation=base.metadata.generation,
+        conditions=conditions_for(base, decision.state, now),
+    )
+    return replace(decision, status=status, discard=lost)
 
 
 def _check_addresses(base: BaseModel) -> None:
@@ -125,36 +128,42 @@ def _attempt(base: BaseModel, store: StoreSpec) -> str:
 def _take_snapshot(seen: BaseObservation, pool: PoolView) -> BaseDecision:
     base, store, status = seen.base, pool.resource.spec.store, seen.base.status
     if (attempt := _attempt(base, store)) != status.attempt:
-        fresh = {"attempt": attempt, "failure": None, "source_size": None}
-        status = status.model_copy(update=fresh)
+        status = status.replace(attempt=attempt, failure=None, source_size=None)
 
     status, name = _sized(seen, status)
     job = seen.jobs.get(name)
     snapshot, pinned = snapshot_of(base, store), _pinned(base, store)
-    asked = {"request": _request(base, store), "source": _source(base).recorded()}
+    request, source = _request(base, store), _source(base).recorded()
     if snapshot is None and pinned and pinned.digest in seen.stored:
-        snapshot = pinned.model_copy(update=asked | ({"rules": None} if pinned.note else {}))
+        snapshot = pinned.replace(
+            request=request, source=source, rules=None if pinned.note else pinned.rules
+        )
     if (snapshot is None or _is_outdated(snapshot)) and job and (result := job.result):
-        if result.digest and (resolved := result.resolved or (pinned and pinned.resolved)):
-            found = {"resolved": resolved, "digest": result.digest, "rules": SOURCE_RULES}
-            found |= {"size": result.size, "parameters": result.parameters}
-            if pinned:
-                first = pinned.completed_from or pinned.digest
-                found["completed_from"] = None if first == result.digest else first
-            found["note"] = " ".join(result.notes) or None
-            snapshot = Snapshot.model_validate(asked | found)
+        if result.digest and (resolved := result.resolved or (pinned.resolved if pinned else None)):
+            first = (pinned.completed_from or pinned.digest) if pinned else None
+            snapshot = Snapshot(
+                request=request,
+                source=source,
+                resolved=resolved,
+                digest=result.digest,
+                size=result.size,
+                parameters=result.parameters,
+                rules=SOURCE_RULES,
+                completed_from=None if first == result.digest else first,
+                note=" ".join(result.notes) or None,
+            )
         else:
             failure = result.failure if snapshot else _explained(result.failure, pinned)
-            status = status.model_copy(update={"failure": failure})
+            status = status.replace(failure=failure)
 
     stored = None
     if snapshot:
         others = [each for each in _snapshots(base, store) if each.source != snapshot.source]
-        status = status.model_copy(update={"snapshots": [snapshot, *others][:SNAPSHOTS_KEPT]})
+        status = status.replace(snapshots=[snapshot, *others][:SNAPSHOTS_KEPT])
         message = f"{snapshot.resolved} is in the store. {snapshot.note or ''}"
         stored = State("ready", "Stored", message.rstrip())
         if not _is_outdated(snapshot):
-            return BaseDecision(status.model_copy(update={"failure": None}), stored)
+            return BaseDecision(status.replace(failure=None), stored)
     if status.failure:
         return BaseDecision(status, State.stalled_by(status.failure))
     if pool.store_problem and job is None:
@@ -172,7 +181,7 @@ def _sized(seen: BaseObservation, status: BaseModelStatus) -> tuple[BaseModelSta
         result = job.result if (job := seen.jobs.get(name)) else None
         if not (result and result.needs_room and result.needs_room > (status.source_size or 0)):
             return status, name
-        status = status.model_copy(update={"source_size": result.needs_room})
+        status = status.replace(source_size=result.needs_room)
 
 
 def _room(status: BaseModelStatus, pinned: Snapshot | None) -> int:
@@ -186,7 +195,7 @@ def _snapshot_step(base: BaseModel, pinned: Snapshot | None, room: int) -> Snaps
     if pinned and _is_outdated(pinned):
         source, completes = source.at(pinned.resolved), pinned.digest
     elif pinned:
-        source = source.at(pinned.resolved).model_copy(update={"digest": pinned.digest})
+        source = source.at(pinned.resolved).replace(digest=pinned.digest)
     access = SourceAccess(secret_ref=spec.secret_ref, endpoint=spec.endpoint, region=spec.region)
     return SnapshotStep(fetch=Fetch(source=source, access=access), completes=completes, room=room)
 

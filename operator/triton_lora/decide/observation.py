@@ -8,18 +8,20 @@ from typing import Literal
 from triton_lora.api.adapter import DeviceMemory, LoraAdapter
 from triton_lora.api.base_model import BaseModel
 from triton_lora.api.conditions import Failure
+from triton_lora.api.model import Json
 from triton_lora.api.pool import TritonPool
-from triton_lora.api.recipe import Backend, Target
+from triton_lora.api.recipe import Target
 from triton_lora.api.rollout import Counters
-from triton_lora.artifacts.jobs import JobResult
-from triton_lora.artifacts.llm import EngineFacts
-from triton_lora.artifacts.manifests import Artifact, Bundle
+from triton_lora.backends.registry import Defaults
+from triton_lora.decide.actions import ReplicaAction
+from triton_lora.identity.jobs import JobResult
+from triton_lora.identity.manifests import Artifact, Bundle, EngineFacts
 
 
 @dataclass(frozen=True)
 class JobView:
     name: str
-    claim: str
+    attempt: str
     """The attempt of this owner that last asked for it."""
     result: JobResult | None = None
     """Set once it is final: a success, a refusal, or the last of the Job's tries."""
@@ -29,6 +31,7 @@ class JobView:
     gave_up: bool = False
     """It used up its tries, which says nothing against its input."""
     uid: str = ""
+    step: str = ""
 
 
 @dataclass(frozen=True)
@@ -45,7 +48,7 @@ class ReplicaView:
     node_has_gpu_label: bool = False
     problem: Failure | None = None
     """Why its Triton cannot be read or controlled."""
-    marked: bool = False
+    admitted: bool = False
     serves: frozenset[str] = frozenset()
     """The names of all that is loaded, as last read."""
     node: str | None = None
@@ -53,8 +56,8 @@ class ReplicaView:
     """The bytes that all adapters may take together."""
     runtime_class: str | None = None
     evacuating: bool = False
-    orchestrates: bool = False
-    """Its Triton starts TensorRT-LLM's ranks itself, and so can load a model for several GPUs."""
+    container: Json | None = None
+    """Triton's, where the pod could be read. How it starts Triton can limit what loads."""
     gpu_label: str | None = None
     """The node's label that names its GPU."""
     asks_for_gpu: bool = False
@@ -72,30 +75,35 @@ class ReplicaView:
     @property
     def in_service(self) -> bool:
         """It gets traffic, or is about to."""
-        return self.pod_ready or (self.marked and self.controllable)
+        return self.pod_ready or (self.admitted and self.controllable)
 
 
-FlipState = Literal["settled", "unknown", "overdue"]
+AliasState = Literal["unknown", "settled", "overdue", "withdrawing", "foreign"]
+"""How sure it is where an adapter's name leads on a replica.
+
+unknown: this process has not switched it, so a switch by the previous leader could still land.
+settled: our last switch has returned.
+overdue: our last switch got no answer, and could still land.
+withdrawing: it is being unloaded.
+foreign: a model that we did not load has the name.
+"""
 
 
 @dataclass(frozen=True)
-class Holding:
-    """What one replica holds of one adapter."""
+class LoadedModels:
+    """What one replica has loaded of one adapter."""
 
-    front: str | None = None
-    """The model that the adapter's name leads to."""
-    foreign: bool = False
-    """A model that we did not load has the adapter's name."""
+    alias: str | None = None
+    """The model that the adapter's name leads to. It stays as it was until a switch has ended."""
+    alias_revision: str | None = None
+    alias_state: AliasState = "unknown"
+    switching_to: str | None = None
+    switched_at: datetime | None = None
     loaded: frozenset[str] = frozenset()
-    verified: frozenset[str] = frozenset()
+    verified: frozenset[tuple[str, str]] = frozenset()
+    """Each model with the id of the revision whose probes and samples it has passed."""
     busy: frozenset[str] = frozenset()
-    """Models with a step under way."""
-    flipping: str | None = None
-    """The model that a flip is under way to. Until it ends, `front` stays as it was."""
-    withdrawing: bool = False
-    flip_state: FlipState = "unknown"
-    """`overdue`: our last flip got no answer. `unknown`: we have made none since we started."""
-    flipped_at: datetime | None = None
+    """Models with an action under way."""
     counters: Counters = field(default_factory=Counters)
     called_at: datetime | None = None
     """When the count of requests to the adapter's name was last seen to move."""
@@ -103,11 +111,11 @@ class Holding:
 
     @property
     def answers(self) -> bool:
-        return self.front is not None and not self.withdrawing
+        return self.alias is not None and self.alias_state != "withdrawing"
 
 
 @dataclass(frozen=True)
-class Claim:
+class Reservation:
     """Bytes of one pod's budget."""
 
     steady: int = 0
@@ -119,17 +127,19 @@ class Claim:
     engines: Mapping[str, int] = field(default_factory=dict)
     """Those that runtime adapters share. Only a sum over adapters counts them, each once."""
 
-    def with_engines(self, engines: Mapping[str, int]) -> "Claim":
+    def with_engines(self, engines: Mapping[str, int]) -> "Reservation":
         """For a sum."""
         more = sum(size for name, size in engines.items() if name not in self.engines)
-        return Claim(self.steady + more, self.peak + more, self.short, {**engines, **self.engines})
+        return Reservation(
+            self.steady + more, self.peak + more, self.short, {**engines, **self.engines}
+        )
 
 
 @dataclass(frozen=True)
-class Claims:
+class Reservations:
     """All that the other adapters of a pool have to know of one adapter."""
 
-    by_pod: Mapping[str, Claim] = field(default_factory=dict)
+    by_pod: Mapping[str, Reservation] = field(default_factory=dict)
     waiting: bool = False
     """It wants another pass when any other's claims change."""
     unreadies: bool = False
@@ -147,25 +157,24 @@ class PoolView:
 
 
 Blame = Literal["artifact", "unclear", "store", "stale", "memory"]
+"""What a failure is put down to. `stale`: the store has lost the upload that the model is named
+after. `artifact`: the model itself, so the failure is final."""
 
 
 @dataclass(frozen=True)
-class Outcome:
-    """How a step on a replica ended."""
+class ActionResult:
+    """How an action on a replica ended. An action reports in no other way."""
 
-    pod: str
+    action: ReplicaAction
     incarnation: str
-    model: str
     failure: Failure | None = None
     blame: Blame = "unclear"
-    """`stale`: the store no longer has the upload that the model was named after."""
+    alias_state: AliasState | None = None
+    """Set where the action has reloaded or unloaded the alias."""
 
-
-@dataclass(frozen=True)
-class Defaults:
-    backend: Backend = "tensorrt"
-    tensorrt_rtx: bool = False
-    llm_stand_in: bool = False
+    @property
+    def succeeded(self) -> bool:
+        return self.failure is None and self.blame != "stale"
 
 
 @dataclass(frozen=True)
@@ -225,16 +234,16 @@ class AdapterObservation:
     base: BaseModel | None
     pool: PoolView | None
     """The pool that holds the adapter, or else its base's."""
-    holdings: Mapping[str, Holding] = field(default_factory=dict)
+    loaded_models: Mapping[str, LoadedModels] = field(default_factory=dict)
     """By pod."""
     jobs: Mapping[str, JobView] = field(default_factory=dict)
     uploads: Mapping[str, Stored | Failure | None] = field(default_factory=dict)
     """By artifact or export key: the upload in the store, why it is unreadable, or None where
     there is none. A key that is absent was not looked up."""
-    outcomes: Sequence[Outcome] = ()
+    results: Sequence[ActionResult] = ()
     defaults: Defaults = field(default_factory=Defaults)
     wave: Wave | None = None
     """Looked up only where a Job is about to be started."""
-    others: Claims = field(default_factory=Claims)
+    others: Reservations = field(default_factory=Reservations)
     """The sum over the pool's other adapters."""
     service_problem: Failure | None = None

@@ -6,12 +6,13 @@ from datetime import datetime
 
 from triton_lora.api.adapter import LoraAdapter
 from triton_lora.api.pool import CleanupStatus, PoolReplica, PoolStatus, StorePlace
-from triton_lora.decide.admission import holds_back
-from triton_lora.decide.gpus import SERVING_ON_CPU, serving_on_cpu
-from triton_lora.decide.observation import Defaults, PoolView, ReplicaView
-from triton_lora.decide.prebuilt import backlog, prebuilt_condition
+from triton_lora.backends.registry import Defaults
+from triton_lora.decide.build.prebuilt import backlog, prebuilt_condition
+from triton_lora.decide.capacity.gpus import SERVING_ON_CPU, serving_on_cpu
+from triton_lora.decide.observation import PoolView, ReplicaView
+from triton_lora.decide.ownership import POD_TAKEN, STORE_TAKEN, TAKEN
+from triton_lora.decide.readiness import holds_back
 from triton_lora.decide.state import State, conditions_for, some
-from triton_lora.decide.tenancy import POD_TAKEN, STORE_TAKEN, TAKEN
 
 MISCONFIGURED = ("WrongControlMode", "AccessRefused", "TlsFailed")
 
@@ -25,7 +26,7 @@ class PoolDecision:
 
 
 @dataclass(frozen=True)
-class Standing:
+class PoolFacts:
     """What a pool has to report beyond that which its adapters see."""
 
     taken: Mapping[str, str] = field(default_factory=dict)
@@ -34,13 +35,13 @@ class Standing:
     cleanup: CleanupStatus | None = None
 
 
-def is_filling(replica: ReplicaView) -> bool:
-    return replica.controllable and not replica.marked
+def is_loading(replica: ReplicaView) -> bool:
+    return replica.controllable and not replica.admitted
 
 
 def needs_adapters(pool: PoolView) -> bool:
     """Otherwise the decision does not depend on the pool's adapters."""
-    return bool(pool.resource.spec.prebuild_for) or any(map(is_filling, pool.replicas))
+    return bool(pool.resource.spec.prebuild_for) or any(map(is_loading, pool.replicas))
 
 
 def decide_pool(
@@ -48,24 +49,24 @@ def decide_pool(
     adapters: Sequence[LoraAdapter],
     defaults: Defaults,
     now: datetime,
-    standing: Standing | None = None,
+    facts: PoolFacts | None = None,
 ) -> PoolDecision:
-    standing = standing or Standing()
+    facts = facts or PoolFacts()
     missing = {
         replica.pod: [each for each in adapters if holds_back(each, replica, pool)]
         for replica in pool.replicas
-        if is_filling(replica)
+        if is_loading(replica)
     }
     replicas = [
-        _describe(each, missing.get(each.pod, [])).model_copy(update={"target": each.target})
+        _describe(each, missing.get(each.pod, [])).replace(target=each.target)
         for each in pool.replicas
     ]
     replicas += [
         PoolReplica(pod=pod, state=TAKEN, message=f"It belongs to the TritonPool {owner}.")
-        for pod, owner in sorted(standing.taken.items())
+        for pod, owner in sorted(facts.taken.items())
     ]
     ready = sum(replica.state == "Ready" for replica in replicas)
-    state = _state(pool, standing, ready)
+    state = _state(pool, facts, ready)
     conditions = conditions_for(pool.resource, state, now)
     if pool.resource.spec.prebuild_for:
         conditions.append(prebuilt_condition(pool, adapters, defaults, now))
@@ -74,8 +75,8 @@ def decide_pool(
         conditions=conditions,
         pods=f"{ready}/{len(replicas)}",
         replicas=replicas,
-        store=standing.store,
-        cleanup=standing.cleanup,
+        store=facts.store,
+        cleanup=facts.cleanup,
     )
     admit = tuple(pod for pod, held in missing.items() if not (held or _is_spared(pod, pool)))
     return PoolDecision(status, state, () if _lacks_its_store(pool) else admit)
@@ -110,16 +111,16 @@ def _describe(replica: ReplicaView, missing: Sequence[LoraAdapter]) -> PoolRepli
     if replica.on_cpu:
         cause = serving_on_cpu(replica.pod)
         return PoolReplica(pod=replica.pod, state="Misconfigured", message=cause)
-    if replica.marked:
+    if replica.admitted:
         return PoolReplica(pod=replica.pod, state="Ready")
     message = f"Waiting for the adapters {backlog(missing)}" if missing else None
     return PoolReplica(pod=replica.pod, state="Filling", message=message)
 
 
-def _state(pool: PoolView, standing: Standing, ready: int) -> State:
+def _state(pool: PoolView, facts: PoolFacts, ready: int) -> State:
     problems = [State.stalled_by(pool.selector_problem)] if pool.selector_problem else []
-    if standing.taken:
-        problems.append(_pods_taken(standing.taken))
+    if facts.taken:
+        problems.append(_pods_taken(facts.taken))
     if pool.store_problem and _lacks_its_store(pool):
         problems.append(State.stalled_by(pool.store_problem))
     for reason in (*MISCONFIGURED, "ReplicaUnreachable"):
@@ -140,7 +141,7 @@ def _state(pool: PoolView, standing: Standing, ready: int) -> State:
         problems.insert(sum(each.kind == "stalled" for each in problems), problem)
     if pool.store_problem and not _lacks_its_store(pool):
         problems.append(State.troubled_by(pool.store_problem))
-    if not (pool.replicas or pool.selector_problem or standing.taken):
+    if not (pool.replicas or pool.selector_problem or facts.taken):
         selector, namespace = pool.resource.spec.selector.query(), pool.resource.namespace
         message = (
             f"The selector '{selector}' matches no pod in the namespace {namespace}: "
@@ -153,6 +154,6 @@ def _state(pool: PoolView, standing: Standing, ready: int) -> State:
     if not ready:
         return State("progressing", "Filling", "No replica is ready yet: see status.replicas.")
     message = "The store is reachable and Triton takes our loads."
-    if standing.cleanup and standing.cleanup.blocked:
-        message += f" Nothing is collected from the store. {standing.cleanup.blocked.message}"
+    if facts.cleanup and facts.cleanup.blocked:
+        message += f" Nothing is collected from the store. {facts.cleanup.blocked.message}"
     return State("ready", "Serving", message)

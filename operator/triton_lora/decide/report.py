@@ -11,14 +11,14 @@ from triton_lora.api.adapter import (
     Revision,
 )
 from triton_lora.api.conditions import AVAILABLE, Condition
-from triton_lora.artifacts.names import MARKER
-from triton_lora.decide.gpus import SERVING_ON_CPU, serving_on_cpu
-from triton_lora.decide.observation import AdapterObservation, Claim, PoolView
-from triton_lora.decide.rollout import Plan
-from triton_lora.decide.room import fit, shortage
-from triton_lora.decide.routes import is_draining, service_name
-from triton_lora.decide.seats import Seat
+from triton_lora.decide.capacity.gpus import SERVING_ON_CPU, serving_on_cpu
+from triton_lora.decide.capacity.reservations import room_for, shortage
+from triton_lora.decide.observation import AdapterObservation, PoolView, Reservation
+from triton_lora.decide.pods import AdapterPod, with_role
+from triton_lora.decide.rollout.plan import Plan
+from triton_lora.decide.rollout.routes import is_draining, service_name
 from triton_lora.decide.state import State, condition, some
+from triton_lora.identity.names import READINESS_MODEL
 
 
 def rollout_state(
@@ -33,16 +33,16 @@ def rollout_state(
     if plan.waiting:
         return plan.waiting
 
-    expected = [seat for seat in plan.seats if seat.expected]
-    behind = [seat for seat in expected if not seat.serves(target)]
+    expected = with_role(plan.pods, "active", "silent")
+    behind = [pod for pod in expected if not pod.serves(target)]
     if expected and not behind and not (plan.shortfall and building):
         if seen.service_problem and status.placement is not None:
             return State.stalled_by(seen.service_problem)
-        if on_cpu := [seat.pod for seat in expected if seat.replica.on_cpu]:
+        if on_cpu := [pod.name for pod in expected if pod.replica.on_cpu]:
             return State("stalled", SERVING_ON_CPU, serving_on_cpu(some(on_cpu)))
         return plan.shortfall or _draining(status) or _serving(seen, expected, status, target)
-    for seat in behind:
-        if obstacle := seat.obstacle(target):
+    for pod in behind:
+        if obstacle := pod.obstacle(target):
             return State.stalled_by(obstacle)
     if building:
         return building
@@ -55,13 +55,13 @@ def rollout_state(
 
 
 def _serving(
-    seen: AdapterObservation, seats: Sequence[Seat], status: AdapterStatus, revision: Revision
+    seen: AdapterObservation, pods: Sequence[AdapterPod], status: AdapterStatus, revision: Revision
 ) -> State:
     where = "every ready replica" if status.placement is None else some(status.placement)
     message = f"Revision {revision.id} serves on {where}."
     if problem := seen.service_problem:
         message += f" It has no Service of its own: {problem.message}"
-    if any(build and build.inconclusive for build in (e.build(revision) for e in seats)):
+    if any(build and build.inconclusive for build in (e.build(revision) for e in pods)):
         message += (
             " Its verification is inconclusive: the answers fit, but the adapter's effect is "
             "below the precision's noise."
@@ -74,28 +74,28 @@ def _serving(
 def _draining(status: AdapterStatus) -> State | None:
     if not status.drains:
         return None
-    pods = some([each.pod for each in status.drains])
-    message = f"Pod {pods} leaves the traffic, and unloads once its requests have stopped."
+    names = some([each.pod for each in status.drains])
+    message = f"Pod {names} leaves the traffic, and unloads once its requests have stopped."
     if status.placement is None and not all(each.out_since for each in status.drains):
-        message += f" For that, its readiness probe must ask for the model {MARKER}."
+        message += f" For that, its readiness probe must ask for the model {READINESS_MODEL}."
     return State("progressing", "Draining", message)
 
 
-def _catching_up(plan: Plan, behind: Sequence[Seat], target: Revision) -> State:
-    for seat in behind:
-        if fault := seat.fault(target):
+def _catching_up(plan: Plan, behind: Sequence[AdapterPod], target: Revision) -> State:
+    for pod in behind:
+        if fault := pod.fault(target):
             return State.troubled_by(fault)
-    active = [seat for seat in behind if seat.active]
+    active = [pod for pod in behind if pod.role == "active"]
     if not active:
         problem = behind[0].replica.problem
         reason = problem.reason if problem else "ReplicaUnreachable"
-        message = f"Pod {behind[0].pod} gets traffic, but we cannot tell what it serves."
+        message = f"Pod {behind[0].name} gets traffic, but we cannot tell what it serves."
         return State("troubled", reason, f"{message} {problem.message}" if problem else message)
     if state := shortage(active, target) or _draining(plan.status):
         return state
     # To refill an empty replica switches nothing, and after a restart every adapter would say so.
-    moving = (seat for seat in active if plan.status.candidate or seat.holding.front)
-    if any(plan.wanted[seat.pod] is target and seat.has_staged(target) for seat in moving):
+    moving = (pod for pod in active if plan.status.candidate or pod.models.alias)
+    if any(plan.wanted[pod.name] is target and pod.has_staged(target) for pod in moving):
         return State("progressing", "Switching", f"Switching the traffic to revision {target.id}.")
     return State("progressing", "Verifying", f"Loading and probing revision {target.id}.")
 
@@ -111,12 +111,12 @@ def availability(adapter: LoraAdapter, plan: Plan, now: datetime) -> Condition:
     routed = {replica.pod for replica in plan.routes}
     # A placed adapter's Service leads only to the replicas that have it.
     called = [
-        seat
-        for seat in plan.seats
-        if seat.replica.controllable
-        and (seat.pod in routed if seat.placed else seat.replica.in_service)
+        pod
+        for pod in plan.pods
+        if pod.replica.controllable
+        and (pod.name in routed if pod.placed else pod.replica.in_service)
     ]
-    lacking = [seat.pod for seat in called if seat.holding.front is None]
+    lacking = [pod.name for pod in called if pod.models.alias is None]
     if len(lacking) == len(called):
         return _not_serving(adapter, now)
     if lacking:
@@ -134,65 +134,64 @@ def _not_serving(adapter: LoraAdapter, now: datetime) -> Condition:
 def with_replicas(adapter: LoraAdapter, status: AdapterStatus, plan: Plan) -> AdapterStatus:
     revisions = status.revisions
     routed, replicas = {replica.pod for replica in plan.routes}, []
-    for seat in plan.seats:
-        claim = plan.claims.by_pod.get(seat.pod, Claim())
-        if seat.replica.address and (
-            seat.chosen or seat.holding.front or claim.peak or claim.engines
+    for pod in plan.pods:
+        reservation = plan.reservations.by_pod.get(pod.name, Reservation())
+        if pod.replica.address and (
+            pod.role != "unchosen" or pod.models.alias or reservation.peak or reservation.engines
         ):
             report = AdapterReplica(
-                pod=seat.pod,
-                incarnation=seat.replica.incarnation,
-                address=seat.replica.address,
-                state=_replica_state(seat, plan),
-                revision=next((each.id for each in revisions if seat.points_at(each)), None),
-                served=_served(seat),
-                routed=seat.pod in routed,
-                memory=claim.steady or None,
-                peak_memory=claim.peak or None,
-                engines=dict(claim.engines) or None,
+                pod=pod.name,
+                incarnation=pod.replica.incarnation,
+                address=pod.replica.address,
+                state=_replica_state(pod, plan),
+                revision=next((each.id for each in revisions if pod.points_at(each)), None),
+                served=_served(pod),
+                routed=pod.name in routed,
+                memory=reservation.steady or None,
+                peak_memory=reservation.peak or None,
+                engines=dict(reservation.engines) or None,
             )
             replicas.append(report)
-    serving = sum(seat.chosen and seat.serves(status.current) for seat in plan.seats)
-    update = {
-        "replicas": replicas,
-        "memory": _memory_in_use(plan),
-        "pods": f"{serving}/{adapter.spec.replicas or len(plan.seats)}",
-        "ready_replicas": len(routed),
-        "service": service_name(adapter.name),
-    }
-    return status.model_copy(update=update)
+    serving = sum(pod.role != "unchosen" and pod.serves(status.current) for pod in plan.pods)
+    return status.replace(
+        replicas=replicas,
+        memory=_memory_in_use(plan),
+        pods=f"{serving}/{adapter.spec.replicas or len(plan.pods)}",
+        ready_replicas=len(routed),
+        service=service_name(adapter.name),
+    )
 
 
-def _served(seat: Seat) -> list[str] | None:
-    if not seat.replica.controllable:
+def _served(pod: AdapterPod) -> list[str] | None:
+    if not pod.replica.controllable:
         # What it holds is not known, and a restarted operator has read nothing of it yet.
-        return seat.report.served if seat.report else None
-    return sorted(seat.served)
+        return pod.report.served if pod.report else None
+    return sorted(pod.served)
 
 
 def _memory_in_use(plan: Plan) -> dict[str, int]:
     memory: dict[str, int] = {}
-    for seat in plan.seats:
-        wanted = (seat.model(each) for each in (plan.status.candidate, plan.status.current))
-        names = {*seat.holding.loaded, *seat.holding.busy, *(each.name for each in wanted if each)}
-        names |= plan.claims.by_pod.get(seat.pod, Claim()).engines.keys()
-        memory |= {name: seat.memory[name] for name in names & seat.memory.keys()}
+    for pod in plan.pods:
+        wanted = (pod.model(each) for each in (plan.status.candidate, plan.status.current))
+        names = {*pod.models.loaded, *pod.models.busy, *(each.name for each in wanted if each)}
+        names |= plan.reservations.by_pod.get(pod.name, Reservation()).engines.keys()
+        memory |= {name: pod.memory[name] for name in names & pod.memory.keys()}
     return memory
 
 
-def _replica_state(seat: Seat, plan: Plan) -> ReplicaState:
+def _replica_state(pod: AdapterPod, plan: Plan) -> ReplicaState:
     status = plan.status
     needed = status.current or status.candidate
-    if not seat.replica.controllable:
+    if not pod.replica.controllable:
         return "Unreachable"
-    if is_draining(seat, status, plan.wanted):
+    if is_draining(pod, status, plan.wanted):
         return "Draining"
-    if seat.holding.front:
+    if pod.models.alias:
         return "Serving"
-    if not seat.chosen:
+    if pod.role == "unchosen":
         return "Draining"
-    if seat.obstacle(needed) or (status.failure and not status.current):
+    if pod.obstacle(needed) or (status.failure and not status.current):
         return "Failed"
-    if fit(seat, needed) == "never":
+    if room_for(pod, needed) == "never":
         return "NoRoom"
-    return "Loading" if seat.model(needed) else "AwaitingBuild"
+    return "Loading" if pod.model(needed) else "AwaitingBuild"

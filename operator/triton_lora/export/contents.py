@@ -5,10 +5,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Literal
 
-from triton_lora.adapters.precision.sixteen_bit import require_16_bits
 from triton_lora.api.adapter import check_name
 from triton_lora.api.recipe import Backend, EngineSettings, MergeOptions, Task
 from triton_lora.api.serving import ServingSettings
+from triton_lora.backends.tensorrt_llm.precision import require_16_bits
 from triton_lora.errors import Refusal
 
 Report = Callable[[str], None]

@@ -8,19 +8,26 @@ from tempfile import TemporaryDirectory
 
 from triton_lora.api.model import Model
 from triton_lora.api.recipe import Recipe, Target
-from triton_lora.artifacts.identity import fingerprint, revision_id
-from triton_lora.artifacts.llm import TEXT_SIGNATURE, EngineFacts
-from triton_lora.artifacts.names import ENGINE_PREFIX, ROUTER, engine_model, revision_model
-from triton_lora.artifacts.orders import Order
-from triton_lora.artifacts.parts import engine_part, own_part
+from triton_lora.backends.tensorrt_llm.build import (
+    BuiltLlm,
+    build_merged,
+    build_packed,
+    build_shared,
+)
+from triton_lora.backends.tensorrt_llm.serve import engine_folder
 from triton_lora.builder.bases import Base
-from triton_lora.builder.llm.build import BuiltLlm, build_merged, build_packed, build_shared
 from triton_lora.builder.repository import gather
-from triton_lora.clients.llm_config import engine_order, revision_order, router_order
-from triton_lora.clients.triton_config import front_config_text
 from triton_lora.export.contents import Contents, Report
+from triton_lora.identity.keys import fingerprint, revision_id
+from triton_lora.identity.manifests import EngineFacts
+from triton_lora.identity.model_folder import ModelFolder
+from triton_lora.identity.names import ENGINE_PREFIX, ROUTER, engine_model, revision_model
+from triton_lora.identity.parts import engine_part, own_part
+from triton_lora.router.config import revision_folder, router_folder
 from triton_lora.router.files import router_files
+from triton_lora.router.signature import TEXT_SIGNATURE
 from triton_lora.router.version.routes import ROUTE_FILE
+from triton_lora.triton.config import alias_config_text
 
 
 class Served(Model):
@@ -53,19 +60,19 @@ def write_llm_models(
             if engine not in engines:
                 model = folder / engine
                 engines[engine] = _write_engine(contents, base, adapters[name], model, report)
-                _write(model, engine_order(engine, engines[engine], contents.serving, mount))
+                _write(model, engine_folder(engine, engines[engine], contents.serving, mount))
             if contents.mode:
                 report(f"Packing {name}")
                 given = (base, adapters[name], recipe.options, recipe.precision)
                 pack = partial(build_packed, *given)
                 task_id = _build_into(folder / revision, pack).task_id
-        _write(folder / revision, revision_order(revision, engine, engines[engine], task_id))
+        _write(folder / revision, revision_folder(revision, engine, engines[engine], task_id))
         # The file keeps the version folder through git and object stores.
         id = revision_id(recipe, contents.serving, None)
-        front = Order(config=front_config_text(name, revision, TEXT_SIGNATURE, id))
-        _write(folder / name, front, {".keep": b""})
+        alias = ModelFolder(config=alias_config_text(name, revision, TEXT_SIGNATURE, id))
+        _write(folder / name, alias, {".keep": b""})
         served[name] = Served(engine=engine, task_id=task_id)
-    _write(folder / ROUTER, router_order(), router_files())
+    _write(folder / ROUTER, router_folder(), router_files())
     return served
 
 
@@ -110,7 +117,7 @@ def _build_into(model: Path, build: Callable[[Path], BuiltLlm]) -> BuiltLlm:
     return built
 
 
-def _write(model: Path, order: Order, files: Mapping[str, bytes] = {}) -> None:
+def _write(model: Path, order: ModelFolder, files: Mapping[str, bytes] = {}) -> None:
     (model / "1").mkdir(parents=True, exist_ok=True)
     (model / "config.pbtxt").write_text(order.config, "utf-8")
     texts: dict[str, bytes] = {name: text.encode() for name, text in order.texts.items()}

@@ -5,20 +5,21 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from triton_lora.api.recipe import Fit, Recipe
-from triton_lora.artifacts.identity import revision_id
-from triton_lora.artifacts.probes import is_conclusive
-from triton_lora.builder.backends.tensorrt import import_tensorrt
+from triton_lora.backends.interface import ServedModel
+from triton_lora.backends.registry import serve_of
+from triton_lora.backends.tensorrt.build import import_tensorrt
+from triton_lora.backends.tensorrt_llm.fit import check_llm_fit, require_text
 from triton_lora.builder.bases import Base, open_base
-from triton_lora.builder.build import build_model
-from triton_lora.builder.export_cache import cached_export
-from triton_lora.builder.fit import check_fit
-from triton_lora.builder.llm.fit import check_llm_fit, require_text
+from triton_lora.builder.onnx.build import build_model
+from triton_lora.builder.onnx.export_cache import cached_export
+from triton_lora.builder.onnx.fit import check_fit
 from triton_lora.builder.repository import gather
-from triton_lora.builder.sources import local_copy
 from triton_lora.builder.trained_on import require_trained_on
-from triton_lora.clients.triton_config import model_config_text
 from triton_lora.export.contents import Contents, Report
 from triton_lora.export.llm_models import Served, write_llm_models
+from triton_lora.identity.keys import revision_id
+from triton_lora.sources import local_copy
+from triton_lora.verification.probes import is_conclusive
 
 
 @dataclass(frozen=True)
@@ -94,5 +95,5 @@ def _write_graph(
         report(f"note: The adapter's effect is below the noise of {engine.precision} on a GPU.")
     gather(built.files, version)
     serving, id = contents.serving, revision_id(recipe, contents.serving, None)
-    config = model_config_text(model.name, contents.backend, built.signature, serving, id)
-    (model / "config.pbtxt").write_text(config)
+    served = ServedModel(model.name, built.signature, serving, revision=id)
+    (model / "config.pbtxt").write_text(serve_of(contents.backend).model_folder(served).config)

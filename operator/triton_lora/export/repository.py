@@ -5,13 +5,13 @@ import tarfile
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from triton_lora.artifacts.manifests import Record
 from triton_lora.builder.repository import SCRATCH_PREFIX, new_entries, require_free
 from triton_lora.errors import Refusal
 from triton_lora.export import startup
 from triton_lora.export.contents import Contents, Report
 from triton_lora.export.llm_models import Served, left_behind
 from triton_lora.export.models import write_models
+from triton_lora.identity.manifests import Record
 
 RECORD_FILE = "export.json"
 START_SCRIPT = "start.sh"

@@ -4,11 +4,11 @@ import re
 import shlex
 from collections.abc import Iterable
 
-from triton_lora.artifacts.llm import HTTP_THREADS
-from triton_lora.artifacts.names import ROUTER, engine_model
 from triton_lora.errors import Refusal
 from triton_lora.export.contents import Contents
 from triton_lora.export.models import Written
+from triton_lora.identity.names import ROUTER, engine_model
+from triton_lora.router.signature import HTTP_THREADS
 
 SAGEMAKER_MOUNT = "/opt/ml/model"
 # SageMaker's limit on a variable's value.

@@ -11,9 +11,9 @@ from pydantic import ValidationError
 
 from triton_lora.api.model import GROUP, Json
 from triton_lora.api.resource import Resource
-from triton_lora.clients.kube import ApiError, Kind, Kube, NotServed
-from triton_lora.clients.kubeconfig import log_in
 from triton_lora.errors import Outage, Refusal, TritonLoraError
+from triton_lora.kube.client import ApiError, Kind, Kube, NotServed
+from triton_lora.kube.kubeconfig import log_in
 from triton_lora.plugin.gitops import FIELD_MANAGER
 
 R = TypeVar("R", bound=Resource)

@@ -6,7 +6,9 @@ from contextlib import suppress
 
 from triton_lora.api.adapter import LoraAdapter
 from triton_lora.api.model import Json
-from triton_lora.clients.kube import (
+from triton_lora.errors import Outage, Refusal
+from triton_lora.identity.labels import FINALIZER
+from triton_lora.kube.client import (
     DEPLOYMENTS,
     PODS,
     ApiError,
@@ -16,8 +18,6 @@ from triton_lora.clients.kube import (
     Kube,
     NotServed,
 )
-from triton_lora.controller.labels import FINALIZER
-from triton_lora.errors import Outage, Refusal
 from triton_lora.plugin.cluster import Cluster
 from triton_lora.plugin.installation import Installation
 

@@ -7,7 +7,7 @@ from rich.text import Text
 from triton_lora.api.adapter import LoraAdapter
 from triton_lora.api.model import Model, Time
 from triton_lora.api.rollout import RolloutOutcome
-from triton_lora.decide.old_status import completed
+from triton_lora.decide.revision.migration import completed
 from triton_lora.plugin.text import Cell, columns, plain, public_address, short_digest, span
 
 _COLOURS = {"Succeeded": "green", "Progressing": "cyan", "Failed": "red", "Aborted": "red"}
@@ -43,13 +43,11 @@ def entries_of(adapter: LoraAdapter) -> list[Entry]:
     successes = (each for each in entries if each.outcome == "Succeeded")
     current = next((each for each in successes if each.revision == status.serving), None)
     return [
-        each.model_copy(
-            update={
-                "source": public_address(each.source),
-                "serving": each is current,
-                "restorable": each.revision in kept,
-                "undone": each.outcome == "Succeeded" and each.revision in undone,
-            }
+        each.replace(
+            source=public_address(each.source),
+            serving=each is current,
+            restorable=each.revision in kept,
+            undone=each.outcome == "Succeeded" and each.revision in undone,
         )
         for each in entries
     ]

@@ -6,7 +6,7 @@ from typing import get_args
 
 from triton_lora.api.model import Json
 from triton_lora.api.recipe import Backend
-from triton_lora.decide.observation import Defaults
+from triton_lora.backends.registry import Defaults
 
 
 @dataclass(frozen=True)

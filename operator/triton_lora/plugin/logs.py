@@ -12,12 +12,12 @@ from triton_lora.api.addresses import parse_address
 from triton_lora.api.base_model import BaseModel
 from triton_lora.api.model import Json
 from triton_lora.api.pool import TritonPool
-from triton_lora.artifacts.layout import log_uri
-from triton_lora.clients.kube import PODS, ApiError
-from triton_lora.controller.labels import claim_label
-from triton_lora.decide.job_reading import job_end, read_job
-from triton_lora.decide.jobs import job_name
+from triton_lora.decide.build.job_status import job_end, read_job
+from triton_lora.decide.build.jobs import job_name
 from triton_lora.errors import Outage, Refusal
+from triton_lora.identity.labels import owner_label
+from triton_lora.identity.layout import log_uri
+from triton_lora.kube.client import PODS, ApiError
 from triton_lora.plugin.cluster import Cluster
 from triton_lora.plugin.standing import standing_of
 from triton_lora.plugin.surroundings import base_and_pool, if_allowed, jobs_of, open_store
@@ -82,7 +82,7 @@ class Logs:
             base, _ = await base_and_pool(self.cluster, adapter)
         owner = base or adapter
         jobs = await if_allowed(jobs_of(self.cluster, owner)) or []
-        label, attempt = claim_label(owner), owner.status.attempt
+        label, attempt = owner_label(owner), owner.status.attempt
         return [job for job in jobs if job["metadata"]["labels"][label] == attempt]
 
     async def _show_last(self, adapter: LoraAdapter) -> None:

@@ -10,10 +10,11 @@ from triton_lora.api.commands import COMMANDS, annotation_of
 from triton_lora.api.conditions import READY, STALLED
 from triton_lora.api.pool import TritonPool
 from triton_lora.api.recipe import Backend
-from triton_lora.decide.commands import VALUE_KEPT
-from triton_lora.decide.observation import AdapterObservation, Defaults, PoolView
-from triton_lora.decide.resolve import resolve
-from triton_lora.decide.tenancy import STORE_TAKEN
+from triton_lora.backends.registry import Defaults
+from triton_lora.decide.observation import AdapterObservation, PoolView
+from triton_lora.decide.ownership import STORE_TAKEN
+from triton_lora.decide.revision.commands import VALUE_KEPT
+from triton_lora.decide.revision.resolve import resolve
 
 Verdict = Literal["RolledOut", "Progressing", "Paused", "Stalled", "Pending", "Deleting"]
 

@@ -11,8 +11,8 @@ from triton_lora.api.adapter import LoraAdapter
 from triton_lora.api.base_model import BaseModel
 from triton_lora.api.model import Json
 from triton_lora.api.pool import TritonPool
-from triton_lora.clients.kube import ApiError
 from triton_lora.errors import Refusal
+from triton_lora.kube.client import ApiError
 from triton_lora.plugin.cluster import Cluster
 from triton_lora.plugin.installation import deployment_for
 from triton_lora.plugin.standing import EXIT_STALLED, EXIT_UNFINISHED, standing_of

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from triton_lora.api.adapter import LoraAdapter
 from triton_lora.api.commands import Command, annotation_of
 from triton_lora.api.conditions import STALLED
-from triton_lora.clients.kube import Conflict
-from triton_lora.decide.commands import take_orders
+from triton_lora.decide.revision.commands import apply_commands
 from triton_lora.errors import Refusal
+from triton_lora.kube.client import Conflict
 from triton_lora.plugin.cluster import Cluster, parsed
 from triton_lora.plugin.gitops import Owner, applied_fields, gitops_owner
 from triton_lora.plugin.standing import standing_of, unseen_change
@@ -76,10 +76,8 @@ def _objection(adapter: LoraAdapter, order: Order, value: str) -> str | None:
             return "another try would change nothing." if has_stalled else "nothing has failed."
     if order.command == "abort" and not status.under_way and status.history and not status.failure:
         return "no revision is on its way. To go back, use undo."
-    metadata = adapter.metadata.model_copy(
-        update={"annotations": {annotation_of(order.command): value}}
-    )
-    ignored = take_orders(adapter.model_copy(update={"metadata": metadata})).ignored
+    metadata = adapter.metadata.replace(annotations={annotation_of(order.command): value})
+    ignored = apply_commands(adapter.replace(metadata=metadata)).ignored
     return ignored[0].partition(": ")[2] if ignored else None
 
 

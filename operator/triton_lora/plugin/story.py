@@ -9,8 +9,8 @@ from triton_lora.api.conditions import AVAILABLE
 from triton_lora.api.model import Json, Model, Time
 from triton_lora.api.recipe import Target
 from triton_lora.api.rollout import Analysis, Progress, RolloutStep, Traffic
-from triton_lora.decide.claims import claims_in, sum_of
-from triton_lora.decide.job_reading import job_end
+from triton_lora.decide.build.job_status import job_end
+from triton_lora.decide.capacity.memory import reservations_in, sum_of
 from triton_lora.plugin.standing import Standing, Verdict
 from triton_lora.plugin.text import counted, public_address
 
@@ -228,7 +228,7 @@ def _replicas(
         {e.pod for e in status.progress.canaries} if status.progress and status.under_way else ()
     )
     others = (each for each in neighbours or () if each.name != adapter.name)
-    taken = sum_of(claims_in(each.status) for each in (adapter, *others)).by_pod
+    taken = sum_of(reservations_in(each.status) for each in (adapter, *others)).by_pod
     return [
         ReplicaSummary(
             pod=each.pod,

@@ -7,21 +7,22 @@ from typing import TYPE_CHECKING, TypeVar
 
 from triton_lora.api.adapter import LoraAdapter, Revision
 from triton_lora.api.base_model import BaseModel
+from triton_lora.api.containers import gpus_of
 from triton_lora.api.model import Json
 from triton_lora.api.pool import PoolReplica, TritonPool
 from triton_lora.api.recipe import Backend, PrebuiltEngine
 from triton_lora.api.resource import Resource
-from triton_lora.clients.kube import DEPLOYMENTS, JOBS, NODES, PODS, ApiError, Kind
-from triton_lora.controller.labels import claim_label
-from triton_lora.controller.pods import is_replica, read_pod
-from triton_lora.decide.gpus import gpus_of
-from triton_lora.decide.observation import Defaults, PoolView, ReplicaView
+from triton_lora.backends.registry import Defaults
+from triton_lora.decide.observation import PoolView, ReplicaView
+from triton_lora.decide.replicas import is_replica, read_pod
 from triton_lora.errors import Refusal
+from triton_lora.identity.labels import owner_label
+from triton_lora.kube.client import DEPLOYMENTS, JOBS, NODES, PODS, ApiError, Kind
 from triton_lora.plugin.cluster import Cluster
 from triton_lora.plugin.installation import Installation
 
 if TYPE_CHECKING:
-    from triton_lora.clients.model_store import ModelStore
+    from triton_lora.store.model_store import ModelStore
 
 T = TypeVar("T")
 
@@ -50,7 +51,7 @@ async def base_and_pool(
 
 async def jobs_of(cluster: Cluster, owner: Resource) -> list[Json]:
     """Oldest first."""
-    jobs = await cluster.kube.list(JOBS, owner.namespace, claim_label(owner))
+    jobs = await cluster.kube.list(JOBS, owner.namespace, owner_label(owner))
     live = (job for job in jobs if not job["metadata"].get("deletionTimestamp"))
     return sorted(live, key=lambda job: job["metadata"]["creationTimestamp"])
 
@@ -125,7 +126,7 @@ class Fleet:
         }
         view = read_pod(pod, self.pool.spec, self._reported_labels(replica.pod))
         # How Triton was started is not reported, and what is not known is no fault.
-        return replace(view, pod_ready=replica.state == "Ready", orchestrates=True)
+        return replace(view, pod_ready=replica.state == "Ready")
 
     def _reported_labels(self, pod: str) -> dict[str, str]:
         target = next((e.target for e in self.pool.status.replicas if e.pod == pod), None)
@@ -174,11 +175,11 @@ async def open_store(cluster: Cluster, pool: TritonPool, endpoint: str | None) -
     """With the pool's keys where the user may read them, and else with the user's own."""
     from botocore.exceptions import BotoCoreError
 
-    from triton_lora.clients.model_store import ModelStore
-    from triton_lora.clients.store import Connection
-    from triton_lora.clients.store_keys import connection_for
+    from triton_lora.store.credentials import connection_for
+    from triton_lora.store.model_store import ModelStore
+    from triton_lora.store.s3 import Connection
 
-    spec = pool.spec.store.model_copy(update={"endpoint": endpoint or pool.spec.store.endpoint})
+    spec = pool.spec.store.replace(endpoint=endpoint or pool.spec.store.endpoint)
     keyed = await if_allowed(connection_for(cluster.kube, pool.namespace, spec))
     connection = keyed or Connection(spec.endpoint, spec.region)
     try:

@@ -6,9 +6,9 @@ from triton_lora.api.adapter import LoraAdapter, Revision
 from triton_lora.api.base_model import BaseModel
 from triton_lora.api.model import API_VERSION, Json
 from triton_lora.api.recipe import Backend
-from triton_lora.clients.kube import Conflict
-from triton_lora.decide.corrections import corrects, is_outdated
+from triton_lora.decide.revision.corrections import corrects, is_outdated
 from triton_lora.errors import Refusal
+from triton_lora.kube.client import Conflict
 from triton_lora.plugin.cluster import Cluster, parsed
 from triton_lora.plugin.gitops import Owner, applied_fields, authored_metadata, gitops_owner
 from triton_lora.plugin.installation import deployment_for
@@ -63,7 +63,8 @@ async def undo(cluster: Cluster, name: str, to: str | None, keep_base: bool, dry
 async def _prepare(
     cluster: Cluster, found: Json, adapter: LoraAdapter, to: str | None, keep_base: bool
 ) -> tuple[Undo, Json]:
-    revision = revision_to_restore(adapter, to)
+    named_base = await if_allowed(cluster.find(BaseModel, adapter.spec.base_model))
+    revision = revision_to_restore(adapter, to, named_base)
     base_name = origin_of(adapter, revision).base_model
     base = await if_allowed(cluster.find(BaseModel, base_name))
     backend = await _default_backend(cluster, adapter, base) if base else None
@@ -117,7 +118,8 @@ async def _require_target(cluster: Cluster, adapter: LoraAdapter, revision: Revi
     # A suspended adapter keeps its target, whatever the spec asks for.
     if target in (None, revision.id) or adapter.spec.suspend:
         return
-    if (candidate := adapter.status.candidate) and corrects(candidate, revision):
+    base = await if_allowed(cluster.find(BaseModel, adapter.spec.base_model))
+    if (candidate := adapter.status.candidate) and corrects(candidate, revision, base):
         raise Refusal(
             "NoHistory",
             f"Revision {target} comes from an upgrade of the operator, which corrects how "

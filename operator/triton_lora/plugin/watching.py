@@ -7,8 +7,8 @@ from contextlib import aclosing
 
 from triton_lora.api.adapter import LoraAdapter
 from triton_lora.api.model import Json
-from triton_lora.clients.kube import ApiError, Kind
 from triton_lora.errors import Refusal
+from triton_lora.kube.client import ApiError, Kind
 from triton_lora.plugin.cluster import Cluster, explained, parsed
 from triton_lora.plugin.text import tell
 

@@ -8,10 +8,10 @@ from triton_lora.api.base_model import BaseModel
 from triton_lora.api.model import Json
 from triton_lora.api.recipe import Backend
 from triton_lora.api.sources import Source, has_hidden_query, hide_query
-from triton_lora.decide.corrections import corrects
-from triton_lora.decide.engines import engine_settings
-from triton_lora.decide.observation import Defaults
-from triton_lora.decide.old_status import completed
+from triton_lora.backends.registry import Defaults
+from triton_lora.decide.build.targets import engine_settings
+from triton_lora.decide.revision.corrections import corrects
+from triton_lora.decide.revision.migration import completed
 from triton_lora.errors import Refusal
 from triton_lora.plugin.standing import unseen_change
 from triton_lora.plugin.text import public_address, short_digest
@@ -33,7 +33,9 @@ def revision_named(adapter: LoraAdapter, name: str, among: list[Revision]) -> Re
     raise Refusal("UnknownRevision", f"{name!r} {problem} of {adapter.name}. They are: {known}.")
 
 
-def revision_to_restore(adapter: LoraAdapter, name: str | None) -> Revision:
+def revision_to_restore(
+    adapter: LoraAdapter, name: str | None, base: BaseModel | None = None
+) -> Revision:
     """By default what serves, if the spec asks for something else, and else what served before."""
     status = adapter.status
     if not status.history:
@@ -43,7 +45,7 @@ def revision_to_restore(adapter: LoraAdapter, name: str | None) -> Revision:
     if name is not None:
         named = revision_named(adapter, name, status.history)
         # The same spec leads to the correction.
-        return next((each for each in status.history if corrects(each, named)), named)
+        return next((each for each in status.history if corrects(each, named, base)), named)
     if unseen_change(adapter):
         raise Refusal(
             "StatusBehind",
@@ -52,7 +54,7 @@ def revision_to_restore(adapter: LoraAdapter, name: str | None) -> Revision:
         )
     if status.target != status.history[0].id:
         return status.history[0]
-    earlier = [each for each in status.history[1:] if not corrects(status.history[0], each)]
+    earlier = [each for each in status.history[1:] if not corrects(status.history[0], each, base)]
     if not earlier:
         raise Refusal("NoHistory", f"{status.target} is the only revision that {adapter.name} has.")
     return earlier[0]
@@ -76,14 +78,14 @@ def way_back(adapter: LoraAdapter, revision: Revision, base_differs: bool = Fals
     source = AdapterSource(uri=_in_full(origin.source, now.source), digest=origin.source.digest)
     is_followed = now.source.interval is not None and now.source.uri == source.uri
     if has_hidden_query(source.uri):
-        source = source.model_copy(update={"digest": revision.recipe.adapter})
+        source = source.replace(digest=revision.recipe.adapter)
         notes.append(
             f"Status does not keep the query of {public_address(source.uri)}, so source.digest is "
             "pinned and the store's copy is used. That holds while the revision is kept: for good, "
             "apply its own manifest, and remove the digest with the next update."
         )
     elif source.digest is None and (is_followed or _is_shadowed(adapter, revision, base_differs)):
-        source = source.model_copy(update={"digest": revision.recipe.adapter})
+        source = source.replace(digest=revision.recipe.adapter)
         notes.append(
             f"source.digest is pinned, because {public_address(source.uri)} "
             f"{'may give' if is_followed else 'has given'} other bytes since. An apply that does "
@@ -99,7 +101,7 @@ def way_back(adapter: LoraAdapter, revision: Revision, base_differs: bool = Fals
     if now.suspend:
         notes.append("The adapter is suspended, so nothing moves until it is resumed.")
     samples = origin.samples
-    samples = samples and samples.model_copy(update={"uri": _in_full(samples, now.samples)})
+    samples = samples and samples.replace(uri=_in_full(samples, now.samples))
     if samples and has_hidden_query(samples.uri):
         raise Refusal(
             "NoOrigin",

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from triton_lora.api.conditions import READY, STALLED
 from triton_lora.api.model import API_VERSION, Json
-from triton_lora.clients.store import Bucket, Connection
 from triton_lora.sandbox.kubectl import Kubectl
 from triton_lora.sandbox.state import SandboxState
+from triton_lora.store.s3 import Bucket, Connection
 
 
 def manifest(kind: str, name: str, **spec: object) -> Json:

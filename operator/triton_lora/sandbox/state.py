@@ -14,9 +14,9 @@ from typing import Self
 
 from pydantic import BaseModel, ValidationError
 
-from triton_lora.clients.store import Connection
 from triton_lora.errors import Refusal
 from triton_lora.sandbox.install import Toolchain
+from triton_lora.store.s3 import Connection
 
 STATE_FILE = "sandbox.json"
 TRITON_PORTS = (8000, 8001, 8002)

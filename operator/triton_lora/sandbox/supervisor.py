@@ -16,16 +16,16 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from triton_lora.clients.kube import Kube
-from triton_lora.clients.model_store import ModelStore
-from triton_lora.clients.store import Bucket
 from triton_lora.errors import Outage, TritonLoraError
+from triton_lora.kube.client import Kube
 from triton_lora.sandbox import control_plane, processes, workloads
 from triton_lora.sandbox.kubectl import Kubectl
 from triton_lora.sandbox.lifecycle import DETACH, LOCK_FILE
 from triton_lora.sandbox.node.agent import NodeAgent
 from triton_lora.sandbox.pki import create_pki
 from triton_lora.sandbox.state import SandboxState
+from triton_lora.store.model_store import ModelStore
+from triton_lora.store.s3 import Bucket
 
 _STAGE_SECONDS = 180
 _RTX = "TRITON_LORA_TENSORRT_RTX"

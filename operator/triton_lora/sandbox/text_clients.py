@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from triton_lora.artifacts.probes import Tensors
 from triton_lora.sandbox.traffic import TIMEOUT_SECONDS, Client, GrpcClient, HttpClient, as_inputs
+from triton_lora.verification.probes import Tensors
 
 
 def text_request(prompt: str, max_tokens: int, **more: Any) -> Tensors:

@@ -13,8 +13,8 @@ import numpy as np
 import tritonclient.grpc as grpc_client
 from tritonclient.utils import np_to_triton_dtype, triton_to_np_dtype
 
-from triton_lora.artifacts.probes import Tensors
 from triton_lora.sandbox.state import TRITON_PORTS
+from triton_lora.verification.probes import Tensors
 
 _HTTP_PORT, _GRPC_PORT, _ = TRITON_PORTS
 TIMEOUT_SECONDS = 30

@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 
 from triton_lora.api.model import API_VERSION, Json
-from triton_lora.artifacts.names import MARKER
-from triton_lora.clients.sidecar_protocol import HEALTH, TOKEN_KEY
+from triton_lora.identity.names import READINESS_MODEL
 from triton_lora.sandbox.state import REGION, TRITON_PORTS, SandboxState
+from triton_lora.sidecar.protocol import HEALTH, TOKEN_KEY
 
 STORE_URI = "s3://models/triton"
 BUCKETS = ("models", "adapters")
@@ -95,7 +95,7 @@ def triton(
             {"name": n, "containerPort": p} for n, p in zip(names, TRITON_PORTS, strict=True)
         ],
         "readinessProbe": {
-            "httpGet": {"path": f"/v2/models/{MARKER}/ready", "port": "http"},
+            "httpGet": {"path": f"/v2/models/{READINESS_MODEL}/ready", "port": "http"},
             "periodSeconds": 1,
             "timeoutSeconds": 5,
         },

@@ -8,16 +8,16 @@ from collections.abc import Collection
 from functools import lru_cache, partial
 from pathlib import Path
 
-from triton_lora.artifacts import layout
-from triton_lora.artifacts.manifests import Artifact
-from triton_lora.artifacts.names import ROUTER
-from triton_lora.artifacts.orders import ORDER_FORMAT, Order
-from triton_lora.clients.model_store import ModelStore
 from triton_lora.errors import Outage, Refusal
+from triton_lora.identity import layout
+from triton_lora.identity.manifests import Artifact
+from triton_lora.identity.model_folder import MODEL_FOLDER_FORMAT, ModelFolder
+from triton_lora.identity.names import ROUTER
 from triton_lora.router.files import router_files
 from triton_lora.sidecar.repository import Repository, erase, is_ours
 from triton_lora.sidecar.room import Reservation, Room, repository_full
 from triton_lora.sidecar.settings import Settings
+from triton_lora.store.model_store import ModelStore
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +33,7 @@ class Delivery:
         self._pulls: dict[str, asyncio.Task[None]] = {}
         self._stopping = False
 
-    async def pull(self, model: str, order: Order, patience: float) -> bool:
+    async def pull(self, model: str, order: ModelFolder, patience: float) -> bool:
         """False while it goes on. The pull does not depend on anyone waiting for it."""
         _check(model, order)
         if model not in self._pulls:
@@ -61,7 +61,7 @@ class Delivery:
         if not pull.cancelled() and (error := pull.exception()):
             log.warning("Cannot pull %s: %s", model, error)
 
-    def _fill(self, model: str, order: Order) -> None:
+    def _fill(self, model: str, order: ModelFolder) -> None:
         if self.repository.is_whole(model):
             return
         artifact = self._artifact(order.artifact, order.upload) if order.artifact else None
@@ -109,8 +109,8 @@ class Delivery:
         self._store_with(self._settings.connection()).download(artifact, folder, count)
 
 
-def _check(model: str, order: Order) -> None:
-    if order.format > ORDER_FORMAT:
+def _check(model: str, order: ModelFolder) -> None:
+    if order.format > MODEL_FOLDER_FORMAT:
         raise Refusal(
             "SidecarTooOld",
             f"The order has format {order.format}, which only a later release reads: give the "

@@ -5,7 +5,7 @@ import secrets
 import time
 from collections.abc import Callable
 
-from triton_lora.clients.sidecar_protocol import signature
+from triton_lora.sidecar.protocol import signature
 
 _CHALLENGE_SECONDS = 60
 

@@ -10,8 +10,8 @@ import sys
 from collections.abc import Sequence
 
 from triton_lora.api.model import Json
-from triton_lora.clients.kube import SECRETS, Kube
 from triton_lora.errors import TritonLoraError
+from triton_lora.kube.client import SECRETS, Kube
 
 _APPLY = "application/apply-patch+yaml"
 # The Secrets are in no rendering, so whoever has applied one before would now prune it.

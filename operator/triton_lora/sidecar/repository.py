@@ -12,10 +12,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from triton_lora.artifacts.layout import PRIVATE
-from triton_lora.artifacts.manifests import Record
-from triton_lora.artifacts.names import DIGEST_LENGTH, ENGINE_PREFIX, ROUTER
 from triton_lora.errors import Refusal
+from triton_lora.identity.layout import PRIVATE
+from triton_lora.identity.manifests import Record
+from triton_lora.identity.names import DIGEST_LENGTH, ENGINE_PREFIX, ROUTER
 
 _RECEIPT = "receipt.json"
 _OURS = re.compile(

@@ -10,8 +10,8 @@ from pydantic import ValidationError
 
 from triton_lora.api.model import Model
 from triton_lora.api.pool import StoreSpec
-from triton_lora.clients import sidecar_protocol as protocol
 from triton_lora.errors import Outage, Refusal, TritonLoraError
+from triton_lora.sidecar import protocol
 from triton_lora.sidecar.delivery import Delivery
 from triton_lora.sidecar.gate import Gate
 from triton_lora.sidecar.settings import Settings

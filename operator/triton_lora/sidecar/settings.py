@@ -7,9 +7,9 @@ from pathlib import Path
 from pydantic import TypeAdapter, ValidationError
 
 from triton_lora.api.memory import Size, parse_size
-from triton_lora.clients.sidecar_protocol import token_from
-from triton_lora.clients.store import Connection, StoreError
-from triton_lora.errors import Refusal
+from triton_lora.errors import Refusal, StoreError
+from triton_lora.sidecar.protocol import token_from
+from triton_lora.store.s3 import Connection
 
 TOKEN_VARIABLE = "TRITON_LORA_SIDECAR_TOKEN"
 _KEYS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")

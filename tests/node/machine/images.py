@@ -15,7 +15,7 @@ from pathlib import Path
 
 from tests.node.installation import ROOT
 from tests.node.machine.state import NodeState
-from triton_lora.sandbox.stand_in_backends import write_backends
+from triton_lora.sandbox.stand_ins.backends import write_backends
 
 TAG = "e2e"
 PAUSE, SERVERS, JOBS, OPERATOR, _BASE = (

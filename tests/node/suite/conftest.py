@@ -6,7 +6,7 @@ import os
 import pytest
 
 from tests.node.suite.cluster import BASE, Cluster
-from triton_lora.clients.store import Connection
+from triton_lora.store.s3 import Connection
 
 _S3 = ("AWS_ENDPOINT_URL", "AWS_DEFAULT_REGION", "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY")
 

@@ -4,14 +4,14 @@ import logging
 import shutil
 from typing import NamedTuple
 
-from triton_lora.artifacts.jobs import Fetch
-from triton_lora.artifacts.manifests import Bundle
+from triton_lora.builder.jobs.context import JobContext
 from triton_lora.builder.jobs.credentials import source_access
-from triton_lora.builder.jobs.workshop import Workshop
-from triton_lora.builder.sources import Fetched, Kind
-from triton_lora.builder.sources.digest import file_sha256
-from triton_lora.builder.sources.listing import stable_names
 from triton_lora.errors import Refusal
+from triton_lora.identity.jobs import Fetch
+from triton_lora.identity.manifests import Bundle
+from triton_lora.sources import Fetched, Kind
+from triton_lora.sources.digest import file_sha256
+from triton_lora.sources.listing import stable_names
 
 log = logging.getLogger(__name__)
 
@@ -23,21 +23,21 @@ class Completion(NamedTuple):
 
 
 def complete(
-    stored: Bundle, request: Fetch, kind: Kind, shop: Workshop, room: int | None = None
+    stored: Bundle, request: Fetch, kind: Kind, context: JobContext, room: int | None = None
 ) -> Completion:
     """A source that has changed or gone since is not followed: that would be an update."""
     source = request.source
-    unpinned = request.model_copy(update={"source": source.model_copy(update={"digest": None})})
+    unpinned = request.replace(source=source.replace(digest=None))
     try:
-        access = source_access(request, shop.spec, "source")
-        names = stable_names(source.uri, shop.scratch, kind=kind, access=access)
+        access = source_access(request, context.spec, "source")
+        names = stable_names(source.uri, context.scratch, kind=kind, access=access)
         if names is not None and names <= stored.files.keys():
             return Completion()
-        fetched = shop.fetch(unpinned, kind, room)
+        fetched = context.fetch(unpinned, kind, room)
     except Refusal as error:
-        return _unconfirmed(f"could not be read again ({error.reason})", kind, shop)
+        return _unconfirmed(f"could not be read again ({error.reason})", kind, context)
     if not holds_all(fetched, stored):
-        return _unconfirmed("has other files now", kind, shop)
+        return _unconfirmed("has other files now", kind, context)
     if source.digest not in (None, fetched.digest):
         raise Refusal(
             "DigestMismatch",
@@ -52,8 +52,8 @@ def holds_all(fetched: Fetched, stored: Bundle) -> bool:
     return all(p.is_file() and file_sha256(p) == stored.files[n].sha256 for n, p in paths.items())
 
 
-def _unconfirmed(cause: str, kind: Kind, shop: Workshop) -> Completion:
-    shutil.rmtree(shop.scratch / kind, ignore_errors=True)
+def _unconfirmed(cause: str, kind: Kind, context: JobContext) -> Completion:
+    shutil.rmtree(context.scratch / kind, ignore_errors=True)
     note = (
         f"The source {cause}, so the files that an earlier release stored are kept. They lack any "
         "sentence-transformers modules, and any weights that lay beside the adapter's file. "

@@ -5,10 +5,10 @@ from pathlib import Path
 
 from triton_lora.api.addresses import parse_address, parse_prefix
 from triton_lora.api.pool import StoreSpec
-from triton_lora.artifacts import jobs
-from triton_lora.builder.sources import Access
-from triton_lora.clients.store import Connection
 from triton_lora.errors import Refusal
+from triton_lora.identity import jobs
+from triton_lora.sources import Access
+from triton_lora.store.s3 import Connection
 
 
 def store_connection(store: StoreSpec) -> Connection:
@@ -45,7 +45,7 @@ def _s3_connection(fetch: jobs.Fetch, store: StoreSpec, values: dict[str, str]) 
         return Connection.from_secret(endpoint, region, access.secret_ref.name, values)
     # The store's keys go to the store's server and to no other.
     if endpoint == store.endpoint:
-        return store_connection(store.model_copy(update={"region": region}))
+        return store_connection(store.replace(region=region))
     return Connection(endpoint, region)
 
 

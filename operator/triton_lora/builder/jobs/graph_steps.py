@@ -3,23 +3,21 @@
 import logging
 from contextlib import suppress
 
-from triton_lora.artifacts.identity import export_key, timing_cache_key
-from triton_lora.artifacts.jobs import (
-    BuildStep,
-)
-from triton_lora.artifacts.layout import PROBES_FILE
-from triton_lora.artifacts.manifests import Artifact, Bundle
-from triton_lora.artifacts.probes import is_conclusive
-from triton_lora.builder.backends.tensorrt import require_match
-from triton_lora.builder.build import build_model
-from triton_lora.builder.jobs.workshop import Workshop
+from triton_lora.backends.tensorrt.build import require_match
+from triton_lora.builder.jobs.context import JobContext
+from triton_lora.builder.onnx.build import build_model
 from triton_lora.errors import Outage
+from triton_lora.identity.jobs import BuildStep
+from triton_lora.identity.keys import export_key, timing_cache_key
+from triton_lora.identity.layout import PROBES_FILE
+from triton_lora.identity.manifests import Artifact, Bundle
+from triton_lora.verification.probes import is_conclusive
 
 log = logging.getLogger(__name__)
 
 
-def build_from_export(step: BuildStep, key: str, shop: Workshop) -> None:
-    recipe, store = step.recipe, shop.store
+def build_from_export(step: BuildStep, key: str, context: JobContext) -> None:
+    recipe, store = step.recipe, context.store
     timings_key, timings = timing_cache_key(recipe, step.target), b""
     if recipe.engine.backend == "tensorrt":
         require_match(step.target)
@@ -27,12 +25,12 @@ def build_from_export(step: BuildStep, key: str, shop: Workshop) -> None:
             timings = store.read_timings(timings_key)
     log.info("Downloading the export and the adapter")
     exported = store.require("exports", export_key(recipe), Bundle)
-    export_folder = shop.download_shared(exported, "export")
+    export_folder = context.download_shared(exported, "export")
     adapter = store.download(
-        store.require("adapters", recipe.adapter, Bundle), shop.scratch / "adapter"
+        store.require("adapters", recipe.adapter, Bundle), context.scratch / "adapter"
     )
     log.info("Building for %s in %s", recipe.engine.backend, recipe.engine.precision)
-    index, out = shop.base_index(recipe.base), shop.scratch / "model"
+    index, out = context.base_index(recipe.base), context.scratch / "model"
     model = build_model(export_folder, index, adapter, recipe.options, recipe.engine, out, timings)
     if model.timings and model.timings != timings:
         with suppress(Outage):  # it only saves time, and the engine has taken minutes
@@ -57,7 +55,7 @@ def build_from_export(step: BuildStep, key: str, shop: Workshop) -> None:
             probes=upload.add_bytes(PROBES_FILE, model.probes.to_bytes()),
             toolchain=model.toolchain,
             inconclusive=not is_conclusive(model.probes),
-            job=shop.job,
+            job=context.job,
             device_memory=model.device_memory,
         )
     )

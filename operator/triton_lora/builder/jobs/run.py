@@ -11,15 +11,15 @@ from functools import partial
 from pathlib import Path
 
 from triton_lora.api.conditions import Failure
-from triton_lora.artifacts import jobs
-from triton_lora.artifacts.jobs import JobRequest, JobResult
-from triton_lora.artifacts.layout import FORMAT_KEY
 from triton_lora.builder.jobs import steps
+from triton_lora.builder.jobs.context import JobContext
 from triton_lora.builder.jobs.credentials import store_connection
 from triton_lora.builder.jobs.logs import FORMAT, StoredLog
-from triton_lora.builder.jobs.workshop import Workshop
-from triton_lora.clients.model_store import ModelStore
 from triton_lora.errors import Outage, Refusal, TritonLoraError
+from triton_lora.identity import jobs
+from triton_lora.identity.jobs import JobRequest, JobResult
+from triton_lora.identity.layout import FORMAT_KEY
+from triton_lora.store.model_store import ModelStore
 
 log = logging.getLogger(__name__)
 
@@ -78,9 +78,9 @@ def encode_result(result: JobResult) -> bytes:
             shorter = failure.message[: len(failure.message) * 3 // 4] + "..."
             result = JobResult(failure=Failure(reason=failure.reason, message=shorter))
         elif result.notes:
-            result = result.model_copy(update={"notes": result.notes[:-1]})
+            result = result.replace(notes=result.notes[:-1])
         else:
-            result = result.model_copy(update={"resolved": (result.resolved or "")[:256]})
+            result = result.replace(resolved=(result.resolved or "")[:256])
     return data
 
 
@@ -97,13 +97,15 @@ def _request(text: str) -> JobRequest:
 def _run(request: JobRequest, store: ModelStore) -> JobResult:
     job, cache = os.environ[jobs.NAME_VARIABLE], os.environ.get(jobs.CACHE_VARIABLE)
     with tempfile.TemporaryDirectory() as scratch:
-        shop = Workshop(request.store, store, Path(scratch), job, Path(cache) if cache else None)
+        context = JobContext(
+            request.store, store, Path(scratch), job, Path(cache) if cache else None
+        )
         match request.step:
             case jobs.SnapshotStep() as step:
-                return steps.snapshot(step, shop)
+                return steps.snapshot(step, context)
             case jobs.InspectStep() as step:
-                return steps.inspect(step, shop)
+                return steps.inspect(step, context)
             case jobs.ExportStep() as step:
-                return steps.export(step, shop)
+                return steps.export(step, context)
             case jobs.BuildStep() as step:
-                return steps.build(step, shop)
+                return steps.build(step, context)

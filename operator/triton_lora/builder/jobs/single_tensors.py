@@ -12,13 +12,13 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from triton_lora.adapters.checkpoint import BaseIndex, Checkpoint
-from triton_lora.adapters.files import open_weights
-from triton_lora.adapters.tensors import MAX_HEADER_BYTES, StoredTensor
-from triton_lora.artifacts.manifests import Bundle, StoredFile
-from triton_lora.clients.model_store import ModelStore
-from triton_lora.clients.store import NotFound
 from triton_lora.errors import Refusal
+from triton_lora.identity.manifests import Bundle, StoredFile
+from triton_lora.lora.base.checkpoint import BaseIndex, Checkpoint
+from triton_lora.lora.formats.files import open_weights
+from triton_lora.lora.formats.tensors import MAX_HEADER_BYTES, StoredTensor
+from triton_lora.store.model_store import ModelStore
+from triton_lora.store.s3 import NotFound
 
 
 @dataclass(frozen=True, kw_only=True)

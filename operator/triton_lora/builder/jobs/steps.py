@@ -6,43 +6,38 @@ import math
 from pathlib import Path
 
 from triton_lora.api.recipe import Fit
-from triton_lora.artifacts.identity import artifact_key, export_key
-from triton_lora.artifacts.jobs import (
-    BuildStep,
-    ExportStep,
-    InspectStep,
-    JobResult,
-    SnapshotStep,
-)
-from triton_lora.artifacts.manifests import BaseBundle, Bundle
-from triton_lora.artifacts.probes import Probe
-from triton_lora.artifacts.samples import SAMPLES_FILE, samples_to_bytes
+from triton_lora.backends.registry import rules_of
 from triton_lora.builder.bases import Base, open_base
 from triton_lora.builder.detection import require_servable
-from triton_lora.builder.fit import check_fit
 from triton_lora.builder.jobs.completion import complete, holds_all
-from triton_lora.builder.jobs.workshop import Workshop
+from triton_lora.builder.jobs.context import JobContext
+from triton_lora.builder.onnx.fit import check_fit
+from triton_lora.builder.probes.samples import read_samples
 from triton_lora.builder.refusals import llm_only
-from triton_lora.builder.samples import read_samples
-from triton_lora.builder.sources.origin import NeedsRoom
-from triton_lora.builder.sources.selection import SAMPLES
 from triton_lora.builder.tasks import task_definition
 from triton_lora.builder.trained_on import require_trained_on
-from triton_lora.clients.model_store import ModelStore
 from triton_lora.errors import Refusal
+from triton_lora.identity.jobs import BuildStep, ExportStep, InspectStep, JobResult, SnapshotStep
+from triton_lora.identity.keys import artifact_key, export_key
+from triton_lora.identity.manifests import BaseBundle, Bundle
+from triton_lora.sources.origin import NeedsRoom
+from triton_lora.sources.selection import SAMPLES
+from triton_lora.store.model_store import ModelStore
+from triton_lora.verification.probes import Probe
+from triton_lora.verification.samples import SAMPLES_FILE, samples_to_bytes
 
 log = logging.getLogger(__name__)
 
 
-def snapshot(step: SnapshotStep, shop: Workshop) -> JobResult:
+def snapshot(step: SnapshotStep, context: JobContext) -> JobResult:
     try:
-        result = _store_base(step, shop)
+        result = _store_base(step, context)
     except NeedsRoom as shortage:
         log.info("The source has %d bytes, so a Job that asks for them takes over", shortage.size)
         return JobResult(needs_room=shortage.size)
     assert result.digest
-    files = shop.store.require("bases", result.digest, Bundle).files.values()
-    tensors = shop.base_index(result.digest).tensors.values()
+    files = context.store.require("bases", result.digest, Bundle).files.values()
+    tensors = context.base_index(result.digest).tensors.values()
     measured = {
         "size": sum(file.size for file in files),
         "parameters": sum(math.prod(tensor.shape) for tensor in tensors),
@@ -50,24 +45,24 @@ def snapshot(step: SnapshotStep, shop: Workshop) -> JobResult:
     return result.model_copy(update=measured)
 
 
-def _store_base(step: SnapshotStep, shop: Workshop) -> JobResult:
+def _store_base(step: SnapshotStep, context: JobContext) -> JobResult:
     fetched, request = None, step.fetch
-    if step.completes and (stored := shop.store.find("bases", step.completes, Bundle)):
-        fetched, note = complete(stored, request, "base", shop, step.room)
+    if step.completes and (stored := context.store.find("bases", step.completes, Bundle)):
+        fetched, note = complete(stored, request, "base", context, step.room)
         if fetched is None:
-            _require_usable(shop.base(step.completes))
+            _require_usable(context.base(step.completes))
             return JobResult(digest=step.completes, notes=[note] if note else [])
     elif step.completes and not request.source.is_versioned:
         # The store has lost it, and only the digest can refuse files that have changed since.
-        source = request.source.model_copy(update={"digest": step.completes})
-        request = request.model_copy(update={"source": source})
-    fetched = fetched or shop.fetch(request, "base", step.room)
+        source = request.source.replace(digest=step.completes)
+        request = request.replace(source=source)
+    fetched = fetched or context.fetch(request, "base", step.room)
     base = open_base(fetched.path)
     _require_usable(base)
     index = base.index
-    if shop.store.find("bases", fetched.digest, Bundle) is None:
+    if context.store.find("bases", fetched.digest, Bundle) is None:
         log.info("Storing %s", fetched.digest)
-        upload = shop.store.begin("bases", fetched.digest)
+        upload = context.store.begin("bases", fetched.digest)
         upload.commit(
             BaseBundle(
                 upload=upload.name,
@@ -80,27 +75,27 @@ def _store_base(step: SnapshotStep, shop: Workshop) -> JobResult:
 
 def _require_usable(base: Base) -> None:
     if base.engine:
-        from triton_lora.builder.llm.fit import require_text
+        from triton_lora.backends.tensorrt_llm.fit import require_text
 
         require_text(base)
     else:
         require_servable(base.index)
 
 
-def _adapter_files(step: InspectStep, shop: Workshop) -> tuple[Path, JobResult]:
+def _adapter_files(step: InspectStep, context: JobContext) -> tuple[Path, JobResult]:
     """The folder, and what is known of where it came from."""
-    store, earlier = shop.store, step.pinned
+    store, earlier = context.store, step.pinned
     if step.pinned and (pinned := store.find("adapters", step.pinned, Bundle)):
         fetched, note = None, None
         if step.completion:
-            fetched, note = complete(pinned, step.completion, "adapter", shop)
+            fetched, note = complete(pinned, step.completion, "adapter", context)
         if fetched is None:
             result = JobResult(digest=step.pinned)
             if note:
                 result = JobResult(digest=step.pinned, unconfirmed=True, notes=[note])
-            return store.download(pinned, shop.scratch / "adapter"), result
+            return store.download(pinned, context.scratch / "adapter"), result
     else:
-        fetched = shop.fetch(step.fetch, "adapter")
+        fetched = context.fetch(step.fetch, "adapter")
         rejected = {each: store.find("adapters", each, Bundle) for each in step.rejected or ()}
         earlier = next((d for d, e in rejected.items() if e and holds_all(fetched, e)), None)
     return fetched.path, JobResult(
@@ -110,23 +105,23 @@ def _adapter_files(step: InspectStep, shop: Workshop) -> tuple[Path, JobResult]:
     )
 
 
-def inspect(step: InspectStep, shop: Workshop) -> JobResult:
-    folder, result = _adapter_files(step, shop)
+def inspect(step: InspectStep, context: JobContext) -> JobResult:
+    folder, result = _adapter_files(step, context)
     digest = result.digest
     assert digest
     log.info("Checking %s against the base", digest)
-    base = shop.base_to_inspect(step.base)
+    base = context.base_to_inspect(step.base)
     if hub := step.must_be_trained_on:
         require_trained_on(folder, step.options, hub.uri, base.settings(), hub.endpoint)
     fit, notes = _check(step, base, folder)
-    result = result.model_copy(update={"fit": fit, "notes": [*result.notes, *notes]})
+    result = result.replace(fit=fit, notes=[*result.notes, *notes])
     if step.samples:
-        fetched = shop.fetch(step.samples, "samples")
+        fetched = context.fetch(step.samples, "samples")
         samples = _read_samples(fetched.path / SAMPLES, step, base, folder, fit)
-        key = _store_samples(samples_to_bytes(samples), shop.store)
-        result = result.model_copy(update={"samples_digest": fetched.digest, "samples_key": key})
-    if shop.store.find("adapters", digest, Bundle) is None:
-        upload = shop.store.begin("adapters", digest)
+        key = _store_samples(samples_to_bytes(samples), context.store)
+        result = result.replace(samples_digest=fetched.digest, samples_key=key)
+    if context.store.find("adapters", digest, Bundle) is None:
+        upload = context.store.begin("adapters", digest)
         upload.commit(Bundle(upload=upload.name, files=upload.add_folder(folder)))
     return result
 
@@ -136,7 +131,7 @@ def _check(step: InspectStep, base: Base, adapter: Path) -> tuple[Fit, list[str]
         if step.mode and not base.engine:
             raise llm_only("mode: Runtime", step.engine.backend)
         return check_fit(base, adapter, step.options, step.task, step.engine)
-    from triton_lora.builder.llm.fit import check_llm_fit
+    from triton_lora.backends.tensorrt_llm.fit import check_llm_fit
 
     fit, notes = check_llm_fit(base, adapter, step.options, step.task, step.engine, step.mode)
     if fit.prebuilt and not (step.samples or step.keeps_samples):
@@ -168,12 +163,12 @@ def _store_samples(data: bytes, store: ModelStore) -> str:
     return key
 
 
-def export(step: ExportStep, shop: Workshop) -> JobResult:
-    from triton_lora.builder.export import export_base
+def export(step: ExportStep, context: JobContext) -> JobResult:
+    from triton_lora.builder.onnx.export import export_base
 
-    recipe, store, out = step.recipe, shop.store, shop.scratch / "export"
+    recipe, store, out = step.recipe, context.store, context.scratch / "export"
     if store.find("exports", export_key(recipe), Bundle) is None:
-        base = shop.download_shared(store.require("bases", recipe.base, Bundle), "base")
+        base = context.download_shared(store.require("bases", recipe.base, Bundle), "base")
         log.info("Exporting %s for %s", recipe.base, recipe.fit.task)
         export_base(base, recipe.fit, recipe.engine, out)
         upload = store.begin("exports", export_key(recipe))
@@ -181,16 +176,16 @@ def export(step: ExportStep, shop: Workshop) -> JobResult:
     return JobResult()
 
 
-def build(step: BuildStep, shop: Workshop) -> JobResult:
+def build(step: BuildStep, context: JobContext) -> JobResult:
     key = artifact_key(step.recipe, step.target)
-    if shop.store.find("artifacts", key, Bundle):
+    if context.store.find("artifacts", key, Bundle):
         return JobResult()
-    if step.recipe.is_llm:
+    if rules_of(step.recipe.engine.backend).generates_text:
         from triton_lora.builder.jobs.llm_steps import build_llm
 
-        build_llm(step, key, shop)
+        build_llm(step, key, context)
     else:
         from triton_lora.builder.jobs.graph_steps import build_from_export
 
-        build_from_export(step, key, shop)
+        build_from_export(step, key, context)
     return JobResult()

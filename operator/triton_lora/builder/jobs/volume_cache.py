@@ -8,9 +8,9 @@ from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from triton_lora.artifacts.identity import fingerprint
-from triton_lora.artifacts.manifests import Bundle
-from triton_lora.clients.model_store import ModelStore, is_intact
+from triton_lora.identity.keys import fingerprint
+from triton_lora.identity.manifests import Bundle
+from triton_lora.store.model_store import ModelStore, is_intact
 
 log = logging.getLogger(__name__)
 

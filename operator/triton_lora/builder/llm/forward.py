@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from triton_lora.adapters.checkpoint import BaseIndex, Checkpoint
-from triton_lora.adapters.decoder import (
+from triton_lora.backends.tensorrt_llm.packing.rows import Row
+from triton_lora.builder.llm.decoder import (
     CLASS_OF_FAMILY,
     EMBEDDING,
     FINAL_NORM,
@@ -16,11 +16,11 @@ from triton_lora.adapters.decoder import (
     read_decoder,
     unsupported_family,
 )
-from triton_lora.adapters.dtypes import Floats
-from triton_lora.adapters.runtime import Row
-from triton_lora.adapters.updates import WeightUpdate
 from triton_lora.builder.llm.rope import Rope, read_rope
 from triton_lora.errors import Refusal
+from triton_lora.lora.base.checkpoint import BaseIndex, Checkpoint
+from triton_lora.lora.formats.dtypes import Floats
+from triton_lora.lora.updates import WeightUpdate
 
 Tokens = tuple[int, ...]
 

@@ -6,18 +6,18 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from triton_lora.adapters.checkpoint import Checkpoint
-from triton_lora.adapters.dtypes import Floats
-from triton_lora.adapters.plan import MergePlan, WeightUpdate
-from triton_lora.adapters.runtime import Row
 from triton_lora.api.recipe import Precision
-from triton_lora.artifacts.generations import LOG_PROB, TEXT, encode_text, greedy_request
-from triton_lora.artifacts.probes import Probe, Probes
-from triton_lora.builder.description import SIGNIFICANT_BITS
+from triton_lora.backends.tensorrt_llm.packing.rows import Row
 from triton_lora.builder.llm.forward import Tokens, Variant, next_logits
 from triton_lora.builder.llm.tokens import Vocabulary
-from triton_lora.builder.noise import measure_noise
+from triton_lora.builder.onnx.description import SIGNIFICANT_BITS
+from triton_lora.builder.probes.noise import measure_noise
 from triton_lora.errors import Refusal
+from triton_lora.lora.base.checkpoint import Checkpoint
+from triton_lora.lora.formats.dtypes import Floats
+from triton_lora.lora.plan import MergePlan, WeightUpdate
+from triton_lora.verification.generations import LOG_PROB, TEXT, encode_text, greedy_request
+from triton_lora.verification.probes import Probe, Probes
 
 # A packed adapter's probes must fit every engine of its base, so none may take fewer tokens.
 PROBE_TOKENS = 32

@@ -7,10 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from triton_lora.adapters.decoder import Decoder, corrupt_config, first_problem
-from triton_lora.adapters.dtypes import Floats
 from triton_lora.api.model import Json
+from triton_lora.builder.llm.decoder import Decoder, corrupt_config, first_problem
 from triton_lora.errors import Refusal
+from triton_lora.lora.formats.dtypes import Floats
 
 _KINDS = ("default", "dynamic", "linear", "llama3", "yarn")
 _Positive = Annotated[float, Field(gt=0)]

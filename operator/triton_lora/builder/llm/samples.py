@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from triton_lora.artifacts.generations import TEXT, encode_text, greedy_request
-from triton_lora.artifacts.probes import Probe
 from triton_lora.builder.llm.tokens import Vocabulary
 from triton_lora.errors import Refusal
+from triton_lora.verification.generations import TEXT, encode_text, greedy_request
+from triton_lora.verification.probes import Probe
 
 # Every replica generates them all before it gets traffic.
 MAX_SAMPLES = 256

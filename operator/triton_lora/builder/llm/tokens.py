@@ -5,10 +5,10 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from triton_lora.adapters.files import read_json, require_contents
 from triton_lora.api.model import Json
-from triton_lora.artifacts.llm import TOKENIZER_FILE
+from triton_lora.backends.tensorrt_llm.files import TOKENIZER_FILE
 from triton_lora.errors import Refusal
+from triton_lora.lora.formats.files import read_json, require_contents
 
 
 class Vocabulary:

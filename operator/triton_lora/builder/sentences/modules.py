@@ -8,13 +8,13 @@ from typing import get_args
 import numpy as np
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
-from triton_lora.adapters.beside.sentence_modules import MODULES, module_folders
-from triton_lora.adapters.files import open_weights, read_json
-from triton_lora.adapters.tensors import Shape, StoredTensor
-from triton_lora.adapters.updates import WeightUpdate
 from triton_lora.api.model import Json
 from triton_lora.api.recipe import Activation, Pooling, SentenceLayer, SentenceModules
 from triton_lora.errors import Refusal
+from triton_lora.lora.beside.sentence_modules import MODULES, module_folders
+from triton_lora.lora.formats.files import open_weights, read_json
+from triton_lora.lora.formats.tensors import Shape, StoredTensor
+from triton_lora.lora.updates import WeightUpdate
 
 # Where the exported torch model keeps the layers.
 ATTRIBUTE = "sentence_head"

@@ -24,9 +24,7 @@ def _accepts(config: Json) -> bool:
 
 
 def _inputs(config: Json, engine: EngineSettings) -> list[Input]:
-    prompt = engine.model_copy(
-        update={"max_sequence_length": engine.max_sequence_length or _CLIP_TOKENS}
-    )
+    prompt = engine.replace(max_sequence_length=engine.max_sequence_length or _CLIP_TOKENS)
     inputs = [
         Input("sample", "FP32", (config["in_channels"], *_latent_axes(config, engine))),
         Input("timestep", "FP32", (1,), lambda random, shape: random.integers(0, 1000, shape)),

@@ -3,10 +3,10 @@
 import re
 from typing import Any
 
-from triton_lora.adapters.checkpoint import BaseIndex
 from triton_lora.api.model import Json
 from triton_lora.api.recipe import EngineSettings
 from triton_lora.builder.tasks.definition import Input, TaskDefinition
+from triton_lora.lora.base.checkpoint import BaseIndex
 
 # Convolutional networks name no size in their config, and are trained on this one.
 _IMAGENET_SIZE = 224

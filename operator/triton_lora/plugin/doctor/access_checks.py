@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from triton_lora.api.adapter import LoraAdapter
 from triton_lora.api.pool import PoolSpec
-from triton_lora.decide.allowed_sources import NOT_ALLOWED
+from triton_lora.decide.revision.allowed_sources import NOT_ALLOWED
 from triton_lora.decide.state import some
 from triton_lora.plugin.doctor.command_line import CommandLine, hidden
 from triton_lora.plugin.doctor.findings import Finding, Result

@@ -5,7 +5,7 @@ from dataclasses import replace
 from triton_lora.api.adapter import LoraAdapter
 from triton_lora.api.base_model import BaseModel
 from triton_lora.api.pool import TritonPool
-from triton_lora.decide.observation import Defaults
+from triton_lora.backends.registry import Defaults
 from triton_lora.errors import Refusal
 from triton_lora.plugin.cluster import Cluster
 from triton_lora.plugin.doctor.access_checks import check_sources
@@ -64,4 +64,4 @@ async def examine(cluster: Cluster, name: str | None, all_namespaces: bool) -> l
 
 
 def _about(subject: str, findings: list[Finding]) -> list[Finding]:
-    return [each.model_copy(update={"subject": subject}) for each in findings]
+    return [each.replace(subject=subject) for each in findings]

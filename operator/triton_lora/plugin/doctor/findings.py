@@ -34,7 +34,7 @@ def by_kind_of_pod(findings: Iterable[tuple[str, Finding]]) -> list[Finding]:
     pods: dict[Finding, list[str]] = {}
     for pod, finding in findings:
         pods.setdefault(finding, []).append(pod)
-    return [finding.model_copy(update={"pods": names}) for finding, names in pods.items()]
+    return [finding.replace(pods=names) for finding, names in pods.items()]
 
 
 def report(findings: list[Finding]) -> list[Text]:

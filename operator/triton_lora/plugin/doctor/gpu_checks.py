@@ -5,12 +5,12 @@ from collections.abc import Sequence
 
 from triton_lora.api.adapter import LoraAdapter
 from triton_lora.api.build import BuildSpec
+from triton_lora.api.containers import gpus_of, triton_container
 from triton_lora.api.model import Json
-from triton_lora.artifacts.releases import llm_release_of, release_of
-from triton_lora.controller.labels import JOB_LABEL
-from triton_lora.controller.pods import triton_container
-from triton_lora.decide.gpus import gpus_of, serving_on_cpu
-from triton_lora.decide.targets import placement_of, present_targets
+from triton_lora.backends.releases import llm_release_of, release_of
+from triton_lora.decide.build.targets import build_node, present_targets
+from triton_lora.decide.capacity.gpus import serving_on_cpu
+from triton_lora.identity.labels import JOB_LABEL
 from triton_lora.plugin.doctor.findings import Finding, Result, by_kind_of_pod
 from triton_lora.plugin.surroundings import Fleet, GpuSurvey
 
@@ -125,7 +125,7 @@ def _build_gpu(
         if JOB_LABEL not in pod["metadata"].get("labels", {}):
             taken[pod["spec"].get("nodeName", "")] += _takes(pod, resource)
     view = fleet.view()
-    selectors = [placement_of(each, view).node_selector for each in present_targets(view)]
+    selectors = [build_node(each, view, "tensorrt").node_selector for each in present_targets(view)]
     for selector in selectors or [{}]:
         labels = {**selector, **template.get("nodeSelector", {})}
         free = [

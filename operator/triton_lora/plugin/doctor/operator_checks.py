@@ -5,7 +5,7 @@ from itertools import combinations
 
 from triton_lora.api.model import GROUP, Json
 from triton_lora.api.pool import TritonPool
-from triton_lora.clients.kube import Kind
+from triton_lora.kube.client import Kind
 from triton_lora.plugin.cluster import Cluster
 from triton_lora.plugin.doctor.findings import Finding
 from triton_lora.plugin.installation import Installation

@@ -3,16 +3,16 @@
 import re
 from urllib.parse import urlsplit
 
+from triton_lora.api.containers import triton_container
 from triton_lora.api.model import Json
 from triton_lora.api.pool import PoolSpec, StoreSpec
-from triton_lora.artifacts.names import MARKER
-from triton_lora.controller.pods import triton_container
+from triton_lora.identity.names import READINESS_MODEL
 from triton_lora.plugin.doctor.access_checks import check_access
 from triton_lora.plugin.doctor.command_line import CommandLine, hidden
 from triton_lora.plugin.doctor.findings import Finding
 from triton_lora.plugin.doctor.sidecar_checks import check_local_repository, check_sidecar
 
-_PROBE_PATH = f"/v2/models/{MARKER}/ready"
+_PROBE_PATH = f"/v2/models/{READINESS_MODEL}/ready"
 _REPOSITORY = re.compile(r"s3://((?:https?://)?(?P<server>[0-9A-Za-z.-]+:[0-9]+)/)?(?P<path>.*)")
 
 
@@ -81,11 +81,11 @@ def _probe(container: Json) -> Finding:
     command = " ".join(probe.get("exec", {}).get("command", []))
     path = probe.get("httpGet", {}).get("path", "")
     if f"/{path.lstrip('/')}" == _PROBE_PATH or _PROBE_PATH in command:
-        return Finding(check=check, result="pass", message=f"It asks for {MARKER}.")
+        return Finding(check=check, result="pass", message=f"It asks for {READINESS_MODEL}.")
     if command and "/v2/" not in command:
         message = f"It runs a command, so see that this asks for {_PROBE_PATH}."
         return Finding(check=check, result="unknown", message=message)
-    cause = f"It does not ask for {MARKER}" if probe else "There is none"
+    cause = f"It does not ask for {READINESS_MODEL}" if probe else "There is none"
     return Finding(
         check=check,
         result="fail",

@@ -9,13 +9,14 @@ from triton_lora.api.conditions import READY, Condition
 from triton_lora.api.memory import format_size
 from triton_lora.api.model import Json
 from triton_lora.api.pool import PoolReplica, PoolSpec, TritonPool
-from triton_lora.decide.engines import uses_llmapi
-from triton_lora.decide.observation import Defaults, PoolView, ReplicaView
-from triton_lora.decide.targets import awaits_label, present_targets
-from triton_lora.decide.tenancy import STORE_TAKEN, TAKEN
+from triton_lora.backends.registry import Defaults
+from triton_lora.backends.tensorrt_llm.doctor import check_llm_pool
+from triton_lora.backends.tensorrt_llm.rules import uses_llmapi
+from triton_lora.decide.build.targets import awaits_label, present_targets
+from triton_lora.decide.observation import PoolView, ReplicaView
+from triton_lora.decide.ownership import STORE_TAKEN, TAKEN
 from triton_lora.plugin.doctor.findings import Finding, Result, by_kind_of_pod
 from triton_lora.plugin.doctor.gpu_checks import check_builder_release, check_gpus, reports_cpu
-from triton_lora.plugin.doctor.llm_checks import check_llm_pool
 from triton_lora.plugin.doctor.pod_checks import check_pod
 from triton_lora.plugin.surroundings import Fleet, prebuilt_engine
 from triton_lora.plugin.text import counted

@@ -2,9 +2,9 @@
 
 from pathlib import PurePosixPath
 
+from triton_lora.api.containers import is_sidecar
 from triton_lora.api.model import Json
 from triton_lora.api.pool import PoolSpec, SidecarSpec
-from triton_lora.controller.pods import is_sidecar
 from triton_lora.plugin.doctor.command_line import CommandLine, hidden
 from triton_lora.plugin.doctor.findings import Finding
 

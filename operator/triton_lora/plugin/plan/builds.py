@@ -6,20 +6,20 @@ from typing import TYPE_CHECKING, TypeVar
 
 from triton_lora.api.adapter import Build, Engine, Revision
 from triton_lora.api.recipe import Recipe, Target
-from triton_lora.artifacts.identity import export_key
-from triton_lora.artifacts.manifests import Artifact, Bundle, BundleKind
-from triton_lora.artifacts.names import revision_model
-from triton_lora.artifacts.parts import engine_name, engine_part, own_part
-from triton_lora.decide.engines import engine_for, unbuildable
-from triton_lora.decide.observation import Defaults, PoolView, Stored
-from triton_lora.decide.targets import coming_targets, engine_target, present_targets
-from triton_lora.decide.works import build_from
+from triton_lora.backends.registry import Defaults, rules_of
+from triton_lora.decide.build.targets import coming_targets, engine_target, present_targets
+from triton_lora.decide.build.tasks import build_from, engine_for
+from triton_lora.decide.observation import PoolView, Stored
 from triton_lora.errors import TritonLoraError
+from triton_lora.identity.keys import export_key
+from triton_lora.identity.manifests import Artifact, Bundle, BundleKind
+from triton_lora.identity.names import revision_model
+from triton_lora.identity.parts import engine_name, engine_part, own_part
 from triton_lora.plugin.plan.foresight import is_known, is_unseen
 from triton_lora.plugin.plan.result import Need, PlannedBuild
 
 if TYPE_CHECKING:
-    from triton_lora.clients.model_store import ModelStore
+    from triton_lora.store.model_store import ModelStore
 
 B = TypeVar("B", bound=Bundle)
 
@@ -53,7 +53,9 @@ class Stock:
         builds, planned, estimated, notes = [], [], set(), []
         images = {each.image for each in present_targets(pool)}
         for target in dict.fromkeys(filter(None, targets)):
-            if failure := unbuildable(revision.recipe, target):
+            if failure := rules_of(revision.recipe.engine.backend).unbuildable(
+                revision.recipe, target
+            ):
                 builds.append(Build(target=target, failure=failure))
                 # For a pod's own image it is an obstacle. This one holds up no rollout.
                 if target.image not in images and not revision.build_for(target):
@@ -65,9 +67,12 @@ class Stock:
                 found = self._like_a_sibling(revision, target)
                 estimated.add(target)
             model = revision.model_for(target) or revision_model(name, revision.id)
-            builds.append(found.model_copy(update={"model": model}))
-        is_built = any(each.need == "build" for each in planned) and not revision.recipe.is_llm
-        built = revision.model_copy(update={"builds": builds})
+            builds.append(found.replace(model=model))
+        is_built = (
+            any(each.need == "build" for each in planned)
+            and not rules_of(revision.recipe.engine.backend).generates_text
+        )
+        built = revision.replace(builds=builds)
         needs_export = is_built and self._needs_export(name, revision)
         return Provision(built, planned, needs_export, estimated, list(dict.fromkeys(notes)))
 
@@ -160,7 +165,7 @@ class Stock:
                 resized = engine_for(revision, build.target, Stored.of(found)) if found else None
                 memory = resized.memory if resized else 0
             name = engine_name(part, engine.upload, revision.serving)
-            engine = engine.model_copy(update={"model": name, "memory": memory})
+            engine = engine.replace(model=name, memory=memory)
         return Build(
             target=build.target, size=build.size, device_memory=build.device_memory, engine=engine
         )

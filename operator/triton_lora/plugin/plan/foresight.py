@@ -10,14 +10,14 @@ from datetime import UTC, datetime
 from triton_lora.api.adapter import AdapterStatus, Revision
 from triton_lora.api.base_model import BaseModel
 from triton_lora.api.recipe import Fit
-from triton_lora.artifacts.jobs import InspectStep, JobResult, SnapshotStep
 from triton_lora.decide.base import decide_base
-from triton_lora.decide.commands import take_orders
 from triton_lora.decide.observation import AdapterObservation, BaseObservation, JobView, PoolView
-from triton_lora.decide.rejections import uphold_rejection
-from triton_lora.decide.resolve import resolve
+from triton_lora.decide.ownership import place_of
+from triton_lora.decide.revision.commands import apply_commands
+from triton_lora.decide.revision.rejections import uphold_rejection
+from triton_lora.decide.revision.resolve import resolve
 from triton_lora.decide.state import State
-from triton_lora.decide.tenancy import place_of
+from triton_lora.identity.jobs import InspectStep, JobResult, SnapshotStep
 from triton_lora.plugin.surroundings import prebuilt_engine
 
 _UNSEEN = "unseen:"
@@ -62,7 +62,7 @@ def foresee_base(base: BaseModel, pool: PoolView | None) -> BaseOutlook:
         done = {run.name: JobView(run.name, "", result)}
         decision = decide_base(BaseObservation(base, pool, done), now)
     obstacle = None if decision.state.kind == "ready" else decision.state
-    foreseen = base.model_copy(update={"status": decision.status})
+    foreseen = base.replace(status=decision.status)
     return BaseOutlook(foreseen, bool(first.jobs), obstacle)
 
 
@@ -75,8 +75,8 @@ def _stored_bases(base: BaseModel, pool: PoolView | None) -> frozenset[str]:
 
 
 def foresee_adapter(seen: AdapterObservation, earlier: Sequence[Revision]) -> AdapterOutlook:
-    now, ordered = datetime.now(UTC), take_orders(seen.adapter).status
-    seen = replace(seen, adapter=seen.adapter.model_copy(update={"status": ordered}))
+    now, ordered = datetime.now(UTC), apply_commands(seen.adapter).status
+    seen = replace(seen, adapter=seen.adapter.replace(status=ordered))
     resolution = first = resolve(seen, now)
     for run in first.jobs if first.pending else ():
         assert isinstance(run.request.step, InspectStep)
@@ -93,9 +93,9 @@ def _with_rejection(status: AdapterStatus) -> AdapterStatus:
     if (candidate := status.candidate) is None:
         return status
     digest = candidate.recipe.adapter.removeprefix(_UNSEEN)
-    recipe = candidate.recipe.model_copy(update={"adapter": digest})
-    known = status.model_copy(update={"candidate": candidate.model_copy(update={"recipe": recipe})})
-    return status.model_copy(update={"failure": uphold_rejection(known).failure})
+    recipe = candidate.recipe.replace(adapter=digest)
+    known = status.replace(candidate=candidate.replace(recipe=recipe))
+    return status.replace(failure=uphold_rejection(known).failure)
 
 
 def _refused_by_an_engine(step: InspectStep, earlier: Sequence[Revision]) -> State | None:

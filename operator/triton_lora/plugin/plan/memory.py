@@ -5,14 +5,13 @@ from dataclasses import dataclass, replace
 
 from triton_lora.api.adapter import AdapterStatus, LoraAdapter, Revision
 from triton_lora.api.memory import format_size
-from triton_lora.decide.claims import claims_in, sum_of
-from triton_lora.decide.engines import unloadable
-from triton_lora.decide.gates import closed_gate
-from triton_lora.decide.observation import Claim, Claims, Holding, PoolView
-from triton_lora.decide.placement import place, shortfall
-from triton_lora.decide.policy import policy_of
-from triton_lora.decide.room import fit, need, shortage
-from triton_lora.decide.seats import Seat, seats_of
+from triton_lora.decide.capacity.memory import reservations_in, sum_of
+from triton_lora.decide.capacity.placement import place, shortfall
+from triton_lora.decide.capacity.reservations import need, room_for, shortage
+from triton_lora.decide.observation import LoadedModels, PoolView, Reservation, Reservations
+from triton_lora.decide.pods import AdapterPod, adapter_pods
+from triton_lora.decide.rollout.gates import closed_gate
+from triton_lora.decide.rollout.policy import policy_of
 from triton_lora.decide.state import State, some
 from triton_lora.plugin.plan.builds import Provision
 from triton_lora.plugin.plan.foresight import AdapterOutlook, is_known
@@ -44,35 +43,45 @@ class Mover:
     def status(self) -> AdapterStatus:
         status, built = self.outlook.status, self.provision.revision
         if status.under_way:
-            return status.model_copy(update={"candidate": built})
-        return status.model_copy(update={"history": [built, *status.history[1:]]})
+            return status.replace(candidate=built)
+        return status.replace(history=[built, *status.history[1:]])
 
-    def seats(self, pool: PoolView, others: Claims, placement: list[str] | None) -> list[Seat]:
-        status = self.status.model_copy(update={"placement": placement})
+    def seats(
+        self, pool: PoolView, others: Reservations, placement: list[str] | None
+    ) -> list[AdapterPod]:
+        status = self.status.replace(placement=placement)
         seen = replace(self.outlook.seen, others=others)
         served = {each.pod for each in self.adapter.status.replicas if each.revision}
         seats = []
-        for seat in seats_of(seen, pool, status):
-            model = seat.model(status.current) if seat.pod in served else None
-            held = Holding(model.name, loaded=frozenset({model.name})) if model else Holding()
-            seats.append(replace(seat, holding=held))
+        for seat in adapter_pods(seen, pool, status):
+            model = seat.model(status.current) if seat.name in served else None
+            held = (
+                LoadedModels(model.name, loaded=frozenset({model.name}))
+                if model
+                else LoadedModels()
+            )
+            seats.append(replace(seat, models=held))
         return seats
 
 
 def seat_adapters(pool: PoolView, live: Sequence[LoraAdapter], movers: Sequence[Mover]) -> Seating:
-    now = {adapter.name: _steady(claims_in(adapter.status)) for adapter in live}
+    now = {adapter.name: _steady(reservations_in(adapter.status)) for adapter in live}
     after, placements = dict(now), {}
 
-    def others(mover: Mover) -> Claims:
-        return sum_of(claims for name, claims in after.items() if name != mover.adapter.name)
+    def others(mover: Mover) -> Reservations:
+        return sum_of(
+            reservations for name, reservations in after.items() if name != mover.adapter.name
+        )
 
-    def meanwhile(mover: Mover) -> Claims:
+    def meanwhile(mover: Mover) -> Reservations:
         """A shared engine stays until its successor serves."""
         sharing = {name: each for name, each in now.items() if _has_engines(each)}
         rest = after | sharing
         del rest[mover.adapter.name]
-        own = sharing.get(mover.adapter.name, Claims()).by_pod
-        engines = Claims({pod: Claim(engines=each.engines) for pod, each in own.items()})
+        own = sharing.get(mover.adapter.name, Reservations()).by_pod
+        engines = Reservations(
+            {pod: Reservation(engines=each.engines) for pod, each in own.items()}
+        )
         return sum_of([engines, *rest.values()])
 
     # Those that have no choice of pods go first, and newcomers last.
@@ -83,7 +92,9 @@ def seat_adapters(pool: PoolView, live: Sequence[LoraAdapter], movers: Sequence[
         seats = mover.seats(pool, others(mover), status.placement)
         placements[name] = place(mover.adapter, seats, status)
         seats = mover.seats(pool, others(mover), placements[name])
-        after[name] = Claims({seat.pod: _claim(seat, mover) for seat in seats if seat.chosen})
+        after[name] = Reservations(
+            {seat.name: _claim(seat, mover) for seat in seats if seat.role != "unchosen"}
+        )
 
     seated = {
         e.adapter.name: e.seats(pool, meanwhile(e), placements[e.adapter.name]) for e in movers
@@ -96,31 +107,33 @@ def seat_adapters(pool: PoolView, live: Sequence[LoraAdapter], movers: Sequence[
     )
 
 
-def _steady(claims: Claims) -> Claims:
+def _steady(reservations: Reservations) -> Reservations:
     """Rollback windows that are open now will have closed."""
-    return Claims({pod: replace(each, peak=each.steady) for pod, each in claims.by_pod.items()})
+    return Reservations(
+        {pod: replace(each, peak=each.steady) for pod, each in reservations.by_pod.items()}
+    )
 
 
-def _has_engines(claims: Claims) -> bool:
-    return any(each.engines for each in claims.by_pod.values())
+def _has_engines(reservations: Reservations) -> bool:
+    return any(each.engines for each in reservations.by_pod.values())
 
 
-def _claim(seat: Seat, mover: Mover) -> Claim:
+def _claim(seat: AdapterPod, mover: Mover) -> Reservation:
     if engine := seat.shared_engine(mover.provision.revision):
-        return Claim(engines={engine: seat.memory[engine]})
+        return Reservation(engines={engine: seat.memory[engine]})
     size = need(seat, mover.provision.revision)
-    return Claim(size, size)
+    return Reservation(size, size)
 
 
 def _obstacle(
-    mover: Mover, seated: Mapping[str, list[Seat]], placement: list[str] | None
+    mover: Mover, seated: Mapping[str, list[AdapterPod]], placement: list[str] | None
 ) -> State | None:
     adapter, seats, revision = mover.adapter, seated[mover.adapter.name], mover.provision.revision
-    status = mover.status.model_copy(update={"placement": placement})
+    status = mover.status.replace(placement=placement)
     state = (
-        _unsupported([seat for seat in seats if seat.chosen], revision)
-        or closed_gate(seats, status, policy_of(adapter, mover.outlook.seen.base), Claims())
-        or shortage([seat for seat in seats if seat.chosen], revision)
+        _unsupported([seat for seat in seats if seat.role != "unchosen"], revision)
+        or closed_gate(seats, status, policy_of(adapter, mover.outlook.seen.base), Reservations())
+        or shortage([seat for seat in seats if seat.role != "unchosen"], revision)
         or shortfall(adapter.spec.replicas, seats, status)
     )
     if state is None or not seats:
@@ -132,22 +145,22 @@ def _obstacle(
     )
 
 
-def _unsupported(seats: Sequence[Seat], revision: Revision) -> State | None:
+def _unsupported(seats: Sequence[AdapterPod], revision: Revision) -> State | None:
     for seat in seats:
         build = seat.build(revision)
-        if build and (
-            failure := build.failure or unloadable(revision.recipe, build.target, seat.replica)
-        ):
+        if build and (failure := build.failure or seat.unloadable(revision)):
             return State.stalled_by(failure)
     return None
 
 
-def _notes(mover: Mover, seats: Sequence[Seat]) -> list[str]:
-    chosen = [seat for seat in seats if seat.chosen]
-    pods, notes = [seat.pod for seat in chosen], []
+def _notes(mover: Mover, seats: Sequence[AdapterPod]) -> list[str]:
+    chosen = [seat for seat in seats if seat.role != "unchosen"]
+    pods, notes = [seat.name for seat in chosen], []
     if mover.adapter.spec.replicas and pods and pods != mover.adapter.status.placement:
         notes.append(f"It would be placed on {some(pods)}.")
-    if tight := [seat.pod for seat in chosen if fit(seat, mover.status.under_way) == "instead"]:
+    if tight := [
+        seat.name for seat in chosen if room_for(seat, mover.status.under_way) == "instead"
+    ]:
         notes.append(f"Two copies do not fit on {some(tight)}, so each leaves the traffic to swap.")
     return notes
 
@@ -155,19 +168,19 @@ def _notes(mover: Mover, seats: Sequence[Seat]) -> list[str]:
 def _pod(
     pool: PoolView,
     index: int,
-    now: Mapping[str, Claims],
-    after: Mapping[str, Claims],
+    now: Mapping[str, Reservations],
+    after: Mapping[str, Reservations],
     movers: Sequence[Mover],
-    seated: Mapping[str, list[Seat]],
+    seated: Mapping[str, list[AdapterPod]],
 ) -> PodMemory:
     replica, second_copies, estimated, unknown = pool.replicas[index], 0, [], []
     for mover in movers:
         name, base = mover.adapter.name, mover.outlook.seen.base
         seat, revision = seated[name][index], mover.provision.revision
-        if not seat.chosen:
+        if seat.role == "unchosen":
             continue
-        if seat.holding.front and not seat.points_at(revision) and fit(seat, revision) == "now":
-            second_copies += seat.memory[seat.holding.front]
+        if seat.models.alias and not seat.points_at(revision) and room_for(seat, revision) == "now":
+            second_copies += seat.memory[seat.models.alias]
         build, engine = seat.build(revision), seat.shared_engine(revision)
         if not (seat.memory[engine] if engine else need(seat, revision)):
             unknown.append(name)
@@ -176,7 +189,9 @@ def _pod(
         ):
             estimated.append(name)
 
-    first, last = (sum_of(each.values()).by_pod.get(replica.pod, Claim()) for each in (now, after))
+    first, last = (
+        sum_of(each.values()).by_pod.get(replica.pod, Reservation()) for each in (now, after)
+    )
     return PodMemory(
         namespace=pool.resource.namespace,
         pool=pool.resource.name,

@@ -7,8 +7,9 @@ from triton_lora.api.adapter import LoraAdapter, Revision
 from triton_lora.api.base_model import BaseModel
 from triton_lora.api.pool import TritonPool
 from triton_lora.api.resource import Resource
-from triton_lora.decide.observation import AdapterObservation, Defaults, PoolView
-from triton_lora.decide.policy import policy_of
+from triton_lora.backends.registry import Defaults
+from triton_lora.decide.observation import AdapterObservation, PoolView
+from triton_lora.decide.rollout.policy import policy_of
 from triton_lora.decide.state import State
 from triton_lora.plugin.plan.builds import Provision, Stock
 from triton_lora.plugin.plan.foresight import (

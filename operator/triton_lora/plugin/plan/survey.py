@@ -9,18 +9,19 @@ from triton_lora.api.base_model import BaseModel
 from triton_lora.api.crds import KINDS
 from triton_lora.api.model import Json
 from triton_lora.api.pool import TritonPool
-from triton_lora.clients.kube import Kind
-from triton_lora.decide.observation import Defaults, PoolView
+from triton_lora.backends.registry import Defaults
+from triton_lora.decide.observation import PoolView
 from triton_lora.decide.state import State
 from triton_lora.errors import Refusal, TritonLoraError
+from triton_lora.kube.client import Kind
 from triton_lora.plugin.cluster import Cluster
 from triton_lora.plugin.installation import Installation, deployment_for
 from triton_lora.plugin.plan.builds import Stock
 from triton_lora.plugin.plan.manifests import Document
+from triton_lora.plugin.plan.ownership import among_pools
 from triton_lora.plugin.plan.planner import Findings, Namespace, plan_namespace
 from triton_lora.plugin.plan.proposal import Manifest, Proposed, pick_manifests, propose
 from triton_lora.plugin.plan.result import Plan, Totals
-from triton_lora.plugin.plan.tenancy import among_pools
 from triton_lora.plugin.surroundings import (
     default_backend_shown_by,
     defaults_in,

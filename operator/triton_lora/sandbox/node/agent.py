@@ -7,11 +7,11 @@ import logging
 from aiohttp import web
 
 from triton_lora.api.model import Json
-from triton_lora.clients.kube import NODES, PODS, ApiError, Kube
+from triton_lora.kube.client import NODES, PODS, ApiError, Kube
 from triton_lora.sandbox.node.container import log_file
 from triton_lora.sandbox.node.pod import PodRunner
 from triton_lora.sandbox.pki import server_context
-from triton_lora.sandbox.stand_in_backends import write_backends
+from triton_lora.sandbox.stand_ins.backends import write_backends
 from triton_lora.sandbox.state import SandboxState
 
 log = logging.getLogger(__name__)

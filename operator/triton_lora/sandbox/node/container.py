@@ -13,8 +13,8 @@ import psutil
 from kubernetes.utils.quantity import parse_quantity
 
 from triton_lora.api.model import Json
-from triton_lora.clients.kube import ApiError
 from triton_lora.errors import Refusal
+from triton_lora.kube.client import ApiError
 from triton_lora.sandbox.node.launch import Launch, Launcher
 from triton_lora.sandbox.processes import log_tail, remove_shared_memory, start_process
 from triton_lora.sandbox.state import SandboxState

@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from triton_lora.api.model import Json
-from triton_lora.clients.kube import Kind, Kube
 from triton_lora.errors import Refusal
+from triton_lora.kube.client import Kind, Kube
 from triton_lora.sandbox.node.volumes import Volumes, read_data
 from triton_lora.sandbox.pki import write_kubeconfig
 from triton_lora.sandbox.state import NO_TELEMETRY, SandboxState

@@ -5,7 +5,7 @@ import shutil
 from contextlib import suppress
 
 from triton_lora.api.model import Json
-from triton_lora.clients.kube import PODS, ApiError, Conflict, Gone, Kube
+from triton_lora.kube.client import PODS, ApiError, Conflict, Gone, Kube
 from triton_lora.sandbox.node.container import RETRY_SECONDS, ContainerRunner, log_file, now
 from triton_lora.sandbox.node.launch import Launcher
 from triton_lora.sandbox.state import SandboxState

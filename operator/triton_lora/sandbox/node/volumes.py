@@ -6,8 +6,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from triton_lora.api.model import Json
-from triton_lora.clients.kube import SECRETS, ApiError, Kind, Kube
 from triton_lora.errors import Refusal
+from triton_lora.kube.client import SECRETS, ApiError, Kind, Kube
 
 _CLAIMS = Kind("v1", "persistentvolumeclaims")
 _CONFIG_MAPS = Kind("v1", "configmaps")

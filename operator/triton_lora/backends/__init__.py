@@ -1,0 +1,1 @@
+"""One folder for each backend. `registry` says what a folder must hold."""

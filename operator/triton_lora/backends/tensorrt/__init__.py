@@ -1,0 +1,1 @@
+"""Builds the merged ONNX model into a TensorRT engine."""

@@ -1,0 +1,1 @@
+"""Serves language models on TensorRT-LLM, merged or as runtime adapters."""

@@ -1,0 +1,111 @@
+"""What a pool needs for the backend tensorrt-llm."""
+
+from collections.abc import Iterator, Sequence
+
+from triton_lora.api.containers import triton_container
+from triton_lora.api.model import Json
+from triton_lora.api.pool import Builder, PoolSpec
+from triton_lora.backends.releases import llm_release_of
+from triton_lora.backends.tensorrt_llm.launch_mode import orchestrates
+from triton_lora.backends.tensorrt_llm.rules import uses_llmapi
+from triton_lora.decide.replicas import read_pod
+from triton_lora.plugin.doctor.command_line import CommandLine, hidden
+from triton_lora.plugin.doctor.findings import Finding, by_kind_of_pod
+from triton_lora.plugin.text import counted
+from triton_lora.router.signature import HTTP_THREADS
+
+_DEFAULT_THREADS = 8
+_ORCHESTRATE = (
+    "Start a single tritonserver, alone or under `mpirun -n 1`, with TRTLLM_ORCHESTRATOR=1 in its "
+    "env. In the pool's chart, set tensorrtLlm.orchestrator."
+)
+# It has TensorRT-LLM 1.2.1. From 1.3 on there is no trtllm-build.
+_LAST_WITH_LLM_ENGINES = "26.07"
+
+
+def check_llm_pool(
+    pool: PoolSpec, pods: Sequence[Json], ranks: int, is_stand_in: bool
+) -> list[Finding]:
+    """`ranks` is the most GPUs that one of its bases asks for."""
+    findings = by_kind_of_pod(
+        (pod["metadata"]["name"], finding)
+        for pod in pods
+        for finding in _check_pod(pod, pool, ranks, is_stand_in)
+    )
+    if pool.sidecar is None:
+        message = "TensorRT-LLM reads its engine from a local path, and the pool has no sidecar."
+        fix = "Give the pods the sidecar, and set spec.sidecar."
+        findings.append(Finding(check="LLM delivery", result="fail", message=message, fix=fix))
+    return sorted(findings, key=lambda each: each.check)
+
+
+def _check_pod(pod: Json, pool: PoolSpec, ranks: int, is_stand_in: bool) -> Iterator[Finding]:
+    triton, target = triton_container(pod, pool.grpc_port), read_pod(pod, pool, {}).target
+    image = target.image if target else triton["image"]
+    builder = pool.builder_for(image)
+    if not is_stand_in:
+        yield _image(image, builder)
+    yield _http(CommandLine.of(triton))
+    if (ranks > 1 or not is_stand_in) and not uses_llmapi(image, pool):
+        yield _orchestrator(triton, ranks)
+
+
+def _image(image: str, builder: Builder | None) -> Finding:
+    check = "LLM image"
+    if may_lack_llm_engines(image) and (builder is None or builder.llmapi is None):
+        return Finding(
+            check=check,
+            result="warning",
+            message=f"{image} is later than 26.07, the last release known to have engines.",
+            fix="Use 26.07-trtllm-python-py3, or set llmapi for this image in spec.builders: true "
+            "to serve merged checkpoints, or false if it has engines.",
+        )
+    if "trtllm" in image or builder:
+        return Finding(check=check, result="pass", message=f"{image} is meant for it.")
+    return Finding(
+        check=check,
+        result="warning",
+        message=f"The name {image} does not say that it has TensorRT-LLM.",
+        fix="Use a -trtllm-python-py3 image, or name this one in spec.builders.",
+    )
+
+
+def _http(line: CommandLine) -> Finding:
+    """The router calls the engines through it."""
+    check, flag = "LLM calls", f"--http-thread-count={HTTP_THREADS}"
+    if not line.is_on("--allow-http", default=True):
+        return Finding(
+            check=check,
+            result="fail",
+            message="Language models need Triton's HTTP endpoint, which is turned off.",
+            fix="Remove --allow-http from its flags.",
+        )
+    given = line.values("--http-thread-count")
+    if given is None or not all(each.isdecimal() for each in given):
+        return hidden(check, flag)
+    count = int(given[-1]) if given else _DEFAULT_THREADS
+    if count >= HTTP_THREADS:
+        return Finding(check=check, result="pass", message=f"HTTP has {count} threads.")
+    threads = counted(count, "HTTP thread")
+    message = f"Every token passes through {threads}, which may drop some under load."
+    return Finding(check=check, result="warning", message=message, fix=f"Start Triton with {flag}.")
+
+
+def _orchestrator(triton: Json, ranks: int) -> Finding:
+    check = "LLM ranks"
+    if orchestrates(triton):
+        return Finding(check=check, result="pass", message="Triton starts them itself.")
+    if ranks == 1:
+        message = "An update puts two engines into one process, which NVIDIA does not support."
+        return Finding(check=check, result="warning", message=message, fix=_ORCHESTRATE)
+    return Finding(
+        check=check,
+        result="fail",
+        message=f"A base takes {ranks} GPUs, and Triton cannot load such an engine while it runs.",
+        fix=_ORCHESTRATE,
+    )
+
+
+def may_lack_llm_engines(image: str) -> bool:
+    """Enough for a warning. Only a build in the image can tell what it has."""
+    return (llm_release_of(image) or "") > _LAST_WITH_LLM_ENGINES

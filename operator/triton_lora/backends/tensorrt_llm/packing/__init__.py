@@ -1,0 +1,1 @@
+"""Converts an adapter into the tensors that an engine takes with a request."""

@@ -1,0 +1,1 @@
+"""Exports a base to ONNX once, and patches each adapter into that graph."""

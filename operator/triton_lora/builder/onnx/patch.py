@@ -1,0 +1,106 @@
+"""Merges an adapter into an exported base, a block of rows at a time, and writes the ONNX model."""
+
+import shutil
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from triton_lora.builder.onnx.description import SKELETON_FILE, Description, Graph, aligned
+from triton_lora.builder.onnx.skeleton import with_weights
+from triton_lora.builder.refusals import dropped_update, is_idle, missing_head
+from triton_lora.errors import Refusal
+from triton_lora.lora.formats.dtypes import encode
+from triton_lora.lora.formats.tensors import StoredTensor
+from triton_lora.lora.names import NameResolver
+from triton_lora.lora.plan import MergePlan
+from triton_lora.lora.precision.survival import Survival
+from triton_lora.lora.updates import WeightUpdate
+
+MODEL_FILE = "model.onnx"
+_SIDE_FILE = "adapter.data"
+_WHOLE_FILE = "model.data"
+# A replica downloads the side file and the base's whole data. Past this share of the base, one
+# patched file is the smaller burden.
+_LARGEST_SIDE_SHARE = 0.5
+
+
+@dataclass(frozen=True)
+class Patch:
+    """An adapter's updates, each matched to a weight of an export."""
+
+    export: Path
+    description: Description
+    updates: Mapping[str, WeightUpdate]
+    survival: Survival = field(default_factory=Survival)
+    """Of the updates in the served weights. Complete once the model is written."""
+
+    def write_model(self, out: Path) -> dict[str, Path]:
+        """The files of the merged model by name. One that is unchanged stays in the export."""
+        graph = self.description.served
+        touched = sum(graph.weights[name].nbytes for name in self.updates)
+        total = sum(weight.nbytes for weight in graph.weights.values())
+        if touched > _LARGEST_SIDE_SHARE * total:
+            weights = self._write_whole(graph, out / _WHOLE_FILE)
+        else:
+            weights = self.write_side(graph, out / _SIDE_FILE, self.survival)
+        skeleton = (self.export / SKELETON_FILE).read_bytes()
+        (out / MODEL_FILE).write_bytes(with_weights(skeleton, weights))
+        data = {tensor.path.name: tensor.path for tensor in weights.values()}
+        return {MODEL_FILE: out / MODEL_FILE, **data}
+
+    def write_side(
+        self, graph: Graph, path: Path, survival: Survival | None = None
+    ) -> dict[str, StoredTensor]:
+        """Writes only the updated weights, and says where every weight of `graph` now is."""
+        weights = graph.stored(self.export)
+        offset = 0
+        for name in self.updates:
+            weights[name] = StoredTensor(
+                name, path, offset, weights[name].dtype, weights[name].shape
+            )
+            offset = aligned(offset + weights[name].nbytes)
+        path.write_bytes(b"")
+        self._merge_into(path, weights, survival or Survival())
+        return weights
+
+    def _write_whole(self, graph: Graph, path: Path) -> dict[str, StoredTensor]:
+        weights = graph.replace(data=path.name).stored(path.parent)
+        shutil.copyfile(self.export / graph.data, path)
+        self._merge_into(path, weights, self.survival)
+        return weights
+
+    def _merge_into(
+        self, path: Path, places: Mapping[str, StoredTensor], survival: Survival
+    ) -> None:
+        # Always from fp32, so that a half-precision weight is rounded once.
+        base = self.description.reference.stored(self.export)
+        with open(path, "r+b") as file:
+            for name, update in self.updates.items():
+                file.seek(places[name].offset)
+                for block in survival.blocks(update, base[name].rows, places[name].dtype):
+                    file.write(encode(block, places[name].dtype, update.name).data)
+
+
+def match_updates(export: Path, description: Description, plan: MergePlan) -> Patch:
+    """Refuses unless every update has its weight, and every placeholder its update."""
+    weights = description.reference.weights
+    resolver = NameResolver(weights, description.config)
+    updates: dict[str, WeightUpdate] = {}
+    for update in plan.updates:
+        name = resolver.resolve(update.name)
+        if name is None:
+            if is_idle(update):
+                continue
+            raise dropped_update(update.name, description.fit.task)
+        if name in updates or update.shape != weights[name].shape:
+            raise Refusal(
+                "AdapterMismatch",
+                f"The adapter's {update.name}, of shape {update.shape}, cannot take the place of "
+                f"{name}, of shape {weights[name].shape}, in the {description.fit.task} model. "
+                "Check the task and the base.",
+            )
+        updates[name] = update
+    for name in description.placeholders:
+        if name not in updates or not updates[name].replacement:
+            raise missing_head(name, description.fit.task)
+    return Patch(export, description, updates)

@@ -1,0 +1,1 @@
+"""Computes a model's probes, and reads the user's samples."""

@@ -1,0 +1,1 @@
+"""What `triton-lora inspect` prints."""

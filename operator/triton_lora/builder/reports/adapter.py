@@ -1,0 +1,131 @@
+"""What `triton-lora inspect` says about an adapter."""
+
+import re
+from collections import Counter
+from pathlib import Path
+from typing import Literal
+
+from triton_lora.api.model import Json, Model
+from triton_lora.api.recipe import MergeOptions
+from triton_lora.backends.tensorrt_llm.engine.prebuilt import read_engine, read_engine_index
+from triton_lora.backends.tensorrt_llm.files import ENGINE_FOLDER
+from triton_lora.backends.tensorrt_llm.packing.pack import Pack, rows_to_pack
+from triton_lora.backends.tensorrt_llm.precision import require_16_bit_engine
+from triton_lora.errors import Refusal
+from triton_lora.lora.adapter import AdaptedModule, Part, read_adapter
+from triton_lora.lora.base.checkpoint import holds_engine, open_checkpoint
+from triton_lora.lora.deltas import Dense, Hadamard, Kronecker, LowRank
+from triton_lora.lora.merge import prepare_merge
+from triton_lora.lora.plan import notes_without_base, plan_merge
+
+
+class PartReport(Model):
+    component: str | None
+    methods: list[str]
+    ranks: list[int]
+    alphas: list[float]
+    """Those that were saved."""
+    modules: list[str]
+    replaced: list[str]
+    """Tensors that the adapter holds whole, or some rows of."""
+    task_type: str | None
+    trained_on: str | None
+
+    @property
+    def module_counts(self) -> Counter[str]:
+        """By the end of the path, after the last layer number."""
+        ends = (re.sub(r".*[._][0-9]+[._]", "", path) for path in self.modules)
+        return Counter("unnamed" if end.isdecimal() else end for end in ends)
+
+
+class FitReport(Model):
+    fits: bool
+    changed_tensors: int | None = None
+    config_changes: Json | None = None
+    components: list[str] | None = None
+    """Those of a pipeline that change."""
+    reason: str | None = None
+    message: str | None = None
+
+
+class Report(Model):
+    kind: Literal["adapter"] = "adapter"
+    layout: str
+    digest: str | None = None
+    parts: list[PartReport]
+    notes: list[str]
+    base: FitReport | None = None
+
+
+def describe(path: Path, base: Path | None, options: MergeOptions) -> Report:
+    """An adapter that cannot be read is refused. What would stop a merge is only reported."""
+    adapter = read_adapter(path, options.skip_components or ())
+    notes, obstacle = notes_without_base(adapter, options)
+    try:
+        for part in adapter.parts:
+            part.require_alpha(options.alpha)
+    except Refusal as refusal:
+        notes, obstacle = list(adapter.notes), refusal
+    if obstacle and base is None:
+        notes.append(f"A merge into any base is refused ({obstacle.reason}). {obstacle.message}")
+    fit = None
+    if base is not None:
+        try:
+            check = _fit_engine if holds_engine(base) else _fit_checkpoint
+            fit, notes = check(path, base, options)
+        except Refusal as refusal:
+            fit = FitReport(fits=False, reason=refusal.reason, message=refusal.message)
+    parts = [_describe_part(part) for part in adapter.parts]
+    return Report(layout=adapter.layout, parts=parts, notes=notes, base=fit)
+
+
+def _fit_checkpoint(path: Path, base: Path, options: MergeOptions) -> tuple[FitReport, list[str]]:
+    merge = prepare_merge(base, path, options)
+    plans = merge.plans.values()
+    fit = FitReport(
+        fits=True,
+        changed_tensors=sum(len(plan.updates) for plan in plans),
+        config_changes={k: v for plan in plans for k, v in plan.config_changes.items()},
+        components=list(filter(None, merge.plans)) or None,
+    )
+    return fit, merge.notes
+
+
+def _fit_engine(path: Path, base: Path, options: MergeOptions) -> tuple[FitReport, list[str]]:
+    engine, index = read_engine(base / ENGINE_FOLDER), read_engine_index(base / ENGINE_FOLDER)
+    require_16_bit_engine(engine.precision)
+    limits, plan = engine.require_lora(), plan_merge(path, index, options)
+    rows = rows_to_pack(plan, index, limits, lambda: open_checkpoint(base))
+    Pack(rows, engine.precision, index).task_id()
+    return FitReport(fits=True, changed_tensors=len(rows), config_changes={}), plan.reading_notes
+
+
+def _describe_part(part: Part) -> PartReport:
+    methods = {_method(module) for module in part.modules}
+    if any(module.magnitude or module.dora_scale for module in part.modules):
+        methods.add("DoRA")
+    if part.config and part.config.use_rslora:
+        methods.add("rsLoRA")
+    return PartReport(
+        component=part.component,
+        methods=sorted(methods),
+        ranks=part.ranks,
+        alphas=sorted({module.alpha for module in part.modules if module.alpha is not None}),
+        modules=[module.path for module in part.modules],
+        replaced=[whole.name for whole in part.whole_tensors] + list(part.token_rows),
+        task_type=part.config.task_type if part.config else None,
+        trained_on=part.config.base_model_name_or_path if part.config else None,
+    )
+
+
+def _method(module: AdaptedModule) -> str:
+    match module.delta:
+        case Hadamard():
+            return "LoHa"
+        case Kronecker():
+            return "LoKr"
+        case Dense():
+            return "Difference"
+        case LowRank(core=core) if core:
+            return "Tucker"
+    return "LoRA"

@@ -1,1 +1,0 @@
-"""Kubernetes, Triton and S3. Each client library is imported here and nowhere else."""

@@ -1,0 +1,1 @@
+"""Creates and deletes the Jobs that `decide` asks for."""

@@ -1,0 +1,191 @@
+"""Keeps an owner's Jobs as decided.
+
+Several adapters may want the same export or build. Each claims the Job with a label and an owner
+reference, and the last one to lose interest deletes it.
+"""
+
+import asyncio
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
+from datetime import UTC, datetime
+
+from triton_lora.api.conditions import Failure
+from triton_lora.api.model import Json
+from triton_lora.api.resource import Resource
+from triton_lora.controller import metrics
+from triton_lora.controller.jobs.manifest import job_manifest
+from triton_lora.controller.jobs.owners import JobOwners
+from triton_lora.controller.runtime.queue import Key, key_of
+from triton_lora.controller.settings import Settings
+from triton_lora.controller.status import StatusWriter
+from triton_lora.decide.actions import RunJob
+from triton_lora.decide.build.job_status import has_lost_result, job_end, read_job
+from triton_lora.decide.observation import JobView
+from triton_lora.identity.labels import BASE_LABEL, JOB_UID_LABEL, TEMPLATE_ANNOTATION, owner_label
+from triton_lora.kube.client import JOBS, PODS, ApiError, Conflict, Gone, Kube, NotServed
+
+
+class Jobs:
+    def __init__(self, kube: Kube, settings: Settings, writer: StatusWriter) -> None:
+        self._kube = kube
+        self._settings = settings
+        self._writer = writer
+        # By owner. A rejected Job leaves no trace in the cluster, and the next try renews this.
+        self._rejected: dict[Key, dict[str, JobView]] = {}
+        self._owners = JobOwners(kube)
+        self._on_openshift: bool | None = None
+
+    def invalidate(self, owner: Key) -> None:
+        """Makes the owner's next reconcile list its Jobs. Call it for every event of one."""
+        self._owners.add(owner)
+
+    def forget(self, owner: Key) -> None:
+        self._owners.forget(owner)
+        self._rejected.pop(owner, None)
+
+    async def observe(self, owner: Resource) -> dict[str, JobView]:
+        key, label = key_of(owner), owner_label(owner)
+        rejected = dict(self._rejected.get(key, {}))
+        sign = await self._owners.latest_sign(key)
+        if sign is None:
+            return rejected
+        jobs = {
+            job["metadata"]["uid"]: job
+            for job in await self._kube.list(JOBS, owner.namespace, label)
+            if not job["metadata"].get("deletionTimestamp")
+        }
+        if not jobs:
+            self._owners.rule_out(key, sign)
+            return rejected
+        pods = await self._kube.list(
+            PODS, owner.namespace, f"{JOB_UID_LABEL} in ({','.join(jobs)})"
+        )
+        views = {}
+        for uid, job in jobs.items():
+            own = [pod for pod in pods if pod["metadata"]["labels"][JOB_UID_LABEL] == uid]
+            # As if there were none: the store has what it made, or else it is run again.
+            if has_lost_result(job, own):
+                continue
+            view = read_job(job, own, job["metadata"]["labels"][label], datetime.now(UTC))
+            views[view.name] = view
+        return rejected | views
+
+    async def discard(
+        self, owner: Resource, seen: Mapping[str, JobView], names: Collection[str]
+    ) -> dict[str, JobView]:
+        """Returns what is left."""
+        for name in names:
+            job = await self._kube.get(JOBS, owner.namespace, name)
+            # Another adapter may have made it anew.
+            if job and job["metadata"]["uid"] == seen[name].uid:
+                await self._delete(job)
+        return {name: job for name, job in seen.items() if name not in names}
+
+    async def apply(
+        self,
+        owner: Resource,
+        attempt: str,
+        wanted: Sequence[RunJob],
+        seen: Mapping[str, JobView],
+        exiting: Collection[str] = (),
+    ) -> None:
+        names = {run.name for run in wanted}
+        metrics.OBJECTS.awaits(key_of(owner), names)
+        self._rejected.pop(key_of(owner), None)
+        for name, job in seen.items():
+            # One that runs on after its result is kept alive by a sidecar, with its slot and GPU.
+            is_unended = job.result is None or job.gave_up or job.running
+            if name not in names and name not in exiting and is_unended:
+                await self._release(owner, job)
+        for run in wanted:
+            if run.name in seen and not (seen[run.name].running or seen[run.name].result):
+                await self._drop_if_outdated(owner, run)
+        await asyncio.gather(
+            *(
+                self._join(owner, attempt, run)
+                for run in wanted
+                if run.name not in seen or seen[run.name].attempt != attempt
+            )
+        )
+
+    async def _join(self, owner: Resource, attempt: str, run: RunJob) -> None:
+        self.invalidate(key_of(owner))
+        label = {owner_label(owner): attempt}
+        job = await self._kube.get(JOBS, owner.namespace, run.name)
+        if job is None:
+            manifest = await self._manifest(run)
+            manifest["metadata"]["labels"] |= label
+            manifest["metadata"]["ownerReferences"] = [owner.reference]
+            try:
+                await self._kube.create(JOBS, owner.namespace, manifest)
+            except Conflict:
+                raise
+            except ApiError as error:
+                if error.is_rejection:
+                    cause = Failure(reason="JobRejected", message=f"it was rejected: {error}")
+                    rejected = self._rejected.setdefault(key_of(owner), {})
+                    rejected[run.name] = JobView(run.name, attempt="", waiting=cause)
+                raise
+            metrics.JOBS_CREATED.labels(run.request.step.name).inc()
+        elif job_end(job):
+            await self._delete(job)
+            raise Conflict(409, "The Job had ended, so the store must be read again.")
+        else:
+            await self._set_owners(job, label, [*_other_owners(job, owner), owner.reference])
+
+    async def _drop_if_outdated(self, owner: Resource, run: RunJob) -> None:
+        """A Job cannot be edited, and one that waits may be waiting for the very change."""
+        job = await self._kube.get(JOBS, owner.namespace, run.name)
+        # Another base that shares the Job has settings of its own.
+        if job is None or job["metadata"]["labels"][BASE_LABEL] != run.base.name:
+            return
+        wanted = (await self._manifest(run))["metadata"]["annotations"][TEMPLATE_ANNOTATION]
+        if job["metadata"].get("annotations", {}).get(TEMPLATE_ANNOTATION) != wanted:
+            await self._delete(job)
+            self._writer.event(owner, "JobReplaced", f"The settings of Job {run.name} changed.")
+            raise Conflict(409, "The Job must be made again.")
+
+    async def _manifest(self, run: RunJob) -> Json:
+        # Only a cache volume makes a difference there. Every account may ask which APIs exist.
+        if run.base.spec.build.cache_volume and self._on_openshift is None:
+            try:
+                await self._kube.call("GET", "/apis/security.openshift.io")
+                self._on_openshift = True
+            except (Gone, NotServed):
+                self._on_openshift = False
+        return job_manifest(run, self._settings, on_openshift=bool(self._on_openshift))
+
+    async def _release(self, owner: Resource, seen: JobView) -> None:
+        job = await self._kube.get(JOBS, owner.namespace, seen.name)
+        if job is None or job_end(job):
+            return
+        if others := _other_owners(job, owner):
+            await self._set_owners(job, {owner_label(owner): None}, others)
+        else:
+            await self._delete(job)
+            if not (seen.result and seen.running):
+                self._writer.event(owner, "JobCancelled", f"Job {seen.name} is no longer needed.")
+
+    async def _set_owners(self, job: Json, labels: Json, owners: list[Json]) -> None:
+        metadata = job["metadata"]
+        change = {
+            "resourceVersion": metadata["resourceVersion"],
+            "labels": labels,
+            "ownerReferences": owners,
+        }
+        await self._kube.patch(JOBS, metadata["namespace"], metadata["name"], {"metadata": change})
+
+    async def _delete(self, job: Json) -> None:
+        metadata = job["metadata"]
+        options = {
+            "propagationPolicy": "Background",
+            # Someone else may have claimed it since it was read.
+            "preconditions": {"resourceVersion": metadata["resourceVersion"]},
+        }
+        with suppress(Gone):
+            await self._kube.delete(JOBS, metadata["namespace"], metadata["name"], options)
+
+
+def _other_owners(job: Json, owner: Resource) -> list[Json]:
+    owners = job["metadata"].get("ownerReferences", [])
+    return [each for each in owners if each["uid"] != owner.metadata.uid]

@@ -1,0 +1,98 @@
+"""Wires together all that the leader does, and runs it on an event loop of its own."""
+
+import asyncio
+from concurrent.futures import Future, ThreadPoolExecutor
+
+from triton_lora import tasks
+from triton_lora.api.adapter import LoraAdapter
+from triton_lora.api.base_model import BaseModel
+from triton_lora.api.pool import TritonPool
+from triton_lora.controller import metrics
+from triton_lora.controller.jobs.runner import Jobs
+from triton_lora.controller.jobs.slots import Slots
+from triton_lora.controller.pools.pool import Pools
+from triton_lora.controller.reconcilers.adapter import AdapterReconciler
+from triton_lora.controller.reconcilers.base_model import BaseReconciler
+from triton_lora.controller.reconcilers.pool import PoolReconciler
+from triton_lora.controller.reconcilers.services import Services
+from triton_lora.controller.runtime.health import Health
+from triton_lora.controller.runtime.queue import Key, Reconcile, WorkQueue
+from triton_lora.controller.runtime.scope import ScopedKube
+from triton_lora.controller.runtime.watches import watch
+from triton_lora.controller.settings import Settings
+from triton_lora.controller.status import StatusWriter
+
+# Store calls wait in threads, and Python's default of cores + 4 would let a few copies block all.
+_THREADS = 64
+_BLOCKED_LOOP_SECONDS = 60.0
+
+
+class Manager:
+    def __init__(self, settings: Settings, health: Health) -> None:
+        self._settings = settings
+        self._health = health
+        self._stop: Future[None] = Future()
+
+    def run(self) -> None:
+        """Returns only when every task and every thread of the work has ended."""
+        with ThreadPoolExecutor(_THREADS) as threads:
+            asyncio.run(self._run(threads))
+
+    def stop(self) -> None:
+        """Asks `run` to return. Safe to call from any thread."""
+        self._stop.set_result(None)
+
+    async def _run(self, threads: ThreadPoolExecutor) -> None:
+        asyncio.get_running_loop().set_default_executor(threads)
+        kube = await ScopedKube.connect()
+        running = asyncio.create_task(self._operate(kube))
+        ends = [running, asyncio.create_task(self._beat())]
+        try:
+            await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
+            running.cancel()
+            await asyncio.wait([running])
+            if not running.cancelled():
+                running.result()
+        finally:
+            await kube.close()
+
+    async def _beat(self) -> None:
+        """Until the stop."""
+        # Shielded, or the end of the loop would cancel the future that `stop` is about to set.
+        stop = asyncio.shield(asyncio.wrap_future(self._stop))
+        while not stop.done():
+            self._health.expect("loop", _BLOCKED_LOOP_SECONDS, "The event loop is blocked.")
+            await asyncio.wait([stop], timeout=_BLOCKED_LOOP_SECONDS / 10)
+
+    async def _operate(self, kube: ScopedKube) -> None:
+        settings, queue = self._settings, WorkQueue(self._health)
+        await kube.enter(settings.namespaces, settings.cluster_reads)
+        writer = StatusWriter(kube)
+        pools = Pools(kube, queue, writer)
+        jobs = Jobs(kube, settings, writer)
+        slots, services = Slots(kube, queue), Services(kube)
+        reconcilers: dict[str, Reconcile] = {
+            TritonPool.kind: PoolReconciler(kube, pools, writer, settings.defaults),
+            BaseModel.kind: BaseReconciler(kube, pools, jobs, writer),
+            LoraAdapter.kind: AdapterReconciler(
+                kube, queue, pools, jobs, slots, services, writer, settings.defaults
+            ),
+        }
+
+        async def reconcile(key: Key) -> float | None:
+            if (delay := await reconcilers[key.kind](key)) is None:
+                metrics.OBJECTS.forget(key)
+            return delay
+
+        workers = tasks.spawn(queue.run(reconcile))
+        watching = watch(kube, self._health, queue, pools, jobs, slots, services, writer.cache)
+        watches = asyncio.create_task(watching)
+        parts = [workers, watches, tasks.spawn(kube.await_other_rights())]
+        try:
+            done, _ = await asyncio.wait(parts, return_when=asyncio.FIRST_COMPLETED)
+            done.pop().result()
+        finally:
+            # Ours first: kopf cancels every task, even one that a collection has to see out.
+            await tasks.cancel_all()
+            watches.cancel()
+            await asyncio.wait([watches])

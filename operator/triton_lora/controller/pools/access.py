@@ -1,0 +1,100 @@
+"""How the operator gets into a pool's pods, from the pool's spec and its Secrets."""
+
+import re
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import TypeVar
+
+from triton_lora.api.conditions import Failure
+from triton_lora.api.containers import command_line, is_sidecar
+from triton_lora.api.model import Json
+from triton_lora.api.pool import RestrictedApiSpec, SidecarSpec, TlsSpec, TritonPool
+from triton_lora.decide.state import failure_of
+from triton_lora.errors import TritonLoraError
+from triton_lora.kube.client import Kube
+from triton_lora.sidecar.client import SidecarLink
+from triton_lora.sidecar.protocol import TOKEN_KEY, token_from
+from triton_lora.store.credentials import read_secret
+from triton_lora.triton.access import (
+    Key,
+    Tls,
+    TritonAccess,
+    certificates_from,
+    keys_from,
+    private_key_from,
+)
+
+_S3_READER = re.compile(r"--model-(repository|store)[= ]s3://")
+
+T = TypeVar("T")
+Secrets = Callable[[str], Awaitable[dict[str, bytes]]]
+
+
+@dataclass(frozen=True)
+class Access:
+    sidecar: SidecarLink | None = None
+    triton: TritonAccess = field(default_factory=TritonAccess)
+    problem: Failure | None = None
+    """What is wrong with a Secret. Its last good content stays in use."""
+
+    def to(self, pod: Json) -> "Access":
+        """A pod from before its pool had a sidecar goes on loading from the store.
+
+        A rolling update can wait for a GPU for long, and the old pods must stay in service.
+        """
+        containers = (*pod["spec"].get("initContainers", []), *pod["spec"]["containers"])
+        reads_store = any(_S3_READER.search(command_line(each)) for each in containers)
+        is_earlier = reads_store and not any(map(is_sidecar, containers))
+        return replace(self, sidecar=None) if is_earlier else self
+
+
+async def read_access(kube: Kube, pool: TritonPool, before: Access) -> Access:
+    spec, secrets = pool.spec, partial(read_secret, kube, pool.namespace)
+    problems: list[Failure] = []
+
+    async def or_else(reading: Awaitable[T], last_good: T) -> T:
+        try:
+            return await reading
+        except TritonLoraError as error:
+            if error.reason != "CredentialsMissing":
+                raise
+            problems.append(failure_of(error))
+            return last_good
+
+    sidecar, tls, keys = None, None, tuple[Key, ...]()
+    if spec.sidecar:
+        known = before.sidecar.tokens if before.sidecar else ()
+        tokens = await or_else(_tokens(secrets, spec.sidecar, known), known)
+        sidecar = SidecarLink(spec.sidecar.port, spec.store.uri, tokens)
+    if spec.tls:
+        # Never plain text in its place, which would give the key away.
+        fallback = before.triton.tls or Tls(server_name=spec.tls.server_name)
+        tls = await or_else(_tls(secrets, spec.tls), fallback)
+    if spec.restricted_api:
+        keys = await or_else(_keys(secrets, spec.restricted_api), before.triton.keys)
+    return Access(sidecar, TritonAccess(tls, keys), problems[0] if problems else None)
+
+
+async def _tokens(
+    secrets: Secrets, spec: SidecarSpec, known: tuple[bytes, ...]
+) -> tuple[bytes, ...]:
+    name = spec.secret_ref.name
+    data = await secrets(name)
+    token = token_from(data.get(TOKEN_KEY, b""), f"The key {TOKEN_KEY} of the Secret {name}")
+    return known if known[:1] == (token,) else (token, *known[:1])
+
+
+async def _tls(secrets: Secrets, spec: TlsSpec) -> Tls:
+    authority = certificate = private_key = None
+    if source := spec.ca_secret_ref:
+        authority = certificates_from(source.name, await secrets(source.name), "ca.crt")
+    if source := spec.client_secret_ref:
+        data = await secrets(source.name)
+        certificate = certificates_from(source.name, data, "tls.crt")
+        private_key = private_key_from(source.name, data)
+    return Tls(authority, spec.server_name, certificate, private_key)
+
+
+async def _keys(secrets: Secrets, spec: RestrictedApiSpec) -> tuple[Key, ...]:
+    return keys_from(spec.header, spec.secret_ref.name, await secrets(spec.secret_ref.name))

@@ -1,0 +1,299 @@
+"""What is known of each pool, shared by all passes: its replicas and its store."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+
+from triton_lora.api.adapter import RESERVED_PREFIX, LoraAdapter
+from triton_lora.api.conditions import Failure
+from triton_lora.api.model import Json
+from triton_lora.api.pool import StoreSpec, TritonPool
+from triton_lora.controller.pools.access import Access, read_access
+from triton_lora.controller.pools.ownership import PoolOwnership
+from triton_lora.controller.pools.reservations import PoolReservations
+from triton_lora.controller.pools.store_session import StoreSession
+from triton_lora.controller.replicas.replica import Replica
+from triton_lora.controller.runtime.queue import Key, WorkQueue
+from triton_lora.controller.status import StatusWriter
+from triton_lora.decide.observation import PoolView, ReplicaView
+from triton_lora.decide.ownership import STORE_TAKEN, place_of, pod_owner
+from triton_lora.decide.pool import PoolFacts, needs_adapters
+from triton_lora.decide.replicas import is_replica, read_pod
+from triton_lora.decide.state import failure_of
+from triton_lora.errors import Refusal, TritonLoraError
+from triton_lora.kube.client import NODES, PODS, Kind, Kube
+from triton_lora.store.credentials import connection_for
+from triton_lora.store.gc.cleaner import Cleaner
+from triton_lora.store.gc.keep import retention_of
+from triton_lora.store.model_store import ModelStore
+from triton_lora.store.s3 import Connection
+from triton_lora.triton.access import TritonAccess
+
+
+class Pool:
+    def __init__(
+        self,
+        resource: TritonPool,
+        kube: Kube,
+        queue: WorkQueue,
+        writer: StatusWriter,
+        ownership: PoolOwnership,
+    ) -> None:
+        self.resource = resource
+        self.key = Key(resource.kind, resource.namespace, resource.name)
+        self.replicas: dict[str, Replica] = {}
+        self.access = Access()
+        self.reservations = PoolReservations(self._wake_adapter)
+        self.cleaner = Cleaner(
+            kube, writer.event, ownership.owner_record, self, lambda: queue.wake(self.key)
+        )
+        self._kube = kube
+        self._queue = queue
+        self._ownership = ownership
+        self._session: StoreSession | None = None
+        self._taken: dict[str, str] = {}
+        self._pods: dict[str, ReplicaView] = {}
+        self._terminating: list[ReplicaView] = []
+        self._node_labels: dict[str, dict[str, str]] = {}
+        self._opened_with: tuple[str, StoreSpec, Connection] | None = None
+        self._secret_problem: Failure | None = None
+        self._selector_problem: Failure | None = None
+
+    @property
+    def store(self) -> StoreSession | None:
+        """None also while it is another pool's, so that no step starts."""
+        problem = self._session and self._session.problem
+        return None if problem and problem.reason == STORE_TAKEN else self._session
+
+    def view(self) -> PoolView:
+        return PoolView(
+            self.resource,
+            [
+                self.replicas[name].view() if name in self.replicas else pod
+                for name, pod in sorted(self._pods.items())
+            ],
+            self._secret_problem
+            or (self._session.problem if self._session else None)
+            or self.access.problem,
+            self._selector_problem,
+            self._terminating,
+        )
+
+    def facts(self) -> PoolFacts:
+        store = self._ownership.of(self.resource).store
+        return PoolFacts(self._taken, store, self.cleaner.status)
+
+    def concerns(self, pod: Json) -> bool:
+        metadata = pod["metadata"]
+        selected = self.resource.spec.selector.matches(metadata.get("labels", {}))
+        return selected or metadata["name"] in self._pods or metadata["name"] in self._taken
+
+    def adapter_changed(self) -> None:
+        self.cleaner.wake()
+        if needs_adapters(self.view()):
+            self._queue.wake(self.key)
+
+    async def sync(self, resource: TritonPool) -> None:
+        before = (self.resource.spec, dict(self._pods), self._terminating, self._secret_problem)
+        access = await read_access(self._kube, resource, self.access)
+        retried = resource.retry_token != self.resource.retry_token
+        # The store first, so that no pass sees a new address before it is known to be ours.
+        await self._sync_store(resource)
+        self.resource = resource
+        if access != self.access:
+            self.access = access
+            self._queue.wake_dependents(self.key)
+        if retried:
+            self.cleaner.look_again()
+        await self._sync_replicas()
+        if before != (resource.spec, self._pods, self._terminating, self._secret_problem):
+            self._queue.wake_dependents(self.key)
+            self.cleaner.wake()
+
+    async def close(self) -> None:
+        await self.cleaner.close()
+        self._ownership.forget(self.resource)
+        self._close_session()
+        replicas, self.replicas, self._pods = self.replicas, {}, {}
+        await asyncio.gather(*(replica.close() for replica in replicas.values()))
+
+    def _changed(self, adapters: set[str] | None = None) -> None:
+        if adapters is None:
+            self._queue.wake(self.key)
+            self._queue.wake_dependents(self.key)
+            self.cleaner.wake()
+            return
+        self.adapter_changed()
+        for name in adapters:
+            # A scratch front comes and goes with every flip, and is no adapter.
+            if not name.startswith(RESERVED_PREFIX):
+                self._queue.nudge(Key(LoraAdapter.kind, self.key.namespace, name))
+
+    def _wake_adapter(self, name: str) -> None:
+        self._queue.wake(Key(LoraAdapter.kind, self.key.namespace, name))
+
+    async def _sync_replicas(self) -> None:
+        spec = self.resource.spec
+        try:
+            found = await self._kube.list(PODS, self.key.namespace, spec.selector.query())
+            self._selector_problem = None
+        except Refusal as refusal:
+            found, self._selector_problem = [], failure_of(refusal)
+        found = await self._own_pods(found)
+        pods = list(filter(is_replica, found))
+        self._node_labels = await self._labels_of_nodes(pods, spec.targets.gpu_label)
+        views = [read_pod(pod, spec, self._node_labels[pod["metadata"]["uid"]]) for pod in pods]
+        # One object for equal targets, so that a decision works each out once.
+        targets = {view.target: view.target for view in views}
+        views = [replace(view, target=targets[view.target]) for view in views]
+        deleted = (read_pod(p, spec, {}) for p in found if "deletionTimestamp" in p["metadata"])
+        self._terminating = [view for view in deleted if view.address]
+
+        former, self.replicas = self.replicas, {}
+        self._pods = {view.pod: view for view in views}
+        for view in views:
+            known = former.get(view.pod)
+            if known and (known.pod.incarnation, known.pod.address) == (
+                view.incarnation,
+                view.address,
+            ):
+                known.follow(view)
+                self.replicas[view.pod] = former.pop(view.pod)
+            elif view.address:
+                self.replicas[view.pod] = Replica(view, self._changed, self.access.triton)
+        for pod in pods:
+            if replica := self.replicas.get(pod["metadata"]["name"]):
+                replica.use(self.access.to(pod), lambda: self._queue.wake(self.key))
+        await asyncio.gather(*(replica.close() for replica in former.values()))
+
+    async def _own_pods(self, found: Sequence[Json]) -> list[Json]:
+        """Leaves out those of other pools, with which nothing at all is done."""
+        neighbours = await self._ownership.others(self.resource, self.key.namespace)
+        me, taken = self._ownership.of(self.resource), {}
+        for pod in found:
+            metadata = pod["metadata"]
+            name, terminating = metadata["name"], "deletionTimestamp" in metadata
+            # A conflict lasts until the pod is gone, so that it also decides on the successor.
+            if is_replica(pod) or (terminating and name in me.lost_pods):
+                owner = pod_owner(name, metadata.get("labels", {}), me, neighbours)
+                if owner is not me:
+                    taken[name] = owner.pool.name
+        own = [pod for pod in found if pod["metadata"]["name"] not in taken]
+        held = (pod["metadata"]["name"] for pod in own if is_replica(pod))
+        self._ownership.note_pods(self.resource, held, taken)
+        self._taken = taken
+        return own
+
+    async def _labels_of_nodes(self, pods: list[Json], gpu_label: str) -> dict[str, dict[str, str]]:
+        """By pod uid. Read until they name a GPU: feature discovery may label a new node late."""
+        labels, nodes = {}, dict[str, Json | None]()
+        for pod in pods:
+            uid, name = pod["metadata"]["uid"], pod["spec"].get("nodeName")
+            labels[uid] = self._node_labels.get(uid, {})
+            if name and not labels[uid].get(gpu_label):
+                if name not in nodes:
+                    nodes[name] = await self._kube.get(NODES, None, name)
+                node = nodes[name]
+                labels[uid] = node["metadata"].get("labels", {}) if node else {}
+        return labels
+
+    async def _sync_store(self, resource: TritonPool) -> None:
+        spec = resource.spec.store
+        try:
+            connection = await connection_for(self._kube, resource.namespace, spec)
+        except Refusal as refusal:
+            self._secret_problem = failure_of(refusal)
+            self._close_session()
+            return
+        if (opening := (resource.metadata.uid, spec, connection)) != self._opened_with:
+            self._close_session()
+            store = await asyncio.to_thread(ModelStore, spec.uri, connection)
+            acquire = partial(self._ownership.acquire_store, resource)
+            session = StoreSession(spec.uri, store, self._changed, acquire)
+            with suppress(TritonLoraError):
+                await session.check()
+            self._session, self._opened_with = session, opening
+            self._queue.wake_dependents(self.key)
+            self.cleaner.look_again()
+        self._secret_problem = None
+
+    def _close_session(self) -> None:
+        """It stops watching and claiming, and serves on until the next one is open."""
+        self._opened_with = None
+        if self._session:
+            self._session.close()
+
+
+async def adapters_on(kube: Kube, pool: Key) -> list[LoraAdapter]:
+    return [
+        LoraAdapter.model_validate(each)
+        async for page in kube.pages(Kind.of(LoraAdapter), pool.namespace)
+        for each in page
+        if each.get("status", {}).get("pool") == pool.name
+    ]
+
+
+class Pools:
+    def __init__(self, kube: Kube, queue: WorkQueue, writer: StatusWriter) -> None:
+        self._kube = kube
+        self._writer = writer
+        self._ownership = PoolOwnership(kube)
+        self._queue = queue
+        self._pools: dict[Key, Pool] = {}
+        self._readable: set[Key] = set()
+        self._last_access: dict[Key, TritonAccess] = {}
+        self._left_behind: list[LoraAdapter] = []
+        self._locks: defaultdict[Key, asyncio.Lock] = defaultdict(asyncio.Lock)
+
+    def in_namespace(self, namespace: str) -> list[Pool]:
+        return [pool for key, pool in self._pools.items() if key.namespace == namespace]
+
+    def deleted_without_pool(self, adapter: LoraAdapter) -> None:
+        """The next pool on its store notes what it retains."""
+        if retention_of(adapter):
+            self._left_behind.append(adapter)
+
+    def last_access(self, adapter: LoraAdapter) -> TritonAccess | None:
+        """That of its deleted pool, whose pods may still have to be asked to unload it."""
+        key = Key(TritonPool.kind, adapter.namespace, adapter.status.pool or "")
+        return self._last_access.get(key)
+
+    async def get(self, asker: Key, name: str) -> Pool | None:
+        key = Key(TritonPool.kind, asker.namespace, name)
+        self._queue.depend(asker, on=key)
+        return self._pools[key] if key in self._readable else await self.sync(key)
+
+    async def sync(self, key: Key) -> Pool | None:
+        async with self._locks[key]:
+            found = await self._kube.get(Kind.of(TritonPool), key.namespace, key.name)
+            if found is None:
+                self._readable.discard(key)
+                if gone := self._pools.pop(key, None):
+                    self._last_access[key] = gone.access.triton
+                    await gone.close()
+                    for adapter in gone.cleaner.unsettled():
+                        self.deleted_without_pool(adapter)
+                    self._queue.wake_dependents(key)
+                return None
+            resource = TritonPool.model_validate(found)
+            if key not in self._pools:
+                self._last_access.pop(key, None)
+                self._pools[key] = Pool(
+                    resource, self._kube, self._queue, self._writer, self._ownership
+                )
+            pool = self._pools[key]
+            await pool.sync(resource)
+            if key not in self._readable:
+                # Or a restarted operator would report every replica lost for a moment.
+                await asyncio.gather(*(each.first_read() for each in pool.replicas.values()))
+                pool.reservations.restore(await adapters_on(self._kube, key))
+                self._readable.add(key)
+                for adapter in list(self._left_behind):
+                    if adapter.status.store == place_of(resource).uri:
+                        self._left_behind.remove(adapter)
+                        await pool.cleaner.adapter_deleted(adapter)
+                pool.cleaner.start()
+            return pool

@@ -1,0 +1,97 @@
+"""What each adapter claims of a pool's memory, so that two passes cannot take the same room."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+
+from triton_lora.api.adapter import LoraAdapter
+from triton_lora.decide.capacity.memory import reservations_in
+from triton_lora.decide.observation import Reservation, Reservations
+
+
+@dataclass
+class _Total:
+    """The claims on one pod, in a form that one of them can be taken out of again."""
+
+    reservations: int = 0
+    steady: int = 0
+    peak: int = 0
+    short: int = 0
+    engines: Counter[tuple[str, int]] = field(default_factory=Counter)
+
+    def add(self, reservation: Reservation, times: int) -> None:
+        self.reservations += times
+        self.steady += times * reservation.steady
+        self.peak += times * reservation.peak
+        self.short += times * reservation.short
+        if reservation.engines:
+            self.engines += Counter(dict.fromkeys(reservation.engines.items(), times))
+
+    def as_claim(self) -> Reservation:
+        reservation = Reservation(self.steady, self.peak, self.short > 0)
+        # Where adapters differ on an engine's size, the largest counts.
+        return reservation.with_engines(dict(sorted(self.engines))) if self.engines else reservation
+
+
+class PoolReservations:
+    """It keeps running totals, so that a pass costs the same however many adapters there are."""
+
+    def __init__(self, wake: Callable[[str], None]) -> None:
+        self._wake = wake
+        self._reserved: dict[str, Reservations] = {}
+        self._totals: defaultdict[str, _Total] = defaultdict(_Total)
+        self._unreadying = 0
+        self._waiting: dict[str, None] = {}
+        """In the order in which they began to."""
+
+    def restore(self, adapters: Iterable[LoraAdapter]) -> None:
+        for name in list(self._reserved):
+            self._put(name, Reservations())
+        for each in adapters:
+            self._put(each.name, reservations_in(each.status))
+
+    def others(self, adapter: str) -> Reservations:
+        own = self._reserved.get(adapter, Reservations())
+        self._add(own, -1)
+        by_pod = {pod: total.as_claim() for pod, total in self._totals.items()}
+        others = Reservations(by_pod, unreadies=self._unreadying > 0)
+        self._add(own, 1)
+        return others
+
+    def record(self, adapter: str, reservations: Reservations) -> None:
+        if self._reserved.get(adapter, Reservations()) == reservations:
+            return
+        self._put(adapter, reservations)
+        short = {pod for pod, reservation in reservations.by_pod.items() if reservation.short}
+        for name in (*self._waiting, *(self._could_give(short) if short else ())):
+            if name != adapter:
+                self._wake(name)
+
+    def forget(self, adapter: str) -> None:
+        self.record(adapter, Reservations())
+
+    def _could_give(self, pods: set[str]) -> list[str]:
+        return [
+            name
+            for name, reservations in self._reserved.items()
+            if any(
+                each.peak > each.steady for pod, each in reservations.by_pod.items() if pod in pods
+            )
+        ]
+
+    def _put(self, adapter: str, reservations: Reservations) -> None:
+        self._add(self._reserved.pop(adapter, Reservations()), -1)
+        self._add(reservations, 1)
+        if reservations != Reservations():
+            self._reserved[adapter] = reservations
+        if reservations.waiting:
+            self._waiting[adapter] = None
+        else:
+            self._waiting.pop(adapter, None)
+
+    def _add(self, reservations: Reservations, times: int) -> None:
+        self._unreadying += times * reservations.unreadies
+        for pod, reservation in reservations.by_pod.items():
+            self._totals[pod].add(reservation, times)
+            if not self._totals[pod].reservations:
+                del self._totals[pod]

@@ -1,0 +1,230 @@
+"""A pool's store, as the event loop uses it: off the loop, with deadlines, and watched."""
+
+import asyncio
+from collections import OrderedDict
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import TypeVar
+from urllib.parse import urlsplit
+from weakref import WeakValueDictionary
+
+from triton_lora.api.conditions import Failure
+from triton_lora.backends.interface import ServedModel
+from triton_lora.backends.registry import serve_of
+from triton_lora.controller.runtime.shared_reads import SharedReads
+from triton_lora.decide.actions import ModelRef
+from triton_lora.decide.observation import Stored
+from triton_lora.decide.ownership import STORE_TAKEN
+from triton_lora.decide.state import failure_of
+from triton_lora.errors import Outage, Refusal, StoreError, TritonLoraError
+from triton_lora.identity.layout import manifest_key
+from triton_lora.identity.manifests import Artifact, Bundle, BundleKind, StoredArtifact
+from triton_lora.identity.parts import engine_part, own_part
+from triton_lora.store.model_store import ModelStore
+from triton_lora.tasks import spawn
+from triton_lora.verification.probes import Probe, Probes
+from triton_lora.verification.samples import SAMPLES_FILE, samples_from_bytes
+
+T = TypeVar("T")
+
+_READ_SECONDS = 10.0
+_COPY_SECONDS = 1800.0
+# Of the 64 threads. A read that waits too long for one would look like an outage.
+_PARALLEL_COPIES = 16
+_WATCH_SECONDS = 10.0
+_RECHECK_SECONDS = 3.0
+# Probes range from kilobytes, for a classifier, to 25 MB, for a large vocabulary.
+_PROBE_BYTES_KEPT = 128 * 2**20
+_MODELS_KEPT = 2000
+
+
+class StaleModel(Exception):
+    """The upload that a model was named after has left the store."""
+
+
+@dataclass(frozen=True)
+class StoredModel:
+    """What it takes to load a model and to verify it."""
+
+    own: StoredArtifact
+    engine: StoredArtifact
+    """The same artifact, except for a runtime adapter."""
+    probes: Probes
+
+
+def config_of(model: ModelRef, own: StoredArtifact) -> str:
+    served = ServedModel(model.name, own.artifact.signature, model.revision.serving)
+    return serve_of(model.revision.recipe.engine.backend).model_folder(served).config
+
+
+class StoreSession:
+    def __init__(
+        self,
+        uri: str,
+        store: ModelStore,
+        on_change: Callable[[], None],
+        acquire: Callable[["StoreSession"], Awaitable[None]] | None = None,
+    ) -> None:
+        """Nothing is written until `acquire` has returned once."""
+        self.uri = uri.rstrip("/")
+        self.problem: Failure | None = None
+        self.files = store
+        self.restored_at: dict[str, float] = {}
+        """By model, on the monotonic clock."""
+        self._on_change = on_change
+        self._acquire = acquire
+        self._models: OrderedDict[str, StoredModel] = OrderedDict()
+        self._probe_bytes = 0
+        self._copy_slots = asyncio.Semaphore(_PARALLEL_COPIES)
+        self._readings = SharedReads[StoredModel]()
+        self._publishings = SharedReads[StoredModel]()
+        self._folder_locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self._watcher = spawn(self._watch())
+
+    def close(self) -> None:
+        self._watcher.cancel()
+
+    async def check(self) -> None:
+        try:
+            if self._acquire:
+                await self._acquire(self)
+                self._acquire = None
+            await self._call(self.files.check)
+        except TritonLoraError as error:
+            self._set_problem(error)
+            raise
+        self._set_problem(None)
+
+    async def ask(self, call: Callable[[ModelStore], T]) -> T:
+        """For a few small requests."""
+        return await self._timed(lambda: call(self.files), _READ_SECONDS)
+
+    async def work_on(self, call: Callable[[ModelStore], T]) -> T:
+        """For reading or copying whole models."""
+        async with self._copy_slots:
+            return await self._timed(lambda: call(self.files), _COPY_SECONDS)
+
+    async def artifacts(self, model: ModelRef) -> tuple[StoredArtifact, StoredArtifact]:
+        """Its own and its engine's, by the store and not by memory."""
+        return await self._call(lambda: self._find_both(model))
+
+    def folder_lock(self, model: str) -> asyncio.Lock:
+        """Held while a model's folder is written or removed."""
+        return self._folder_locks.setdefault(model, asyncio.Lock())
+
+    async def find_upload(self, kind: BundleKind, key: str) -> Stored | Failure | None:
+        model = Artifact if kind == "artifacts" else Bundle
+        try:
+            bundle = await self._call(lambda: self.files.find(kind, key, model))
+        except Refusal as refusal:
+            return failure_of(refusal)
+        return Stored.of(bundle) if bundle else None
+
+    async def read_anew(self, model: ModelRef) -> StoredModel:
+        """By the store and not by memory."""
+        if self._acquire:
+            await self.check()
+        return await self._readings.read(model.name, lambda: self._read_and_keep(model))
+
+    async def publish(self, model: ModelRef) -> StoredModel:
+        """Makes sure that the model's folder in the store is whole."""
+        return await self._publishings.read(model.name, lambda: self._publish(model))
+
+    async def _publish(self, model: ModelRef) -> StoredModel:
+        stored = await self.read_anew(model)
+        own, config = stored.own, config_of(model, stored.own)
+        # A second copy would touch the files of a model that the first has let Triton load.
+        async with self.folder_lock(model.name):
+            try:
+                await self.work_on(lambda e: e.publish(model.name, own.key, own.artifact, config))
+            except StoreError as error:
+                # An outage is waited out. A store that answers, but is full or read-only, is not.
+                await self.check()
+                message = f"The operator can read the store but not write to it. {error}"
+                raise Outage("StoreNotWritable", message) from error
+        return stored
+
+    async def model(self, model: ModelRef) -> StoredModel:
+        if model.name not in self._models:
+            return await self._readings.read(model.name, lambda: self._read_and_keep(model))
+        self._models.move_to_end(model.name)
+        return self._models[model.name]
+
+    async def _read_and_keep(self, model: ModelRef) -> StoredModel:
+        self._drop(model.name)
+        stored = await self._call(lambda: self._read_model(model))
+        self._models[model.name] = stored
+        self._probe_bytes += stored.own.artifact.probes.size
+        while self._probe_bytes > _PROBE_BYTES_KEPT or len(self._models) > _MODELS_KEPT:
+            self._drop(next(iter(self._models)))
+        return stored
+
+    def _drop(self, model: str) -> None:
+        if stored := self._models.pop(model, None):
+            self._probe_bytes -= stored.own.artifact.probes.size
+
+    async def samples(self, key: str) -> list[Probe]:
+        def read() -> list[Probe]:
+            file = self.files.require("samples", key, Bundle).files[SAMPLES_FILE]
+            return samples_from_bytes(self.files.read_file(file))
+
+        return await self._call(read)
+
+    def _read_model(self, model: ModelRef) -> StoredModel:
+        own, engine = self._find_both(model)
+        probes = Probes.from_bytes(self.files.read_file(own.artifact.probes))
+        return StoredModel(own, engine, probes)
+
+    def _find_both(self, model: ModelRef) -> tuple[StoredArtifact, StoredArtifact]:
+        recipe, build = model.revision.recipe, model.build
+        own = engine = self._find(own_part(recipe, build.target).key, build.upload)
+        if recipe.mode and build.engine:
+            engine = self._find(engine_part(recipe, build.target).key, build.engine.upload)
+        return own, engine
+
+    def _find(self, key: str, upload: str | None) -> StoredArtifact:
+        artifact = self.files.find("artifacts", key, Artifact)
+        if artifact is None or artifact.upload != upload:
+            raise StaleModel
+        return StoredArtifact(key, artifact, f"{self.uri}/{manifest_key('artifacts', key)}")
+
+    async def _call(self, call: Callable[[], T]) -> T:
+        try:
+            return await self._timed(call, _READ_SECONDS)
+        except StoreError as error:
+            self._set_problem(error)
+            raise
+
+    async def _timed(self, call: Callable[[], T], seconds: float) -> T:
+        try:
+            return await asyncio.wait_for(asyncio.to_thread(call), seconds)
+        except TimeoutError as error:
+            message = f"{self.uri} at {self.files.bucket.endpoint} gave no answer in time."
+            raise StoreError("StoreUnreachable", message) from error
+
+    def _set_problem(self, error: TritonLoraError | None) -> None:
+        # Only the first wording of an outage is kept, since each would be a status write.
+        problem = failure_of(error) if error else None
+        other_owner = problem and problem.reason == STORE_TAKEN and problem != self.problem
+        if other_owner or (error and error.reason) != (self.problem and self.problem.reason):
+            self.problem = problem
+            self._on_change()
+
+    async def _watch(self) -> None:
+        while True:
+            await asyncio.sleep(_RECHECK_SECONDS if self.problem else _WATCH_SECONDS)
+            if self.problem or not await self._accepts_connections():
+                with suppress(TritonLoraError):
+                    await self.check()
+
+    async def _accepts_connections(self) -> bool:
+        """Notices a store that has gone, without a request to log or to pay for."""
+        url = urlsplit(self.files.bucket.endpoint)
+        port = url.port or (443 if url.scheme == "https" else 80)
+        try:
+            _, writer = await asyncio.wait_for(asyncio.open_connection(url.hostname, port), 3)
+        except (OSError, TimeoutError):
+            return False
+        writer.close()
+        return True

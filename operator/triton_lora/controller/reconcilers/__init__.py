@@ -1,0 +1,1 @@
+"""One reconciler for each kind. Each observes, asks `decide`, acts and writes status."""

@@ -1,0 +1,56 @@
+"""One pass over a BaseModel."""
+
+from contextlib import suppress
+from datetime import UTC, datetime
+
+from triton_lora.api.base_model import BaseModel
+from triton_lora.controller.jobs.runner import Jobs
+from triton_lora.controller.pools.pool import Pool, Pools
+from triton_lora.controller.runtime.queue import BUSY_RESYNC_SECONDS, RESYNC_SECONDS, Key, jittered
+from triton_lora.controller.status import StatusWriter
+from triton_lora.decide.base import decide_base, digest_to_confirm
+from triton_lora.decide.observation import BaseObservation, Stored
+from triton_lora.errors import StoreError
+from triton_lora.kube.client import Kind, Kube
+
+
+async def _look_up(base: BaseModel, pool: Pool) -> frozenset[str]:
+    digest = digest_to_confirm(base, pool.resource.spec.store)
+    if digest and pool.store and not pool.view().store_problem:
+        # The pool's view then carries the cause.
+        with suppress(StoreError):
+            if isinstance(await pool.store.find_upload("bases", digest), Stored):
+                return frozenset({digest})
+    return frozenset()
+
+
+class BaseReconciler:
+    def __init__(self, kube: Kube, pools: Pools, jobs: Jobs, writer: StatusWriter) -> None:
+        self._kube = kube
+        self._pools = pools
+        self._jobs = jobs
+        self._writer = writer
+
+    async def __call__(self, key: Key) -> float | None:
+        found = await self._kube.get(Kind.of(BaseModel), key.namespace, key.name)
+        if found is None or found["metadata"].get("deletionTimestamp"):
+            self._jobs.forget(key)
+            self._wake_cleaners(key)
+            return None
+        base = BaseModel.model_validate(found)
+        pool = await self._pools.get(key, base.spec.pool)
+        jobs = await self._jobs.observe(base)
+        stored = await _look_up(base, pool) if pool else frozenset[str]()
+        view = pool.view() if pool else None
+        decision = decide_base(BaseObservation(base, view, jobs, stored), datetime.now(UTC))
+        jobs = await self._jobs.discard(base, jobs, decision.discard)
+        await self._writer.write(
+            base, decision.status, decision.state, lambda: self._wake_cleaners(key)
+        )
+        await self._jobs.apply(base, decision.status.attempt or "", decision.jobs, jobs)
+        return jittered(BUSY_RESYNC_SECONDS if decision.jobs else RESYNC_SECONDS)
+
+    def _wake_cleaners(self, key: Key) -> None:
+        """Of every pool, since the base may have named another one before."""
+        for pool in self._pools.in_namespace(key.namespace):
+            pool.cleaner.wake()

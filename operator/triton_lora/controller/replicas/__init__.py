@@ -1,0 +1,1 @@
+"""Carries out actions on Triton replicas: load, verify, switch and unload."""

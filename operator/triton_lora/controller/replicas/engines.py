@@ -1,0 +1,170 @@
+"""What a replica's adapters share: its engines, its router and its local repository."""
+
+import asyncio
+import logging
+from collections import Counter
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
+from typing import Protocol
+
+from triton_lora.decide.capacity.eviction import folders_to_keep, spare_engines, unheld_engines
+from triton_lora.errors import TritonLoraError
+from triton_lora.identity.names import READINESS_MODEL, ROUTER, adapter_of
+from triton_lora.router.client import router_has_died
+from triton_lora.tasks import spawn
+from triton_lora.triton.client import Triton
+from triton_lora.triton.config import engine_of
+from triton_lora.triton.errors import TritonError
+
+log = logging.getLogger(__name__)
+
+# After the operator's start, every rollout that was under way gets this long to take hold again.
+_HANDOVER_SECONDS = 30.0
+_RETRY_SECONDS = 5.0
+
+
+class Folders(Protocol):
+    async def keep_only(self, models: set[str]) -> None: ...
+
+
+class Server(Protocol):
+    @property
+    def triton(self) -> Triton: ...
+
+    @property
+    def sidecar(self) -> Folders | None: ...
+
+
+class SharedEngines:
+    def __init__(self, server: Server) -> None:
+        self._server = server
+        self._held: Counter[str] = Counter()
+        self._engines: dict[str, str | None] = {}
+        self._loads: dict[str, asyncio.Task[None]] = {}
+        self._tidying = asyncio.Lock()
+        self._woken = asyncio.Event()
+        self._router_check: asyncio.Task[None] | None = None
+        self._handovers: set[asyncio.Task[None]] = set()
+        self._router_calls: set[asyncio.Timeout] = set()
+        self._task = spawn(self._run())
+
+    def wake(self) -> None:
+        self._woken.set()
+
+    def suspect_router(self) -> None:
+        if self._router_check is None or self._router_check.done():
+            self._router_check = spawn(self._unload_dead_router())
+
+    def close(self) -> None:
+        tasks = (self._task, self._router_check, *self._handovers, *self._loads.values())
+        for task in filter(None, tasks):
+            task.cancel()
+
+    @asynccontextmanager
+    async def holding(self, *models: str) -> AsyncIterator[None]:
+        """Keeps these while nothing that is loaded says that they are needed."""
+        async with self._tidying:
+            self._held.update(models)
+        try:
+            yield
+        finally:
+            # In order, so that no tidying sees neither the hold nor the load that it led to.
+            spawn(self._release(models))
+
+    @asynccontextmanager
+    async def calling_router(self) -> AsyncIterator[None]:
+        """Fails once the router is found dead. Triton never answers the calls that it held."""
+        limit = asyncio.timeout(None)
+        try:
+            async with limit:
+                self._router_calls.add(limit)
+                yield
+        except TimeoutError as error:
+            raise TritonError("TritonError", f"the process of {ROUTER} has died") from error
+        finally:
+            self._router_calls.discard(limit)
+
+    async def load_once(self, model: str, load: Callable[[], Awaitable[None]]) -> None:
+        """All who ask meanwhile share one try, since a load that fails can leak GPU memory."""
+
+        async def run() -> None:
+            try:
+                async with self.holding(model):
+                    if not await self._server.triton.is_loaded(model):
+                        async with self._tidying:
+                            await self._unload_spare_engines()
+                        await load()
+            finally:
+                del self._loads[model]
+
+        if model not in self._loads:
+            self._loads[model] = asyncio.create_task(run())
+        await asyncio.shield(self._loads[model])
+
+    async def _unload_dead_router(self) -> None:
+        """That takes the revisions with it, and their adapters then load all of it again."""
+        triton = self._server.triton
+        with suppress(TritonLoraError):
+            if not await router_has_died(triton):
+                return
+            log.warning("The router on %s has died, and is loaded again.", triton.address)
+            # Or the engines would count as spare meanwhile.
+            loaded = tuple(await triton.request_counts())
+            async with self.holding(*loaded):
+                await triton.unload(ROUTER)
+                while self._router_calls:
+                    self._router_calls.pop().reschedule(0)
+                # Apart from this check, since the next router may die too.
+                self._held.update(loaded)
+                self._handovers.add(handover := spawn(self._release_later(loaded)))
+                handover.add_done_callback(self._handovers.discard)
+
+    async def _release_later(self, models: tuple[str, ...]) -> None:
+        await asyncio.sleep(_HANDOVER_SECONDS)
+        await self._release(models)
+
+    async def _release(self, models: tuple[str, ...]) -> None:
+        async with self._tidying:
+            self._held -= Counter(models)
+        self.wake()
+
+    async def _run(self) -> None:
+        is_first = True
+        while await self._woken.wait():
+            self._woken.clear()
+            if self._server.sidecar is None:
+                continue
+            try:
+                if is_first and await self._server.triton.is_loaded(READINESS_MODEL):
+                    await asyncio.sleep(_HANDOVER_SECONDS)
+                is_first = False
+                await self._tidy()
+            except TritonLoraError as error:
+                log.info("Cannot tidy %s yet: %s", self._server.triton.address, error)
+                await asyncio.sleep(_RETRY_SECONDS)
+                self.wake()
+
+    async def _tidy(self) -> None:
+        async with self._tidying:
+            loaded = await self._unload_spare_engines()
+            kept = folders_to_keep(loaded, self._held.keys())
+            if kept is not None and (sidecar := self._server.sidecar):
+                await sidecar.keep_only(kept)
+
+    async def _unload_spare_engines(self) -> set[str]:
+        """Returns what stays loaded."""
+        triton = self._server.triton
+        loaded = set(await triton.request_counts())
+        held = set(self._held)
+        if not unheld_engines(loaded, held):
+            return loaded
+        known, self._engines = self._engines, {}
+        for revision in (each for each in loaded if adapter_of(each) != each):
+            if revision in known:
+                self._engines[revision] = known[revision]
+            elif config := await triton.config(revision):
+                self._engines[revision] = engine_of(config)
+        spare = spare_engines(loaded, held, self._engines)
+        for engine in spare:
+            await triton.unload(engine)
+        return loaded - spare

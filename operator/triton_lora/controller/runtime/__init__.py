@@ -1,0 +1,1 @@
+"""The machinery of any operator: watches, the queue, a cache, and leader election."""

@@ -1,0 +1,65 @@
+"""Tells when the operator is stuck in a way that only a restart cures."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Hashable
+from typing import NamedTuple
+
+from aiohttp import web
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+
+log = logging.getLogger(__name__)
+
+
+class _Promise(NamedTuple):
+    due: float
+    fault: str
+
+
+class Health:
+    """Each part promises when it will next be heard from. Another thread asks who is overdue."""
+
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        self._clock = clock
+        self._promises: dict[Hashable, _Promise] = {}
+
+    def expect(self, part: Hashable, within: float, fault: str) -> None:
+        self._promises[part] = _Promise(self._clock() + within, fault)
+
+    def expects(self, part: Hashable) -> bool:
+        return part in self._promises
+
+    def excuse(self, part: Hashable) -> None:
+        self._promises.pop(part, None)
+
+    def faults(self) -> list[str]:
+        now = self._clock()
+        return [each.fault for each in self._promises.copy().values() if each.due < now]
+
+
+async def serve_endpoints(
+    host: str, port: int, health: Health, is_ready: Callable[[], bool]
+) -> web.AppRunner:
+    async def liveness(_: web.Request) -> web.Response:
+        if faults := " ".join(health.faults()):
+            log.error("%s", faults)
+        return web.Response(status=500 if faults else 200, text=faults or "ok")
+
+    async def readiness(_: web.Request) -> web.Response:
+        if is_ready():
+            return web.Response(text="ok")
+        return web.Response(status=503, text="The Lease has not been read yet: see the log.")
+
+    async def metrics(_: web.Request) -> web.Response:
+        # In a thread, because this loop also renews the Lease.
+        body = await asyncio.to_thread(generate_latest)
+        return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_LATEST})
+
+    app = web.Application()
+    for path, handler in (("/healthz", liveness), ("/readyz", readiness), ("/metrics", metrics)):
+        app.router.add_get(path, handler)
+    runner = web.AppRunner(app, access_log=None)
+    await runner.setup()
+    await web.TCPSite(runner, host, port).start()
+    return runner

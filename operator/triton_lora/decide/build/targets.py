@@ -1,0 +1,80 @@
+"""What each engine is built for, and which builder can make it."""
+
+from triton_lora.api.base_model import BaseModel
+from triton_lora.api.pool import PoolSpec
+from triton_lora.api.recipe import Backend, EngineSettings, Recipe, Target
+from triton_lora.backends.registry import Defaults, rules_of
+from triton_lora.decide.actions import BuildNode
+from triton_lora.decide.observation import PoolView
+from triton_lora.identity.jobs import (
+    BuildStep,
+    ExportStep,
+)
+from triton_lora.identity.parts import is_packing
+
+
+def engine_target(
+    server: Target | None, recipe: Recipe, pool: PoolSpec, defaults: Defaults
+) -> Target | None:
+    if server is None:
+        return None
+    target = rules_of(recipe.engine.backend).target(server, pool)
+    runtime = defaults.runtime_for(recipe.engine.backend)
+    return target.replace(runtime=runtime) if runtime else target
+
+
+def present_targets(pool: PoolView) -> list[Target]:
+    return list(dict.fromkeys(each.target for each in pool.replicas if each.target))
+
+
+def urgent_targets(pool: PoolView) -> list[Target]:
+    """Those that a rollout waits for."""
+    serving = [each.target for each in pool.replicas if each.target and each.in_service]
+    return list(dict.fromkeys(serving)) or present_targets(pool)
+
+
+def coming_targets(pool: PoolView) -> list[Target]:
+    """Each image of `prebuildFor`, on each type of GPU that the pool has."""
+    gpus = dict.fromkeys(e.gpu for e in present_targets(pool) if not awaits_label(e, pool))
+    images = dict.fromkeys(pool.resource.spec.prebuild_for)
+    return [Target(image=image, gpu=gpu) for image in images for gpu in gpus]
+
+
+def awaits_label(target: Target, pool: PoolView) -> bool:
+    """A new node gets its label a little late, and until then a build could be for any GPU."""
+    return target.gpu is None and all(each.gpu for each in urgent_targets(pool))
+
+
+def needs_own_builder(step: BuildStep | ExportStep) -> bool:
+    """Whether the Job runs in its backend's builder image. All others need only a CPU."""
+    recipe = step.recipe
+    compiles = isinstance(step, BuildStep) and not (is_packing(recipe) or recipe.fit.prebuilt)
+    return compiles and rules_of(recipe.engine.backend).needs_gpu
+
+
+def build_node(target: Target, pool: PoolView, backend: Backend | None) -> BuildNode:
+    spec, rules = pool.resource.spec, rules_of(backend)
+    builder, on_gpu = spec.builder_for(target.image), rules.builds_on_gpu(target)
+    # Where no node has the label and all are alike, a type that was set by hand is only a name.
+    is_mixed = len({each.gpu for each in present_targets(pool)}) > 1
+    selects = on_gpu and (is_mixed or any(each.node_has_gpu_label for each in pool.replicas))
+    alike = [each for each in pool.replicas if each.target and each.target.gpu == target.gpu]
+    label = next((each.gpu_label for each in alike if each.gpu_label), spec.targets.gpu_label)
+    runtime_class = min((each.runtime_class for each in alike if each.runtime_class), default=None)
+    return BuildNode(
+        backend=backend,
+        image=builder.image if builder else None,
+        release=rules.builder_release(target.image),
+        needs_gpu=on_gpu,
+        runtime_class=runtime_class if on_gpu else None,
+        node_selector={label: target.gpu} if target.gpu and selects else {},
+    )
+
+
+def engine_settings(base: BaseModel, is_runtime: bool, defaults: Defaults) -> EngineSettings:
+    """Returns the base's settings as they go into a recipe."""
+    engine = base.spec.engine
+    if engine.backend is None:
+        # Validated, because the default precision follows from the backend.
+        engine = EngineSettings.model_validate(engine.to_json() | {"backend": defaults.backend})
+    return rules_of(engine.backend).engine_settings(engine, is_runtime)

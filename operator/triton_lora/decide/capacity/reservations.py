@@ -1,0 +1,165 @@
+"""Whether a revision fits into a pod's memory budget, and what the adapter claims there."""
+
+from collections.abc import Sequence
+from datetime import datetime
+from typing import Literal
+
+from triton_lora.api.adapter import AdapterStatus, Revision
+from triton_lora.api.memory import format_size
+from triton_lora.decide.observation import Reservation
+from triton_lora.decide.pods import AdapterPod
+from triton_lora.decide.rollout.faults import is_for_memory
+from triton_lora.decide.state import State
+from triton_lora.identity.names import adapter_of
+
+Room = Literal["now", "later", "instead", "never"]
+"""`later`: once other adapters have let go of their second copies. `instead`: only in the place of
+what serves."""
+
+
+def need(pod: AdapterPod, revision: Revision | None) -> int:
+    if engine := pod.shared_engine(revision):
+        return 0 if engine in pod.others.engines else pod.memory[engine]
+    model = pod.model(revision)
+    return pod.memory[model.name] if model else 0
+
+
+def room_for(pod: AdapterPod, revision: Revision | None) -> Room:
+    budget, others, size = pod.replica.budget, pod.others, need(pod, revision)
+    if budget is None or not _lacks(pod, revision) or _is_free(pod, revision):
+        return "now"
+    both = _size(pod, pod.models.alias) + size
+    if others.peak + both <= budget:
+        return "now"
+    if others.steady + both <= budget:
+        return "later"
+    if others.steady + size > budget:
+        return "never"
+    return "instead" if others.peak + size <= budget else "later"
+
+
+def fit_together(pod: AdapterPod, one: Revision | None, other: Revision | None) -> bool:
+    budget = pod.replica.budget
+    return budget is None or pod.others.steady + need(pod, one) + need(pod, other) <= budget
+
+
+def is_cramped(pod: AdapterPod, revision: Revision | None) -> bool:
+    """It cannot be loaded beside all that is there."""
+    budget, total = pod.replica.budget, pod.others.peak + _held(pod) + need(pod, revision)
+    takes_room = _lacks(pod, revision) and not _is_free(pod, revision)
+    return budget is not None and takes_room and total > budget
+
+
+def may_load(pod: AdapterPod, revision: Revision) -> bool:
+    """Only into room that status has stored, which a restarted operator gives to no one else."""
+    if pod.replica.budget is None or not _lacks(pod, revision):
+        return True
+    if engine := pod.shared_engine(revision):
+        is_reserved = bool(pod.report and engine in (pod.report.engines or {}))
+        return is_reserved and not is_cramped(pod, revision)
+    reserved = (pod.report and pod.report.peak_memory) or 0
+    return not is_cramped(pod, revision) and reserved >= _held(pod) + need(pod, revision)
+
+
+def reserve(
+    pods: Sequence[AdapterPod], status: AdapterStatus, admitted: bool
+) -> dict[str, Reservation]:
+    """A rollout reserves its room on all pods or on none, so that no two wait for each other."""
+    candidate, fits = (
+        status.under_way,
+        [room_for(e, status.under_way) for e in pods if e.role == "active"],
+    )
+    is_hopeless = "never" in fits
+    reservations = {}
+    for pod in pods:
+        held = _held(pod)
+        steady = 0 if pod.drain and pod.role == "unchosen" else _size(pod, pod.models.alias)
+        peak, short, engines = held, False, dict(pod.engines)
+        coming = [status.current] if pod.role != "unchosen" else []
+        if pod.role == "active" and not is_hopeless:
+            short = room_for(pod, candidate) == "later"
+            if admitted:
+                coming.append(candidate)
+            elif status.current is None and not pod.shared_engine(candidate):
+                steady = max(steady, need(pod, candidate))
+        for revision in coming:
+            how, size = room_for(pod, revision), need(pod, revision)
+            short |= how == "later"
+            if engine := pod.shared_engine(revision):
+                if how in ("now", "instead"):
+                    engines[engine] = pod.memory[engine]
+                continue
+            steady = max(steady, size if how != "never" else 0)
+            if how == "instead":
+                peak = max(peak, size)
+            elif how == "now" and _lacks(pod, revision):
+                beside = _size(pod, pod.models.alias) if is_cramped(pod, revision) else held
+                peak = max(peak, beside + size)
+        short |= pod.role != "unchosen" and any(
+            fault and is_for_memory(fault) for fault in map(pod.fault, (candidate, status.current))
+        )
+        if steady or peak or short or engines:
+            reservations[pod.name] = Reservation(steady, peak, short, engines)
+    return reservations
+
+
+def shortage(pods: Sequence[AdapterPod], revision: Revision) -> State | None:
+    """Why the revision cannot be loaded on all of these yet."""
+    if full := [pod for pod in pods if room_for(pod, revision) == "never"]:
+        pod = max(full, key=lambda each: (each.replica.budget or 0) - each.others.steady)
+        message = (
+            f"{figures(pod, revision)} Add a pod, put adapters on fewer pods with spec.replicas, "
+            "or raise the TritonPool's memoryBudgets."
+        )
+        return State("stalled", "NoRoom", message)
+    for pod in pods:
+        if room_for(pod, revision) == "later":
+            message = f"Waiting for other adapters' rollouts to free memory on pod {pod.name}."
+            return State("progressing", "WaitingForRoom", message)
+    return None
+
+
+def exhaustion(
+    pods: Sequence[AdapterPod], revision: Revision | None, now: datetime
+) -> State | None:
+    """A pod has run out of memory for the revision, and it is too early to try again."""
+    for pod in pods:
+        fault = pod.fault(revision)
+        if (
+            pod.role == "active"
+            and fault
+            and is_for_memory(fault)
+            and not pod.may_try(revision, now)
+        ):
+            return State.stalled_by(fault)
+    return None
+
+
+def figures(pod: AdapterPod, revision: Revision) -> str:
+    budget, size, taken = pod.replica.budget or 0, need(pod, revision), pod.others.steady
+    return (
+        f"Revision {revision.id} needs {format_size(size)}. Pod {pod.name} has a budget of "
+        f"{format_size(budget)}, of which other adapters take {format_size(taken)}."
+    )
+
+
+def _lacks(pod: AdapterPod, revision: Revision | None) -> bool:
+    model, models = pod.model(revision), pod.models
+    return model is not None and model.name not in {models.alias, *models.loaded, *models.busy}
+
+
+def _is_free(pod: AdapterPod, revision: Revision | None) -> bool:
+    """A runtime adapter whose engine is there, or has its room."""
+    return pod.shared_engine(revision) in pod.others.engines
+
+
+def _held(pod: AdapterPod) -> int:
+    names = pod.models.loaded | pod.models.busy
+    return sum(_size(pod, name) for name in names if adapter_of(name) != name)
+
+
+def _size(pod: AdapterPod, model: str | None) -> int:
+    if model is None:
+        return 0
+    # A model that status does not know is likely the size of the others.
+    return pod.memory.get(model, max(pod.memory.values(), default=0))

@@ -1,0 +1,63 @@
+"""What a pod's own record says about the Triton in it."""
+
+from collections.abc import Mapping
+
+from triton_lora.api.containers import gpus_of, triton_container
+from triton_lora.api.memory import parse_size
+from triton_lora.api.model import GROUP, Json
+from triton_lora.api.pool import PoolSpec
+from triton_lora.api.recipe import Target
+from triton_lora.decide.capacity.gpus import gpu_label_of, gpu_memory
+from triton_lora.decide.observation import ReplicaView
+from triton_lora.identity.labels import JOB_LABEL
+
+_GPU_ANNOTATION = f"{GROUP}/gpu"
+_IMAGE_ANNOTATION = f"{GROUP}/image"
+_EVACUATE_ANNOTATION = f"{GROUP}/evacuate"
+# The rest is for CUDA's context and Triton's own pools.
+_USABLE_SHARE = 0.9
+
+
+def is_replica(pod: Json) -> bool:
+    """A terminating pod is left alone: it serves what it has until it is gone."""
+    metadata = pod["metadata"]
+    ended = pod.get("status", {}).get("phase") in ("Succeeded", "Failed")
+    ours = JOB_LABEL in metadata.get("labels", {})
+    return not (ended or ours or metadata.get("deletionTimestamp"))
+
+
+def read_pod(pod: Json, pool: PoolSpec, node_labels: Mapping[str, str]) -> ReplicaView:
+    gpu_label = gpu_label_of(node_labels, pool.targets.gpu_label)
+    node_gpu = node_labels[gpu_label] if gpu_label else None
+    port, annotations = pool.grpc_port, pod["metadata"].get("annotations", {})
+    container, status = triton_container(pod, port), pod.get("status", {})
+    target = Target(
+        image=annotations.get(_IMAGE_ANNOTATION) or pool.targets.image or container["image"],
+        gpu=annotations.get(_GPU_ANNOTATION) or pool.targets.gpu or node_gpu,
+    )
+    states = status.get("containerStatuses", [])
+    state: Json = next((each for each in states if each["name"] == container["name"]), {})
+    ip = status.get("podIP") if "running" in state.get("state", {}) else None
+    ready = (c["status"] == "True" for c in status.get("conditions", []) if c["type"] == "Ready")
+    return ReplicaView(
+        pod=pod["metadata"]["name"],
+        incarnation=f"{pod['metadata']['uid']}/{state.get('restartCount', 0)}",
+        address=ip and (f"[{ip}]:{port}" if ":" in ip else f"{ip}:{port}"),
+        target=target if pod["spec"].get("nodeName") else None,
+        pod_ready=any(ready),
+        node_has_gpu_label=node_gpu is not None,
+        node=pod["spec"].get("nodeName"),
+        budget=_budget(pool, target.gpu, gpu_memory(node_labels, container)),
+        runtime_class=pod["spec"].get("runtimeClassName"),
+        evacuating=annotations.get(_EVACUATE_ANNOTATION) == "true",
+        container=container,
+        gpu_label=gpu_label,
+        asks_for_gpu=bool(gpus_of(container)),
+    )
+
+
+def _budget(pool: PoolSpec, gpu: str | None, memory: int | None) -> int | None:
+    sizes = {each.gpu: each.size for each in pool.memory_budgets}
+    if size := sizes.get(gpu) or sizes.get(None):
+        return parse_size(size)
+    return int(memory * _USABLE_SHARE) if memory else None

@@ -1,0 +1,1 @@
+"""Which revision an adapter's spec asks for."""

@@ -1,0 +1,76 @@
+"""After an upgrade that corrects a rule, what serves is inspected again.
+
+If that leads to another recipe, it is rolled out like any update. Otherwise nothing moves.
+"""
+
+from triton_lora.api.adapter import AdapterStatus, Rejection, Revision
+from triton_lora.api.base_model import BaseModel
+from triton_lora.identity.definitions import INSPECTION_RULES
+from triton_lora.identity.jobs import InspectStep, JobResult
+
+
+def is_outdated(inspected: Revision | Rejection) -> bool:
+    return (inspected.rules or 1) < INSPECTION_RULES
+
+
+def is_correction_due(status: AdapterStatus) -> bool:
+    current = status.current
+    return current is not None and is_outdated(current) and not (status.candidate or status.failure)
+
+
+def corrects(new: Revision, old: Revision, base: BaseModel | None) -> bool:
+    """Whether only the operator's rules differ between the two."""
+
+    def asked(revision: Revision) -> tuple[object, ...]:
+        recipe = revision.recipe
+        return revision.first_digest, recipe.options, recipe.engine, revision.serving
+
+    bases = (old.recipe.base, new.recipe.base)
+    completions = [(e.completed_from, e.digest) for e in base.status.snapshots] if base else []
+    has_same_base = bases[0] == bases[1] or bases in completions
+    is_upgraded = (old.rules or 1) < (new.rules or 1)
+    return is_upgraded and has_same_base and old.samples == new.samples and asked(old) == asked(new)
+
+
+def correction_step(step: InspectStep, current: Revision) -> InspectStep:
+    """It reads only what the revision was made of, so that an upgrade is no update."""
+    has_samples = current.samples is not None or None
+    return step.replace(samples=None, keeps_samples=has_samples, pinned=current.recipe.adapter)
+
+
+def with_completion(step: InspectStep, status: AdapterStatus) -> InspectStep:
+    """Where earlier rules chose the pinned files, the Job looks for those that they left out."""
+    # More files give a rejected adapter another digest, which must not let it back in.
+    rejected = [e.adapter_digest for e in status.rejections if e.adapter_digest and is_outdated(e)]
+    step = step.replace(rejected=rejected or None)
+    found = [each for each in status.history if each.recipe.adapter == step.pinned]
+    if found and found[0] is status.current and is_outdated(found[0]):
+        # A task that is detected otherwise today would take outputs away from clients.
+        step = step.replace(task=step.task or found[0].recipe.fit.task)
+    if not (found and all(map(is_outdated, found))):
+        return step
+    source = step.fetch.source.at(found[0].resolved)
+    return step.replace(completion=step.fetch.replace(source=source))
+
+
+def as_inspected(
+    revision: Revision, step: InspectStep, result: JobResult, status: AdapterStatus
+) -> Revision:
+    """With what the Job found out about its files, and what earlier Jobs did."""
+    known = [each for each in status.revisions if each.recipe.adapter == result.digest]
+    earlier = (result.completed_from, *(each.completed_from for each in known))
+    is_looked_at = step.pinned is None or step.completion
+    # Stored files that no Job has compared with their source may be incomplete.
+    is_whole = is_looked_at or not all(map(is_outdated, known))
+    was_unconfirmed = any(each.unconfirmed for each in known) or None
+    return revision.replace(
+        rules=INSPECTION_RULES if is_whole else None,
+        completed_from=next(filter(None, earlier), None),
+        unconfirmed=result.unconfirmed if is_looked_at else was_unconfirmed,
+        notes=result.notes,
+    )
+
+
+def check_sources_again(history: list[Revision]) -> list[Revision]:
+    """For a retry or an edit, which may have brought access to a source that could not be read."""
+    return [e.replace(rules=None) if e.unconfirmed else e for e in history]

@@ -1,0 +1,308 @@
+"""From a spec to a revision: found in the history, or worked out by an inspect Job."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from datetime import datetime
+
+from triton_lora.api.adapter import AdapterStatus, Origin, PinnedSamples, Revision
+from triton_lora.api.base_model import BaseModel
+from triton_lora.api.conditions import STALLED
+from triton_lora.api.model import parse_duration
+from triton_lora.api.recipe import Recipe
+from triton_lora.api.serving import ServingSettings
+from triton_lora.api.sources import hide_query
+from triton_lora.backends.registry import rules_of
+from triton_lora.decide.actions import RunJob
+from triton_lora.decide.base import is_being_completed, snapshot_of
+from triton_lora.decide.build.jobs import job_name, job_state
+from triton_lora.decide.build.targets import engine_settings
+from triton_lora.decide.observation import AdapterObservation, PoolView
+from triton_lora.decide.ownership import STORE_TAKEN, place_of
+from triton_lora.decide.revision.allowed_sources import (
+    CredentialsWithheld,
+    fetch_of,
+    permitted_fetch,
+)
+from triton_lora.decide.revision.corrections import (
+    as_inspected,
+    check_sources_again,
+    correction_step,
+    is_correction_due,
+    with_completion,
+)
+from triton_lora.decide.revision.rejections import rejections_of_candidate
+from triton_lora.decide.state import State, failure_of, pool_missing
+from triton_lora.errors import Refusal
+from triton_lora.identity.definitions import INSPECTION_RULES
+from triton_lora.identity.jobs import HubModel, InspectStep, JobRequest, JobResult
+from triton_lora.identity.keys import revision_id, short_fingerprint
+
+
+@dataclass(frozen=True)
+class Resolution:
+    status: AdapterStatus
+    pending: State | None = None
+    """Why it is not yet known what the spec asks for."""
+    jobs: tuple[RunJob, ...] = ()
+    wake_at: datetime | None = None
+
+
+@dataclass(frozen=True)
+class DesiredRevision:
+    """What the specs ask for."""
+
+    request: str
+    serving: ServingSettings
+    origin: Origin
+
+    def is_met_by(self, revision: Revision | None) -> bool:
+        return revision is not None and (revision.request, revision.serving) == (
+            self.request,
+            self.serving,
+        )
+
+    def find_among(self, revisions: Sequence[Revision]) -> Revision | None:
+        """The newest bytes for this request. Other serving settings need no Job to work out."""
+        found = next((each for each in revisions if each.request == self.request), None)
+        if found is None or self.is_met_by(found):
+            return found
+        id = revision_id(found.recipe, self.serving, found.samples)
+        builds = next((each.builds for each in revisions if each.id == id), [])
+        return found.replace(id=id, serving=self.serving, builds=builds, serving_since=None)
+
+
+def resolve(seen: AdapterObservation, now: datetime) -> Resolution:
+    adapter, base, pool = seen.adapter, seen.base, seen.pool
+    if base is None:
+        message = f"Waiting for the BaseModel {adapter.spec.base_model} to be created."
+        return _unresolved(seen, State("troubled", "BaseModelNotFound", message))
+    if pool is None:
+        return _unresolved(seen, pool_missing(base.spec.pool))
+    try:
+        _check_pool(base, pool)
+        withheld = _withheld_credentials(seen, base, pool)
+        step = _inspect_step(seen, base, pool)
+    except Refusal as refusal:
+        return _unresolved(seen, State.stalled_by(refusal))
+    if step is None:
+        return _unresolved(seen, State.stalled_by(withheld) if withheld else _base_state(base))
+
+    store, allowed = pool.resource.spec.store, pool.resource.spec.allowed_sources or ()
+    source, samples = step.fetch.source, adapter.spec.samples
+    # The mode shows in the engine's settings.
+    request = short_fingerprint(
+        source, samples, step.base, step.options, step.task, step.engine, store.uri
+    )
+    # Any edit counts, because it may have brought the credentials or the builder that was missing.
+    wave = short_fingerprint(
+        base.metadata.generation, base.retry_token, store, *pool.resource.spec.builders, *allowed
+    )
+    origin = Origin(base_model=base.name, source=source, samples=samples)
+    attempt, desired = (
+        _attempt(seen, request, wave),
+        DesiredRevision(request, base.spec.serving, origin),
+    )
+    status = _begin(adapter.status, attempt, desired, pool).replace(wave=wave)
+    known = status.candidate or status.failure or desired.is_met_by(status.current)
+    if withheld and not known:
+        return _unresolved(seen, State.stalled_by(withheld))
+    # A correction can do with the stored files.
+    if withheld and not is_correction_due(status):
+        return Resolution(status.replace(source_failure=failure_of(withheld)))
+
+    interval = adapter.spec.source.interval
+    due = status.resolved_at + parse_duration(interval) if interval and status.resolved_at else None
+    corrected = status.current if known and is_correction_due(status) else None
+    if known and not corrected and (due is None or now < due):
+        return Resolution(status, wake_at=due)
+    if is_being_completed(base, store):
+        return Resolution(status, None if known else _base_state(base))
+    if corrected:
+        step = correction_step(step, corrected)
+    elif not known:
+        step = step.replace(pinned=_pinned_digest(seen, status))
+    step = with_completion(step, status)
+
+    checked = status.resolved_at.isoformat() if status.resolved_at else None
+    name = job_name(adapter.name, "inspect", attempt, checked, INSPECTION_RULES)
+    job = seen.jobs.get(name)
+    if job and job.result:
+        # A followed source that cannot be reached is no fault of what it gave last time.
+        unreached = job.result.failure if known and not corrected and job.gave_up else None
+        if not unreached:
+            status = _take_result(status, job.result, step, desired)
+        status = status.replace(resolved_at=now, source_failure=unreached)
+        return Resolution(status, wake_at=now + parse_duration(interval) if interval else None)
+
+    if pool.store_problem and job is None:
+        resolution = Resolution(status, State.troubled_by(pool.store_problem))
+    else:
+        run = RunJob(name, JobRequest(store=store, step=step), base)
+        resolution = Resolution(status, job_state(name, "inspect", job), (run,))
+    # Looking again at a followed source is no news until the bytes turn out to differ.
+    return replace(resolution, pending=None) if known else resolution
+
+
+def _attempt(seen: AdapterObservation, *more: str | int) -> str:
+    adapter = seen.adapter
+    return short_fingerprint(adapter.metadata.uid, adapter.status.acknowledged.edits, *more)
+
+
+def _unresolved(seen: AdapterObservation, state: State) -> Resolution:
+    """What serves goes on serving, but what was on its way is given up."""
+    return Resolution(_begin(seen.adapter.status, _attempt(seen), None, seen.pool), state)
+
+
+def _check_pool(base: BaseModel, pool: PoolView) -> None:
+    if (problem := pool.store_problem) and problem.reason == STORE_TAKEN:
+        raise Refusal(problem.reason, f"TritonPool {pool.resource.name}: {problem.message}")
+    if pool.resource.name != base.spec.pool:
+        raise Refusal(
+            "PoolChanged",
+            f"The adapter serves on the pool {pool.resource.name}, but the BaseModel {base.name} "
+            f"names {base.spec.pool}. To move it, delete it and create it again.",
+        )
+
+
+def _withheld_credentials(
+    seen: AdapterObservation, base: BaseModel, pool: PoolView
+) -> Refusal | None:
+    """Why no Job may read the adapter's sources. What is already in the store needs none."""
+    spec = seen.adapter.spec
+    try:
+        for source in filter(None, (spec.source, spec.samples)):
+            permitted_fetch(source, base, pool.resource)
+    except CredentialsWithheld as refusal:
+        return refusal
+    return None
+
+
+def _inspect_step(seen: AdapterObservation, base: BaseModel, pool: PoolView) -> InspectStep | None:
+    spec, store = seen.adapter.spec, pool.resource.spec.store
+    fetch = fetch_of(spec.source, base, pool.resource)
+    samples = fetch_of(spec.samples, base, pool.resource) if spec.samples else None
+    is_runtime = spec.mode == "Runtime"
+    engine = engine_settings(base, is_runtime, seen.defaults)
+    rules, current = rules_of(engine.backend), seen.adapter.status.current
+    rules.require_servable(engine, is_runtime, pool.resource)
+    if (snapshot := snapshot_of(base, store)) is None:
+        return None
+    # No Job inspects what already serves, so it would stay Ready.
+    if current and current.recipe.base == snapshot.digest:
+        rules.require_safe(engine, current)
+    return InspectStep(
+        fetch=fetch,
+        samples=samples,
+        base=snapshot.digest,
+        must_be_trained_on=None if spec.allow_other_base else _hub_model(base),
+        options=spec.merge_options,
+        task=base.spec.task,
+        engine=engine,
+        mode="Runtime" if is_runtime else None,
+    )
+
+
+def _hub_model(base: BaseModel) -> HubModel | None:
+    source = base.spec.source
+    is_on_hub = source.uri.startswith("hf://")
+    return HubModel(uri=source.uri, endpoint=source.endpoint) if is_on_hub else None
+
+
+def _base_state(base: BaseModel) -> State:
+    stalled = base.status.condition(STALLED)
+    if stalled and stalled.observed_generation == base.metadata.generation:
+        return State("stalled", "BaseModelStalled", f"BaseModel {base.name}: {stalled.message}")
+    return State(
+        "progressing", "WaitingForBase", f"Waiting for the BaseModel {base.name} to be ready."
+    )
+
+
+def _begin(
+    status: AdapterStatus, attempt: str, desired: DesiredRevision | None, pool: PoolView | None
+) -> AdapterStatus:
+    """A new attempt forgets every failure, and takes what it can from the history."""
+    if pool:
+        name, store = pool.resource.name, place_of(pool.resource).uri
+        # A pool that was only renamed has all that the history refers to.
+        if status.pool != name and status.store != store:
+            status = AdapterStatus(
+                acknowledged=status.acknowledged,
+                rejection=status.rejection,
+                earlier_rejections=status.earlier_rejections,
+            )
+        status = status.replace(pool=name, store=store)
+    if attempt == status.attempt:
+        return status
+    history = [_without_failures(each) for each in check_sources_again(status.history)]
+    is_sound = not status.failure or rejections_of_candidate(status)
+    under_way = [status.candidate] if status.candidate and is_sound else []
+    candidate = desired.find_among(under_way + history) if desired else None
+    if history and candidate is history[0]:
+        candidate = None
+    return status.replace(
+        attempt=attempt,
+        failure=None,
+        source_failure=None,
+        faults=[],
+        history=history,
+        candidate=candidate and _without_failures(candidate),
+    )
+
+
+def _without_failures(revision: Revision) -> Revision:
+    builds = [build for build in revision.builds if not build.failure]
+    return revision.replace(builds=builds)
+
+
+def _pinned_digest(seen: AdapterObservation, status: AdapterStatus) -> str | None:
+    """A new scale or base must not bring in whatever a branch has moved to since."""
+    source = seen.adapter.spec.source
+    uri = hide_query(source.uri)
+    served = [(each.source, each.recipe.adapter) for each in status.history]
+    rejected = [(each.adapter_source, each.adapter_digest) for each in status.rejections]
+    for address, digest in (*served, *rejected):
+        if address == uri and source.digest in (None, digest):
+            return digest
+    return None
+
+
+def _take_result(
+    status: AdapterStatus, result: JobResult, step: InspectStep, desired: DesiredRevision
+) -> AdapterStatus:
+    if not (result.digest and result.fit):
+        return status.replace(failure=result.failure, candidate=None)
+    recipe = Recipe(
+        base=step.base,
+        adapter=result.digest,
+        options=step.options,
+        fit=result.fit,
+        engine=step.engine,
+        mode=step.mode,
+    )
+    samples = status.current.samples if step.keeps_samples and status.current else None
+    if (asked := desired.origin.samples) and result.samples_digest and result.samples_key:
+        samples = PinnedSamples(
+            digest=result.samples_digest, key=result.samples_key, tolerance=asked.tolerance
+        )
+    id = revision_id(recipe, desired.serving, samples)
+    if status.candidate and status.candidate.id == id:
+        return status
+    if status.current and (status.current.request, status.current.id) == (desired.request, id):
+        current = status.current
+        if is_correction_due(status):
+            current = as_inspected(current, step, result, status)
+        history = [current, *status.history[1:]]
+        return status.replace(failure=None, candidate=None, history=history)
+    earlier = (each.resolved for each in status.history if each.recipe.adapter == result.digest)
+    candidate = Revision(
+        id=id,
+        request=desired.request,
+        source=step.fetch.source.uri,
+        resolved=result.resolved or next(earlier, step.fetch.source.uri),
+        origin=desired.origin,
+        recipe=recipe,
+        serving=desired.serving,
+        samples=samples,
+    )
+    candidate = as_inspected(candidate, step, result, status)
+    return status.replace(failure=None, candidate=candidate)

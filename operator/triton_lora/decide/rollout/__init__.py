@@ -1,0 +1,1 @@
+"""How a revision gets from the store to the traffic."""

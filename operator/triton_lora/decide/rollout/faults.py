@@ -1,0 +1,111 @@
+"""The budget for steps that fail on a replica. It lives in status, so it survives a restart."""
+
+from datetime import datetime, timedelta
+
+from triton_lora.api.adapter import RESERVED_PREFIX, AdapterStatus, Fault
+from triton_lora.api.conditions import Failure
+from triton_lora.decide.actions import Stage, Switch, model_name
+from triton_lora.decide.build.builds import with_build
+from triton_lora.decide.observation import ActionResult, AdapterObservation, PoolView, ReplicaView
+from triton_lora.identity.names import ENGINE_PREFIX
+
+# Tries at 0, 2, 6 and 14 s: enough for a blip, and quick to report a wrong --model-repository.
+ATTEMPTS = 4
+_LONGEST_PAUSE = timedelta(seconds=60)
+_STORE_PAUSE = timedelta(seconds=5)
+GPU_OUT_OF_MEMORY = "GpuOutOfMemory"
+# A process that we cannot see, such as a build, may have held the memory: try after 5, 10 and 20
+# minutes. No more often, since a failed TensorRT load leaks.
+_MEMORY_PAUSE = timedelta(minutes=5)
+
+
+def is_spent(fault: Fault) -> bool:
+    return fault.retry_at is None or fault.attempts >= ATTEMPTS or is_for_memory(fault)
+
+
+def is_for_memory(failure: Failure) -> bool:
+    """Unlike other obstacles, it ends no rollout: that waits for room."""
+    return failure.reason == GPU_OUT_OF_MEMORY
+
+
+def record_results(
+    seen: AdapterObservation, pool: PoolView, status: AdapterStatus, now: datetime
+) -> AdapterStatus:
+    faults = {(fault.pod, fault.model): fault for fault in status.faults}
+    for result in filter(_counts, seen.results):
+        pod, model = result.action.pod, model_name(result.action)
+        before = faults.pop((pod, model), None)
+        if result.blame == "stale":
+            status = _forget_model(status, model)
+        elif fault := _fault(result, before, now):
+            faults[pod, model] = fault
+
+    revisions = status.revisions
+    models = {build.model for revision in revisions for build in revision.builds}
+    incarnations = {replica.pod: replica.incarnation for replica in pool.replicas}
+    replicas = {replica.pod: replica for replica in pool.replicas}
+    kept = []
+    for fault in faults.values():
+        if fault.pod not in incarnations or fault.model not in models:
+            continue
+        if is_for_memory(fault):
+            kept += _until_room_frees(fault, replicas[fault.pod])
+        elif fault.incarnation == incarnations[fault.pod]:
+            kept.append(fault)
+        elif fault.retry_at:
+            # The count outlives a restart, because our load may be what crashed the server.
+            kept.append(fault.replace(incarnation=incarnations[fault.pod], retry_at=now))
+    return status.replace(faults=kept)
+
+
+def _counts(result: ActionResult) -> bool:
+    """Only a switch clears a fault, or each new load would renew a failing switch's budget."""
+    action = result.action
+    return isinstance(action, Switch) or (isinstance(action, Stage) and not result.succeeded)
+
+
+def _until_room_frees(fault: Fault, replica: ReplicaView) -> list[Fault]:
+    if fault.incarnation != replica.incarnation:
+        return []
+    if not replica.controllable:
+        return [fault]
+    # Our helper models come and go, and take nothing of the GPU.
+    count = sum(
+        name.startswith(ENGINE_PREFIX) or not name.startswith(RESERVED_PREFIX)
+        for name in replica.serves
+    )
+    if count < (fault.loaded_models or 0):
+        return []
+    return [fault.replace(loaded_models=count)]
+
+
+def _fault(result: ActionResult, before: Fault | None, now: datetime) -> Fault | None:
+    if result.failure is None:
+        return None
+    attempts = (before.attempts if before else 0) + (result.blame != "store")
+    if result.blame == "artifact":
+        # Never again on this server: a failed TensorRT load leaks GPU memory.
+        retry_at = None
+    elif result.blame == "memory":
+        retry_at = now + _MEMORY_PAUSE * 2 ** (attempts - 1) if attempts < ATTEMPTS else None
+    elif result.blame == "store":
+        retry_at = now + _STORE_PAUSE
+    else:
+        retry_at = now + min(timedelta(seconds=2 ** min(attempts, 6)), _LONGEST_PAUSE)
+    return Fault(
+        reason=result.failure.reason,
+        message=result.failure.message,
+        pod=result.action.pod,
+        incarnation=result.incarnation,
+        model=model_name(result.action),
+        attempts=attempts,
+        retry_at=retry_at,
+    )
+
+
+def _forget_model(status: AdapterStatus, model: str) -> AdapterStatus:
+    for revision in status.revisions:
+        for build in revision.builds:
+            if build.model == model:
+                status = with_build(status, revision.id, build.target, None)
+    return status

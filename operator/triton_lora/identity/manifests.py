@@ -1,0 +1,139 @@
+"""The store's records. A manifest is written last and once: without it, nothing exists."""
+
+import json
+from dataclasses import dataclass
+from typing import Literal, Self
+
+from pydantic import ValidationError
+
+from triton_lora.api.adapter import DeviceMemory, Revision
+from triton_lora.api.model import Model, Time
+from triton_lora.api.recipe import Precision, Recipe, Target
+from triton_lora.errors import Refusal
+from triton_lora.identity.signature import Signature
+
+STORE_FORMAT = 1
+
+
+class Record(Model):
+    format: int = STORE_FORMAT
+
+    def to_bytes(self) -> bytes:
+        return json.dumps(self.to_json(), indent=1).encode()
+
+    @classmethod
+    def from_bytes(cls, data: bytes, place: str) -> Self:
+        try:
+            version = Record.model_validate_json(data).format
+            if version > STORE_FORMAT:
+                raise Refusal(
+                    "StoreFormatTooNew",
+                    f"{place} has format {version}, which a later release wrote: upgrade.",
+                )
+            return cls.model_validate_json(data)
+        except ValidationError as error:
+            raise Refusal(
+                "StoreCorrupt", f"{place} is damaged: delete it, so that it is made again."
+            ) from error
+
+
+class StoredFile(Model):
+    key: str
+    """Relative to the store, so that the store can be copied elsewhere."""
+    size: int
+    sha256: str
+
+
+class Bundle(Record):
+    """A folder of files."""
+
+    upload: str
+    """Each try uploads under a name of its own, so that nothing is ever overwritten."""
+    files: dict[str, StoredFile]
+
+
+class BaseBundle(Bundle):
+    index: StoredFile
+    """The config and every tensor's shape: enough to check an adapter without the weights."""
+
+
+class EngineFacts(Model):
+    """Read from what was built, and not from what was asked for."""
+
+    precision: Precision
+    tensor_parallelism: int
+    max_batch_size: int
+    max_input_length: int
+    max_sequence_length: int
+    end_ids: list[int]
+    """Each of these tokens ends an answer."""
+    kv_bytes_per_token: int
+    """Over all ranks."""
+    max_lora_rank: int | None = None
+    largest_lora_bytes: int | None = None
+    """Of an adapter with that rank on every module that is enabled."""
+    llmapi: bool = False
+
+
+class Artifact(Bundle):
+    """`files` are those of a Triton version folder."""
+
+    recipe: Recipe
+    target: Target
+    signature: Signature
+    probes: StoredFile
+    toolchain: dict[str, str]
+    inconclusive: bool = False
+    job: str | None = None
+    device_memory: DeviceMemory | None = None
+    llm: EngineFacts | None = None
+    """Set where it is a TensorRT-LLM engine, or the checkpoint that takes the place of one."""
+    task_id: int | None = None
+    """Set where it is a packed adapter."""
+
+
+class Publication(Record):
+    """Says that a model's folder in Triton's repository is whole."""
+
+    artifact: str
+    upload: str
+
+
+class Copy(Publication):
+    """Written before a model's folder and removed after it, so half a folder is known as ours."""
+
+    files: list[str]
+
+
+class Owner(Record):
+    """Names the pool that uses the store."""
+
+    installation: str
+    """The uid of the cluster's kube-system namespace."""
+    namespace: str
+    pool: str
+    uid: str
+
+
+class Retention(Record):
+    """What has to outlast an adapter."""
+
+    namespace: str
+    adapter: str
+    uid: str
+    revisions: list[Revision]
+
+
+class Marks(Record):
+    unused_since: dict[str, Time] = {}
+
+
+BundleKind = Literal["bases", "adapters", "samples", "exports", "artifacts"]
+
+
+@dataclass(frozen=True)
+class StoredArtifact:
+    key: str
+    artifact: Artifact
+    uri: str
+    """The address of its manifest."""

@@ -1,0 +1,22 @@
+"""What the operator asks a pod's sidecar to put into Triton's repository."""
+
+from typing import Literal
+
+from triton_lora.api.model import Model
+
+MODEL_FOLDER_FORMAT = 1
+
+TextFile = Literal["route.json", "model.yaml"]
+
+
+class ModelFolder(Model):
+    """One model's folder. The router's code is the sidecar's own, so no order holds any."""
+
+    format: int = MODEL_FOLDER_FORMAT
+    config: str
+    """Its config.pbtxt."""
+    artifact: str | None = None
+    """The key of the artifact whose files go into its version folder."""
+    upload: str | None = None
+    texts: dict[TextFile, str] = {}
+    """Further files of its version folder."""

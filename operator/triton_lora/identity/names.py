@@ -1,0 +1,29 @@
+"""The names of our models inside Triton. An adapter's own name can collide with none of them."""
+
+import re
+
+from triton_lora.api.adapter import RESERVED_PREFIX
+
+READINESS_MODEL = f"{RESERVED_PREFIX}ready"
+ROUTER = f"{RESERVED_PREFIX}generate"
+ENGINE_PREFIX = f"{RESERVED_PREFIX}engine-"
+DIGEST_LENGTH = 12
+_REVISION = re.compile(rf"(.+)--[0-9a-f]{{{DIGEST_LENGTH}}}")
+
+
+def revision_model(adapter: str, digest: str) -> str:
+    return f"{adapter}--{digest[:DIGEST_LENGTH]}"
+
+
+def engine_model(digest: str) -> str:
+    return ENGINE_PREFIX + digest[:DIGEST_LENGTH]
+
+
+def trial_alias(adapter: str) -> str:
+    return f"{RESERVED_PREFIX}trial-{adapter}"
+
+
+def adapter_of(model: str) -> str:
+    """The adapter that a revision belongs to. Any other model stands for itself."""
+    match = _REVISION.fullmatch(model) if "--" in model else None
+    return match[1] if match else model

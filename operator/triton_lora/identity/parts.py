@@ -1,0 +1,43 @@
+"""The artifacts that a revision is served from. A runtime adapter has two, and all others one."""
+
+from typing import NamedTuple
+
+from triton_lora.api.recipe import ANY_TARGET, EngineSettings, MergeOptions, Recipe, Target
+from triton_lora.api.serving import ServingSettings
+from triton_lora.identity.keys import artifact_key, fingerprint
+from triton_lora.identity.names import engine_model
+
+NO_ADAPTER = ""
+
+
+class Part(NamedTuple):
+    recipe: Recipe
+    target: Target
+
+    @property
+    def key(self) -> str:
+        return artifact_key(self.recipe, self.target)
+
+
+def own_part(recipe: Recipe, target: Target) -> Part:
+    """The one with the adapter and the probes. Packed weights need only the precision."""
+    if recipe.mode is None:
+        return Part(recipe, target)
+    engine = EngineSettings(backend=recipe.engine.backend, stated_precision=recipe.precision)
+    return Part(recipe.replace(engine=engine), ANY_TARGET)
+
+
+def engine_part(recipe: Recipe, target: Target) -> Part:
+    """The one that computes. All runtime adapters of a base share it."""
+    if recipe.mode is None:
+        return Part(recipe, target)
+    return Part(recipe.replace(adapter=NO_ADAPTER, options=MergeOptions()), target)
+
+
+def engine_name(part: Part, upload: str, serving: ServingSettings) -> str:
+    caches = (serving.kv_cache_tokens, serving.lora_cache if part.recipe.mode else None)
+    return engine_model(fingerprint(part.key, upload, *caches))
+
+
+def is_packing(recipe: Recipe) -> bool:
+    return recipe.mode is not None and recipe.adapter != NO_ADAPTER

@@ -1,0 +1,1 @@
+"""The base model that an adapter is merged into."""

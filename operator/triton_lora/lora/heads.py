@@ -1,0 +1,111 @@
+"""The tensors whose size an adapter may change: classification heads and the vocabulary."""
+
+import re
+
+from triton_lora.errors import Refusal
+from triton_lora.lora.base.checkpoint import BaseIndex
+from triton_lora.lora.formats.tensors import Shape
+from triton_lora.lora.names import NameResolver
+from triton_lora.lora.updates import WeightUpdate
+
+_HEAD = re.compile(r"(classifier|classification_head|score|qa_outputs|logits_proj|pooler)\.")
+_ONE_ROW_PER_LABEL = re.compile(
+    r"((\w+_)?(?<!pre_)classifier(\.[0-9]+|\.out_proj)?|classification_head\.out_proj|score"
+    r"|logits_proj)\.(weight|bias)"
+)
+_VOCABULARY = re.compile(r"embed|wte|head|shared|predictions|vocab|output")
+_NOT_VOCABULARY = re.compile(r"\.[0-9]+\.|position|norm|dense|transform\b", re.IGNORECASE)
+
+_TASKS_WITH_LABELS = ("SEQ_CLS", "TOKEN_CLS")
+_TASKS_WITHOUT_LM_HEAD = (*_TASKS_WITH_LABELS, "QUESTION_ANS", "FEATURE_EXTRACTION")
+
+# Layers before the classifier that a pretrained checkpoint can lack. transformers then fills them
+# at random, and PEFT does not save them unless it is told to.
+_BEFORE_SEQUENCE_CLASSIFIER = {
+    "albert": "pooler.weight",
+    "bert": "pooler.dense.weight",
+    "deberta": "pooler.dense.weight",
+    "deberta-v2": "pooler.dense.weight",
+    "distilbert": "pre_classifier.weight",
+    "ernie": "pooler.dense.weight",
+    "modernbert": "head.dense.weight",
+    "xlnet": "sequence_summary.summary.weight",
+}
+
+
+def is_head(name: str) -> bool:
+    return bool(_HEAD.search(name))
+
+
+def may_resize(name: str, shape: Shape, new_shape: Shape, base: BaseIndex) -> bool:
+    if not shape or not new_shape or shape[1:] != new_shape[1:]:
+        return False
+    return bool(_ONE_ROW_PER_LABEL.fullmatch(name)) or _has_row_per_token(name, shape, base)
+
+
+def _has_row_per_token(name: str, shape: Shape, base: BaseIndex) -> bool:
+    return (
+        shape[:1] == (base.text_config.get("vocab_size"),)
+        and bool(_VOCABULARY.search(name))
+        and not _NOT_VOCABULARY.search(name)
+    )
+
+
+def size_changes(
+    updates: dict[str, WeightUpdate], base: BaseIndex, task: str | None
+) -> dict[str, int]:
+    """Checks that no head tensor is missing or left at its old size."""
+    shapes = {name: tensor.shape for name, tensor in base.tensors.items()}
+    labels = [name for name in shapes | updates if _ONE_ROW_PER_LABEL.fullmatch(name)]
+    tokens = [name for name, shape in shapes.items() if _has_row_per_token(name, shape, base)]
+    if task in _TASKS_WITHOUT_LM_HEAD:
+        tokens = [name for name in tokens if name in updates]
+    shapes |= {name: update.shape for name, update in updates.items()}
+    _require_head(shapes, labels, base, task)
+
+    changes = {}
+    if not updates.keys().isdisjoint(labels):
+        changes["num_labels"] = _common_rows(labels, shapes)
+    if tokens and (rows := _common_rows(tokens, shapes)) != base.text_config["vocab_size"]:
+        changes["vocab_size"] = rows
+    return changes
+
+
+def padded_buffers(base: BaseIndex, vocab_size: int) -> dict[str, WeightUpdate]:
+    """BART's kin keep a constant for each token, which PEFT does not save. New tokens get 0."""
+    name = "final_logits_bias"
+    if name not in base.tensors:
+        return {}
+    return {name: WeightUpdate(name, (1, vocab_size), name, resizes_columns=True)}
+
+
+def _common_rows(names: list[str], shapes: dict[str, Shape]) -> int:
+    first = names[0]
+    for name in names:
+        if not shapes[name] or shapes[name][:1] != shapes[first][:1]:
+            raise Refusal(
+                "AdapterMismatch",
+                f"{first} would have shape {list(shapes[first])} and {name} "
+                f"{list(shapes[name])}, but they need the same number of rows. Save both with the "
+                "adapter, through modules_to_save or save_embedding_layers=True.",
+            )
+    return shapes[first][0]
+
+
+def _require_head(
+    shapes: dict[str, Shape], labels: list[str], base: BaseIndex, task: str | None
+) -> None:
+    missing = None
+    if task in _TASKS_WITH_LABELS and not labels:
+        missing = "classifier.weight"
+    elif task == "SEQ_CLS":
+        needed = _BEFORE_SEQUENCE_CLASSIFIER.get(str(base.config.get("model_type")))
+        if needed and NameResolver(shapes, base.config).resolve(needed) is None:
+            missing = needed
+    if missing:
+        raise Refusal(
+            "AdapterMismatch",
+            f"The {task} head needs {missing}, and neither the base nor the adapter has it. "
+            f"Train with {missing.partition('.')[0]} in modules_to_save, "
+            "or use the base that has this head.",
+        )

@@ -1,0 +1,212 @@
+"""Checks an adapter against a base's index, and says what a merge would change."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from triton_lora.api.model import Json
+from triton_lora.api.recipe import MergeOptions
+from triton_lora.errors import Refusal
+from triton_lora.lora import components, heads
+from triton_lora.lora.adapter import Adapter, Part, read_adapter
+from triton_lora.lora.base.checkpoint import BaseIndex
+from triton_lora.lora.base.ties import require_known_ties, untie
+from triton_lora.lora.beside.merged_before import fingerprint, require_not_merged
+from triton_lora.lora.beside.sentence_modules import trained_modules
+from triton_lora.lora.beside.settings import changed_settings
+from triton_lora.lora.beside.side_weights import with_side_weights
+from triton_lora.lora.formats.files import read_json
+from triton_lora.lora.matching import Placement
+from triton_lora.lora.updates import WeightUpdate
+
+__all__ = ["MergePlan", "WeightUpdate", "plan_merge", "plan_pipeline_merge"]
+
+
+@dataclass(frozen=True)
+class MergePlan:
+    updates: list[WeightUpdate]
+    """They read the adapter's file when they are applied, so it has to stay where it is."""
+    config_changes: Json
+    """`num_labels` if the adapter brings a head, a new `vocab_size`, `tie_word_embeddings`, and
+    the `settings`."""
+    task_type: str | None
+    """PEFT's, such as SEQ_CLS."""
+    model_class: str | None
+    """The class that PEFT wrapped, which it records where there is no task type."""
+    missing_prefix: str
+    """What the checkpoint's names lack to stand beside a head, such as `bert.`. Mostly empty."""
+    layout: str
+    ranks: list[int]
+    notes: list[str]
+    """Assumptions and choices to show to the user."""
+    folder: Path
+    """Where the weights are. A trainer leaves its tokenizer there too."""
+    reading_notes: list[str] = field(default_factory=list)
+    """Those of the notes that also hold where the adapter is not merged."""
+    owns_folder: bool = True
+    settings: Json = field(default_factory=dict)
+    """Keys of config.json that training changed, such as rope_scaling. Each replaces the base's."""
+    kept_files: list[Path] = field(default_factory=list)
+    """Trained weights with no place in the base, such as a value head. They cannot be served."""
+    new_tokens: list[str] = field(default_factory=list)
+    """To append to the tokenizer. They have the last rows of the embedding, in this order."""
+    fingerprint: str | None = None
+    """Identifies the low-rank weights, for the record in the merged config."""
+
+    def companion(self, name: str) -> Path | None:
+        """A file beside the weights, if it is there and is the adapter's."""
+        path = self.folder / name
+        return path if self.owns_folder and path.is_file() else None
+
+
+def plan_merge(adapter: Path, base: BaseIndex, options: MergeOptions) -> MergePlan:
+    """Makes every check that needs no base weights."""
+    contents, kept_files = _read(adapter, options)
+    plan = _plan_part(contents, components.part_for(base, contents.parts), base, options)
+    _require_effect(contents, options)
+    return replace(plan, kept_files=kept_files)
+
+
+def plan_pipeline_merge(
+    adapter: Path, pipeline: Mapping[str, BaseIndex], options: MergeOptions
+) -> dict[str, MergePlan]:
+    """A plan for each component that the adapter changes."""
+    contents, kept_files = _read(adapter, options)
+    parts = components.parts_for(pipeline, contents.parts)
+    plans = {name: _plan_part(contents, parts[name], pipeline[name], options) for name in parts}
+    _require_effect(contents, options)
+    return {name: replace(plan, kept_files=kept_files) for name, plan in plans.items()}
+
+
+def require_nothing_kept(plan: MergePlan) -> None:
+    """For TensorRT-LLM, which has no place for the files that `merge` keeps apart."""
+    for path in plan.kept_files:
+        raise Refusal(
+            "UpdateNotServed",
+            f"{path.name} beside the adapter has a trained value head, which the served model "
+            "would not run. To serve the language model without it, move it out of the folder.",
+        )
+    for name in trained_modules(plan.folder) if plan.owns_folder else ():
+        raise Refusal(
+            "UpdateNotServed",
+            f"The adapter comes with the trained module {name}, which a language model's engine "
+            "would not run. Serve it as sentence-embedding, with another backend.",
+        )
+
+
+def notes_without_base(adapter: Adapter, options: MergeOptions) -> tuple[list[str], Refusal | None]:
+    """What a merge into any base would note, and what it would refuse."""
+    notes = list(adapter.notes)
+    try:
+        _require_options_fit(adapter, options)
+        notes += [note for part in adapter.parts for note in assumptions(part, options)]
+        _require_effect(adapter, options)
+    except Refusal as refusal:
+        return notes, refusal
+    return notes, None
+
+
+def _read(path: Path, options: MergeOptions) -> tuple[Adapter, list[Path]]:
+    skip = options.skip_components or ()
+    adapter = read_adapter(path, skip)
+    _require_options_fit(adapter, options)
+    return with_side_weights(adapter, path, skip)
+
+
+def _require_options_fit(adapter: Adapter, options: MergeOptions) -> None:
+    if not adapter.parts:
+        raise _no_effect("every component in it is skipped. Skip fewer")
+    unsaved = [m for part in adapter.parts for m in part.modules if m.rank and m.alpha is None]
+    if options.alpha is not None and not unsaved:
+        raise Refusal(
+            "InvalidOptions",
+            "The adapter records its own alpha. Leave alpha out, and set the strength with scale.",
+        )
+    if unsaved and options.alpha is None and adapter.layout == "peft":
+        raise Refusal(
+            "CorruptAdapter",
+            f"The alpha of {unsaved[0].key} is unknown: adapter_config.json is missing, or has no "
+            "lora_alpha. Put PEFT's config beside the weights, or give alpha.",
+        )
+
+
+def _plan_part(adapter: Adapter, part: Part, base: BaseIndex, options: MergeOptions) -> MergePlan:
+    placement = Placement(part, base)
+    placement.place_all(options)
+    identity = fingerprint(part)
+    # A negative scale takes an adapter out again.
+    if options.scale > 0:
+        require_not_merged(identity, base.config, base.adapters_in_folder)
+    task = part.config.task_type if part.config else None
+    model_class = part.config.auto_mapping.get("base_model_class") if part.config else None
+    changes = heads.size_changes(placement.updates, base, task)
+    reading_notes = [*adapter.notes, *assumptions(part, options)]
+    notes = list(reading_notes)
+    require_known_ties(placement.ties, placement.updates, base, part.config)
+    if untie(placement.ties, placement.updates, base):
+        changes["tie_word_embeddings"] = False
+        notes.append("The output head is no longer tied to the embedding.")
+    if "vocab_size" in changes:
+        placement.updates |= heads.padded_buffers(base, changes["vocab_size"])
+        notes.append(f"The vocabulary has {changes['vocab_size']} tokens. Use the new tokenizer.")
+    weights = adapter.files[0]
+    if not adapter.owns_folder and weights.with_name("tokenizer_config.json").exists():
+        notes.append(f"Left out the tokenizer beside {weights.name}. Name the folder to use it.")
+    settings = {}
+    if adapter.owns_folder and (trained := weights.with_name("config.json")).is_file():
+        settings = changed_settings(base, read_json(trained, "CorruptAdapter"))
+    if settings:
+        notes.append(f"Took {', '.join(settings)} from the config.json beside the adapter.")
+    return MergePlan(
+        updates=list(placement.updates.values()),
+        config_changes=settings | changes,
+        task_type=task,
+        model_class=model_class if isinstance(model_class, str) else None,
+        missing_prefix=placement.missing_prefix(),
+        layout=adapter.layout,
+        ranks=part.ranks,
+        notes=notes,
+        folder=weights.parent,
+        reading_notes=reading_notes,
+        owns_folder=adapter.owns_folder,
+        settings=settings,
+        new_tokens=part.new_tokens,
+        fingerprint=identity if options.scale > 0 else None,
+    )
+
+
+def assumptions(part: Part, options: MergeOptions) -> list[str]:
+    notes = []
+    of_part = f" of {part.component}" if part.component else ""
+    if unsaved := sum(1 for module in part.modules if module.rank and module.alpha is None):
+        used = (
+            "Assumed that it equals the rank; give alpha if training used another."
+            if options.alpha is None
+            else f"Used the given alpha, {options.alpha:g}."
+        )
+        notes.append(f"No alpha was saved for {unsaved} modules{of_part}. {used}")
+    if options.scale != 1 and (part.whole_tensors or part.token_rows):
+        notes.append("The scale does not apply to tensors that the adapter replaces whole.")
+    if part.modules and all(module.delta.is_zero() for module in part.modules):
+        notes.append(f"The low-rank weights{of_part} are all zero, as they are before training.")
+    return notes
+
+
+def _require_effect(adapter: Adapter, options: MergeOptions) -> None:
+    for part in adapter.parts:
+        # PEFT also saves unchanged embeddings, so other whole tensors prove nothing.
+        trained_biases = part.config and part.config.bias != "none"
+        if part.token_rows or trained_biases or any(w.own_copy for w in part.whole_tensors):
+            return
+    if options.scale == 0:
+        raise _no_effect("its scale is 0. Give another scale")
+    modules = [module for part in adapter.parts for module in part.modules]
+    if all(module.alpha == 0 or (module.delta.is_zero() and not module.bias) for module in modules):
+        raise _no_effect(
+            f"the update of {adapter.parts[0].first_key} is zero, as are all others. "
+            "Check that it was trained, and that this is the save from after training"
+        )
+
+
+def _no_effect(why: str) -> Refusal:
+    return Refusal("AdapterHasNoEffect", f"The adapter would change nothing: {why}.")

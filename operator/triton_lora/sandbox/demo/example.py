@@ -1,0 +1,24 @@
+"""What the demo's story needs to know of the model that it shows."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from triton_lora.api.model import Json
+from triton_lora.sandbox.traffic import Client
+from triton_lora.verification.probes import Tensors
+
+
+@dataclass(frozen=True)
+class Example:
+    about: str
+    base_name: str
+    base_spec: Json
+    adapter_spec: Json
+    versions: Mapping[str, Path]
+    """The folders of v1 and v2."""
+    protocols: Mapping[str, type[Client]]
+    inputs: Tensors
+    recognise: Callable[[Tensors], str | None]
+    """The version for which PEFT gives this answer."""
+    retell: Callable[[Tensors], list[str]]

@@ -1,0 +1,1 @@
+"""Stand-ins for NVIDIA's software that needs a GPU or a container image."""

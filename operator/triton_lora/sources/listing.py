@@ -1,0 +1,23 @@
+"""Which files a source would give, without downloading its weights."""
+
+from functools import cache
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from triton_lora.api.addresses import parse_address
+from triton_lora.sources.access import Access
+from triton_lora.sources.fetching import open_origin
+from triton_lora.sources.limits import Kind
+from triton_lora.sources.origin import Transfer
+from triton_lora.sources.selection import choose, sole_archive
+
+
+def stable_names(uri: str, scratch: Path, *, kind: Kind, access: Access) -> set[str] | None:
+    """None for a single file, which may be an archive."""
+    address = parse_address(uri)
+    with TemporaryDirectory(dir=scratch) as folder:
+        transfer = Transfer(str(address), kind, access, Path(folder))
+        origin = open_origin(address, transfer)
+        if origin.named or sole_archive(origin.sizes, kind):
+            return None
+        return set(choose(origin.sizes, None, kind, cache(origin.get), transfer.place))

@@ -1,0 +1,22 @@
+"""The keys of a pool's store, from its Secret."""
+
+import base64
+
+from triton_lora.api.pool import StoreSpec
+from triton_lora.kube.client import SECRETS, Kube
+from triton_lora.store.s3 import Connection
+
+
+async def connection_for(kube: Kube, namespace: str, spec: StoreSpec) -> Connection:
+    if spec.secret_ref is None:
+        return Connection(spec.endpoint, spec.region)
+    name = spec.secret_ref.name
+    data = await read_secret(kube, namespace, name)
+    values = {key: value.decode(errors="replace") for key, value in data.items()}
+    return Connection.from_secret(spec.endpoint, spec.region, name, values)
+
+
+async def read_secret(kube: Kube, namespace: str, name: str) -> dict[str, bytes]:
+    """Empty where there is none."""
+    secret = await kube.get(SECRETS, namespace, name) or {}
+    return {key: base64.b64decode(value) for key, value in secret.get("data", {}).items()}

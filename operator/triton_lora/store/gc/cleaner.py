@@ -1,0 +1,229 @@
+"""Runs a pool's collections beside the passes: at the start, after a change, and when due."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from datetime import UTC, datetime, timedelta
+from typing import Protocol
+
+from triton_lora.api.adapter import LoraAdapter
+from triton_lora.api.conditions import Failure
+from triton_lora.api.memory import format_size
+from triton_lora.api.model import parse_duration
+from triton_lora.api.pool import CleanupStatus, Collected, TritonPool
+from triton_lora.api.resource import Resource
+from triton_lora.decide.observation import PoolView
+from triton_lora.decide.state import failure_of
+from triton_lora.errors import TritonLoraError
+from triton_lora.identity import layout
+from triton_lora.identity.manifests import Marks, Owner
+from triton_lora.kube.client import Kube
+from triton_lora.store.gc.collector import Collector, sign
+from triton_lora.store.gc.garbage import marks_of, next_due
+from triton_lora.store.gc.inventory import Item
+from triton_lora.store.gc.keep import Loaded, Usage, retention_of, what_to_keep
+from triton_lora.store.gc.retention import Departures, Session, retain_ahead, used_lately
+from triton_lora.store.gc.usage import read_usage
+from triton_lora.tasks import spawn, to_the_end
+
+log = logging.getLogger(__name__)
+
+# Longer than a quick Job or load, so that a survey does not compete with the rollout that woke it.
+# A fleet's rollouts write status without a break.
+_QUIET_SECONDS = 4.0
+_LONGEST_WAIT_SECONDS = 120.0
+# No event tells of the end of a Job whose owner is gone, or of a record that someone deleted.
+_JOB_WAIT = timedelta(seconds=30)
+_LONG_WAIT = timedelta(hours=1)
+_FIRST_RETRY = timedelta(seconds=10)
+
+
+class CleanedPool(Protocol):
+    resource: TritonPool
+
+    @property
+    def store(self) -> Session | None: ...
+
+    def view(self) -> PoolView: ...
+
+
+class Cleaner:
+    def __init__(
+        self,
+        kube: Kube,
+        event: Callable[[Resource, str, str, bool], None],
+        owner_record: Callable[[TritonPool], Awaitable[Owner]],
+        pool: CleanedPool,
+        on_change: Callable[[], None],
+    ) -> None:
+        self.status = pool.resource.status.cleanup
+        self._kube = kube
+        self._event = event
+        self._owner_record = owner_record
+        self._pool = pool
+        self._on_change = on_change
+        self._woken = asyncio.Event()
+        self._task: asyncio.Task[None] | None = None
+        self._collector: Collector | None = None
+        self._surveyed: object = None
+        """All that the last survey depended on. While that stands, the store is left in peace."""
+        self._due_at: datetime | None = None
+        self._departures = Departures()
+
+    def start(self) -> None:
+        self._task = spawn(self._run())
+        self.wake()
+
+    def wake(self) -> None:
+        self._woken.set()
+
+    def look_again(self) -> None:
+        self._surveyed = None
+        self.wake()
+
+    async def close(self) -> None:
+        if self._task:
+            self._task.cancel()
+        # Adapters that are deleted after their pool can no longer reach its store.
+        if session := self._session():
+            pool = self._pool.resource
+            try:
+                usage = await read_usage(self._kube, pool, [pool.namespace], Loaded())
+                await session.ask(lambda store: retain_ahead(store, usage, {}))
+            except TritonLoraError as error:
+                log.warning("%s: retained files were not noted: %s", session.uri, error)
+
+    async def adapter_deleted(self, adapter: LoraAdapter) -> bool:
+        """False where the store has yet to learn what the adapter leaves. It is told later."""
+        settled = await self._departures.add(adapter, self._session())
+        self.look_again()
+        return settled
+
+    def unsettled(self) -> list[LoraAdapter]:
+        return self._departures.unsettled()
+
+    def _session(self) -> Session | None:
+        return None if self._pool.view().store_problem else self._pool.store
+
+    async def _run(self) -> None:
+        look_at, retry = None, _FIRST_RETRY
+        while True:
+            await self._wait(look_at)
+            if (session := self._session()) is None:
+                look_at = None  # the end of the problem wakes us
+                continue
+            try:
+                look_at, retry = await self._clean(session), _FIRST_RETRY
+                continue
+            except TritonLoraError as error:
+                # An outage of the store has its own place in the pool's conditions.
+                with suppress(TritonLoraError):
+                    await session.check()
+                if self._session() is session:
+                    self._report(blocked=failure_of(error))
+            except Exception:
+                log.exception("%s: the collection failed", session.uri)
+            self._surveyed = None
+            look_at, retry = datetime.now(UTC) + retry, min(retry * 2, _LONG_WAIT)
+
+    async def _wait(self, until: datetime | None) -> None:
+        with suppress(TimeoutError):
+            seconds = (until - datetime.now(UTC)).total_seconds() if until else None
+            await asyncio.wait_for(self._woken.wait(), seconds)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_LONGEST_WAIT_SECONDS):
+                while self._woken.is_set():
+                    self._woken.clear()
+                    await asyncio.sleep(_QUIET_SECONDS)
+
+    async def _clean(self, session: Session) -> datetime | None:
+        """Returns when to look again."""
+        pool = self._pool.resource
+        if self._collector is None or self._collector.store is not session.files:
+            owner = await self._owner_record(pool)
+            self._collector = Collector(
+                self._kube, session.files, owner, self._loaded, session.folder_lock
+            )
+            self._surveyed = None
+        collector = self._collector
+        usage = await collector.usage(pool)
+        is_due = self._due_at is not None and self._due_at <= datetime.now(UTC)
+        if is_due or self._surveyed != await to_the_end(_essence, usage):
+            # A change during the collection sets it to None, and so asks for another.
+            self._surveyed = started = object()
+            usage = await self._collect(collector, pool)
+            essence = await to_the_end(_essence, usage)
+            if self._surveyed is started:
+                self._surveyed = essence
+        waits = [_LONG_WAIT if job.ended else _JOB_WAIT for job in usage.jobs]
+        times = [self._due_at, *(datetime.now(UTC) + wait for wait in waits)]
+        return min(filter(None, times), default=None)
+
+    async def _collect(self, collector: Collector, pool: TritonPool) -> Usage:
+        store = collector.store
+        # Another cluster's admin may have taken our record for a stale one.
+        await to_the_end(sign, store, collector.owner)
+        deleted = await self._departures.settle(store)
+        stored = await collector.survey(pool)
+        retained = await to_the_end(retain_ahead, store, stored.usage, stored.inventory.retained)
+        survey = replace(stored, inventory=replace(stored.inventory, retained=retained))
+        survey = await to_the_end(used_lately, survey, deleted)
+
+        grace, now = parse_duration(pool.spec.cleanup.grace_period), datetime.now(UTC)
+        # What the other cluster uses is unknown, so no grace period runs while it is there.
+        garbage = [] if survey.shared else await to_the_end(survey.garbage, grace, now)
+        marks = marks_of(garbage)
+        await self._write_marks(collector, stored.marks, marks)
+        self._departures.forget(deleted)
+        if survey.shared:
+            self._due_at = now + _LONG_WAIT
+            self._report(blocked=failure_of(survey.shared))
+            return survey.usage
+
+        removed = await collector.sweep(survey, grace, now) if pool.spec.cleanup.enabled else []
+        gone = {item.id for item in removed}
+        await self._write_marks(collector, marks, {k: v for k, v in marks.items() if k not in gone})
+        self._due_at = next_due(garbage, now) if pool.spec.cleanup.enabled else None
+        if pool.spec.cleanup.enabled and len(removed) < sum(e.is_due(now) for e in garbage):
+            self._due_at = now + _FIRST_RETRY
+        self._report(removed=removed)
+        return survey.usage
+
+    async def _write_marks(
+        self, collector: Collector, old: Mapping[str, datetime], new: dict[str, datetime]
+    ) -> None:
+        if new != old:
+            key = layout.marks_key(collector.owner.installation)
+            await to_the_end(collector.store.write, key, Marks(unused_since=new))
+
+    async def _loaded(self) -> Loaded:
+        view = self._pool.view()
+        unread = [e for e in view.replicas if e.address and not e.controllable]
+        return Loaded(
+            frozenset(model for replica in view.replicas for model in replica.serves),
+            tuple(each.pod for each in (*unread, *view.terminating)),
+        )
+
+    def _report(self, removed: Sequence[Item] = (), blocked: Failure | None = None) -> None:
+        pool, before = self._pool.resource, self.status or CleanupStatus()
+        last = before.last
+        if removed:
+            size = sum(item.size for item in removed)
+            last = Collected(time=datetime.now(UTC), count=len(removed), size=size)
+            message = f"Unused items removed from the store: {len(removed)}, {format_size(size)}."
+            self._event(pool, "Collected", message, False)
+        if blocked and blocked != before.blocked:
+            message = f"Nothing is collected from the store. {blocked.message}"
+            self._event(pool, blocked.reason, message, True)
+        status = CleanupStatus(last=last, blocked=blocked) if last or blocked else None
+        if status != self.status:
+            self.status = status
+            self._on_change()
+
+
+def _essence(usage: Usage) -> object:
+    jobs = {(job.name, job.created, job.ended) for job in usage.jobs}
+    retentions = list(map(retention_of, usage.own_adapters))
+    return usage.pool.spec.cleanup, what_to_keep(usage), jobs, list(filter(None, retentions))

@@ -1,0 +1,226 @@
+"""The model store: bundles of files behind manifests, and the model folders that Triton reads."""
+
+import copy
+import hashlib
+import secrets
+import threading
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Self, TypeVar
+
+from triton_lora.api.addresses import parse_address
+from triton_lora.errors import Refusal
+from triton_lora.identity import layout
+from triton_lora.identity.manifests import (
+    Artifact,
+    Bundle,
+    BundleKind,
+    Copy,
+    Publication,
+    Record,
+    StoredFile,
+)
+from triton_lora.store.s3 import QUICK_ATTEMPTS, Bucket, Connection, NotFound, StoredObject
+
+R = TypeVar("R", bound=Record)
+B = TypeVar("B", bound=Bundle)
+T = TypeVar("T")
+U = TypeVar("U")
+
+
+class ModelStore:
+    """Every method blocks."""
+
+    def __init__(
+        self,
+        uri: str,
+        connection: Connection,
+        read_timeout: float = 60,
+        attempts: int = QUICK_ATTEMPTS,
+    ) -> None:
+        self.bucket = Bucket(parse_address(uri).root, connection, read_timeout, attempts)
+        self.prefix = _prefix_of(uri)
+
+    def at(self, uri: str) -> Self:
+        """Another prefix of the same bucket."""
+        other = copy.copy(self)
+        other.prefix = _prefix_of(uri)
+        return other
+
+    def check(self) -> None:
+        """Also leaves a first object, without which Triton refuses to start on the prefix."""
+        if self.read(layout.FORMAT_KEY, Record) is None:
+            self.bucket.write_once(self.prefix + layout.FORMAT_KEY, Record().to_bytes())
+
+    def find(self, kind: BundleKind, identity: str, model: type[B]) -> B | None:
+        return self.read(layout.manifest_key(kind, identity), model)
+
+    def require(self, kind: BundleKind, identity: str, model: type[B]) -> B:
+        if bundle := self.find(kind, identity, model):
+            return bundle
+        raise Refusal(
+            "StoreIncomplete",
+            f"{self.uri(layout.manifest_key(kind, identity))} was removed from the store: restore "
+            "it, or create the resource that it came from again.",
+        )
+
+    def begin(self, kind: BundleKind, identity: str) -> "Upload":
+        return Upload(self.bucket, self.prefix, kind, identity)
+
+    def read_file(self, file: StoredFile) -> bytes:
+        data = self.bucket.read(self.prefix + file.key)
+        if data is None or hashlib.sha256(data).hexdigest() != file.sha256:
+            raise self._damaged(file)
+        return data
+
+    def download(
+        self, bundle: Bundle, folder: Path, on_bytes: Callable[[int], None] | None = None
+    ) -> Path:
+        """`on_bytes` is called by one thread at a time."""
+        received, counting = dict.fromkeys(bundle.files, 0), threading.Lock()
+
+        def count(name: str, size: int) -> None:
+            with counting:
+                received[name] += size
+                # Or a file that was replaced by a huge one would fill the disk first.
+                if received[name] > bundle.files[name].size:
+                    raise self._damaged(bundle.files[name])
+                if on_bytes:
+                    on_bytes(size)
+
+        def download_one(name: str) -> None:
+            file = bundle.files[name]
+            try:
+                self.bucket.download(self.prefix + file.key, folder / name, partial(count, name))
+            except NotFound as error:
+                raise self._damaged(file) from error
+            if _sha256(folder / name) != file.sha256:
+                raise self._damaged(file)
+
+        for name, file in bundle.files.items():
+            inside = _stays_inside(name) and _stays_inside(file.key)
+            if not (inside and file.key.startswith(f"{layout.PRIVATE}/")):
+                raise Refusal(
+                    "StoreCorrupt",
+                    f"The manifest of the upload {bundle.upload} in {self.uri('')} names a place "
+                    f"outside its folders ({name[:200]!r} from {file.key[:200]!r}): delete that "
+                    "manifest and retry, so that it is made again.",
+                )
+        in_parallel(download_one, bundle.files)
+        return folder
+
+    def publish(self, model: str, key: str, artifact: Artifact, config: str) -> None:
+        """Copies an artifact into a model's folder, unless that folder is already whole."""
+
+        def copy_one(name: str) -> None:
+            file = artifact.files[name]
+            try:
+                self.bucket.copy(
+                    self.prefix + file.key, self.prefix + layout.model_file_key(model, name)
+                )
+            except NotFound as error:
+                raise self._damaged(file) from error
+
+        if self.read(layout.publication_key(model), Publication):
+            return
+        begun = Copy(artifact=key, upload=artifact.upload, files=list(artifact.files))
+        self.write(layout.copy_key(model), begun)
+        in_parallel(copy_one, artifact.files)
+        self.bucket.write(self.prefix + layout.config_key(model), config.encode())
+        record = Publication(artifact=key, upload=artifact.upload)
+        self.bucket.write_once(self.prefix + layout.publication_key(model), record.to_bytes())
+
+    def read_timings(self, identity: str) -> bytes:
+        return self.bucket.read(self.prefix + layout.timing_cache_key(identity)) or b""
+
+    def write_timings(self, identity: str, data: bytes) -> None:
+        self.bucket.write(self.prefix + layout.timing_cache_key(identity), data)
+
+    def write_log(self, job: str, attempt: str, text: bytes) -> None:
+        self.bucket.write(self.prefix + layout.log_key(job, attempt), text)
+
+    def write(self, key: str, record: Record) -> None:
+        self.bucket.write(self.prefix + key, record.to_bytes())
+
+    def delete(self, keys: Iterable[str]) -> None:
+        in_parallel(lambda key: self.bucket.delete(self.prefix + key), keys)
+
+    def objects(self, folder: str = "") -> list[StoredObject]:
+        """With keys relative to the store."""
+        found = self.bucket.objects(self.prefix + folder)
+        return [replace(each, key=each.key.removeprefix(self.prefix)) for each in found]
+
+    def read(self, key: str, model: type[R]) -> R | None:
+        data = self.bucket.read(self.prefix + key)
+        return None if data is None else model.from_bytes(data, self.uri(key))
+
+    def uri(self, key: str) -> str:
+        return f"s3://{self.bucket.name}/{self.prefix}{key}"
+
+    def _damaged(self, file: StoredFile) -> Refusal:
+        return Refusal(
+            "StoreCorrupt",
+            f"{self.uri(file.key)} is missing or not as it was written: delete "
+            f"{self.uri(layout.manifest_of(file.key))} and retry, so that it is made again.",
+        )
+
+
+class Upload:
+    """One try at storing a bundle. Nobody sees it before `commit`."""
+
+    def __init__(self, bucket: Bucket, prefix: str, kind: BundleKind, identity: str) -> None:
+        self.name = secrets.token_hex(6)
+        self._bucket = bucket
+        self._prefix = prefix
+        self._folder = layout.upload_folder(kind, identity, self.name)
+        self._manifest = layout.manifest_key(kind, identity)
+
+    def add_files(self, files: Mapping[str, Path]) -> dict[str, StoredFile]:
+        def add(name: str) -> StoredFile:
+            key, path = f"{self._folder}/files/{name}", files[name]
+            self._bucket.upload(path, self._prefix + key)
+            return StoredFile(key=key, size=path.stat().st_size, sha256=_sha256(path))
+
+        return dict(zip(files, in_parallel(add, files), strict=True))
+
+    def add_folder(self, folder: Path) -> dict[str, StoredFile]:
+        paths = sorted(path for path in folder.rglob("*") if path.is_file())
+        return self.add_files({path.relative_to(folder).as_posix(): path for path in paths})
+
+    def add_bytes(self, name: str, data: bytes) -> StoredFile:
+        key = f"{self._folder}/{name}"
+        self._bucket.write(self._prefix + key, data)
+        return StoredFile(key=key, size=len(data), sha256=hashlib.sha256(data).hexdigest())
+
+    def commit(self, bundle: Bundle) -> None:
+        """Where another try came first, its bundle stands: it was made from the same inputs."""
+        self._bucket.write_once(self._prefix + self._manifest, bundle.to_bytes())
+
+
+def is_intact(bundle: Bundle, folder: Path) -> bool:
+    def matches(name: str) -> bool:
+        return (folder / name).is_file() and _sha256(folder / name) == bundle.files[name].sha256
+
+    return all(in_parallel(matches, bundle.files))
+
+
+def _stays_inside(path: str) -> bool:
+    return "\0" not in path and not {"", ".", ".."} & set(path.split("/"))
+
+
+def _prefix_of(uri: str) -> str:
+    path = parse_address(uri).path
+    return f"{path}/" if path else ""
+
+
+def _sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def in_parallel(function: Callable[[T], U], items: Iterable[T]) -> list[U]:
+    with ThreadPoolExecutor(4) as pool:
+        return list(pool.map(function, items))

@@ -1,0 +1,44 @@
+"""Background tasks of the operator."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Coroutine
+from typing import Any, ParamSpec, TypeVar
+
+log = logging.getLogger(__name__)
+
+# The event loop holds tasks only weakly.
+_running: set[asyncio.Task[None]] = set()
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def spawn(work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+    task = asyncio.create_task(work)
+    _running.add(task)
+    task.add_done_callback(_finished)
+    return task
+
+
+def _finished(task: asyncio.Task[None]) -> None:
+    _running.discard(task)
+    if not task.cancelled() and (error := task.exception()):
+        log.error("A background task failed", exc_info=error)
+
+
+async def cancel_all() -> None:
+    """Also those that the others start on their way out."""
+    while _running:
+        for task in _running:
+            task.cancel()
+        await asyncio.wait(set(_running))
+
+
+async def to_the_end(call: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+    """A thread cannot be cancelled, so nothing is undone or unlocked until it has returned."""
+    thread = asyncio.ensure_future(asyncio.to_thread(call, *args, **kwargs))
+    try:
+        return await asyncio.shield(thread)
+    except asyncio.CancelledError:
+        await asyncio.gather(thread, return_exceptions=True)
+        raise

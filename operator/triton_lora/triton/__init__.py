@@ -1,0 +1,1 @@
+"""Triton's gRPC API, its model configs, and the wording of its errors."""

@@ -1,0 +1,171 @@
+"""Triton model configs, built as protobuf messages so that no name is ever pasted into text."""
+
+import json
+from typing import Any
+
+from google.protobuf import json_format, text_format
+from tritonclient.grpc import model_config_pb2 as schema
+
+from triton_lora.api.model import GROUP, Json
+from triton_lora.api.serving import ServingSettings
+from triton_lora.identity.signature import Signature, TensorSpec
+
+_ALIAS_PARAMETER = f"{GROUP}/front"
+_ALIAS_FORMAT = "1"
+ENGINE_PARAMETER = f"{GROUP}/engine"
+# Clients read these two.
+_LABELS_PARAMETER = f"{GROUP}/labels"
+_REVISION_PARAMETER = f"{GROUP}/revision"
+
+# An ensemble needs a version folder. Sending one also keeps Triton from listing the store while
+# it holds the lock that every inference request needs.
+ALIAS_FILES = {"file:1/.keep": b""}
+READINESS_FILES = {
+    "file:1/model.py": (
+        b"class TritonPythonModel:\n"
+        b"    def execute(self, requests):\n"
+        b"        raise RuntimeError('this model only marks the replica as filled')\n"
+    )
+}
+
+
+def model_config_text(
+    name: str,
+    backend: str,
+    signature: Signature,
+    serving: ServingSettings,
+    revision: str | None = None,
+    kind: str = "KIND_AUTO",
+) -> str:
+    """Complete, so that Triton need not open an engine to fill anything in.
+
+    `revision` is for a model that clients call without a front.
+    """
+    config, batching = bare_config(name, signature), serving.dynamic_batching
+    config.backend = backend
+    if revision:
+        config.parameters[_REVISION_PARAMETER].string_value = revision
+    config.instance_group.add(count=serving.instances, kind=kind)
+    if batching.enabled:
+        config.dynamic_batching.SetInParent()
+        config.dynamic_batching.max_queue_delay_microseconds = batching.max_queue_delay_microseconds
+        config.dynamic_batching.preferred_batch_size.extend(batching.preferred_batch_sizes)
+    return text_format.MessageToString(config)
+
+
+def alias_config(name: str, target: str, signature: Signature, revision: str) -> str:
+    """A one-step ensemble that passes every tensor to and from `target`."""
+    return _as_json(_alias(name, target, signature, revision))
+
+
+def alias_config_text(name: str, target: str, signature: Signature, revision: str) -> str:
+    return text_format.MessageToString(_alias(name, target, signature, revision))
+
+
+def _alias(name: str, target: str, signature: Signature, revision: str) -> Any:
+    config = passing_on(name, target, signature)
+    config.parameters[_ALIAS_PARAMETER].string_value = _ALIAS_FORMAT
+    config.parameters[_REVISION_PARAMETER].string_value = revision
+    return config
+
+
+def passing_on(name: str, target: str, signature: Signature) -> Any:
+    config = bare_config(name, signature)
+    config.platform = "ensemble"
+    step = config.ensemble_scheduling.step.add(model_name=target, model_version=-1)
+    step.input_map.update({tensor.name: tensor.name for tensor in signature.inputs})
+    step.output_map.update({tensor.name: tensor.name for tensor in signature.outputs})
+    return config
+
+
+def alias_target(config: Json) -> str | None:
+    """None where the model is not one of our fronts."""
+    if _ALIAS_PARAMETER not in config.get("parameters", {}):
+        return None
+    return str(config["ensemble_scheduling"]["step"][0]["model_name"])
+
+
+def alias_revision(config: Json) -> str | None:
+    """None for an alias that 0.2 loaded."""
+    return _parameter(config, _REVISION_PARAMETER)
+
+
+def _parameter(config: Json, name: str) -> str | None:
+    return config.get("parameters", {}).get(name, {}).get("string_value") or None
+
+
+def runs_on_cpu(config: Json) -> bool | None:
+    """Where Triton has put a loaded model. None for one whose place says nothing about the GPU."""
+    if not config or "ensemble_scheduling" in config:
+        return None
+    return any(each.get("kind") == "KIND_CPU" for each in config.get("instance_group", ()))
+
+
+def signature_of(config: Json) -> Signature:
+    """That of a loaded model, from the config that was read back."""
+    parsed = json_format.ParseDict(config, schema.ModelConfig())
+
+    def spec(tensor: Any) -> TensorSpec:
+        return TensorSpec(
+            name=tensor.name,
+            datatype=schema.DataType.Name(tensor.data_type).removeprefix("TYPE_"),
+            dims=list(tensor.dims),
+            optional=getattr(tensor, "optional", False) or None,
+        )
+
+    return Signature(
+        inputs=list(map(spec, parsed.input)),
+        outputs=list(map(spec, parsed.output)),
+        max_batch_size=parsed.max_batch_size,
+        labels=json.loads(parsed.parameters[_LABELS_PARAMETER].string_value or "null"),
+    )
+
+
+def engine_of(config: Json) -> str | None:
+    """The engine that a revision needs, where it is not one itself."""
+    return _parameter(config, ENGINE_PARAMETER)
+
+
+def readiness_config(name: str) -> str:
+    flag = [TensorSpec(name="unused", datatype="BOOL", dims=[1])]
+    config = bare_config(name, Signature(inputs=flag, outputs=flag, max_batch_size=0))
+    config.backend = "python"
+    config.instance_group.add(kind=schema.ModelInstanceGroup.KIND_CPU, count=1)
+    return _as_json(config)
+
+
+def bare_config(name: str, signature: Signature) -> Any:
+    config = schema.ModelConfig(name=name, max_batch_size=signature.max_batch_size)
+    for tensors, specs in ((config.input, signature.inputs), (config.output, signature.outputs)):
+        for spec in specs:
+            tensor = tensors.add(name=spec.name, data_type=f"TYPE_{spec.datatype}", dims=spec.dims)
+            if spec.optional:
+                tensor.optional = True
+    if signature.labels is not None:
+        config.parameters[_LABELS_PARAMETER].string_value = json.dumps(signature.labels)
+    return config
+
+
+def _as_json(config: Any) -> str:
+    return json_format.MessageToJson(config, preserving_proto_field_name=True)
+
+
+def reloadable(config: Json) -> str:
+    """A config that was read back, in the form that a load takes."""
+    return _as_json(json_format.ParseDict(config, schema.ModelConfig()))
+
+
+def optional_inputs(datatypes: dict[str, str]) -> list[TensorSpec]:
+    return [TensorSpec(name=n, datatype=t, dims=[1], optional=True) for n, t in datatypes.items()]
+
+
+def streaming_config(name: str, backend: str, signature: Signature) -> Any:
+    config = bare_config(name, signature)
+    config.backend = backend
+    config.model_transaction_policy.decoupled = True
+    config.instance_group.add(kind="KIND_CPU", count=1)
+    return config
+
+
+def as_text(config: Any) -> str:
+    return text_format.MessageToString(config)

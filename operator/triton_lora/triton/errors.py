@@ -1,0 +1,78 @@
+"""Triton's errors. All matching of its wording is here."""
+
+import re
+from typing import Literal
+
+from triton_lora.errors import TritonLoraError
+
+Symptom = Literal[
+    "polling",
+    "out of memory",
+    "no GPU",
+    "no backend",
+    "auto-complete",
+    "repository",
+    "unreadable config",
+    "unreadable model",
+    "dead process",
+]
+_WORDING: dict[Symptom, str] = {
+    "polling": "not allowed if polling is enabled",
+    # As CUDA, TensorRT, Triton's backend, onnxruntime and cuBLAS or cuDNN word it.
+    "out of memory": "(?i)out ?of ?memory|(unable|failed) to allocate memory|_ALLOC_FAILED",
+    "no GPU": (
+        "no GPUs are available|does not support GPUs|driver version is insufficient|no CUDA-capable"
+    ),
+    "no backend": "unable to find backend library",
+    "auto-complete": "unable to load plan file to auto complete",
+    "repository": "failed to poll|s3://|MetaData for bucket",
+    "unreadable config": "failed to poll",
+    "unreadable model": "load failed for model",
+    "dead process": "not healthy",
+}
+_RESTRICTED = re.compile(r"protocol is restricted, expecting header '([^']{0,100})'")
+
+
+class TritonError(TritonLoraError):
+    """A call to Triton has failed. `said` is the text of its own answer, if it gave one."""
+
+    def __init__(self, reason: str, message: str, said: str = "") -> None:
+        super().__init__(reason, message)
+        self.said = said
+
+
+class NoAnswer(TritonError):
+    """The call was cut off, so it may still take effect."""
+
+
+class Disconnected(NoAnswer):
+    pass
+
+
+class NotFound(TritonError):
+    """Triton has no such model loaded."""
+
+
+class WrongControlMode(TritonError):
+    pass
+
+
+class AccessRefused(TritonError):
+    pass
+
+
+def answered(text: str) -> TritonError:
+    return TritonError("TritonError", text, said=text)
+
+
+def shows(error: BaseException | None, symptom: Symptom) -> bool:
+    """Whether Triton's own words, in this error or in one that caused it, have the symptom."""
+    if isinstance(error, TritonError) and re.search(_WORDING[symptom], error.said):
+        return True
+    return error is not None and shows(error.__cause__, symptom)
+
+
+def expected_header(text: str) -> str | None:
+    """Returns the header that a restricted API asks for."""
+    match = _RESTRICTED.search(text)
+    return match[1] if match else None

@@ -1,0 +1,1 @@
+"""Judges a model's answers against its probes and the user's samples."""

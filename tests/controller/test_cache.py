@@ -1,0 +1,61 @@
+import asyncio
+
+import pytest
+
+from tests.simulation.stand_ins.clock import VirtualLoop
+from triton_lora.controller.runtime.cache import Cache
+
+WRITTEN = {"metadata": {"resourceVersion": "2"}}
+
+
+@pytest.mark.parametrize(
+    ("before_the_answer", "after_it", "seconds", "is_trusted"),
+    [
+        ([], [], 0, True),
+        (["1", "2"], [], 0, True),
+        ([], ["1", "2"], 0, True),
+        (["2", "3"], [], 0, False),
+        ([], ["2", "3"], 0, False),
+        ([], ["2", None], 0, False),
+        ([], ["2"], 299, True),
+        ([], ["2"], 301, False),
+    ],
+)
+def test_a_copy_stands_until_the_watch_tells_of_another_version(
+    before_the_answer, after_it, seconds, is_trusted
+):
+    cache = Cache()
+
+    async def write():
+        for version in before_the_answer:
+            cache.is_news("key", version)
+        return WRITTEN
+
+    async def story():
+        await cache.noting("key", write())
+        for version in after_it:
+            cache.is_news("key", version)
+        await asyncio.sleep(seconds)
+        return cache.current("key")
+
+    with asyncio.Runner(loop_factory=VirtualLoop) as runner:
+        assert runner.run(story()) == (WRITTEN if is_trusted else None)
+
+
+@pytest.mark.parametrize(
+    ("before", "trusted"), [("nothing", "1"), ("a write", "2"), ("a read", None)]
+)
+def test_a_listing_never_takes_the_place_of_what_a_call_has_told(before, trusted):
+    cache = Cache()
+
+    async def story():
+        if before == "a write":
+            await cache.noting("key", asyncio.sleep(0, WRITTEN))
+        if before == "a read":
+            cache.invalidate("key")
+        cache.note_listed("key", {"metadata": {"resourceVersion": "1"}})
+        first = cache.current("key")
+        cache.is_news("key", "3")
+        return first and first["metadata"]["resourceVersion"], cache.current("key")
+
+    assert asyncio.run(story()) == (trusted, None)

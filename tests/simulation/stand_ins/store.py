@@ -1,0 +1,100 @@
+"""One bucket in memory, below the real ModelStore. Each request is a call over the network."""
+
+from contextlib import nullcontext
+from hashlib import sha256
+from types import SimpleNamespace
+
+from tests.simulation.stand_ins.clock import block_on, now
+from tests.simulation.stand_ins.network import Unreachable
+from triton_lora.errors import StoreError
+from triton_lora.store import model_store
+from triton_lora.store.s3 import NotFound, StoredObject
+
+URI = "s3://models/triton"
+PREFIX = "triton/"
+
+
+class SimulatedBucket:
+    name, endpoint = "models", "http://store.invalid"
+
+    def __init__(self, network):
+        self.data = {}
+        self.on_loss = lambda key: None
+        """Called before an object is deleted, or replaced by other bytes."""
+        self._entries = {}
+        self._network = network
+
+    def install(self, patch):
+        def upload_name(size):
+            return f"{int(self._network.roll('upload') * 2**32):0{size * 2}x}"
+
+        async def connect(host, port):
+            if self._network.has("store down"):
+                raise ConnectionRefusedError
+            return None, SimpleNamespace(close=lambda: None)
+
+        one_by_one = nullcontext(SimpleNamespace(map=map))
+        patch.setattr(model_store, "Bucket", lambda *_, **__: self)
+        patch.setattr(model_store, "ThreadPoolExecutor", lambda _: one_by_one)
+        patch.setattr(model_store, "secrets", SimpleNamespace(token_hex=upload_name))
+        patch.setattr("asyncio.open_connection", connect)
+
+    def folder(self, name):
+        """As Triton reads it."""
+        if self._network.has("store down") or self._network.has("store hidden from Triton"):
+            return None
+        start = f"{PREFIX}{name}/"
+        return {k.removeprefix(start): data for k, data in self.data.items() if k.startswith(start)}
+
+    def read(self, key):
+        return self._request("read", key, lambda: self.data.get(key))
+
+    def sha256(self, key):
+        return None if (data := self.read(key)) is None else sha256(data).hexdigest()
+
+    def objects(self, prefix):
+        def perform():
+            return [self._entries[key] for key in sorted(self.data) if key.startswith(prefix)]
+
+        return self._request("list", prefix, perform)
+
+    def open_uploads(self, prefix):
+        return []
+
+    def write(self, key, data):
+        self._request("write", key, lambda: self._put(key, data))
+
+    def write_once(self, key, data):
+        return self._request("create", key, lambda: key not in self.data and self._put(key, data))
+
+    def copy(self, source, key):
+        def perform():
+            if source not in self.data:
+                raise NotFound("StoreUnreachable", f"{source} does not exist (404).")
+            self._put(key, self.data[source])
+
+        self._request("copy to", key, perform)
+
+    def delete(self, key):
+        def perform():
+            if key in self.data:
+                self.on_loss(key)
+                del self.data[key], self._entries[key]
+
+        self._request("delete", key, perform)
+
+    def _put(self, key, data):
+        if self.data.get(key, data) != data:
+            self.on_loss(key)
+        self.data[key] = data
+        self._entries[key] = StoredObject(key, len(data), sha256(data).hexdigest(), now())
+        return True
+
+    def _request(self, verb, key, perform):
+        what = f"{verb} {key.removeprefix(PREFIX)}"
+        try:
+            return block_on(
+                self._network.call("store", what, perform, verb not in ("read", "list"))
+            )
+        except Unreachable:
+            raise StoreError("StoreUnreachable", f"Cannot reach {self.endpoint}.") from None
