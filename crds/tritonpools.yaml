@@ -432,8 +432,10 @@ spec:
                     description: How long something stays in the store after its last use.
                     maxLength: 18
                     minLength: 2
-                    pattern: ^([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$
                     type: string
+                    x-kubernetes-validations:
+                    - rule: self.matches(r'^([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$')
+                      message: write a duration in whole hours, minutes and seconds, such as 5m or 1h30m
                 type: object
                 default:
                   enabled: true
@@ -465,8 +467,11 @@ spec:
                         entry.
                     size:
                       description: What the adapters on one pod may take together, such as `20Gi`.
-                      pattern: ^([0-9]{1,6}(\.[0-9]{1,3})?)(Ki|Mi|Gi|Ti|k|M|G|T)$
                       type: string
+                      x-kubernetes-validations:
+                      - rule: self.matches(r'^([0-9]{1,6}(\.[0-9]{1,3})?)(Ki|Mi|Gi|Ti|k|M|G|T)$')
+                        message: write a size as Kubernetes does, such as 512Mi or 20Gi
+                      maxLength: 32
                   required:
                   - size
                   type: object

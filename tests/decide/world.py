@@ -216,7 +216,11 @@ class World:
             )
             self.decision = decide_adapter(
                 replace(
-                    seen, wave=self.wave, others=self.others, service_problem=self.service_problem
+                    seen,
+                    base_names=["bert", "reranker"],
+                    wave=self.wave,
+                    others=self.others,
+                    service_problem=self.service_problem,
                 ),
                 self.now,
             )

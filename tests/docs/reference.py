@@ -9,7 +9,7 @@ from pathlib import Path
 import yaml
 from pydantic import TypeAdapter
 
-from triton_lora.api.crds import KINDS, crd
+from triton_lora.api.crds import KINDS, schema_of
 from triton_lora.api.memory import Size
 from triton_lora.api.model import Duration, ObjectName
 from triton_lora.api.selectors import LabelValue
@@ -51,7 +51,7 @@ def pages():
 
 
 def describe(kind):
-    schema = crd(kind)["spec"]["versions"][0]["schema"]["openAPIV3Schema"]
+    schema = schema_of(kind)
     blocks = ["## Name", " ".join(f"{_sentence(rule)}." for rule in _rules(schema))]
     for part in _HEADERS:
         blocks += _Part(part).blocks(schema["properties"][part])

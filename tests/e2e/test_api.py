@@ -52,6 +52,13 @@ def test_the_server_and_the_command_refuse_the_same_names(sandbox, name):
             "at least 10s",
         ),
         ("LoraAdapter", ADAPTER | {"rollout": {"rollbackWindow": "soon"}}, "rollbackWindow"),
+        (
+            "LoraAdapter",
+            ADAPTER | {"rollout": {"steps": [{"pause": {"duration": "5min"}}]}},
+            "such as 5m",
+        ),
+        ("BaseModel", BASE | {"build": {"timeout": "4hr"}}, "such as 5m"),
+        ("BaseModel", BASE | {"memory": "7GB"}, "such as 512Mi"),
         ("LoraAdapter", ADAPTER | {"alpha": 0}, "spec.alpha"),
         ("BaseModel", BASE | {"engine": {"optBatchSize": 9}}, "optBatchSize exceeds maxBatchSize"),
         (

@@ -439,8 +439,11 @@ spec:
                         default: 1Gi
                         description: For adapters in the pod's memory. It is raised to hold one of the
                           highest rank.
-                        pattern: ^([0-9]{1,6}(\.[0-9]{1,3})?)(Ki|Mi|Gi|Ti|k|M|G|T)$
                         type: string
+                        x-kubernetes-validations:
+                        - rule: self.matches(r'^([0-9]{1,6}(\.[0-9]{1,3})?)(Ki|Mi|Gi|Ti|k|M|G|T)$')
+                          message: write a size as Kubernetes does, such as 512Mi or 20Gi
+                        maxLength: 32
                       gpuFraction:
                         default: 0.05
                         description: The share of the GPU's free memory for the adapters of running requests.
@@ -462,10 +465,13 @@ spec:
                 description: How Triton runs the models. A change rolls every adapter out again, with
                   no build.
               memory:
-                pattern: ^([0-9]{1,6}(\.[0-9]{1,3})?)(Ki|Mi|Gi|Ti|k|M|G|T)$
                 type: string
                 description: What one loaded revision takes of a pod's budget, with all its instances,
                   such as `7Gi`. The default is 1.5 times the model's files for each instance.
+                x-kubernetes-validations:
+                - rule: self.matches(r'^([0-9]{1,6}(\.[0-9]{1,3})?)(Ki|Mi|Gi|Ti|k|M|G|T)$')
+                  message: write a size as Kubernetes does, such as 512Mi or 20Gi
+                maxLength: 32
               rollout:
                 description: The defaults of its adapters' rollouts.
                 properties:
@@ -484,9 +490,13 @@ spec:
                           properties:
                             duration:
                               minLength: 2
-                              pattern: ^([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$
                               type: string
                               description: How long to wait. Without it, the rollout waits to be promoted.
+                              x-kubernetes-validations:
+                              - rule: self.matches(r'^([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$')
+                                message: write a duration in whole hours, minutes and seconds, such as
+                                  5m or 1h30m
+                              maxLength: 32
                           type: object
                           description: 'Wait for a time, or with `pause: {}` for promotion.'
                         analysis:
@@ -496,8 +506,12 @@ spec:
                               description: The shortest time to measure for. A clear rise in errors fails
                                 the step sooner.
                               minLength: 2
-                              pattern: ^([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$
                               type: string
+                              x-kubernetes-validations:
+                              - rule: self.matches(r'^([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$')
+                                message: write a duration in whole hours, minutes and seconds, such as
+                                  5m or 1h30m
+                              maxLength: 32
                             minRequests:
                               default: 100
                               description: With fewer requests to either revision, the result is inconclusive
@@ -533,16 +547,22 @@ spec:
                       A first revision and a rollback skip them.
                   deadline:
                     minLength: 2
-                    pattern: ^([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$
                     type: string
                     description: How long a step may go on beyond its own duration before every replica
                       is put back. Builds and pauses do not count. The default is 1h.
+                    x-kubernetes-validations:
+                    - rule: self.matches(r'^([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$')
+                      message: write a duration in whole hours, minutes and seconds, such as 5m or 1h30m
+                    maxLength: 32
                   rollbackWindow:
                     minLength: 2
-                    pattern: ^([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$
                     type: string
                     description: How long the previous revision stays loaded, so that going back to it
                       takes no load. The default is 5m.
+                    x-kubernetes-validations:
+                    - rule: self.matches(r'^([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$')
+                      message: write a duration in whole hours, minutes and seconds, such as 5m or 1h30m
+                    maxLength: 32
                   allowInterfaceChange:
                     type: boolean
                     description: Consent to a revision with other inputs or outputs, or a smaller largest
@@ -553,16 +573,22 @@ spec:
                       fit side by side.
                   drainQuietPeriod:
                     minLength: 2
-                    pattern: ^([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$
                     type: string
                     description: A replica that has left the traffic is unloaded once it has had no request
                       for this long. The default is 10s.
+                    x-kubernetes-validations:
+                    - rule: self.matches(r'^([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$')
+                      message: write a duration in whole hours, minutes and seconds, such as 5m or 1h30m
+                    maxLength: 32
                   drainTimeout:
                     minLength: 2
-                    pattern: ^([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$
                     type: string
                     description: The longest wait for that. Clients that still hold a connection then
                       get errors. The default is 5m.
+                    x-kubernetes-validations:
+                    - rule: self.matches(r'^([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$')
+                      message: write a duration in whole hours, minutes and seconds, such as 5m or 1h30m
+                    maxLength: 32
                 type: object
               loadAllAtOnce:
                 default: false
@@ -685,11 +711,13 @@ spec:
                     description: The limit for one try of a Job. It counts from when the pod is on a node.
                     maxLength: 18
                     minLength: 2
-                    pattern: ^([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$
                     type: string
                     x-kubernetes-validations:
-                    - message: must be above zero
-                      rule: duration(self) > duration('0s')
+                    - rule: self.matches(r'^([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$')
+                      message: write a duration in whole hours, minutes and seconds, such as 5m or 1h30m
+                    - rule: '!self.matches(r''^([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$'') || duration(self)
+                        > duration(''0s'')'
+                      message: must be above zero
                 type: object
                 default:
                   maxParallel: 4

@@ -1834,11 +1834,13 @@ spec:
                   interval:
                     maxLength: 18
                     minLength: 2
-                    pattern: ^([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$
                     type: string
                     x-kubernetes-validations:
-                    - message: the interval must be at least 10s
-                      rule: duration(self) >= duration('10s')
+                    - rule: self.matches(r'^([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$')
+                      message: write a duration in whole hours, minutes and seconds, such as 5m or 1h30m
+                    - rule: '!self.matches(r''^([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$'') || duration(self)
+                        >= duration(''10s'')'
+                      message: the interval must be at least 10s
                     description: 'Follow a branch or prefix: look again this often, such as `10m`, and
                       roll out new bytes.'
                 required:
@@ -1900,9 +1902,13 @@ spec:
                           properties:
                             duration:
                               minLength: 2
-                              pattern: ^([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$
                               type: string
                               description: How long to wait. Without it, the rollout waits to be promoted.
+                              x-kubernetes-validations:
+                              - rule: self.matches(r'^([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$')
+                                message: write a duration in whole hours, minutes and seconds, such as
+                                  5m or 1h30m
+                              maxLength: 32
                           type: object
                           description: 'Wait for a time, or with `pause: {}` for promotion.'
                         analysis:
@@ -1912,8 +1918,12 @@ spec:
                               description: The shortest time to measure for. A clear rise in errors fails
                                 the step sooner.
                               minLength: 2
-                              pattern: ^([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$
                               type: string
+                              x-kubernetes-validations:
+                              - rule: self.matches(r'^([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$')
+                                message: write a duration in whole hours, minutes and seconds, such as
+                                  5m or 1h30m
+                              maxLength: 32
                             minRequests:
                               default: 100
                               description: With fewer requests to either revision, the result is inconclusive
@@ -1946,16 +1956,22 @@ spec:
                       A first revision and a rollback skip them.
                   deadline:
                     minLength: 2
-                    pattern: ^([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$
                     type: string
                     description: How long a step may go on beyond its own duration before every replica
                       is put back. Builds and pauses do not count. The default is 1h.
+                    x-kubernetes-validations:
+                    - rule: self.matches(r'^([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$')
+                      message: write a duration in whole hours, minutes and seconds, such as 5m or 1h30m
+                    maxLength: 32
                   rollbackWindow:
                     minLength: 2
-                    pattern: ^([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$
                     type: string
                     description: How long the previous revision stays loaded, so that going back to it
                       takes no load. The default is 5m.
+                    x-kubernetes-validations:
+                    - rule: self.matches(r'^([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$')
+                      message: write a duration in whole hours, minutes and seconds, such as 5m or 1h30m
+                    maxLength: 32
                   allowInterfaceChange:
                     type: boolean
                     description: Consent to a revision with other inputs or outputs, or a smaller largest
@@ -1966,16 +1982,22 @@ spec:
                       fit side by side.
                   drainQuietPeriod:
                     minLength: 2
-                    pattern: ^([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$
                     type: string
                     description: A replica that has left the traffic is unloaded once it has had no request
                       for this long. The default is 10s.
+                    x-kubernetes-validations:
+                    - rule: self.matches(r'^([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$')
+                      message: write a duration in whole hours, minutes and seconds, such as 5m or 1h30m
+                    maxLength: 32
                   drainTimeout:
                     minLength: 2
-                    pattern: ^([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$
                     type: string
                     description: The longest wait for that. Clients that still hold a connection then
                       get errors. The default is 5m.
+                    x-kubernetes-validations:
+                    - rule: self.matches(r'^([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$')
+                      message: write a duration in whole hours, minutes and seconds, such as 5m or 1h30m
+                    maxLength: 32
                 type: object
                 default: {}
               replicas:

@@ -10,6 +10,11 @@ _HUB_NAME = r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,95}"
 _HUB = re.compile(
     rf"(?P<repo>{_HUB_NAME}(/{_HUB_NAME})?)(@(?P<revision>refs/pr/[0-9]+|[^/@]+))?(/(?P<path>.*))?"
 )
+_HUB_HOSTS = ("huggingface.co", "www.huggingface.co", "hf.co")
+_HUB_PAGE = re.compile(
+    rf"(?!datasets/|spaces/)(?P<repo>{_HUB_NAME}(/{_HUB_NAME})?)"
+    r"(/(tree|blob|resolve)/(?P<revision>[^/]+)(/(?P<path>.*))?)?"
+)
 _S3 = re.compile(r"(?P<bucket>[a-z0-9][a-z0-9.-]{1,61}[a-z0-9])(/(?P<path>.*))?")
 _PVC = re.compile(r"(?P<claim>[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?)(/(?P<path>.*))?")
 _HOST = (
@@ -79,6 +84,16 @@ def parse_prefix(prefix: str) -> Address:
     if address.query:
         raise _invalid(prefix, "remove the query, which a prefix cannot restrict")
     return address
+
+
+def hub_address_of(address: Address) -> str | None:
+    """Returns the hf:// address of a Hugging Face page, as copied from a browser."""
+    is_hub = address.scheme == "https" and address.root in _HUB_HOSTS
+    page = _HUB_PAGE.fullmatch(address.path) if is_hub else None
+    if page is None:
+        return None
+    revision = unquote(page["revision"]) if page["revision"] not in (None, "main") else None
+    return str(Address("hf", page["repo"], unquote(page["path"] or ""), revision))
 
 
 def _parse(uri: str) -> Address:

@@ -10,7 +10,8 @@ import yaml
 
 from triton_lora.api.adapter import LoraAdapter
 from triton_lora.api.base_model import BaseModel
-from triton_lora.api.model import GROUP, VERSION, Json, cel
+from triton_lora.api.memory import SIZE_PATTERN
+from triton_lora.api.model import DURATION_PATTERN, GROUP, VERSION, Json, cel
 from triton_lora.api.pool import TritonPool
 from triton_lora.api.resource import Resource
 
@@ -26,6 +27,13 @@ _NEVER_PRUNED = {
     "helm.sh/resource-policy": "keep",
     "kustomize.toolkit.fluxcd.io/prune": "disabled",
 }
+# The API server would quote these patterns at whoever mistypes a value.
+FORMAT_HINTS = {
+    DURATION_PATTERN: "write a duration in whole hours, minutes and seconds, such as 5m or 1h30m",
+    SIZE_PATTERN: "write a size as Kubernetes does, such as 512Mi or 20Gi",
+}
+# More than either pattern admits. A rule on a string without a limit exceeds CEL's cost limit.
+_LONGEST_VALUE = 32
 _SCALE = {"specReplicasPath": ".spec.replicas", "statusReplicasPath": ".status.readyReplicas"}
 
 
@@ -37,7 +45,7 @@ def crd_files() -> dict[str, str]:
     }
 
 
-def crd(kind: type[Resource]) -> Json:
+def schema_of(kind: type[Resource]) -> Json:
     source = kind.model_json_schema()
     del source["properties"]["metadata"]
     schema = _convert(source, source.pop("$defs"))
@@ -48,6 +56,12 @@ def crd(kind: type[Resource]) -> Json:
         "metadata": {"type": "object"},
         **schema["properties"],
     }
+    return schema | cel(*kind.name_rules)
+
+
+def crd(kind: type[Resource]) -> Json:
+    schema = schema_of(kind)
+    _explain_formats(schema["properties"]["spec"])
     columns = [
         {"name": each.name, "type": each.type, "jsonPath": each.path, "priority": int(each.wide)}
         for each in kind.columns
@@ -73,11 +87,24 @@ def crd(kind: type[Resource]) -> Json:
                     "storage": True,
                     "subresources": {"status": {}} | ({"scale": _SCALE} if kind.scales else {}),
                     "additionalPrinterColumns": columns,
-                    "schema": {"openAPIV3Schema": schema | cel(*kind.name_rules)},
+                    "schema": {"openAPIV3Schema": schema},
                 }
             ],
         },
     }
+
+
+def _explain_formats(schema: Json) -> None:
+    """Puts a rule with a message in the place of each pattern that has a hint."""
+    if hint := FORMAT_HINTS.get(schema.get("pattern", "")):
+        fits = f"self.matches(r'{schema.pop('pattern')}')"
+        others = schema.get("x-kubernetes-validations", ())
+        guarded = ((f"!{fits} || {each['rule']}", each["message"]) for each in others)
+        schema |= cel((fits, hint), *guarded)
+        schema.setdefault("maxLength", _LONGEST_VALUE)
+    for child in (*schema.get("properties", {}).values(), schema.get("items")):
+        if child:
+            _explain_formats(child)
 
 
 def _convert(source: Json, definitions: Json) -> Json:

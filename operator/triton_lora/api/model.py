@@ -62,9 +62,8 @@ ObjectName = Annotated[
 ]
 
 # Kept as text: pydantic's timedelta refuses the `30s` that Kubernetes users write.
-Duration = Annotated[
-    str, Field(min_length=2, pattern=r"^([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$")
-]
+DURATION_PATTERN = r"^([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$"
+Duration = Annotated[str, Field(min_length=2, pattern=DURATION_PATTERN)]
 
 
 def parse_duration(text: Duration) -> timedelta:

@@ -13,7 +13,11 @@ Region = Annotated[str, Field(max_length=63, pattern=r"^[A-Za-z0-9]([-A-Za-z0-9]
 Digest = Annotated[str, Field(pattern=r"^sha256:[0-9a-f]{64}$")]
 _SCHEMES = "hf|s3|https|pvc|oci"
 _LONGEST_URI = 1024
-SourceUri = Annotated[str, Field(max_length=_LONGEST_URI, pattern=rf"^({_SCHEMES})://.+$")]
+# A quoted or pasted address may end in a space, which nobody can see.
+_Trimmed = AfterValidator(lambda text: text.rstrip())
+SourceUri = Annotated[
+    str, Field(max_length=_LONGEST_URI, pattern=rf"^({_SCHEMES})://.+$"), _Trimmed
+]
 _HIDDEN_QUERY = re.compile(r"https://[^?]*\?hidden-[0-9a-f]{12}")
 
 
@@ -70,6 +74,6 @@ class BaseSource(Source, SourceAccess):
 
 
 class AllowedSource(SourceAccess):
-    prefix: Annotated[str, Field(max_length=1024, pattern=rf"^({_SCHEMES})://.*$")]
+    prefix: Annotated[str, Field(max_length=1024, pattern=rf"^({_SCHEMES})://.*$"), _Trimmed]
     """Addresses at or below this one are allowed. It matches whole path segments: `s3://a/b` allows
     `s3://a/b/c` and not `s3://a/bc`."""

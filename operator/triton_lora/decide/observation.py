@@ -247,3 +247,5 @@ class AdapterObservation:
     others: Reservations = field(default_factory=Reservations)
     """The sum over the pool's other adapters."""
     service_problem: Failure | None = None
+    base_names: Sequence[str] = ()
+    """Those of the namespace. They are looked up only where the adapter's own is missing."""

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
+from difflib import get_close_matches
 from typing import Literal, Self
 
 from triton_lora.api.conditions import READY, RECONCILING, STALLED, Condition, Failure
@@ -67,6 +68,12 @@ def condition(
 def some(names: Sequence[str]) -> str:
     more = f" and {len(names) - 3} more" if len(names) > 3 else ""
     return ", ".join(names[:3]) + more
+
+
+def did_you_mean(name: str, known: Sequence[str]) -> str:
+    """Returns a sentence to append, or nothing."""
+    close = get_close_matches(name, known, n=1, cutoff=0.75)
+    return f" Did you mean {close[0]}?" if close else ""
 
 
 def pool_missing(name: str) -> State:

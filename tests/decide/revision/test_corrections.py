@@ -221,3 +221,14 @@ def test_a_base_is_completed_once_from_its_commit(world, result, state, digest):
 
     decide({run.name: JobView(run.name, "", result)})
     assert (decide({}).state.kind, decide({}).jobs, base.digest) == (state, (), digest)
+
+
+def test_undo_does_not_take_another_base_for_a_correction(world):
+    world.serve("v1")
+    world.serve("v2")
+    world.forget("rules")
+    world.edit_base(source={"uri": "hf://acme/bert2"})
+    world.finish()
+    new, old = world.status.history[:2]
+    assert (new.rules or 1) > (old.rules or 1)
+    assert revision_to_restore(world.adapter, None, world.base) == old

@@ -177,6 +177,19 @@ def test_what_an_analysis_makes_of_the_traffic(world, new, old, early, late):
     assert (world.wait(59).reason, world.wait(1).reason) == (early, late)
 
 
+def test_a_passed_analysis_keeps_its_figures_until_the_next_one_begins(world):
+    update(world, CANARY, ANALYSIS, PAUSE, ANALYSIS)
+    world.call("a", 120)
+    world.call("b", 150)
+    assert world.wait(60).reason == "Paused"
+    for suspend in (True, False):
+        world.edit(suspend=suspend)
+        measured = world.status.progress.measurement
+        assert (measured.new.requests, measured.old.requests) == (120, 150)
+    world.command("promote")
+    assert world.status.progress.measurement.new.requests == 0
+
+
 def test_requests_from_before_the_step_do_not_count(world):
     update(world, CANARY, PAUSE, ANALYSIS)
     world.call("a", 1000)

@@ -4,10 +4,12 @@ import asyncio
 from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime
+from functools import partial
 
 from triton_lora.api.adapter import LoraAdapter
 from triton_lora.api.base_model import BaseModel
 from triton_lora.api.conditions import Failure
+from triton_lora.api.model import Json
 from triton_lora.backends.registry import Defaults
 from triton_lora.controller.jobs.runner import Jobs
 from triton_lora.controller.jobs.slots import Slots
@@ -60,6 +62,7 @@ class AdapterReconciler:
         self._actions = Actions(queue, writer)
         self._services = services
         self._bases = SharedReads[BaseModel | None]()
+        self._listings = SharedReads[list[Json]]()
 
     async def __call__(self, key: Key) -> float | None:
         if (found := self._writer.cache.current(key)) is None:
@@ -144,12 +147,13 @@ class AdapterReconciler:
     ) -> tuple[AdapterObservation, Pool | None]:
         base, jobs = await asyncio.gather(self._base_of(key, adapter), self._jobs.observe(adapter))
         status, pool = adapter.status, None
+        names = [] if base else await self._base_names(key.namespace)
         if status.pool and (status.current or status.candidate):
             pool = await self._pools.get(key, status.pool)
         if pool is None and base:
             pool = await self._pools.get(key, base.spec.pool)
         if pool is None:
-            return AdapterObservation(adapter, base, None, jobs=jobs), None
+            return AdapterObservation(adapter, base, None, jobs=jobs, base_names=names), None
         uploads = await self._look_up(adapter, pool)
         return AdapterObservation(
             adapter,
@@ -166,6 +170,7 @@ class AdapterReconciler:
             self._defaults,
             others=pool.reservations.others(key.name),
             service_problem=self._services.problem(key),
+            base_names=names,
         ), pool
 
     async def _base_of(self, key: Key, adapter: LoraAdapter) -> BaseModel | None:
@@ -177,6 +182,10 @@ class AdapterReconciler:
 
         self._queue.depend(key, on=base)
         return await self._bases.read(base, read)
+
+    async def _base_names(self, namespace: str) -> list[str]:
+        listing = partial(self._kube.list, Kind.of(BaseModel), namespace)
+        return [each["metadata"]["name"] for each in await self._listings.read(namespace, listing)]
 
     async def _look_up(
         self, adapter: LoraAdapter, pool: Pool

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Sequence
 
-from triton_lora.api.addresses import Address, parse_address, parse_prefix
+from triton_lora.api.addresses import Address, hub_address_of, parse_address, parse_prefix
 from triton_lora.api.base_model import BaseModel
 from triton_lora.api.pool import TritonPool
 from triton_lora.api.sources import AllowedSource, Source, SourceAccess
@@ -34,6 +34,9 @@ def permitted_fetch(source: Source, base: BaseModel, pool: TritonPool) -> Fetch:
     allowed = _DEFAULT if listed is None else listed
     prefixes = [(_prefix_of(entry, place), entry) for entry in allowed]
     matches = [(prefix, entry) for prefix, entry in prefixes if address.is_within(prefix)]
+    if not matches and (meant := hub_address_of(address)):
+        message = f"{address} is a web address of Hugging Face. Write it as {meant}."
+        raise Refusal(NOT_ALLOWED, message)
     if not matches:
         refusal = CredentialsWithheld if listed is None and address.scheme == "s3" else Refusal
         raise refusal(NOT_ALLOWED, _advice(address, place, listed, owner is pool))

@@ -31,7 +31,7 @@ from triton_lora.decide.revision.corrections import (
     with_completion,
 )
 from triton_lora.decide.revision.rejections import rejections_of_candidate
-from triton_lora.decide.state import State, failure_of, pool_missing
+from triton_lora.decide.state import State, did_you_mean, failure_of, pool_missing
 from triton_lora.errors import Refusal
 from triton_lora.identity.definitions import INSPECTION_RULES
 from triton_lora.identity.jobs import HubModel, InspectStep, JobRequest, JobResult
@@ -74,7 +74,9 @@ class DesiredRevision:
 def resolve(seen: AdapterObservation, now: datetime) -> Resolution:
     adapter, base, pool = seen.adapter, seen.base, seen.pool
     if base is None:
-        message = f"Waiting for the BaseModel {adapter.spec.base_model} to be created."
+        name = adapter.spec.base_model
+        hint = did_you_mean(name, seen.base_names)
+        message = f"Waiting for the BaseModel {name} to be created.{hint}"
         return _unresolved(seen, State("troubled", "BaseModelNotFound", message))
     if pool is None:
         return _unresolved(seen, pool_missing(base.spec.pool))

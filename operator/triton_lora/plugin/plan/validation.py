@@ -10,7 +10,7 @@ from typing import Any
 import celpy
 from pydantic import ValidationError
 
-from triton_lora.api.crds import crd
+from triton_lora.api.crds import schema_of
 from triton_lora.api.model import Json
 from triton_lora.api.resource import Resource
 
@@ -28,7 +28,7 @@ def faults_in(kind: type[Resource], manifest: Json) -> list[str]:
 
 @cache
 def _schema(kind: type[Resource]) -> Json:
-    return dict(crd(kind)["spec"]["versions"][0]["schema"]["openAPIV3Schema"])
+    return schema_of(kind)
 
 
 def _children(schema: Json, value: Any, path: str) -> Iterator[tuple[Json, Any, str]]:
