@@ -1,4 +1,4 @@
-"""The two ways in which work fails. Which one decides whether it is tried again."""
+"""The two kinds of failure. The kind decides whether the work is tried again."""
 
 
 class TritonLoraError(Exception):
@@ -24,4 +24,4 @@ class Outage(TritonLoraError):
 
 
 class StoreError(Outage):
-    """The server did not answer, or answered with a fault of its own."""
+    """The S3 server did not answer, or answered with a fault of its own."""

@@ -27,7 +27,7 @@ def _finished(task: asyncio.Task[None]) -> None:
 
 
 async def cancel_all() -> None:
-    """Also those that the others start on their way out."""
+    """Cancels every task, also those that the others start as they end."""
     while _running:
         for task in _running:
             task.cancel()
@@ -35,7 +35,7 @@ async def cancel_all() -> None:
 
 
 async def to_the_end(call: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
-    """A thread cannot be cancelled, so nothing is undone or unlocked until it has returned."""
+    """Runs a call in a thread. If cancelled, it still waits, since a thread cannot be stopped."""
     thread = asyncio.ensure_future(asyncio.to_thread(call, *args, **kwargs))
     try:
         return await asyncio.shield(thread)

@@ -28,13 +28,13 @@ def test_a_copy_stands_until_the_watch_tells_of_another_version(
 
     async def write():
         for version in before_the_answer:
-            cache.is_news("key", version)
+            cache.note_event("key", version)
         return WRITTEN
 
     async def story():
-        await cache.noting("key", write())
+        await cache.record("key", write())
         for version in after_it:
-            cache.is_news("key", version)
+            cache.note_event("key", version)
         await asyncio.sleep(seconds)
         return cache.current("key")
 
@@ -50,12 +50,12 @@ def test_a_listing_never_takes_the_place_of_what_a_call_has_told(before, trusted
 
     async def story():
         if before == "a write":
-            await cache.noting("key", asyncio.sleep(0, WRITTEN))
+            await cache.record("key", asyncio.sleep(0, WRITTEN))
         if before == "a read":
             cache.invalidate("key")
         cache.note_listed("key", {"metadata": {"resourceVersion": "1"}})
         first = cache.current("key")
-        cache.is_news("key", "3")
+        cache.note_event("key", "3")
         return first and first["metadata"]["resourceVersion"], cache.current("key")
 
     assert asyncio.run(story()) == (trusted, None)

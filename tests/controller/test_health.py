@@ -10,7 +10,7 @@ from aiohttp.test_utils import TestServer as Server
 from triton_lora.controller.runtime.health import Health, serve_endpoints
 from triton_lora.controller.runtime.logs import JsonFormatter
 from triton_lora.controller.runtime.queue import Key, WorkQueue
-from triton_lora.controller.runtime.watches import pulse
+from triton_lora.controller.runtime.watches import heartbeat
 
 KEY = Key("LoraAdapter", "default", "a")
 AN_HOUR = 3600
@@ -46,7 +46,10 @@ def test_liveness_fails_for_a_pass_that_never_ends_and_not_for_an_idle_queue():
             await started.wait()
             assert await probe("/healthz") == await probe("/readyz") == (200, "ok")
             clock.time += AN_HOUR
-            assert await probe("/healthz") == (500, "The pass over LoraAdapter default/a is stuck.")
+            assert await probe("/healthz") == (
+                500,
+                "The reconcile of LoraAdapter default/a is stuck.",
+            )
             released.set()
             clock.time += AN_HOUR
             assert await probe("/healthz") == (200, "ok")
@@ -68,7 +71,7 @@ def test_a_watch_is_stuck_when_it_gets_no_answer_and_not_when_it_is_refused():
         app.router.add_get("/{kind}", overloaded)
         async with (
             Server(app) as server,
-            aiohttp.ClientSession(server.make_url("/"), middlewares=[pulse(health)]) as client,
+            aiohttp.ClientSession(server.make_url("/"), middlewares=[heartbeat(health)]) as client,
         ):
             for _ in range(2):
                 clock.time += AN_HOUR

@@ -16,9 +16,9 @@ class StandInKube:
 def test_a_listing_that_hangs_holds_up_no_other_namespace():
     async def story():
         owners = JobOwners(StandInKube())
-        stuck = asyncio.create_task(owners.latest_sign(OWNER._replace(namespace="stuck")))
+        stuck = asyncio.create_task(owners.token_of(OWNER._replace(namespace="stuck")))
         await asyncio.sleep(0)
-        assert await asyncio.wait_for(owners.latest_sign(OWNER), 10) is None
+        assert await asyncio.wait_for(owners.token_of(OWNER), 10) is None
         assert not stuck.done()
 
     asyncio.run(story())
@@ -28,12 +28,12 @@ def test_a_job_that_appears_during_an_empty_look_is_looked_for_again():
     async def story():
         owners = JobOwners(StandInKube())
         owners.add(OWNER)
-        earlier = await owners.latest_sign(OWNER)
+        earlier = await owners.token_of(OWNER)
         owners.add(OWNER)
         owners.rule_out(OWNER, earlier)
-        later = await owners.latest_sign(OWNER)
+        later = await owners.token_of(OWNER)
         assert later
         owners.rule_out(OWNER, later)
-        assert await owners.latest_sign(OWNER) is None
+        assert await owners.token_of(OWNER) is None
 
     asyncio.run(story())

@@ -18,7 +18,7 @@ def run_operator(settings: Settings) -> None:
     configure_logs(settings.log_format, settings.log_level)
     # Without it kopf looks the user up, and crashes where the pod's uid has no name.
     os.environ.setdefault("POD_ID", socket.gethostname())
-    # By default Python looks through every object many times a second while a fleet converges.
+    # By default the garbage collector scans every object many times a second under load.
     gc.freeze()
     gc.set_threshold(20_000)
     asyncio.run(run_process(settings))

@@ -22,7 +22,7 @@ from triton_lora.controller.runtime.watches import watch
 from triton_lora.controller.settings import Settings
 from triton_lora.controller.status import StatusWriter
 
-# Store calls wait in threads, and Python's default of cores + 4 would let a few copies block all.
+# Store calls wait in threads. With the default of cores + 4, a few uploads would block all.
 _THREADS = 64
 _BLOCKED_LOOP_SECONDS = 60.0
 
@@ -34,7 +34,7 @@ class Manager:
         self._stop: Future[None] = Future()
 
     def run(self) -> None:
-        """Returns only when every task and every thread of the work has ended."""
+        """Runs the operator. Returns only when all its tasks and threads have ended."""
         with ThreadPoolExecutor(_THREADS) as threads:
             asyncio.run(self._run(threads))
 
@@ -57,7 +57,7 @@ class Manager:
             await kube.close()
 
     async def _beat(self) -> None:
-        """Until the stop."""
+        """Tells the liveness probe that the event loop runs, until `stop` is called."""
         # Shielded, or the end of the loop would cancel the future that `stop` is about to set.
         stop = asyncio.shield(asyncio.wrap_future(self._stop))
         while not stop.done():
@@ -92,7 +92,7 @@ class Manager:
             done, _ = await asyncio.wait(parts, return_when=asyncio.FIRST_COMPLETED)
             done.pop().result()
         finally:
-            # Ours first: kopf cancels every task, even one that a collection has to see out.
+            # Cancel our tasks first: kopf would interrupt a store clean-up that has to finish.
             await tasks.cancel_all()
             watches.cancel()
             await asyncio.wait([watches])

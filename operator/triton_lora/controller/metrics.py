@@ -1,7 +1,7 @@
 """The operator's Prometheus metrics.
 
-Counters and histograms have labels from fixed sets only. What names an object is computed at each
-scrape from its last status, and so goes with the object.
+Counters and histograms have labels from fixed sets only. Gauges that name an object are computed
+from its last status at each scrape, so they disappear with the object.
 """
 
 import time
@@ -56,11 +56,17 @@ WORKING = Gauge("triton_lora_working", "1 once the leader has found its CRDs and
 NAMESPACE_SERVED = Gauge(
     "triton_lora_namespace_served", "0 for a listed namespace without rights.", ["namespace"]
 )
-QUEUE_DEPTH = Gauge("triton_lora_queue_depth", "Objects that wait for a pass.")
-QUEUE_RUNNING = Gauge("triton_lora_queue_running", "Passes under way.")
-QUEUE_WAIT = Histogram("triton_lora_queue_wait_seconds", "From a wake to its pass.", buckets=_QUICK)
-PASSES = _counter("passes", "Passes.", kind=_KINDS, result=(*_RESULTS, "conflict", "outage"))
-PASS_SECONDS = Histogram("triton_lora_pass_seconds", "A pass's time.", ["kind"], buckets=_QUICK)
+QUEUE_DEPTH = Gauge("triton_lora_queue_depth", "Objects that wait for a reconcile.")
+QUEUE_RUNNING = Gauge("triton_lora_queue_running", "Reconciles under way.")
+QUEUE_WAIT = Histogram(
+    "triton_lora_queue_wait_seconds", "From a wake to its reconcile.", buckets=_QUICK
+)
+RECONCILES = _counter(
+    "passes", "Reconciles.", kind=_KINDS, result=(*_RESULTS, "conflict", "outage")
+)
+RECONCILE_SECONDS = Histogram(
+    "triton_lora_pass_seconds", "A reconcile's time.", ["kind"], buckets=_QUICK
+)
 JOBS_CREATED = _counter("jobs_created", "Jobs created.", step=_JOB_STEPS)
 _JOBS_ENDED = _counter("jobs_ended", "Jobs that ran to an end.", step=_JOB_STEPS, result=_RESULTS)
 _JOB_SECONDS = Histogram(
@@ -75,10 +81,10 @@ _ROLLOUT_SECONDS = Histogram(
 _ARTIFACTS = _counter(
     "artifacts", "Where adapters got their models from.", source=("job", "store", "history")
 )
-_STEPS = _counter(
+_ACTIONS_ENDED = _counter(
     "replica_steps", "Steps on replicas.", step=list(_ACTIONS.values()), result=_RESULTS
 )
-_STEP_SECONDS = Histogram(
+_ACTION_SECONDS = Histogram(
     "triton_lora_replica_step_seconds", "A successful step's time.", ["step"], buckets=_QUICK
 )
 
@@ -89,10 +95,10 @@ def replica_action(action: ReplicaAction) -> Iterator[None]:
     try:
         yield
     except Exception:
-        _STEPS.labels(name, "failed").inc()
+        _ACTIONS_ENDED.labels(name, "failed").inc()
         raise
-    _STEPS.labels(name, "succeeded").inc()
-    _STEP_SECONDS.labels(name).observe(time.monotonic() - started)
+    _ACTIONS_ENDED.labels(name, "succeeded").inc()
+    _ACTION_SECONDS.labels(name).observe(time.monotonic() - started)
 
 
 def job_ended(job: Json, end: Json) -> None:
@@ -130,7 +136,7 @@ class Objects(Collector):
         self._awaited_jobs[key] = jobs
 
     def record(self, key: ObjectKey, before: Status, after: Status) -> None:
-        """For a status that the API server now has."""
+        """Records a status that the API server has accepted."""
         self._samples[key] = list(_samples(key[0], after))
         if isinstance(before, AdapterStatus) and isinstance(after, AdapterStatus):
             _count_rollouts(before, after)
@@ -145,7 +151,7 @@ class Objects(Collector):
             name: GaugeMetricFamily(f"triton_lora_{name}", help, labels=("namespace", "name", *own))
             for name, (help, own) in _FAMILIES.items()
         }
-        # A copy, because the passes run in another thread.
+        # A copy, because the reconciles run in another thread.
         for (_, namespace, name), samples in self._samples.copy().items():
             for each in samples:
                 families[each.family].add_metric((namespace, name, *each.labels), each.value)

@@ -21,23 +21,23 @@ class Settings(BaseSettings):
     tensorrt_rtx: bool = False
     llm_stand_in: bool = False
     namespaces: list[str] = []
-    """None listed stands for all."""
+    """The namespaces to serve. An empty list stands for all."""
     cluster_reads: bool = True
     """Whether nodes and the namespace kube-system may be read."""
     lease_name: str = ""
-    """Without one there is no election, and two must never run at once."""
+    """Without it there is no leader election, and only one operator may run."""
     lease_namespace: str = "default"
     lease_seconds: Annotated[int, Field(ge=3)] = 15
     identity: str = ""
     """Must differ between any two processes that run at the same time."""
     http_host: str = ""
-    """Without one, nothing listens."""
+    """The address of the probes and the metrics. Without it, nothing listens."""
     http_port: int = 8479
     log_format: Literal["json", "text"] = "json"
     log_level: Literal["debug", "info", "warning", "error"] = "info"
 
     def builder_image_of(self, backend: Backend | None) -> str:
-        """A backend that builds on a GPU has a setting that is named after it."""
+        """Returns the setting named after the backend. Each that builds on a GPU has one."""
         return str(getattr(self, f"{backend}_image".replace("-", "_")))
 
     @property

@@ -18,14 +18,14 @@ from triton_lora.tasks import spawn
 log = logging.getLogger(__name__)
 COMPONENT = "triton-lora-operator"
 _MESSAGE_LIMIT = 1024
-# A rollout on two pods has about ten. A fleet's would be most of what the API server is sent.
+# A rollout on two pods posts about ten Events. Unlimited, a fleet's would flood the API server.
 BURST, PER_SECOND = 500, 10
 
 
 class StatusWriter:
     def __init__(self, kube: Kube) -> None:
         self.cache = Cache()
-        """Of the resources, by their keys."""
+        """The resources as last written, by key."""
         self._kube = kube
         self._events = Events(kube)
 
@@ -36,7 +36,7 @@ class StatusWriter:
         state: State,
         on_change: Callable[[], None] | None = None,
     ) -> bool:
-        """Silent, and False, where nothing changed. Raises Conflict where the object has."""
+        """Writes status if it has changed. Raises Conflict if the object has changed meanwhile."""
         # Compared as stored, which has whole seconds only.
         if status == resource.status or (stored := status.to_json()) == resource.status.to_json():
             metrics.OBJECTS.record(key_of(resource), status, status)
@@ -53,9 +53,9 @@ class StatusWriter:
         kind = Kind.of(type(resource))
         replacing = self._kube.replace_status(kind, resource.namespace, resource.name, body)
         try:
-            await self.cache.noting(key_of(resource), replacing)
+            await self.cache.record(key_of(resource), replacing)
         finally:
-            # A write can land and lose its answer. The next pass then finds nothing to change.
+            # A write can land and lose its answer. The next reconcile would then see no change.
             if on_change:
                 on_change()
         metrics.OBJECTS.record(key_of(resource), resource.status, status)
@@ -77,7 +77,7 @@ class Events:
     def __init__(self, kube: Kube) -> None:
         self._kube = kube
         self._allowances: dict[str, tuple[float, float]] = {}
-        """What was left, and when. By type, so that good news cannot crowd out a warning."""
+        """A token bucket for each type, so that normal Events cannot crowd out a warning."""
 
     def post(self, resource: Resource, reason: str, message: str, type: str) -> None:
         now = time.monotonic()

@@ -1,4 +1,4 @@
-"""What a decision can ask for."""
+"""The Jobs and the actions on replicas that a decision can ask for."""
 
 from dataclasses import dataclass
 
@@ -19,12 +19,12 @@ class BuildNode:
     node_selector: dict[str, str]
     needs_gpu: bool = True
     runtime_class: str | None = None
-    """That of the pods it is for. Where NVIDIA's runtime is not the default, it gives the GPU."""
+    """The Triton pods' own. Where NVIDIA's runtime is not the default, it provides the GPU."""
 
 
 @dataclass(frozen=True)
 class RunJob:
-    """A Job that should exist. Any other unfinished Job of the same owner is given up."""
+    """A Job that should exist. The owner's other unfinished Jobs are cancelled."""
 
     name: str
     request: JobRequest
@@ -33,7 +33,7 @@ class RunJob:
     background: bool = False
     """No replica that gets traffic is waiting for it."""
     rebuilds: tuple[Recipe, Target] | None = None
-    """Set where it is part of a wave."""
+    """Set if it rebuilds an adapter that already serves. Failures of these can halt the rest."""
 
 
 @dataclass(frozen=True)
@@ -53,12 +53,12 @@ class Stage:
 
 @dataclass(frozen=True)
 class Switch:
-    """Point the adapter's name at a staged model."""
+    """Point the adapter's alias at a verified model."""
 
     pod: str
     model: ModelRef
     has_served: bool = False
-    """The name goes back to a model that has served on this pod, which must not need the store."""
+    """The model has served on this pod before, so the switch must work without the store."""
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ class Unload:
 
 @dataclass(frozen=True)
 class Withdraw:
-    """Take the adapter's name away: after a drain, or with nothing good to point it at."""
+    """Unload the adapter's alias: after a drain, or when no good revision is left."""
 
     pod: str
     model: str
@@ -77,7 +77,7 @@ class Withdraw:
 
 @dataclass(frozen=True)
 class MakeUnready:
-    """Unload the marker, so that the pod turns unready and leaves the pool's Service."""
+    """Unload the readiness model, so that the pod leaves the pool's Service."""
 
     pod: str
     model: str

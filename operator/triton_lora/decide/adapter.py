@@ -32,13 +32,13 @@ class AdapterDecision:
     actions: tuple[ReplicaAction, ...] = ()
     wake_at: datetime | None = None
     held: bool = False
-    """A further Job may not start yet."""
+    """Whether a Job is waiting for a slot, or for halted rebuilds to resume."""
     awaits: frozenset[str] = frozenset()
-    """The steps for which it wants a slot."""
+    """The kinds of Job for which it is waiting for a slot."""
     reservations: Reservations = field(default_factory=Reservations)
     routes: Sequence[ReplicaView] = ()
     ignored: tuple[str, ...] = ()
-    """Why, for each command that did nothing."""
+    """A message for each command that did nothing."""
     exiting: frozenset[str] = frozenset()
     """Jobs that are not wanted any more, and are left to end by themselves."""
     discard: frozenset[str] = frozenset()
@@ -62,7 +62,7 @@ def _decide(seen: AdapterObservation, now: datetime) -> AdapterDecision:
         decision = AdapterDecision(unknown, resolution.pending, ignored=commands.ignored)
         return _reported(seen, decision, without_pool(seen.adapter, now), resolved, now)
 
-    # What ended under an earlier attempt must not use up this one's budget.
+    # Failures from an earlier attempt must not use up this attempt's retries.
     if status.attempt != commands.status.attempt:
         seen = replace(seen, results=())
     status = record_results(seen, pool, status, now)
@@ -114,7 +114,7 @@ def _resolve(seen: AdapterObservation, now: datetime) -> Resolution:
 
 
 def _would_forget_what_serves(seen: AdapterObservation, status: AdapterStatus) -> bool:
-    """A first revision that is superseded during its switch has no other to give way to."""
+    """Whether a first revision is superseded in mid-switch, and so must enter the history."""
     first = seen.adapter.status.under_way
     if first is None or status.current or (status.candidate and status.candidate.id == first.id):
         return False
@@ -143,7 +143,7 @@ def _reported(
 
 
 def _suspended(stored: AdapterStatus, resolution: Resolution) -> Resolution:
-    """`resolution` is what would happen otherwise, and is used only where that is nothing."""
+    """Holds the stored status in place, unless `resolution` would start nothing anyway."""
     status = resolution.status
     if resolution.pending or status.under_way or stored.under_way:
         frozen = stored.replace(pool=status.pool)

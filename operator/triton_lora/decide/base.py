@@ -32,13 +32,13 @@ class BaseDecision:
 
 
 def snapshot_of(base: BaseModel, store: StoreSpec) -> Snapshot | None:
-    """Found by content, so that an edit elsewhere in the base disturbs no adapter."""
+    """Returns the snapshot of the spec's source. Other edits of the base do not affect it."""
     pinned = _pinned(base, store)
     return pinned if pinned and pinned.request == _request(base, store) else None
 
 
 def is_being_completed(base: BaseModel, store: StoreSpec) -> bool:
-    """Earlier rules chose the base's files, and a Job looks for those that they left out."""
+    """Whether a Job is adding files that an earlier release left out of the snapshot."""
     snapshot = snapshot_of(base, store)
     has_failed = base.status.failure and base.status.attempt == _attempt(base, store)
     return bool(snapshot and _is_outdated(snapshot) and not has_failed)
@@ -49,13 +49,13 @@ def _is_outdated(snapshot: Snapshot) -> bool:
 
 
 def digest_to_confirm(base: BaseModel, store: StoreSpec) -> str | None:
-    """The files to look up in the store, as after a retry. If they are there, no Job runs."""
+    """Returns the digest to look up in the store, as after a retry. If found, no Job runs."""
     pinned = _pinned(base, store)
     return pinned.digest if pinned and snapshot_of(base, store) is None else None
 
 
 def _pinned(base: BaseModel, store: StoreSpec) -> Snapshot | None:
-    """What the source was resolved to. A branch may have moved since, and must not be followed."""
+    """Returns the snapshot that the source is pinned to, even if its branch has moved since."""
     source, snapshots = _source(base).recorded(), _snapshots(base, store)
     same = (each for each in snapshots if each.source == source)
     fitting = (
@@ -67,7 +67,7 @@ def _pinned(base: BaseModel, store: StoreSpec) -> Snapshot | None:
 
 
 def _snapshots(base: BaseModel, store: StoreSpec) -> list[Snapshot]:
-    """Those of an earlier release lack their source. It is filled in where it is the spec's."""
+    """Returns the snapshots. Those of 0.2 lack their source, which is filled in if known."""
     source, ready = _source(base), base.status.condition(READY)
     is_unedited = ready and (ready.status, ready.observed_generation) == (
         "True",
@@ -113,7 +113,7 @@ def _source(base: BaseModel) -> Source:
 
 
 def _request(base: BaseModel, store: StoreSpec, is_retried: bool = True) -> str:
-    """A retry is a new request, so that files which the store has lost are copied again."""
+    """Fingerprints the source and the store. A retry changes it, so lost files come back."""
     source, retry = base.spec.source, base.retry_token if is_retried else ""
     return short_fingerprint(source.uri, source.digest, store.uri, retry)
 
@@ -130,7 +130,7 @@ def _take_snapshot(seen: BaseObservation, pool: PoolView) -> BaseDecision:
     if (attempt := _attempt(base, store)) != status.attempt:
         status = status.replace(attempt=attempt, failure=None, source_size=None)
 
-    status, name = _sized(seen, status)
+    status, name = _snapshot_job(seen, status)
     job = seen.jobs.get(name)
     snapshot, pinned = snapshot_of(base, store), _pinned(base, store)
     request, source = _request(base, store), _source(base).recorded()
@@ -168,13 +168,13 @@ def _take_snapshot(seen: BaseObservation, pool: PoolView) -> BaseDecision:
         return BaseDecision(status, State.stalled_by(status.failure))
     if pool.store_problem and job is None:
         return BaseDecision(status, stored or State.troubled_by(pool.store_problem))
-    step = _snapshot_step(base, pinned, _room(status, pinned))
+    step = _snapshot_step(base, pinned, _disk_for(status, pinned))
     run = RunJob(name, JobRequest(store=store, step=step), base)
     return BaseDecision(status, stored or job_state(name, "snapshot", job), (run,))
 
 
-def _sized(seen: BaseObservation, status: BaseModelStatus) -> tuple[BaseModelStatus, str]:
-    """Also names the Job. One that finds the source too large for it is followed by another."""
+def _snapshot_job(seen: BaseObservation, status: BaseModelStatus) -> tuple[BaseModelStatus, str]:
+    """Returns the status and the Job's name. A Job with too little disk gets a successor."""
     while True:
         sizes = [status.source_size] if status.source_size else []
         name = job_name(seen.base.name, "snapshot", status.attempt, *sizes)
@@ -184,13 +184,13 @@ def _sized(seen: BaseObservation, status: BaseModelStatus) -> tuple[BaseModelSta
         status = status.replace(source_size=result.needs_room)
 
 
-def _room(status: BaseModelStatus, pinned: Snapshot | None) -> int:
-    """With a margin, for a source that has grown since it was measured."""
+def _disk_for(status: BaseModelStatus, pinned: Snapshot | None) -> int:
+    """Returns the disk to ask for, with a margin for a source that has grown."""
     return FIRST_ROOM + (status.source_size or (pinned and pinned.size) or 0)
 
 
 def _snapshot_step(base: BaseModel, pinned: Snapshot | None, room: int) -> SnapshotStep:
-    """Pinned files are named by their commit. Without one, the digest refuses other files."""
+    """Returns the Job's request. It fetches pinned files by commit, or else checks the digest."""
     source, spec, completes = _source(base), base.spec.source, None
     if pinned and _is_outdated(pinned):
         source, completes = source.at(pinned.resolved), pinned.digest

@@ -1,4 +1,4 @@
-"""What a pass has seen. Decisions depend on these and on the time, and on nothing else."""
+"""What a reconcile has observed. Decisions depend on this and on the time alone."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -29,7 +29,7 @@ class JobView:
     """Why its pod does not run."""
     running: bool = False
     gave_up: bool = False
-    """It used up its tries, which says nothing against its input."""
+    """It has used up its retries, which does not mean that its input is wrong."""
     uid: str = ""
     step: str = ""
 
@@ -57,7 +57,7 @@ class ReplicaView:
     runtime_class: str | None = None
     evacuating: bool = False
     container: Json | None = None
-    """Triton's, where the pod could be read. How it starts Triton can limit what loads."""
+    """Triton's container, if the pod could be read. Its command can limit what loads."""
     gpu_label: str | None = None
     """The node's label that names its GPU."""
     asks_for_gpu: bool = False
@@ -119,16 +119,16 @@ class Reservation:
     """Bytes of one pod's budget."""
 
     steady: int = 0
-    """For one revision of each adapter."""
+    """The bytes for one revision of each adapter."""
     peak: int = 0
-    """With what rollouts and rollback windows add."""
+    """The bytes with the second copies of rollouts and rollback windows."""
     short: bool = False
-    """More is wanted, which the end of those would give."""
+    """An adapter is waiting for others to unload their second copies."""
     engines: Mapping[str, int] = field(default_factory=dict)
-    """Those that runtime adapters share. Only a sum over adapters counts them, each once."""
+    """The bytes of each shared engine. A sum over adapters counts each engine once."""
 
     def with_engines(self, engines: Mapping[str, int]) -> "Reservation":
-        """For a sum."""
+        """Adds to a sum the engines that it does not count yet."""
         more = sum(size for name, size in engines.items() if name not in self.engines)
         return Reservation(
             self.steady + more, self.peak + more, self.short, {**engines, **self.engines}
@@ -137,11 +137,11 @@ class Reservation:
 
 @dataclass(frozen=True)
 class Reservations:
-    """All that the other adapters of a pool have to know of one adapter."""
+    """One adapter's reservations, or the sum of several."""
 
     by_pod: Mapping[str, Reservation] = field(default_factory=dict)
     waiting: bool = False
-    """It wants another pass when any other's claims change."""
+    """It is waiting for memory, and wants a reconcile when any other reservation changes."""
     unreadies: bool = False
     """It has taken a pod out of the pool's traffic."""
 
@@ -212,7 +212,7 @@ class Stored:
 
 @dataclass(frozen=True)
 class Wave:
-    """What else is going on for an adapter's base."""
+    """The Jobs and the other adapters of an adapter's base."""
 
     running: Mapping[str, str]
     """The step of each Job that has not ended."""

@@ -28,7 +28,7 @@ class PoolHoldings:
 
     @property
     def rank(self) -> tuple[bool, float, str, str]:
-        """For what nobody holds. The lowest wins."""
+        """Decides who gets a pod or a store that nobody holds. The lowest wins."""
         metadata = self.pool.metadata
         created = metadata.creation_timestamp.timestamp() if metadata.creation_timestamp else 0
         in_conflict = bool(self.lost_pods) or self.lost_store
@@ -36,7 +36,7 @@ class PoolHoldings:
 
 
 def holdings_of(pool: TritonPool) -> PoolHoldings:
-    """As its status has it, which outlasts the operator."""
+    """Reads the pool's holdings from its status, which survives a restart."""
     replicas, stalled = pool.status.replicas, pool.status.condition(STALLED)
     return PoolHoldings(
         pool,
@@ -61,7 +61,7 @@ def pod_owner(
 
 
 def store_rivals(asker: PoolHoldings, others: Iterable[PoolHoldings]) -> list[PoolHoldings]:
-    """Those that come before the asker if their bucket is on the same server, the first first."""
+    """Returns the pools with an overlapping prefix and a better right to it, the best first."""
 
     def precedence(holdings: PoolHoldings) -> tuple[bool, tuple[bool, float, str, str]]:
         return not holdings.holds_store, holdings.rank

@@ -22,12 +22,12 @@ class PoolDecision:
     status: PoolStatus
     state: State
     admit: tuple[str, ...]
-    """The pods to load the marker on."""
+    """The pods to load the readiness model on."""
 
 
 @dataclass(frozen=True)
 class PoolFacts:
-    """What a pool has to report beyond that which its adapters see."""
+    """What a pool reports in its status, and its adapters need not know."""
 
     taken: Mapping[str, str] = field(default_factory=dict)
     """The owner of each pod that the selector matches and another pool holds."""
@@ -40,7 +40,7 @@ def is_loading(replica: ReplicaView) -> bool:
 
 
 def needs_adapters(pool: PoolView) -> bool:
-    """Otherwise the decision does not depend on the pool's adapters."""
+    """Whether the pool's decision depends on its adapters, which are costly to list."""
     return bool(pool.resource.spec.prebuild_for) or any(map(is_loading, pool.replicas))
 
 
@@ -78,12 +78,12 @@ def decide_pool(
         store=facts.store,
         cleanup=facts.cleanup,
     )
-    admit = tuple(pod for pod, held in missing.items() if not (held or _is_spared(pod, pool)))
+    admit = tuple(pod for pod, held in missing.items() if not (held or _is_kept_out(pod, pool)))
     return PoolDecision(status, state, () if _lacks_its_store(pool) else admit)
 
 
-def _is_spared(pod: str, pool: PoolView) -> bool:
-    """A pod that has lost its GPU stays out of the traffic, unless no better one serves."""
+def _is_kept_out(pod: str, pool: PoolView) -> bool:
+    """Whether a pod that has lost its GPU stays out of the traffic, as a better one serves."""
     on_cpu = {each.pod for each in pool.replicas if each.on_cpu}
     return pod in on_cpu and any(e.in_service and e.pod not in on_cpu for e in pool.replicas)
 

@@ -1,6 +1,6 @@
 """Whether an adapter keeps a replica out of the pool's traffic.
 
-A restarted Triton is empty and calls itself ready. So its readiness probe asks for a marker
+A restarted Triton is empty and calls itself ready. So its readiness probe asks for our readiness
 model, which is loaded once the replica serves what the others serve.
 """
 
@@ -20,9 +20,9 @@ def holds_back(adapter: LoraAdapter, replica: ReplicaView, pool: PoolView) -> bo
     )
     candidate = status.under_way
     if status.current is None:
-        # A first rollout that is switching. Any other model of this name is not ours to wait for.
+        # Wait only for a first rollout in mid-switch. Any other model of this name is not ours.
         return served_elsewhere and candidate is not None
-    # Only what the adapter's own pass has read back counts: a front alone may not be verified yet.
+    # Go by the adapter's status, since a loaded alias may not be verified yet.
     report = next((e for e in status.replicas if e.incarnation == replica.incarnation), None)
     state = report and report.state
     if report and state == "Serving" and adapter.name in replica.serves:

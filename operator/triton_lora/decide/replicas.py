@@ -1,4 +1,4 @@
-"""What a pod's own record says about the Triton in it."""
+"""Reads a Triton pod's address, target and memory budget from the pod and its node."""
 
 from collections.abc import Mapping
 
@@ -19,7 +19,7 @@ _USABLE_SHARE = 0.9
 
 
 def is_replica(pod: Json) -> bool:
-    """A terminating pod is left alone: it serves what it has until it is gone."""
+    """Whether the operator manages this pod. A terminating one serves what it has."""
     metadata = pod["metadata"]
     ended = pod.get("status", {}).get("phase") in ("Succeeded", "Failed")
     ours = JOB_LABEL in metadata.get("labels", {})

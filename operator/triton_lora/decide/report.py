@@ -24,7 +24,7 @@ from triton_lora.identity.names import READINESS_MODEL
 def rollout_state(
     seen: AdapterObservation, pool: PoolView, plan: Plan, building: State | None
 ) -> State:
-    """How it stands with the revision that the spec asks for."""
+    """Returns how far the revision that the spec asks for has come."""
     status = plan.status
     if status.failure:
         return State.stalled_by(status.failure)
@@ -93,7 +93,7 @@ def _catching_up(plan: Plan, behind: Sequence[AdapterPod], target: Revision) -> 
         return State("troubled", reason, f"{message} {problem.message}" if problem else message)
     if state := shortage(active, target) or _draining(plan.status):
         return state
-    # To refill an empty replica switches nothing, and after a restart every adapter would say so.
+    # Refilling an empty replica is no switch, or every adapter would report one after a restart.
     moving = (pod for pod in active if plan.status.candidate or pod.models.alias)
     if any(plan.wanted[pod.name] is target and pod.has_staged(target) for pod in moving):
         return State("progressing", "Switching", f"Switching the traffic to revision {target.id}.")
@@ -164,7 +164,7 @@ def with_replicas(adapter: LoraAdapter, status: AdapterStatus, plan: Plan) -> Ad
 
 def _served(pod: AdapterPod) -> list[str] | None:
     if not pod.replica.controllable:
-        # What it holds is not known, and a restarted operator has read nothing of it yet.
+        # Its loaded models are unknown, so keep what status says.
         return pod.report.served if pod.report else None
     return sorted(pod.served)
 

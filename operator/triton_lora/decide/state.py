@@ -16,7 +16,7 @@ _MESSAGE_LIMIT = 2000
 @dataclass(frozen=True)
 class State:
     kind: Literal["ready", "progressing", "troubled", "stalled"]
-    """`troubled` is held up by a fault that may pass; `stalled` needs a person."""
+    """`troubled`: held up by a fault that may pass. `stalled`: it needs a person."""
     reason: str
     message: str
     job: str | None = None

@@ -1,4 +1,4 @@
-"""The Job for a step. Nothing in it comes from a LoraAdapter but the request, which is data."""
+"""Builds a Job's manifest. A LoraAdapter contributes only the request, which is data."""
 
 import json
 from contextlib import suppress
@@ -46,10 +46,10 @@ def job_manifest(run: RunJob, settings: Settings, *, on_openshift: bool = False)
     template = _merged(template, {"metadata": {"labels": dict(labels)}})
     if build.queue_name and isinstance(step, BuildStep):
         labels[QUEUE_LABEL] = build.queue_name
-    _ask_for_needs(template["spec"], run, is_queued=QUEUE_LABEL in labels)
+    _add_requests(template["spec"], run, is_queued=QUEUE_LABEL in labels)
     digest = short_fingerprint(json.dumps([labels, template], sort_keys=True))
-    # After the digest: the adapters that share an export each ask for it in their own words.
-    # The kubelet expands $(NAME) in a value, which would put a Secret into a user's address.
+    # The request is left out of the digest, since adapters that share an export send different
+    # ones. The kubelet expands $(NAME) in a value, which would put a Secret into a user's address.
     request = json.dumps(run.request.to_json()).replace("$", "\\u0024")
     asking = {"name": "job", "env": _env({jobs.REQUEST_VARIABLE: request})}
     template = _merged(template, {"spec": {"containers": [asking]}})
@@ -81,8 +81,8 @@ def job_manifest(run: RunJob, settings: Settings, *, on_openshift: bool = False)
     }
 
 
-def _ask_for_needs(pod: Json, run: RunJob, is_queued: bool) -> None:
-    """After the podTemplate, which may set a limit or put the scratch space on a volume."""
+def _add_requests(pod: Json, run: RunJob, is_queued: bool) -> None:
+    """Adds resource requests. Runs after the podTemplate, which may set limits or volumes."""
     # A podTemplate of the wrong shape goes on to the API server, which says what is wrong with it.
     with suppress(KeyError, TypeError, IndexError):
         container = pod["containers"][0]
@@ -112,7 +112,7 @@ def _pod(run: RunJob, settings: Settings, on_openshift: bool) -> Json:
     step, build = run.request.step, run.base.spec.build
     pod: Json = {
         "restartPolicy": "Never",
-        # On the pod, where it counts from the start and not from the wait for a GPU.
+        # On the pod, so that the wait for a GPU does not count.
         "activeDeadlineSeconds": int(parse_duration(build.timeout).total_seconds()),
         "serviceAccountName": build.service_account_name or "default",
         "automountServiceAccountToken": False,
@@ -180,7 +180,7 @@ def _container(run: RunJob, settings: Settings) -> Json:
         "TMPDIR": _SCRATCH,
         # torch looks the user's name up, and the pod's uid may have none.
         "USER": "builder",
-        # Also here, for a builder image of an earlier release.
+        # A builder image of 0.2 does not set these itself.
         **NO_REPORTS,
         **_DOWNLOAD_BUFFERS,
     }

@@ -1,4 +1,4 @@
-"""Who may have a Job. To ask for one owner's has the API server go through all of a namespace."""
+"""Tracks which resources may have Jobs, since listing one's Jobs scans its whole namespace."""
 
 from triton_lora.api.model import API_VERSION, Json
 from triton_lora.controller.runtime.queue import Key
@@ -17,30 +17,30 @@ def owners_of(job: Json) -> list[Key]:
 
 
 class JobOwners:
-    """Lists each namespace once, and from then on has to be told of every claim and every event."""
+    """Lists each namespace once. After that, `add` must be called for every event of a Job."""
 
     def __init__(self, kube: Kube) -> None:
         self._kube = kube
-        self._signs: dict[Key, object] = {}
+        self._tokens: dict[Key, object] = {}
         self._listed: set[str] = set()
         self._listings = SharedReads[None]()
 
     def add(self, owner: Key) -> None:
-        self._signs[owner] = object()
+        self._tokens[owner] = object()
 
-    async def latest_sign(self, owner: Key) -> object | None:
-        """None where it has no Job."""
+    async def token_of(self, owner: Key) -> object | None:
+        """Returns a token for `rule_out`, or None if the owner has no Job."""
         if owner.namespace not in self._listed:
             await self._listings.read(owner.namespace, lambda: self._list(owner.namespace))
-        return self._signs.get(owner)
+        return self._tokens.get(owner)
 
-    def rule_out(self, owner: Key, sign: object) -> None:
-        """A look after this sign has found no Job. One that has come since stands."""
-        if self._signs.get(owner) is sign:
-            del self._signs[owner]
+    def rule_out(self, owner: Key, token: object) -> None:
+        """Records that a listing found no Job, unless one was added since the token was taken."""
+        if self._tokens.get(owner) is token:
+            del self._tokens[owner]
 
     def forget(self, owner: Key) -> None:
-        self._signs.pop(owner, None)
+        self._tokens.pop(owner, None)
 
     async def _list(self, namespace: str) -> None:
         if namespace not in self._listed:

@@ -1,7 +1,7 @@
-"""Keeps an owner's Jobs as decided.
+"""Creates and deletes a resource's Jobs.
 
-Several adapters may want the same export or build. Each claims the Job with a label and an owner
-reference, and the last one to lose interest deletes it.
+Several adapters may want the same export or build. Each joins the Job with a label and an owner
+reference, and the last one to leave deletes it.
 """
 
 import asyncio
@@ -30,7 +30,7 @@ class Jobs:
         self._kube = kube
         self._settings = settings
         self._writer = writer
-        # By owner. A rejected Job leaves no trace in the cluster, and the next try renews this.
+        # Jobs that the API server rejected, by owner. They leave no trace in the cluster.
         self._rejected: dict[Key, dict[str, JobView]] = {}
         self._owners = JobOwners(kube)
         self._on_openshift: bool | None = None
@@ -46,8 +46,8 @@ class Jobs:
     async def observe(self, owner: Resource) -> dict[str, JobView]:
         key, label = key_of(owner), owner_label(owner)
         rejected = dict(self._rejected.get(key, {}))
-        sign = await self._owners.latest_sign(key)
-        if sign is None:
+        token = await self._owners.token_of(key)
+        if token is None:
             return rejected
         jobs = {
             job["metadata"]["uid"]: job
@@ -55,7 +55,7 @@ class Jobs:
             if not job["metadata"].get("deletionTimestamp")
         }
         if not jobs:
-            self._owners.rule_out(key, sign)
+            self._owners.rule_out(key, token)
             return rejected
         pods = await self._kube.list(
             PODS, owner.namespace, f"{JOB_UID_LABEL} in ({','.join(jobs)})"
@@ -63,7 +63,7 @@ class Jobs:
         views = {}
         for uid, job in jobs.items():
             own = [pod for pod in pods if pod["metadata"]["labels"][JOB_UID_LABEL] == uid]
-            # As if there were none: the store has what it made, or else it is run again.
+            # Treated as absent: the store has its output, or else it runs again.
             if has_lost_result(job, own):
                 continue
             view = read_job(job, own, job["metadata"]["labels"][label], datetime.now(UTC))
@@ -73,7 +73,7 @@ class Jobs:
     async def discard(
         self, owner: Resource, seen: Mapping[str, JobView], names: Collection[str]
     ) -> dict[str, JobView]:
-        """Returns what is left."""
+        """Deletes the named Jobs, and returns the others."""
         for name in names:
             job = await self._kube.get(JOBS, owner.namespace, name)
             # Another adapter may have made it anew.
@@ -93,7 +93,7 @@ class Jobs:
         metrics.OBJECTS.awaits(key_of(owner), names)
         self._rejected.pop(key_of(owner), None)
         for name, job in seen.items():
-            # One that runs on after its result is kept alive by a sidecar, with its slot and GPU.
+            # A Job that runs on after its result is kept alive by a sidecar, and holds a GPU.
             is_unended = job.result is None or job.gave_up or job.running
             if name not in names and name not in exiting and is_unended:
                 await self._release(owner, job)
@@ -134,7 +134,7 @@ class Jobs:
             await self._set_owners(job, label, [*_other_owners(job, owner), owner.reference])
 
     async def _drop_if_outdated(self, owner: Resource, run: RunJob) -> None:
-        """A Job cannot be edited, and one that waits may be waiting for the very change."""
+        """Deletes a pending Job whose settings have changed, since a Job cannot be edited."""
         job = await self._kube.get(JOBS, owner.namespace, run.name)
         # Another base that shares the Job has settings of its own.
         if job is None or job["metadata"]["labels"][BASE_LABEL] != run.base.name:
@@ -146,7 +146,7 @@ class Jobs:
             raise Conflict(409, "The Job must be made again.")
 
     async def _manifest(self, run: RunJob) -> Json:
-        # Only a cache volume makes a difference there. Every account may ask which APIs exist.
+        # OpenShift matters only for a cache volume. Every account may ask which APIs exist.
         if run.base.spec.build.cache_volume and self._on_openshift is None:
             try:
                 await self._kube.call("GET", "/apis/security.openshift.io")
@@ -179,7 +179,7 @@ class Jobs:
         metadata = job["metadata"]
         options = {
             "propagationPolicy": "Background",
-            # Someone else may have claimed it since it was read.
+            # Another adapter may have joined it since it was read.
             "preconditions": {"resourceVersion": metadata["resourceVersion"]},
         }
         with suppress(Gone):

@@ -26,10 +26,10 @@ class Slots:
         self._locks: WeakValueDictionary[tuple[str, str], asyncio.Lock] = WeakValueDictionary()
         self._lines: dict[Lane, dict[Key, bool]] = {}
         self._siblings: dict[tuple[str, str], list[LoraAdapter]] = {}
-        """A base's adapters as they were lately. That may hold a Job back, but never starts one."""
+        """A short-lived cache of each base's adapters. It may delay a Job, but never starts one."""
 
     def turn(self, namespace: str, base: str) -> asyncio.Lock:
-        """Held from counting the Jobs until the new ones exist."""
+        """Returns the lock to hold from counting the running Jobs until the new ones exist."""
         return self._locks.setdefault((namespace, base), asyncio.Lock())
 
     async def observe(
@@ -44,7 +44,7 @@ class Slots:
         if not any(run.rebuilds for run in wanted):
             return Wave(running, [])
         key = (namespace, base)
-        # Or each of a thousand adapters that have to wait would list all the others.
+        # Try the cache first, or a thousand waiting adapters would each list all the others.
         wave = Wave(running, self._siblings.get(key, []))
         if all(run.name in running for run in throttle(wanted, status, wave).jobs):
             return wave
@@ -58,8 +58,8 @@ class Slots:
         asyncio.get_running_loop().call_later(_SIBLINGS_SECONDS, self._siblings.pop, key, None)
         return Wave(running, siblings)
 
-    def line_up(self, key: Key, lanes: Collection[Lane], urgent: bool) -> None:
-        """The adapter now waits in these lanes, where it keeps its place, and in no other."""
+    def wait_in(self, key: Key, lanes: Collection[Lane], urgent: bool) -> None:
+        """Queues the adapter in these lanes, keeping its place, and takes it out of all others."""
         for lane in lanes:
             self._lines.setdefault(lane, {})[key] = urgent
         for lane, line in list(self._lines.items()):

@@ -1,4 +1,4 @@
-"""What is known of each pool, shared by all passes: its replicas and its store."""
+"""Each pool's replicas and store connection, shared by all reconciles."""
 
 import asyncio
 from collections import defaultdict
@@ -64,7 +64,7 @@ class Pool:
 
     @property
     def store(self) -> StoreSession | None:
-        """None also while it is another pool's, so that no step starts."""
+        """Returns None also if another pool owns the store, so that no action uses it."""
         problem = self._session and self._session.problem
         return None if problem and problem.reason == STORE_TAKEN else self._session
 
@@ -100,7 +100,7 @@ class Pool:
         before = (self.resource.spec, dict(self._pods), self._terminating, self._secret_problem)
         access = await read_access(self._kube, resource, self.access)
         retried = resource.retry_token != self.resource.retry_token
-        # The store first, so that no pass sees a new address before it is known to be ours.
+        # The store first, so that no reconcile uses a new address before this pool owns it.
         await self._sync_store(resource)
         self.resource = resource
         if access != self.access:
@@ -128,7 +128,7 @@ class Pool:
             return
         self.adapter_changed()
         for name in adapters:
-            # A scratch front comes and goes with every flip, and is no adapter.
+            # A trial alias comes and goes with every switch, and is no adapter.
             if not name.startswith(RESERVED_PREFIX):
                 self._queue.nudge(Key(LoraAdapter.kind, self.key.namespace, name))
 
@@ -170,13 +170,13 @@ class Pool:
         await asyncio.gather(*(replica.close() for replica in former.values()))
 
     async def _own_pods(self, found: Sequence[Json]) -> list[Json]:
-        """Leaves out those of other pools, with which nothing at all is done."""
+        """Returns the pods that no other pool owns. The operator leaves the rest alone."""
         neighbours = await self._ownership.others(self.resource, self.key.namespace)
         me, taken = self._ownership.of(self.resource), {}
         for pod in found:
             metadata = pod["metadata"]
             name, terminating = metadata["name"], "deletionTimestamp" in metadata
-            # A conflict lasts until the pod is gone, so that it also decides on the successor.
+            # A conflict lasts until the pod is gone, so that its replacement goes to the same pool.
             if is_replica(pod) or (terminating and name in me.lost_pods):
                 owner = pod_owner(name, metadata.get("labels", {}), me, neighbours)
                 if owner is not me:
@@ -188,7 +188,7 @@ class Pool:
         return own
 
     async def _labels_of_nodes(self, pods: list[Json], gpu_label: str) -> dict[str, dict[str, str]]:
-        """By pod uid. Read until they name a GPU: feature discovery may label a new node late."""
+        """Returns them by pod uid. They are read until they name a GPU, which can happen late."""
         labels, nodes = {}, dict[str, Json | None]()
         for pod in pods:
             uid, name = pod["metadata"]["uid"], pod["spec"].get("nodeName")
@@ -221,7 +221,7 @@ class Pool:
         self._secret_problem = None
 
     def _close_session(self) -> None:
-        """It stops watching and claiming, and serves on until the next one is open."""
+        """Stops the session's health checks. It stays in use until the next one is open."""
         self._opened_with = None
         if self._session:
             self._session.close()
@@ -252,12 +252,13 @@ class Pools:
         return [pool for key, pool in self._pools.items() if key.namespace == namespace]
 
     def deleted_without_pool(self, adapter: LoraAdapter) -> None:
-        """The next pool on its store notes what it retains."""
+        """Remembers the adapter, so that the next pool on its store records what it retains."""
         if retention_of(adapter):
             self._left_behind.append(adapter)
 
     def last_access(self, adapter: LoraAdapter) -> TritonAccess | None:
-        """That of its deleted pool, whose pods may still have to be asked to unload it."""
+        """Returns the keys of the adapter's deleted pool, whose pods may still have to unload
+        it."""
         key = Key(TritonPool.kind, adapter.namespace, adapter.status.pool or "")
         return self._last_access.get(key)
 
@@ -287,7 +288,7 @@ class Pools:
             pool = self._pools[key]
             await pool.sync(resource)
             if key not in self._readable:
-                # Or a restarted operator would report every replica lost for a moment.
+                # Wait for a first read, or a restarted operator would report every replica lost.
                 await asyncio.gather(*(each.first_read() for each in pool.replicas.values()))
                 pool.reservations.restore(await adapters_on(self._kube, key))
                 self._readable.add(key)

@@ -1,4 +1,4 @@
-"""What each adapter claims of a pool's memory, so that two passes cannot take the same room."""
+"""Each adapter's memory reservations in a pool, so that two cannot take the same memory."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
@@ -11,7 +11,7 @@ from triton_lora.decide.observation import Reservation, Reservations
 
 @dataclass
 class _Total:
-    """The claims on one pod, in a form that one of them can be taken out of again."""
+    """The sum of the reservations on one pod. Any of them can be subtracted again."""
 
     reservations: int = 0
     steady: int = 0
@@ -34,7 +34,7 @@ class _Total:
 
 
 class PoolReservations:
-    """It keeps running totals, so that a pass costs the same however many adapters there are."""
+    """Keeps running totals, so that a reconcile costs the same with any number of adapters."""
 
     def __init__(self, wake: Callable[[str], None]) -> None:
         self._wake = wake
@@ -42,7 +42,7 @@ class PoolReservations:
         self._totals: defaultdict[str, _Total] = defaultdict(_Total)
         self._unreadying = 0
         self._waiting: dict[str, None] = {}
-        """In the order in which they began to."""
+        """The adapters that wait for memory, oldest first."""
 
     def restore(self, adapters: Iterable[LoraAdapter]) -> None:
         for name in list(self._reserved):

@@ -1,4 +1,4 @@
-"""One pass over a LoraAdapter: observe, decide, act, write status."""
+"""Reconciles a LoraAdapter: observe, decide, act, write status."""
 
 import asyncio
 from contextlib import suppress
@@ -76,12 +76,12 @@ class AdapterReconciler:
             for each in self._pools.in_namespace(key.namespace):
                 each.reservations.forget(key.name)
                 each.cleaner.wake()
-            self._slots.line_up(key, [], urgent=False)
+            self._slots.wait_in(key, [], urgent=False)
             return None
         adapter = LoraAdapter.model_validate(found)
         finalizers = adapter.metadata.finalizers
         if adapter.metadata.deletion_timestamp:
-            self._slots.line_up(key, [], urgent=False)
+            self._slots.wait_in(key, [], urgent=False)
             return await self._finalize(key, adapter) if FINALIZER in finalizers else None
         if FINALIZER not in finalizers:
             adapter = await self._set_finalizers(adapter, [*finalizers, FINALIZER])
@@ -108,7 +108,7 @@ class AdapterReconciler:
         now: datetime,
     ) -> float:
         adapter = seen.adapter
-        # Nothing is awaited from the look at the replicas until their actions have started.
+        # No await between observing the replicas and starting the actions, or the view goes stale.
         if pool:
             pool.reservations.record(key.name, decision.reservations)
             # The name has clients again, so what a deleted namesake left is replaced, not unloaded.
@@ -117,19 +117,19 @@ class AdapterReconciler:
             for action in decision.actions:
                 self._actions.start(adapter, pool.replicas[action.pod], pool.store, action)
         lanes = [(key.namespace, adapter.spec.base_model, step) for step in decision.awaits]
-        self._slots.line_up(key, lanes, urgent=decision.state.kind != "ready")
+        self._slots.wait_in(key, lanes, urgent=decision.state.kind != "ready")
 
-        # Before status, which forgets the result that has outdated them.
+        # Before the status write, after which the result that outdated these Jobs is dropped.
         jobs = await self._jobs.discard(adapter, seen.jobs, decision.discard)
         if seen.pool:
             await self._services.apply(key, adapter, seen.pool, decision.routes)
         else:
             self._services.forget(key)
         if self._services.problem(key) != seen.service_problem:
-            # The decision took the routes for written, or for refused.
+            # The decision assumed another outcome for the Service, so decide again.
             return 0.0
 
-        # Before the Jobs, so that status says what is being tried even where one is rejected.
+        # Before the Jobs, so that status shows the attempt even if a Job is rejected.
         on_change = pool.adapter_changed if pool else None
         await self._writer.write(adapter, decision.status, decision.state, on_change)
         for objection in decision.ignored:
@@ -192,7 +192,7 @@ class AdapterReconciler:
     ) -> dict[str, Stored | Failure | None]:
         view, uploads = pool.view(), {}
         if (store := pool.store) and not view.store_problem:
-            # The pool's view then carries the cause.
+            # The pool's view reports the outage.
             with suppress(StoreError):
                 for key, kind in store_questions(adapter.status, view, self._defaults).items():
                     uploads[key] = await store.find_upload(kind, key)

@@ -1,4 +1,4 @@
-"""One pass over a BaseModel."""
+"""Reconciles a BaseModel."""
 
 from contextlib import suppress
 from datetime import UTC, datetime
@@ -17,7 +17,7 @@ from triton_lora.kube.client import Kind, Kube
 async def _look_up(base: BaseModel, pool: Pool) -> frozenset[str]:
     digest = digest_to_confirm(base, pool.resource.spec.store)
     if digest and pool.store and not pool.view().store_problem:
-        # The pool's view then carries the cause.
+        # The pool's view reports the outage.
         with suppress(StoreError):
             if isinstance(await pool.store.find_upload("bases", digest), Stored):
                 return frozenset({digest})
@@ -51,6 +51,6 @@ class BaseReconciler:
         return jittered(BUSY_RESYNC_SECONDS if decision.jobs else RESYNC_SECONDS)
 
     def _wake_cleaners(self, key: Key) -> None:
-        """Of every pool, since the base may have named another one before."""
+        """Wakes the clean-up of every pool, since the base may have named another one before."""
         for pool in self._pools.in_namespace(key.namespace):
             pool.cleaner.wake()

@@ -78,7 +78,7 @@ async def _unload_everywhere(
     recorded = {name: await kube.get(PODS, adapter.namespace, name) for name in names}
     addresses = pods_to_unload(adapter, recorded, (each.view() for each in _replicas(pool)))
     unloaded = await asyncio.gather(*(unload_from(*each) for each in addresses.items()))
-    # Or an adapter that is created again at once would be taken for serving.
+    # Read back, or an adapter that is created again at once would seem to be serving.
     await asyncio.gather(*(each.refresh() for each in _replicas(pool) if each.view().controllable))
     for replica in _replicas(pool):
         replica.engines.wake()
@@ -100,7 +100,7 @@ async def _unload_later(replica: Replica, adapter: LoraAdapter) -> None:
     loading = models_that_may_be_loading(adapter, replica.abandoned.get(adapter.name, ()))
 
     async def unload_when_loaded(model: str) -> None:
-        # Triton goes on with it after our deadline, and other adapters must not wait for that.
+        # The load outlasts our deadline, and other adapters must not wait for it.
         with suppress(TritonError):
             await triton.unload(model)
 

@@ -1,4 +1,4 @@
-"""One pass over a TritonPool."""
+"""Reconciles a TritonPool."""
 
 import asyncio
 from datetime import UTC, datetime
@@ -31,7 +31,7 @@ class PoolReconciler:
     async def __call__(self, key: Key) -> float | None:
         if (pool := await self._pools.sync(key)) is None:
             return None
-        # Taken before the list, so that no replica is judged without it.
+        # Read before the adapters are listed, so that no replica is judged by an older list.
         view, facts = pool.view(), pool.facts()
         loading = any(map(is_loading, view.replicas))
         adapters = await adapters_on(self._kube, key) if needs_adapters(view) else []

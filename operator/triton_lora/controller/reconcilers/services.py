@@ -25,14 +25,14 @@ class Services:
     def __init__(self, kube: Kube) -> None:
         self._kube = kube
         self._problems: dict[Key, Failure] = {}
-        # A rollout makes dozens of passes, and few of them change a route.
+        # A rollout takes dozens of reconciles, and few of them change a route.
         self.cache = Cache()
 
     def problem(self, key: Key) -> Failure | None:
         return self._problems.get(key)
 
     def invalidate(self, key: Key) -> None:
-        """The next pass reads both objects."""
+        """Makes the next reconcile read the Service and the EndpointSlice again."""
         for kind in (SERVICES, SLICES):
             self.cache.invalidate((key, kind))
 
@@ -54,7 +54,7 @@ class Services:
             # A full range of addresses, and a webhook that is down, are answered with 500.
             if not (error.is_rejection or error.status == 500):
                 raise
-            # The first wording stands: a webhook may put the time into each.
+            # Keep the first message, since a webhook may put the time into each.
             if key not in self._problems or self._problems[key].reason != "ServiceRefused":
                 name = service_name(adapter.name)
                 message = f"The API server refuses the Service {name}: {error}"
@@ -70,7 +70,7 @@ class Services:
             body = {"metadata": metadata, "spec": {"ports": ports}}
             await self._create(SERVICES, adapter, body)
         elif found["metadata"].get("ownerReferences") != metadata["ownerReferences"]:
-            # Of a deleted adapter of this name. All else in it is the admin's to change.
+            # Adopt it from a deleted adapter of this name. Admins may change its other fields.
             await self._patch(SERVICES, adapter, found, {"metadata": metadata})
 
     async def _apply_slice(
@@ -82,7 +82,7 @@ class Services:
     ) -> None:
         name, spec = service_name(adapter.name), pool.resource.spec
         terminating = {each.uid for each in pool.terminating}
-        # kube-proxy turns to these where none is ready, which bridges the load on another pod.
+        # kube-proxy uses terminating endpoints when none is ready, which bridges a load elsewhere.
         endpoints = [_endpoint(adapter, each) for each in routes] + [
             each | {"conditions": {"ready": False, "serving": True, "terminating": True}}
             for each in (found or {}).get("endpoints") or ()
@@ -117,9 +117,9 @@ class Services:
         if copy := self.cache.current((key_of(adapter), kind)):
             return copy
         name = service_name(adapter.name)
-        found = await self._noting(kind, adapter, self._kube.get(kind, adapter.namespace, name))
+        found = await self._cached(kind, adapter, self._kube.get(kind, adapter.namespace, name))
         if found and found["metadata"].get("labels", {}).get(ADAPTER_LABEL) != adapter.name:
-            # The watch tells nothing of it.
+            # The watch covers only Services with our label.
             self.cache.invalidate((key_of(adapter), kind))
             raise Refusal(
                 "ServiceTaken",
@@ -129,19 +129,19 @@ class Services:
         return found
 
     async def _create(self, kind: Kind, adapter: LoraAdapter, body: Json) -> None:
-        await self._noting(kind, adapter, self._kube.create(kind, adapter.namespace, body))
+        await self._cached(kind, adapter, self._kube.create(kind, adapter.namespace, body))
 
     async def _patch(self, kind: Kind, adapter: LoraAdapter, found: Json, change: Json) -> None:
         metadata = found["metadata"]
         guarded = change["metadata"] | {"resourceVersion": metadata["resourceVersion"]}
         change = change | {"metadata": guarded}
         patch = self._kube.patch(kind, metadata["namespace"], metadata["name"], change)
-        await self._noting(kind, adapter, patch)
+        await self._cached(kind, adapter, patch)
 
-    async def _noting(
+    async def _cached(
         self, kind: Kind, adapter: LoraAdapter, call: Awaitable[Json | None]
     ) -> Json | None:
-        return await self.cache.noting((key_of(adapter), kind), call)
+        return await self.cache.record((key_of(adapter), kind), call)
 
 
 def _metadata(adapter: LoraAdapter, labels: dict[str, str]) -> Json:

@@ -1,4 +1,4 @@
-"""What a replica's adapters share: its engines, its router and its local repository."""
+"""Loads and evicts what a replica's adapters share: engines, the router and local folders."""
 
 import asyncio
 import logging
@@ -18,7 +18,7 @@ from triton_lora.triton.errors import TritonError
 
 log = logging.getLogger(__name__)
 
-# After the operator's start, every rollout that was under way gets this long to take hold again.
+# After the operator starts, nothing is evicted for this long, so that rollouts can resume.
 _HANDOVER_SECONDS = 30.0
 _RETRY_SECONDS = 5.0
 
@@ -41,7 +41,7 @@ class SharedEngines:
         self._held: Counter[str] = Counter()
         self._engines: dict[str, str | None] = {}
         self._loads: dict[str, asyncio.Task[None]] = {}
-        self._tidying = asyncio.Lock()
+        self._evicting = asyncio.Lock()
         self._woken = asyncio.Event()
         self._router_check: asyncio.Task[None] | None = None
         self._handovers: set[asyncio.Task[None]] = set()
@@ -62,18 +62,19 @@ class SharedEngines:
 
     @asynccontextmanager
     async def holding(self, *models: str) -> AsyncIterator[None]:
-        """Keeps these while nothing that is loaded says that they are needed."""
-        async with self._tidying:
+        """Protects these models from eviction until a loaded revision refers to them."""
+        async with self._evicting:
             self._held.update(models)
         try:
             yield
         finally:
-            # In order, so that no tidying sees neither the hold nor the load that it led to.
+            # Released under the lock, so that an eviction sees either the hold or the loaded
+            # revision.
             spawn(self._release(models))
 
     @asynccontextmanager
     async def calling_router(self) -> AsyncIterator[None]:
-        """Fails once the router is found dead. Triton never answers the calls that it held."""
+        """Fails the call if the router is found dead, since Triton would never answer it."""
         limit = asyncio.timeout(None)
         try:
             async with limit:
@@ -85,13 +86,14 @@ class SharedEngines:
             self._router_calls.discard(limit)
 
     async def load_once(self, model: str, load: Callable[[], Awaitable[None]]) -> None:
-        """All who ask meanwhile share one try, since a load that fails can leak GPU memory."""
+        """Loads a model once for all concurrent callers, since a failed load can leak GPU
+        memory."""
 
         async def run() -> None:
             try:
                 async with self.holding(model):
                     if not await self._server.triton.is_loaded(model):
-                        async with self._tidying:
+                        async with self._evicting:
                             await self._unload_spare_engines()
                         await load()
             finally:
@@ -102,19 +104,19 @@ class SharedEngines:
         await asyncio.shield(self._loads[model])
 
     async def _unload_dead_router(self) -> None:
-        """That takes the revisions with it, and their adapters then load all of it again."""
+        """Unloads a dead router. Its revisions go too, and their adapters load them again."""
         triton = self._server.triton
         with suppress(TritonLoraError):
             if not await router_has_died(triton):
                 return
             log.warning("The router on %s has died, and is loaded again.", triton.address)
-            # Or the engines would count as spare meanwhile.
+            # Hold everything, or the engines would be evicted while they have no revision.
             loaded = tuple(await triton.request_counts())
             async with self.holding(*loaded):
                 await triton.unload(ROUTER)
                 while self._router_calls:
                     self._router_calls.pop().reschedule(0)
-                # Apart from this check, since the next router may die too.
+                # In a task of its own, so that this check can run again if the next router dies.
                 self._held.update(loaded)
                 self._handovers.add(handover := spawn(self._release_later(loaded)))
                 handover.add_done_callback(self._handovers.discard)
@@ -124,7 +126,7 @@ class SharedEngines:
         await self._release(models)
 
     async def _release(self, models: tuple[str, ...]) -> None:
-        async with self._tidying:
+        async with self._evicting:
             self._held -= Counter(models)
         self.wake()
 
@@ -138,14 +140,14 @@ class SharedEngines:
                 if is_first and await self._server.triton.is_loaded(READINESS_MODEL):
                     await asyncio.sleep(_HANDOVER_SECONDS)
                 is_first = False
-                await self._tidy()
+                await self._evict()
             except TritonLoraError as error:
-                log.info("Cannot tidy %s yet: %s", self._server.triton.address, error)
+                log.info("Cannot evict from %s yet: %s", self._server.triton.address, error)
                 await asyncio.sleep(_RETRY_SECONDS)
                 self.wake()
 
-    async def _tidy(self) -> None:
-        async with self._tidying:
+    async def _evict(self) -> None:
+        async with self._evicting:
             loaded = await self._unload_spare_engines()
             kept = folders_to_keep(loaded, self._held.keys())
             if kept is not None and (sidecar := self._server.sidecar):

@@ -1,4 +1,4 @@
-"""Where a step fails because stored files are damaged, mends the store so that the next succeeds.
+"""Repairs the store when an action fails on damaged files, so that the next try succeeds.
 
 A damaged copy in a model's folder is written again from its artifact. A damaged artifact loses its
 manifest, so it is built again, and comes back under a new model name.
@@ -25,7 +25,7 @@ _RESTORATIONS_KEPT = 1000
 async def repairing(
     store: StoreSession, model: ModelRef, has_sidecar: bool, tell: Callable[[str], None]
 ) -> AsyncIterator[None]:
-    """`tell` gets what was repaired."""
+    """Wraps an action. `tell` is called with a description of each repair."""
     began = time.monotonic()
     try:
         yield
@@ -33,12 +33,12 @@ async def repairing(
         if (wanted := repair_for(error, has_sidecar)) is None:
             raise
         async with store.folder_lock(model.name):
-            # The step of another replica may have failed first, and left nothing to find.
+            # Another replica's action may have repaired it since this one began.
             if store.restored_at.get(model.name, 0) < began:
                 try:
                     is_restored = await _repair(store, model, wanted, tell)
                 except StoreError:
-                    # An outage is waited out. A store that is full or read-only is not.
+                    # An outage is waited out. On a full or read-only store, the first error stands.
                     await store.check()
                     is_restored = False
                 if not is_restored:
@@ -53,7 +53,7 @@ async def repairing(
 async def _repair(
     store: StoreSession, model: ModelRef, wanted: Repair, tell: Callable[[str], None]
 ) -> bool:
-    """True where the folder was restored. Raises StaleModel where an artifact was given up."""
+    """Returns whether the folder was restored. Raises StaleModel if a rebuild is needed."""
     own, engine = await store.artifacts(model)
 
     async def require_intact(found: StoredArtifact, names: list[str] | None = None) -> None:
@@ -85,7 +85,7 @@ async def _repair(
 def _give_up_if_damaged(
     found: StoredArtifact, names: list[str] | None, store: ModelStore
 ) -> str | None:
-    """Looks at the probes and at these files, or all. Returns the address of a damaged one."""
+    """Checks the probes and these files, or all. Returns the address of a damaged one."""
     artifact = found.artifact
     files = [file for name, file in artifact.files.items() if names is None or name in names]
     if not (damaged := repair.damaged_files(store, [artifact.probes, *files])):

@@ -1,4 +1,4 @@
-"""One running Triton process: what it holds, read once for all adapters."""
+"""One running Triton process, whose loaded models are polled once for all adapters."""
 
 import asyncio
 from collections import defaultdict
@@ -41,7 +41,7 @@ from triton_lora.triton.errors import TritonError
 _POLL_SECONDS, _LONGEST_POLL_SECONDS = 2.0, 4.0
 _MODELS_READ_PER_SECOND = 40
 _RECONNECT_SECONDS = 0.2
-# Triton has four load threads by default, and a flip must find one free.
+# Triton has four load threads by default, and a switch must find one free.
 _PARALLEL_LOADS = 2
 _UNCALLED = Counts()
 
@@ -97,7 +97,7 @@ class Replica:
         self._reads = SharedReads[None]()
         self._pending_unloads: dict[Callable[[], Awaitable[object]], str] = {}
         self._switched: set[str] = set()
-        """The fronts that we have moved and not read back yet."""
+        """The aliases that we have switched and not yet read back."""
         self._problem: Failure | None = Failure(
             reason="ReplicaUnreachable", message="It has not answered yet."
         )
@@ -125,7 +125,7 @@ class Replica:
         await self.triton.close()
 
     def use(self, access: Access, on_rejected: Callable[[], None]) -> None:
-        """Follows the pool's spec and Secrets, and keeps all that is known of the replica."""
+        """Takes up new keys and sidecar settings from the pool's spec and Secrets."""
         assert self.pod.address
         self.triton.use(access.triton)
         if access.sidecar is None:
@@ -197,7 +197,7 @@ class Replica:
         return Counters(front=alias, reached=revision.succeeded + revision.failed)
 
     async def refresh(self, switched: str | None = None) -> None:
-        """Reads are made one after the other, so an older one never overwrites a newer."""
+        """Reads Triton again. Reads run in turn, so an older one never overwrites a newer."""
         if switched:
             self._switched.add(switched)
         await self._reads.read(None, self._refresh)
@@ -237,7 +237,7 @@ class Replica:
             await asyncio.sleep(_RECONNECT_SECONDS if absent else poll_seconds(len(self._loaded)))
 
     async def _read(self, switched: set[str]) -> set[str]:
-        # A frozen Triton is waited for here and not in an unload, which may be cancelled meanwhile.
+        # Read first, so that a frozen Triton blocks this call and not a cancellable unload.
         counts = await self.triton.request_counts()
         while unload := next(iter(self._pending_unloads), None):
             await unload()
@@ -248,7 +248,7 @@ class Replica:
             # No call reports the control mode, but only `explicit` accepts an unload.
             await self.triton.unload(trial_alias(""))
 
-        # Only what has come or gone is taken apart, since a replica can hold hundreds of models.
+        # Only changes are processed, since a replica can hold hundreds of models.
         arrived, left = counts.keys() - self._loaded, self._loaded - counts.keys()
         public = self._public - left | set(filter(_is_public, arrived))
         aliases = await self._read_aliases(public, counts, switched)
@@ -276,7 +276,7 @@ class Replica:
         return changed
 
     async def _find_device(self, models: set[str]) -> None:
-        """Triton takes a GPU that it cannot use for none, and then quietly chooses the CPU."""
+        """Finds out whether Triton has fallen back to the CPU, which it does without an error."""
         for name in models if self.pod.asks_for_gpu else ():
             if self._on_cpu is None and adapter_of(name) != name:
                 self._on_cpu = runs_on_cpu(await self.triton.config(name) or {})
@@ -291,7 +291,7 @@ class Replica:
             if name not in counts:
                 del aliases[name]
                 continue
-            # A front's count starts again when anyone points it elsewhere.
+            # An alias's request count starts again when anyone reloads it.
             reloaded = counts[name] < self._counts.get(name, _UNCALLED)
             if name not in aliases or name in switched or reloaded or self._problem:
                 if config := await self.triton.config(name):
@@ -306,5 +306,5 @@ def poll_seconds(models: int) -> float:
 
 
 def _is_public(model: str) -> bool:
-    """A front, or someone else's model under a name that an adapter could have."""
+    """Whether an adapter could have this name: it is an alias, or someone else's model."""
     return adapter_of(model) == model and not model.startswith(RESERVED_PREFIX)

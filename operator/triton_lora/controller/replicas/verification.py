@@ -1,4 +1,4 @@
-"""Asks a loaded model its probes and samples, and refuses it for a wrong answer."""
+"""Verifies a loaded model with its probes and samples."""
 
 import asyncio
 from collections.abc import Sequence
@@ -35,7 +35,7 @@ async def stage(replica: Replica, store: StoreSession, model: ModelRef) -> Verdi
 
 
 async def probe(replica: Replica, name: str, model: ModelRef, stored: StoredModel) -> Verdict:
-    """The first probe of a runtime adapter also brings its weights into the engine's cache."""
+    """Sends the probes to `name`. For a runtime adapter, that also caches its weights."""
     subject, probes = f"{model.name} is loaded on pod {replica.pod.pod}, but", stored.probes
     try:
         answers = await _ask(replica, name, model, probes.requests)

@@ -1,4 +1,4 @@
-"""Objects as we last read, wrote or listed them, while the watch tells of no other version."""
+"""Caches objects for up to 5 minutes. A watch event with another version invalidates one."""
 
 import asyncio
 import json
@@ -7,18 +7,18 @@ from dataclasses import dataclass
 
 from triton_lora.api.model import Json
 
-# Long enough for a fleet to converge. A watch can lose a deletion, so a resync has to read.
-_TRUSTED_SECONDS = 300.0
+# Long enough for a fleet to converge. It is finite because a watch can lose a deletion.
+_TTL_SECONDS = 300.0
 
 
 @dataclass
 class _Entry:
     expiry: asyncio.TimerHandle
     text: str = ""
-    """A tenth of the size of what it parses to."""
+    """The object as JSON, which takes a tenth of the memory of the parsed form."""
     version: str | None = None
     watched: str | None = None
-    """The version that the watch has told of since. That can come before our own answer."""
+    """The version in the latest watch event, which can arrive before our own call returns."""
 
     @property
     def is_current(self) -> bool:
@@ -37,30 +37,30 @@ class Cache:
         entry = self._entries.get(key)
         return json.loads(entry.text) if entry and entry.is_current else None
 
-    async def noting(self, key: Hashable, call: Awaitable[Json | None]) -> Json | None:
-        """A call that fails leaves no copy."""
+    async def record(self, key: Hashable, call: Awaitable[Json | None]) -> Json | None:
+        """Caches the answer of a read or write. A call that fails leaves no entry."""
         entry = self._begin(key)
         if found := await call:
             entry.fill(found)
         return found
 
     def note_listed(self, key: Hashable, found: Json) -> None:
-        """From a watch's listing, which may be older than a call of our own."""
+        """Caches an object from a watch's listing, unless a call of ours may have a newer one."""
         if key not in self._entries:
             self._begin(key).fill(found)
 
     def invalidate(self, key: Hashable) -> None:
-        """Before a call whose answer is not kept, so that no older listing takes its place."""
+        """Empties the entry, and keeps an older listing from filling it again."""
         self._begin(key)
 
     def _begin(self, key: Hashable) -> _Entry:
         self.forget(key)
-        expiry = asyncio.get_running_loop().call_later(_TRUSTED_SECONDS, self.forget, key)
+        expiry = asyncio.get_running_loop().call_later(_TTL_SECONDS, self.forget, key)
         entry = self._entries[key] = _Entry(expiry)
         return entry
 
-    def is_news(self, key: Hashable, version: str | None) -> bool:
-        """Takes note of an event, where None stands for a deletion. Our own writes are no news."""
+    def note_event(self, key: Hashable, version: str | None) -> bool:
+        """Records a watch event (None for a deletion). Returns False if it is our own write."""
         if entry := self._entries.get(key):
             entry.watched = version or "deleted"
         return not (entry and entry.is_current)

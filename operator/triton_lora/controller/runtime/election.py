@@ -30,19 +30,20 @@ class Election:
         return str((self._seen or {}).get("holderIdentity") or "")
 
     def observe(self, spec: Json | None, now: float) -> None:
-        """A Lease that is deleted stands as it was last seen: its holder may not know yet."""
+        """Records the Lease's spec. A deleted Lease still counts, as its holder may not know
+        yet."""
         if spec is not None and spec != self._seen:
             self._seen, self._seen_at = spec, now
 
     def may_take(self, now: float) -> bool:
-        # Our own name is also that of this pod's last container, which has ended.
+        # A holder with our own name is this pod's previous container, which has ended.
         if self.holder in ("", self.identity):
             return True
         duration = (self._seen or {}).get("leaseDurationSeconds") or self.lease_seconds
         return now >= self._seen_at + float(duration)
 
     def lease_spec(self, wall_time: datetime) -> Json:
-        """The times in it are for people, and to make each renewal differ from the last."""
+        """Returns the spec to write. Its times only inform people and make each renewal differ."""
         stamp, seen = wall_time.strftime("%Y-%m-%dT%H:%M:%S.%fZ"), self._seen or {}
         ours = {
             "holderIdentity": self.identity,

@@ -14,7 +14,7 @@ _ABSOLUTE = 1
 
 
 def now() -> float:
-    """Monotonic, and it counts the time for which the machine was suspended."""
+    """Returns a monotonic time that also runs while the machine is suspended."""
     return time.clock_gettime(time.CLOCK_BOOTTIME)
 
 
@@ -43,7 +43,7 @@ def _check(result: int) -> None:
 
 
 def step_down_from_pid_1() -> None:
-    """The kernel drops a timer's SIGKILL for a container's first process, so a child goes on."""
+    """Forks if this is a container's first process, for which a timer's SIGKILL is ignored."""
     if os.getpid() != 1 or not (child := os.fork()):
         return
 

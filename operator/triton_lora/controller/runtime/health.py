@@ -1,4 +1,4 @@
-"""Tells when the operator is stuck in a way that only a restart cures."""
+"""The liveness check, and the HTTP server of /healthz, /readyz and /metrics."""
 
 import asyncio
 import logging
@@ -12,30 +12,30 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 log = logging.getLogger(__name__)
 
 
-class _Promise(NamedTuple):
+class _Deadline(NamedTuple):
     due: float
     fault: str
 
 
 class Health:
-    """Each part promises when it will next be heard from. Another thread asks who is overdue."""
+    """A watchdog: each part sets a deadline for its next sign of life. Thread-safe."""
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
-        self._promises: dict[Hashable, _Promise] = {}
+        self._deadlines: dict[Hashable, _Deadline] = {}
 
     def expect(self, part: Hashable, within: float, fault: str) -> None:
-        self._promises[part] = _Promise(self._clock() + within, fault)
+        self._deadlines[part] = _Deadline(self._clock() + within, fault)
 
     def expects(self, part: Hashable) -> bool:
-        return part in self._promises
+        return part in self._deadlines
 
-    def excuse(self, part: Hashable) -> None:
-        self._promises.pop(part, None)
+    def forget(self, part: Hashable) -> None:
+        self._deadlines.pop(part, None)
 
     def faults(self) -> list[str]:
         now = self._clock()
-        return [each.fault for each in self._promises.copy().values() if each.due < now]
+        return [each.fault for each in self._deadlines.copy().values() if each.due < now]
 
 
 async def serve_endpoints(

@@ -1,4 +1,4 @@
-"""Wins, keeps and releases the Lease. As a program, it releases that of the holder it is given."""
+"""Wins, keeps and releases the Lease. Run as a program, it releases a given holder's Lease."""
 
 import asyncio
 import logging
@@ -16,8 +16,8 @@ log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.5
 _RELEASE_SECONDS = 5.0
-# To say why the process ends, before the kernel ends it without a word.
-_LAST_WORDS_SECONDS = 0.25
+# Time to log why the process ends, before the fence kills it.
+_EXIT_LOG_SECONDS = 0.25
 
 
 class LeaseLost(Exception):
@@ -33,7 +33,7 @@ class Lease:
         election: Election,
         on_term: Callable[[float], None],
     ) -> None:
-        """`on_term` gets each time until which this process may act."""
+        """`on_term` is called after each renewal, with the time until which we may act."""
         self.was_read = False
         self.address = (namespace, name, election.identity)
         self._kube = kube
@@ -41,15 +41,15 @@ class Lease:
         self._election = election
         self._on_term = on_term
         self._term_end = 0.0
-        self._last_remark = ""
+        self._last_logged = ""
 
     async def win(self) -> None:
         while not await self._try(self._election.term_seconds / 2):
             await asyncio.sleep(_POLL_SECONDS)
-        self._remark(logging.INFO, f"Leading as {self._election.identity}.")
+        self._log_once(logging.INFO, f"Leading as {self._election.identity}.")
 
     async def keep(self) -> None:
-        """Ends only by raising LeaseLost."""
+        """Renews the Lease until it is lost, and then raises LeaseLost."""
         election, pause = self._election, self._election.renew_seconds
         while True:
             await asyncio.sleep(min(pause, self._time_left()))
@@ -61,7 +61,7 @@ class Lease:
             pause = election.renew_seconds if renewed else _POLL_SECONDS
 
     def _time_left(self) -> float:
-        return self._term_end - _LAST_WORDS_SECONDS - fence.now()
+        return self._term_end - _EXIT_LOG_SECONDS - fence.now()
 
     async def _try(self, seconds: float) -> bool:
         try:
@@ -71,7 +71,7 @@ class Lease:
             return False
         except (ApiError, TimeoutError) as error:
             cause = str(error) or "The API server did not answer in time."
-            self._remark(logging.WARNING, f"The Lease {self._name} is out of reach: {cause}")
+            self._log_once(logging.WARNING, f"The Lease {self._name} is out of reach: {cause}")
             return False
 
     async def _take(self) -> bool:
@@ -80,7 +80,7 @@ class Lease:
         self.was_read = True
         election.observe(found.get("spec", {}) if found else None, fence.now())
         if not election.may_take(fence.now()):
-            self._remark(logging.INFO, f"Standing by while {election.holder} leads.")
+            self._log_once(logging.INFO, f"Standing by while {election.holder} leads.")
             return False
         spec, sent_at = election.lease_spec(datetime.now(UTC)), fence.now()
         if found:
@@ -89,18 +89,18 @@ class Lease:
             body = {"metadata": {"name": self._name}, "spec": spec}
             await self._kube.create(LEASES, self._namespace, body)
         election.observe(spec, fence.now())
-        self._term_end, self._last_remark = sent_at + election.term_seconds, ""
+        self._term_end, self._last_logged = sent_at + election.term_seconds, ""
         self._on_term(self._term_end)
         return True
 
-    def _remark(self, level: int, message: str) -> None:
-        if message != self._last_remark:
-            self._last_remark = message
+    def _log_once(self, level: int, message: str) -> None:
+        if message != self._last_logged:
+            self._last_logged = message
             log.log(level, "%s", message)
 
 
 async def release(kube: Kube, namespace: str, name: str, holder: str) -> None:
-    """Only for a holder that has stopped acting. If it fails, the Lease runs out by itself."""
+    """Releases the Lease of a holder that has stopped. If this fails, the Lease expires."""
     with suppress(ApiError, TimeoutError):
         async with asyncio.timeout(_RELEASE_SECONDS):
             while found := await kube.get(LEASES, namespace, name):
@@ -113,7 +113,7 @@ async def release(kube: Kube, namespace: str, name: str, holder: str) -> None:
 
 
 async def _replace(kube: Kube, found: Json, spec: Json) -> None:
-    """The version in `found` lets only one of two writers win."""
+    """Writes the spec. The resource version lets only one of two writers win."""
     path = LEASES.path(found["metadata"]["namespace"], found["metadata"]["name"])
     await kube.call("PUT", path, found | {"spec": spec})
 

@@ -1,4 +1,4 @@
-"""The main thread: signals, probes and the Lease. No load on the work's own loop delays them.
+"""The main thread: signals, probes and the Lease, which a busy manager cannot delay.
 
 A process leads at most once. What it knew as the leader is stale afterwards, so it ends.
 """
@@ -24,7 +24,7 @@ from triton_lora.kube.client import Kube
 
 log = logging.getLogger(__name__)
 
-# Long enough for a collection to put back the records that it has hidden.
+# Long enough for the store's clean-up to put back the records that it has hidden.
 _STOP_SECONDS = 3.0
 
 
@@ -60,7 +60,7 @@ def _lease(kube: Kube, settings: Settings) -> Lease | None:
 
 
 async def _lead(manager: Manager, lease: Lease | None, stopping: Awaitable[object]) -> int:
-    """Returns the exit code, once nothing acts any more."""
+    """Runs the manager. Returns the exit code once it has stopped acting."""
     keeping = asyncio.create_task(_keep(lease)) if lease else None
     metrics.LEADER.set(1)
     working = asyncio.create_task(asyncio.to_thread(manager.run))
@@ -87,7 +87,7 @@ async def _keep(lease: Lease) -> None:
 
 
 def _abandon_threads(lease: Lease | None) -> NoReturn:
-    """A call to the store cannot be cancelled. `exec` ends every thread before the release."""
+    """Ends stuck threads with `exec` before the Lease is released: they cannot be cancelled."""
     if lease:
         os.execv(sys.executable, [sys.executable, "-m", Lease.__module__, *lease.address])
     os._exit(0)

@@ -1,4 +1,4 @@
-"""One pass per object at a time, however many events ask for one."""
+"""The work queue: one reconcile for each object at a time, however many events ask for it."""
 
 import asyncio
 import logging
@@ -16,18 +16,18 @@ from triton_lora.kube.client import Conflict
 
 log = logging.getLogger(__name__)
 
-# A watch that has to list anew loses deletions, so every object comes round unasked.
+# A watch that has to list again loses deletions, so every object is reconciled this often.
 RESYNC_SECONDS = 600.0
-# A resync takes about 30 ms of CPU, so at this pace any fleet's take 1.5% of a core.
+# A resync takes about 30 ms of CPU, so at this pace resyncs take at most 1.5% of a core.
 _SECONDS_BETWEEN_RESYNCS = 2.0
-# No event tells of a Job that gets no pod, or of a halt that has lifted.
+# No event reports a Job that gets no pod, or the end of a halt of rebuilds.
 BUSY_RESYNC_SECONDS = 20.0
 
 _WORKERS = 32
-# Slow work runs beside the passes, so one that takes this long is stuck.
-_PASS_SECONDS = 120.0
-# One that outlasts its own cancellation holds its worker and its object for good.
-_STUCK_SECONDS = 2 * _PASS_SECONDS
+# Slow work runs in the background, so a reconcile that takes this long is stuck.
+_RECONCILE_SECONDS = 120.0
+# A reconcile that survives its cancellation blocks its worker and its object for good.
+_STUCK_SECONDS = 2 * _RECONCILE_SECONDS
 _LONGEST_BACKOFF_SECONDS = 30.0
 _LONGEST_NUDGE_SECONDS = 10.0
 
@@ -46,7 +46,7 @@ def key_of(resource: Resource) -> Key:
 
 
 Reconcile = Callable[[Key], Awaitable[float | None]]
-"""Returns the seconds after which it wants another pass, or None once the object is gone."""
+"""Returns the seconds until the next reconcile, or None once the object is gone."""
 
 
 class WorkQueue:
@@ -55,7 +55,7 @@ class WorkQueue:
         self._ready: asyncio.Queue[Key] = asyncio.Queue()
         self._keys: set[Key] = set()
         self._pending: dict[Key, float] = {}
-        """Since when."""
+        """When each queued key was first woken."""
         self._running: set[Key] = set()
         self._timers: dict[Key, asyncio.TimerHandle] = {}
         self._awaited: defaultdict[Key, set[asyncio.Task[None]]] = defaultdict(set)
@@ -76,7 +76,7 @@ class WorkQueue:
                 self._ready.put_nowait(key)
 
     def nudge(self, key: Key) -> None:
-        """A wake for progress. While much is under way, it waits for the key's other tasks."""
+        """Wakes the key. Under load it first waits, up to 10 s, for the key's running actions."""
         if len(self._awaited) <= _WORKERS or key not in self._awaited:
             self.wake(key)
         elif key not in self._nudges:
@@ -94,7 +94,7 @@ class WorkQueue:
         task.add_done_callback(ended)
 
     def depend(self, key: Key, on: Key) -> None:
-        """Holds until the key's next pass. Call it before reading `on`, or a change is lost."""
+        """Wakes `key` when `on` changes, until its next reconcile. Call it before reading `on`."""
         self._dependents[on].add(key)
         self._dependencies[key].add(on)
 
@@ -116,10 +116,10 @@ class WorkQueue:
             metrics.QUEUE_WAIT.observe(time.monotonic() - self._pending.pop(key))
             self._running.add(key)
             self._forget(key)
-            self._health.expect(key, _STUCK_SECONDS, f"The pass over {key} is stuck.")
-            with metrics.PASS_SECONDS.labels(key.kind).time():
+            self._health.expect(key, _STUCK_SECONDS, f"The reconcile of {key} is stuck.")
+            with metrics.RECONCILE_SECONDS.labels(key.kind).time():
                 delay = await self._attempt(reconcile, key)
-            self._health.excuse(key)
+            self._health.forget(key)
             self._running.discard(key)
             if key in self._pending:
                 self._ready.put_nowait(key)
@@ -139,11 +139,11 @@ class WorkQueue:
 
     async def _attempt(self, reconcile: Reconcile, key: Key) -> float | None:
         try:
-            async with asyncio.timeout(_PASS_SECONDS):
+            async with asyncio.timeout(_RECONCILE_SECONDS):
                 delay = await reconcile(key)
         except Conflict:
             result = "conflict"
-            log.debug("%s changed during its pass", key)
+            log.debug("%s changed during its reconcile", key)
         except Outage as error:
             result = "outage"
             log.warning("%s: %s", key, error)
@@ -152,16 +152,16 @@ class WorkQueue:
             if (worker := asyncio.current_task()) and worker.cancelling():
                 raise
             result = "failed"
-            log.exception("%s: the pass failed", key)
+            log.exception("%s: the reconcile failed", key)
         else:
-            metrics.PASSES.labels(key.kind, "succeeded").inc()
+            metrics.RECONCILES.labels(key.kind, "succeeded").inc()
             self._failures.pop(key, None)
             return delay
-        metrics.PASSES.labels(key.kind, result).inc()
+        metrics.RECONCILES.labels(key.kind, result).inc()
         failures = self._failures[key] = self._failures.get(key, 0) + 1
         return min(0.05 * 2.0 ** min(failures, 10), _LONGEST_BACKOFF_SECONDS)
 
 
 def jittered(seconds: float) -> float:
-    """Keeps objects that were created together from coming round together."""
+    """Spreads the resyncs of objects that were created together."""
     return seconds * random.uniform(0.8, 1.2)

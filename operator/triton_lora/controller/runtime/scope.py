@@ -18,7 +18,7 @@ _RECHECK_SECONDS = 30.0
 
 
 class ScopedKube(Kube):
-    """Answers questions about the whole cluster with what lies within the scope."""
+    """A client whose cluster-wide calls cover only the operator's namespaces."""
 
     namespaces: Sequence[str] | None = None
     """Those that are served. None stands for all."""
@@ -48,7 +48,7 @@ class ScopedKube(Kube):
         metrics.WORKING.set(1)
 
     async def await_other_rights(self) -> None:
-        """Returns when a namespace has come or gone. One that is gone must not stop the others."""
+        """Returns when the operator has gained or lost its rights in a namespace."""
         while True:
             await asyncio.sleep(_RECHECK_SECONDS)
             with suppress(ApiError):
@@ -60,7 +60,7 @@ class ScopedKube(Kube):
         return super().identifying_namespace(own) if self._cluster_reads else own
 
     async def get(self, kind: Kind, namespace: str | None, name: str) -> Json | None:
-        # By the setting, not by a 403: a right that is lost by mistake must not change the targets.
+        # Go by the setting, not by a 403: a right lost by mistake must not change the targets.
         if kind == NODES and not self._cluster_reads:
             return None
         return await super().get(kind, namespace, name)

@@ -1,4 +1,4 @@
-"""Lets those who ask for the same thing at about the same time share one read."""
+"""Lets concurrent callers that ask for the same key share one read."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Hashable
@@ -31,7 +31,7 @@ class SharedReads(Generic[T]):
         too_old = line.begun
         async with line.turn:
             if line.ended <= too_old:
-                # For those that were started along with this caller.
+                # Yield once, so that callers that started at the same time can join this read.
                 await asyncio.sleep(0)
                 line.begun += 1
                 try:

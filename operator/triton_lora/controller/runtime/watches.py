@@ -51,14 +51,14 @@ async def watch(
     async def on_resource(event: kopf.RawEvent, **_: Any) -> None:
         body = event["object"]
         key = Key(body["kind"], body["metadata"]["namespace"], body["metadata"]["name"])
-        if cache.is_news(key, _version(event)):
+        if cache.note_event(key, _version(event)):
             queue.wake(key)
         else:
             # Our own status is an input of the next decision.
             queue.nudge(key)
         if event["type"] is None:
             cache.note_listed(key, dict(body))
-            # The watches broke, and a listing tells of no Service that was deleted meanwhile.
+            # The watches are listing again, and would not report a Service deleted meanwhile.
             if key in known and key.kind == LoraAdapter.kind:
                 services.invalidate(key)
         (known.discard if event["type"] == "DELETED" else known.add)(key)
@@ -100,7 +100,7 @@ async def watch(
         # A user's copy of ours has the label too.
         if adapter and metadata["name"] == service_name(adapter):
             key = Key(LoraAdapter.kind, metadata["namespace"], adapter)
-            if services.cache.is_news((key, kind), _version(event)):
+            if services.cache.note_event((key, kind), _version(event)):
                 queue.wake(key)
             if event["type"] is None:
                 services.cache.note_listed((key, kind), dict(event["object"]))
@@ -112,7 +112,9 @@ async def watch(
         await on_route(SLICES, event)
 
     async def log_in(**_: Any) -> kopf.AiohttpSession:
-        return kopf.AiohttpSession(server=kube.server, aiohttp_session=kube.session(pulse(health)))
+        return kopf.AiohttpSession(
+            server=kube.server, aiohttp_session=kube.session(heartbeat(health))
+        )
 
     for routes, handler in zip(_ROUTES, (on_service, on_slice), strict=True):
         kopf.on.event(*routes, registry=registry)(handler)
@@ -135,8 +137,8 @@ def _version(event: kopf.RawEvent) -> str | None:
     return None if event["type"] == "DELETED" else str(metadata["resourceVersion"])
 
 
-def pulse(health: Health) -> aiohttp.ClientMiddlewareType:
-    """A watch that is read comes back for more. Any answer counts, so a refusal is not stuck."""
+def heartbeat(health: Health) -> aiohttp.ClientMiddlewareType:
+    """Reports to the watchdog each time a watch is reopened. A refusal counts as alive too."""
 
     async def note(
         request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
@@ -155,7 +157,7 @@ def pulse(health: Health) -> aiohttp.ClientMiddlewareType:
 
 
 class _NoDiffs(kopf.AnnotationsDiffBaseStorage):
-    """kopf would copy the object of each event, for a comparison that none of our handlers gets."""
+    """Saves kopf from copying each event's object for a diff that no handler uses."""
 
     def build(self, **_: Any) -> kopf.BodyEssence:
         return {}

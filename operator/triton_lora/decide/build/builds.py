@@ -27,7 +27,7 @@ from triton_lora.identity.layout import log_uri
 from triton_lora.identity.manifests import BundleKind
 from triton_lora.identity.parts import is_packing, own_part
 
-# Each image upgrade adds a target. One that is forgotten is found in the store again.
+# Each image upgrade adds a target. A build that is dropped here is found in the store again.
 _BUILDS_KEPT = 32
 
 
@@ -37,7 +37,7 @@ class Building:
     pending: tuple[State, ...] = ()
     """What each model that a rollout needs is waiting for."""
     background: tuple[State, ...] = ()
-    """The same for new pods and coming images."""
+    """What each model for a new pod or a coming image is waiting for."""
     jobs: tuple[RunJob, ...] = ()
 
 
@@ -48,7 +48,7 @@ def wanted_revisions(status: AdapterStatus) -> list[Revision]:
 def store_questions(
     status: AdapterStatus, pool: PoolView, defaults: Defaults
 ) -> dict[str, BundleKind]:
-    """The keys to look up. There are none once every model is known."""
+    """Returns the store keys to look up. There are none once every model is known."""
     questions: dict[str, BundleKind] = {}
     for revision, target, _ in _missing(status, pool, defaults):
         questions |= {task.key: task.kind for task in build_tasks(revision.recipe, target)}
@@ -59,7 +59,7 @@ def store_questions(
 def _former_places(
     revision: Revision, wanted: Target, status: AdapterStatus, pool: PoolView
 ) -> dict[str, Target]:
-    """By key, the targets under which 0.2 may have stored a model that suits all of them."""
+    """Returns, by key, the targets under which 0.2 may have stored a model that suits all."""
     if wanted != ANY_TARGET:
         return {}
     alike = (each for each in status.revisions if each.recipe == revision.recipe)
@@ -106,8 +106,8 @@ def _reused(build: Build, revision: Revision, status: AdapterStatus) -> Build:
 
 
 def exiting_jobs(seen: AdapterObservation, pool: PoolView, status: AdapterStatus) -> frozenset[str]:
-    """Those whose work is in the store. Cancelled, they would lose their success and their log."""
-    # One that waits is a further try, and would take a GPU to find that nothing is left to do.
+    """Returns Jobs that have stored their output. Cancelling them would lose their logs."""
+    # A pending pod is a retry, and would take a GPU only to find nothing left to do.
     live = {name for name, job in seen.jobs.items() if not (job.result or job.waiting)}
     if not live:
         return frozenset()
@@ -153,7 +153,7 @@ def with_build(
 def _missing(
     status: AdapterStatus, pool: PoolView, defaults: Defaults
 ) -> Iterator[tuple[Revision, Target, bool]]:
-    """With whether it is for a new pod or a coming image. Those are last."""
+    """Yields each missing build, and whether only a new or coming pod needs it. Those are last."""
     urgent, known = urgent_targets(pool), present_targets(pool) + coming_targets(pool)
     others = [each for each in dict.fromkeys(known) if each not in urgent]
     listed = set[tuple[str, Target]]()

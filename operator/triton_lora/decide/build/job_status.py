@@ -1,4 +1,4 @@
-"""What a Job and its pods say, in the words that status needs."""
+"""Reads a Job's result, or why it is waiting, from the Job and its pods."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -17,7 +17,7 @@ QUEUED = "Queued"
 
 _PRESSURE_EVICTIONS = 5
 _POD_DUE = timedelta(seconds=10)
-# Some sidecars see that the Job's container has ended, and follow it.
+# Some sidecars notice that the Job's container has ended, and exit by themselves.
 _SIDECARS_DUE = timedelta(seconds=60)
 _STARTING = ("ContainerCreating", "PodInitializing")
 _NO_IMAGE = ("ErrImagePull", "ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName")
@@ -30,7 +30,7 @@ def job_end(job: Json) -> Json | None:
 
 
 def has_lost_result(job: Json, pods: Sequence[Json]) -> bool:
-    """It gave an answer, and the pod that held it has been deleted, as with a node that went."""
+    """Whether the pod that held the Job's result is gone, as when its node was removed."""
     end = job_end(job) or {}
     codes = [_exit(pod).get("exitCode") for pod in pods]
     if end.get("type") == "Complete":
@@ -57,7 +57,7 @@ def _outcome(job: Json, pods: Sequence[Json], attempt: str, now: datetime) -> Jo
         )
     if pods and (failure := _held_up(name, pods[-1], now)):
         return JobView(name, attempt, JobResult(failure=failure), gave_up=True)
-    # Kubernetes counts no eviction, so a build that is too big for any node would never end.
+    # Kubernetes does not count evictions, so a build too big for any node would never end.
     pushed_out = [pod for pod in pods if pod.get("status", {}).get("reason") == "Evicted"]
     if len(pushed_out) >= _PRESSURE_EVICTIONS:
         message = (
@@ -90,7 +90,7 @@ def _sidecars(pod: Json) -> list[str]:
 
 
 def _held_up(name: str, pod: Json, now: datetime) -> Failure | None:
-    """Kubernetes starts the next try only when the whole pod has ended."""
+    """Returns a failure if a sidecar keeps an ended try alive, which blocks the next try."""
     ended, sidecars = _exit(pod).get("finishedAt"), _sidecars(pod)
     if not (ended and sidecars) or pod["metadata"].get("deletionTimestamp"):
         return None
@@ -175,7 +175,7 @@ def _waiting(job: Json, pods: Sequence[Json], now: datetime) -> Failure | None:
         return Failure(reason=cause.reason, message=f"it will try again. {cause.message}")
     waiting = _container_state(pod).get("waiting")
     if waiting and waiting.get("reason") in _NO_IMAGE:
-        # Not the kubelet's words, which change with every back-off.
+        # The kubelet's own message changes with every back-off, and each would be a status write.
         image = next(each["image"] for each in pod["spec"]["containers"] if each["name"] == "job")
         message = (
             f"the image {image} cannot be pulled. Push it, check the pull Secrets, "

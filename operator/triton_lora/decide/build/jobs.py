@@ -1,4 +1,4 @@
-"""Names for Jobs, and how a running one is described."""
+"""Names Jobs, describes running ones, and picks ended ones that must run again."""
 
 from collections.abc import Mapping, Sequence
 
@@ -27,7 +27,7 @@ def job_name(stem: str, step: str, *identity: Model | str | int | None) -> str:
 
 
 def outage_victims(jobs: Mapping[str, JobView], pool: PoolView | None) -> set[str]:
-    """Jobs that ran out of tries while the store is down for us too. They start afresh after it."""
+    """Returns the Jobs that gave up during an outage of the store. They run again after it."""
     failures = {n: job.result.failure for n, job in jobs.items() if job.gave_up and job.result}
     down = pool is not None and pool.store_problem is not None
     return {n for n, failure in failures.items() if down and failure and failure.reason in _OUTAGES}

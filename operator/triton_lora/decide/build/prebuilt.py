@@ -43,7 +43,7 @@ def prebuilt_condition(
 
 
 def backlog(adapters: Sequence[LoraAdapter]) -> str:
-    """Names them, with the most telling of their reasons."""
+    """Returns the adapters' names, and the most informative of their reasons."""
     causes = [cause for each in adapters if (cause := each.status.background)]
     # The few that have a Job each give their own cause. The many that wait for a slot share one.
     shared_by = Counter(causes)

@@ -13,9 +13,9 @@ from triton_lora.identity.jobs import BuildStep, ExportStep, InspectStep, Snapsh
 from triton_lora.identity.parts import is_packing
 
 GIB = 2**30
-# The interpreter with its libraries, the transfers' buffers, and on disk an adapter.
+# For the interpreter, its libraries and transfer buffers; on disk, for the adapter.
 _LEAST = GIB
-# What a snapshot may download before it has to come back with a request for the real size.
+# What a first snapshot Job may download. For more, it reports the size and a second one runs.
 FIRST_ROOM = GIB
 _HALVES = ("fp16", "bf16")
 _ARCHIVES = (".zip", ".tar", ".tgz", ".gz")
@@ -30,7 +30,7 @@ def job_size(step: Step, base: BaseModel) -> JobSize:
 
 
 def holds_model(step: Step) -> bool:
-    """The others stream what they read."""
+    """Whether the Job holds the whole model in memory. The others stream what they read."""
     return isinstance(step, ExportStep | BuildStep) and not is_packing(step.recipe)
 
 
@@ -68,7 +68,7 @@ def _may_be_archive(step: SnapshotStep) -> bool:
 
 
 def _snapshot(base: BaseModel, recipe: Recipe) -> Snapshot | None:
-    """An old revision's base may have left the status, and is most likely of the newest's size."""
+    """Returns the recipe's snapshot. If status has dropped it, the newest is a fair guess."""
     sized = [each for each in base.status.snapshots if each.size]
     own = (each for each in sized if recipe.base in (each.digest, each.completed_from))
     return next(own, sized[0] if sized else None)

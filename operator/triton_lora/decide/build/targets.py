@@ -28,7 +28,7 @@ def present_targets(pool: PoolView) -> list[Target]:
 
 
 def urgent_targets(pool: PoolView) -> list[Target]:
-    """Those that a rollout waits for."""
+    """Returns the targets that a rollout waits for: those of the pods that get traffic."""
     serving = [each.target for each in pool.replicas if each.target and each.in_service]
     return list(dict.fromkeys(serving)) or present_targets(pool)
 
@@ -41,7 +41,7 @@ def coming_targets(pool: PoolView) -> list[Target]:
 
 
 def awaits_label(target: Target, pool: PoolView) -> bool:
-    """A new node gets its label a little late, and until then a build could be for any GPU."""
+    """Whether the target's node has yet to get its GPU label, so that builds must wait."""
     return target.gpu is None and all(each.gpu for each in urgent_targets(pool))
 
 
@@ -55,7 +55,7 @@ def needs_own_builder(step: BuildStep | ExportStep) -> bool:
 def build_node(target: Target, pool: PoolView, backend: Backend | None) -> BuildNode:
     spec, rules = pool.resource.spec, rules_of(backend)
     builder, on_gpu = spec.builder_for(target.image), rules.builds_on_gpu(target)
-    # Where no node has the label and all are alike, a type that was set by hand is only a name.
+    # If no node has the label and all pods are alike, a GPU type set by hand selects nothing.
     is_mixed = len({each.gpu for each in present_targets(pool)}) > 1
     selects = on_gpu and (is_mixed or any(each.node_has_gpu_label for each in pool.replicas))
     alike = [each for each in pool.replicas if each.target and each.target.gpu == target.gpu]

@@ -1,4 +1,4 @@
-"""What the store must hold for a revision on one target, and the model that comes of it."""
+"""The build tasks of a revision on one target, and the Triton model that results."""
 
 from dataclasses import dataclass
 
@@ -17,20 +17,20 @@ from triton_lora.identity.parts import NO_ADAPTER, Part, engine_name, engine_par
 
 @dataclass(frozen=True)
 class BuildTask:
-    """What one Job stores."""
+    """An export or an artifact, and the Job that stores it."""
 
     kind: BundleKind
     key: str
     step: BuildStep | ExportStep
 
     def job(self, store: str) -> str:
-        """Named after the key, so that all adapters that want the same bytes share one Job."""
+        """Returns the Job's name. It comes from the key, so adapters that need it share one Job."""
         is_shared = self.kind == "exports" or self.step.recipe.adapter == NO_ADAPTER
         return job_name("base" if is_shared else "lora", self.step.name, self.key, store)
 
 
 def build_tasks(recipe: Recipe, target: Target) -> list[BuildTask]:
-    """What the adapters of a base share, if anything, and then the adapter's own."""
+    """Returns the task that a base's adapters share, if any, and then the adapter's own."""
 
     def build(part: Part) -> BuildTask:
         return BuildTask("artifacts", part.key, BuildStep(recipe=part.recipe, target=part.target))
@@ -44,7 +44,7 @@ def build_tasks(recipe: Recipe, target: Target) -> list[BuildTask]:
 def build_from(
     adapter: str, revision: Revision, target: Target, own: Stored, computing: Stored, store: str
 ) -> Build:
-    """The two are the same artifact, except for a runtime adapter."""
+    """Returns the record for status. `computing` is `own`, or a runtime adapter's engine."""
     engine, key = engine_for(revision, target, computing), own_part(revision.recipe, target).key
     digest = model_digest(revision.id, key, own.upload, engine.model if engine else None)
     return Build(

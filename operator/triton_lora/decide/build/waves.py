@@ -1,6 +1,6 @@
-"""Which of an adapter's Jobs may start, given what else its base is doing.
+"""Throttles a base's Jobs: a limit on parallel ones, and a halt after repeated failures.
 
-Both limits are read off the cluster, from Jobs and from status, so they survive a restart.
+Both are computed from Jobs and status in the cluster, so they survive a restart.
 """
 
 from collections.abc import Sequence
@@ -20,15 +20,15 @@ _OWN_FAULTS = ("Aborted", "InvalidSamples", "NameTaken")
 class Throttled:
     jobs: tuple[RunJob, ...]
     held: dict[str, State]
-    """Why each of the others may not start, by name."""
+    """Why each other Job may not start, by name."""
     awaits: frozenset[str]
-    """The steps for which a slot is wanted."""
+    """The kinds of Job that are waiting for a slot."""
 
 
 def is_rebuild(status: AdapterStatus, recipe: Recipe) -> bool:
-    """This adapter serves, and is built again for a new base, engine setting or target.
+    """Whether a serving adapter is built again for a new base, engine setting or target.
 
-    Only these make a wave: someone's broken upload must not halt anyone else's builds.
+    Only rebuilds can halt, so that one user's broken upload stops nobody else's builds.
     """
     served = status.current and status.current.recipe
     return bool(served and (served.adapter, served.options) == (recipe.adapter, recipe.options))
@@ -75,7 +75,7 @@ def _halt(run: RunJob, status: AdapterStatus, adapters: Sequence[LoraAdapter]) -
     changes_recipe = status.current is not None and status.current.recipe != recipe
     failures, successes = {}, 0
     for adapter in adapters:
-        # One that has not yet seen the base's change still shows the failure from before it.
+        # An adapter that has not yet seen the base's change still shows its earlier failure.
         if adapter.status.wave == status.wave:
             outcome = _outcome(adapter.status, recipe, target, changes_recipe)
             if isinstance(outcome, Failure):
@@ -95,7 +95,7 @@ def _halt(run: RunJob, status: AdapterStatus, adapters: Sequence[LoraAdapter]) -
 def _outcome(
     status: AdapterStatus, recipe: Recipe, target: Target, changes_recipe: bool
 ) -> Failure | bool:
-    """How the same rebuild went for another adapter. False where that is not known yet."""
+    """Returns the same rebuild's failure for another adapter, True for success, else False."""
 
     def is_alike(revision: Revision) -> bool:
         own = revision.recipe

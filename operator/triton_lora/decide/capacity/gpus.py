@@ -29,7 +29,7 @@ _GKE_GIGABYTES = {
 
 
 def gpu_label_of(node_labels: Mapping[str, str], configured: str) -> str | None:
-    """A pool that names a label of its own gets no other."""
+    """Returns the node label that names the GPU. GKE's is tried only in place of the default."""
     labels = (configured, GKE_LABEL) if configured == NVIDIA_LABEL else (configured,)
     return next((label for label in labels if node_labels.get(label)), None)
 

@@ -1,4 +1,4 @@
-"""What adapters take of their pods' memory."""
+"""Estimates the memory that an adapter's models take on a pod."""
 
 from collections.abc import Iterable
 
@@ -32,7 +32,7 @@ def memory_of(revision: Revision, build: Build, base: BaseModel | None) -> int:
 def memory_by_model(
     seen: AdapterObservation, pool: PoolView, status: AdapterStatus
 ) -> dict[str, int]:
-    """A model that the base no longer describes keeps the figure that it was loaded with."""
+    """Returns each model's bytes. After an edit of the base, old models keep their figure."""
     memory, base = dict(status.memory), seen.base
     snapshot = snapshot_of(base, pool.resource.spec.store) if base else None
 

@@ -35,7 +35,7 @@ def place(
             flaws(pod),
             pod.name not in held,
             pod.models.alias is None,
-            # Or scaling down could leave only canaries.
+            # Prefer pods without the candidate, or scaling down could leave only canaries.
             pod.points_at(status.under_way),
             nodes[pod.replica.node],
             pod.others.steady / (pod.replica.budget or 2**40),
@@ -73,7 +73,7 @@ def shortfall(count: int | None, pods: Sequence[AdapterPod], status: AdapterStat
 
 def _is_sound(pod: AdapterPod, status: AdapterStatus) -> bool:
     replica = pod.replica
-    # A pod that another adapter's swap has made unready still answers through our own Service.
+    # A pod that another adapter's drain has made unready still answers through our Service.
     is_up = replica.in_service or (replica.controllable and pod.models.alias is not None)
     is_barred = (
         replica.evacuating or pod.models.alias_state == "foreign" or pod.obstacle(status.current)

@@ -1,4 +1,4 @@
-"""Whether a revision fits into a pod's memory budget, and what the adapter claims there."""
+"""Whether a revision fits into a pod's memory budget, and what the adapter reserves there."""
 
 from collections.abc import Sequence
 from datetime import datetime
@@ -13,8 +13,8 @@ from triton_lora.decide.state import State
 from triton_lora.identity.names import adapter_of
 
 Room = Literal["now", "later", "instead", "never"]
-"""`later`: once other adapters have let go of their second copies. `instead`: only in the place of
-what serves."""
+"""When a revision fits. `later`: once other adapters have unloaded their old revisions. `instead`:
+only after the revision that serves is unloaded."""
 
 
 def need(pod: AdapterPod, revision: Revision | None) -> int:
@@ -44,14 +44,14 @@ def fit_together(pod: AdapterPod, one: Revision | None, other: Revision | None) 
 
 
 def is_cramped(pod: AdapterPod, revision: Revision | None) -> bool:
-    """It cannot be loaded beside all that is there."""
+    """Whether the revision does not fit beside everything that is loaded now."""
     budget, total = pod.replica.budget, pod.others.peak + _held(pod) + need(pod, revision)
     takes_room = _lacks(pod, revision) and not _is_free(pod, revision)
     return budget is not None and takes_room and total > budget
 
 
 def may_load(pod: AdapterPod, revision: Revision) -> bool:
-    """Only into room that status has stored, which a restarted operator gives to no one else."""
+    """Whether status already reserves the memory, so that a restart cannot give it away."""
     if pod.replica.budget is None or not _lacks(pod, revision):
         return True
     if engine := pod.shared_engine(revision):
@@ -64,7 +64,7 @@ def may_load(pod: AdapterPod, revision: Revision) -> bool:
 def reserve(
     pods: Sequence[AdapterPod], status: AdapterStatus, admitted: bool
 ) -> dict[str, Reservation]:
-    """A rollout reserves its room on all pods or on none, so that no two wait for each other."""
+    """Returns reservations by pod. A rollout gets all pods or none, so two cannot deadlock."""
     candidate, fits = (
         status.under_way,
         [room_for(e, status.under_way) for e in pods if e.role == "active"],
@@ -122,7 +122,7 @@ def shortage(pods: Sequence[AdapterPod], revision: Revision) -> State | None:
 def exhaustion(
     pods: Sequence[AdapterPod], revision: Revision | None, now: datetime
 ) -> State | None:
-    """A pod has run out of memory for the revision, and it is too early to try again."""
+    """Returns a stall if a pod has run out of memory and it is too early to try again."""
     for pod in pods:
         fault = pod.fault(revision)
         if (
@@ -149,7 +149,7 @@ def _lacks(pod: AdapterPod, revision: Revision | None) -> bool:
 
 
 def _is_free(pod: AdapterPod, revision: Revision | None) -> bool:
-    """A runtime adapter whose engine is there, or has its room."""
+    """Whether this is a runtime adapter whose engine is already loaded or reserved."""
     return pod.shared_engine(revision) in pod.others.engines
 
 

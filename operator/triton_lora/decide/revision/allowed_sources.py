@@ -1,4 +1,4 @@
-"""What someone who may write only a LoraAdapter can make a Job read, and with which credentials."""
+"""Which sources a LoraAdapter may name, and which credentials its Job gets for them."""
 
 import json
 from collections.abc import Sequence
@@ -16,11 +16,11 @@ _DEFAULT = (AllowedSource(prefix="hf://"),)
 
 
 class CredentialsWithheld(Refusal):
-    """An s3:// source where no admin has listed any. Revisions in the store stay in use."""
+    """An s3:// source was named, but no admin has allowed any. Stored revisions stay in use."""
 
 
 def permitted_fetch(source: Source, base: BaseModel, pool: TritonPool) -> Fetch:
-    """A BaseModel's list replaces its pool's, so that a pool's never widens it."""
+    """Returns how to fetch the source, or refuses it. A BaseModel's list replaces its pool's."""
     address, store = parse_address(source.uri), parse_address(pool.spec.store.uri)
     if address.is_within(store) or store.is_within(address):
         raise Refusal(
@@ -51,7 +51,7 @@ def permitted_fetch(source: Source, base: BaseModel, pool: TritonPool) -> Fetch:
 
 
 def fetch_of(source: Source, base: BaseModel, pool: TritonPool) -> Fetch:
-    """Where credentials are withheld, it only names the source, and allows no prefix."""
+    """Like `permitted_fetch`, but if credentials are withheld it allows no prefix instead."""
     try:
         return permitted_fetch(source, base, pool)
     except CredentialsWithheld:

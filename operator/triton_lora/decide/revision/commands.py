@@ -1,4 +1,4 @@
-"""What a new annotation or an edit of the spec sets off. Status records it, so it acts once."""
+"""Applies promote, abort and retry annotations. Status records each, so it acts once."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -26,7 +26,7 @@ class Commands:
     status: AdapterStatus
     promotion: Promotion | None
     ignored: tuple[str, ...]
-    """Why, for each command that does not apply."""
+    """A message for each command that does not apply."""
 
 
 def apply_commands(adapter: LoraAdapter) -> Commands:

@@ -33,19 +33,19 @@ def corrects(new: Revision, old: Revision, base: BaseModel | None) -> bool:
 
 
 def correction_step(step: InspectStep, current: Revision) -> InspectStep:
-    """It reads only what the revision was made of, so that an upgrade is no update."""
+    """Restricts the inspection to the revision's stored files, so no new bytes come in."""
     has_samples = current.samples is not None or None
     return step.replace(samples=None, keeps_samples=has_samples, pinned=current.recipe.adapter)
 
 
 def with_completion(step: InspectStep, status: AdapterStatus) -> InspectStep:
-    """Where earlier rules chose the pinned files, the Job looks for those that they left out."""
+    """Asks the Job to look for files that an earlier release left out of the pinned ones."""
     # More files give a rejected adapter another digest, which must not let it back in.
     rejected = [e.adapter_digest for e in status.rejections if e.adapter_digest and is_outdated(e)]
     step = step.replace(rejected=rejected or None)
     found = [each for each in status.history if each.recipe.adapter == step.pinned]
     if found and found[0] is status.current and is_outdated(found[0]):
-        # A task that is detected otherwise today would take outputs away from clients.
+        # Keep the task: detecting another one today would take outputs away from clients.
         step = step.replace(task=step.task or found[0].recipe.fit.task)
     if not (found and all(map(is_outdated, found))):
         return step
@@ -56,7 +56,7 @@ def with_completion(step: InspectStep, status: AdapterStatus) -> InspectStep:
 def as_inspected(
     revision: Revision, step: InspectStep, result: JobResult, status: AdapterStatus
 ) -> Revision:
-    """With what the Job found out about its files, and what earlier Jobs did."""
+    """Records what this Job, and earlier ones, found out about the revision's files."""
     known = [each for each in status.revisions if each.recipe.adapter == result.digest]
     earlier = (result.completed_from, *(each.completed_from for each in known))
     is_looked_at = step.pinned is None or step.completion
@@ -72,5 +72,5 @@ def as_inspected(
 
 
 def check_sources_again(history: list[Revision]) -> list[Revision]:
-    """For a retry or an edit, which may have brought access to a source that could not be read."""
+    """Marks revisions whose source was unreadable, so that a retry or an edit checks again."""
     return [e.replace(rules=None) if e.unconfirmed else e for e in history]

@@ -24,10 +24,10 @@ class Served(NamedTuple):
 
 
 def undone_after(new: Served, served: Sequence[Served], undone: Set[str]) -> set[str]:
-    """The ids that are undone once `new` has taken over. `served` has the newest first.
+    """Returns the ids that are undone once `new` has taken over. `served` has the newest first.
 
-    To go back undoes all that has served since, also where the base's settings have changed
-    meanwhile and give the earlier adapter a new id.
+    Going back undoes all that has served since. That holds even if an edit of the base has given
+    the earlier adapter a new id.
     """
     standing = [each for each in served if each.id not in undone]
     alike = (each for each in standing if each.adapter == new.adapter)
@@ -67,7 +67,7 @@ def log_rollouts(status: AdapterStatus, now: datetime) -> AdapterStatus:
             started_at=now,
         )
         log.insert(0, entry)
-    # That of a failed rollout stays, to show the step that it failed at.
+    # A failed rollout keeps its progress, to show the step that it failed at.
     progress = progress if status.candidate and not candidate else None
     return status.replace(rollouts=log[:ROLLOUTS_KEPT], progress=progress)
 

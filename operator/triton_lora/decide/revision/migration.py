@@ -21,7 +21,7 @@ def _with_bound_rejection(status: AdapterStatus) -> AdapterStatus:
 
 
 def _with_undone(status: AdapterStatus) -> AdapterStatus:
-    """Goes through the log of rollouts again, from its oldest entry."""
+    """Works out `undone` by replaying the log of rollouts from its oldest entry."""
     if status.current is None or status.current.undone is not None:
         return status
     known = {each.id: Served.of(each) for each in status.history}
@@ -38,7 +38,7 @@ def _with_undone(status: AdapterStatus) -> AdapterStatus:
 
 
 def _with_served(status: AdapterStatus) -> AdapterStatus:
-    """A canary served the current revision until it was chosen."""
+    """Fills in `served` for canaries, which served the current revision until chosen."""
     if not (status.progress and status.current):
         return status
     canaries = {each.incarnation for each in status.progress.canaries}

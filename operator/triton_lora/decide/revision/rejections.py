@@ -76,10 +76,10 @@ def lift_rejections(status: AdapterStatus, named: str | None) -> AdapterStatus:
 
 
 def forget_rejections(status: AdapterStatus, is_followed: bool) -> AdapterStatus:
-    """For a resolved spec. Once it asks for what serves, only a new edit can ask for another."""
+    """Drops the rejections once the spec asks for what serves, as only an edit can undo that."""
     if status.candidate or status.failure or not status.rejections:
         return status
-    # Its correction follows with no edit either.
+    # An outdated revision is about to be corrected, which needs no edit.
     if status.current and is_outdated(status.current):
         return status
     # A followed source can give the rejected bytes again with no edit at all.
@@ -98,13 +98,13 @@ def _applies(rejection: Rejection, candidate: Revision, current: Revision | None
 
 
 def _changes_kept(rejection: Rejection, candidate: Revision) -> list[str]:
-    """Any one of them may have been the cause."""
+    """Returns the rejected settings that the candidate still has. Any may be the cause."""
     settings, changes = _settings(candidate), sorted((rejection.changes or {}).items())
     return [f"{path}={value}" for path, value in changes if settings.get(path, _UNSET) == value]
 
 
 def _settings(revision: Revision) -> dict[str, str]:
-    """All that the revision's id covers, by paths such as `engine.precision`."""
+    """Returns all settings that the revision's id covers, by path: `engine.precision`."""
     recipe, samples = revision.recipe.to_json(), revision.samples
     options = recipe.pop("options")
     settings = _flattened(recipe | options | {"serving": revision.serving.to_json()})

@@ -49,7 +49,7 @@ class Resolution:
 
 @dataclass(frozen=True)
 class DesiredRevision:
-    """What the specs ask for."""
+    """What the specs of the adapter and its base ask for."""
 
     request: str
     serving: ServingSettings
@@ -62,7 +62,7 @@ class DesiredRevision:
         )
 
     def find_among(self, revisions: Sequence[Revision]) -> Revision | None:
-        """The newest bytes for this request. Other serving settings need no Job to work out."""
+        """Returns the newest revision for this request, with the desired serving settings."""
         found = next((each for each in revisions if each.request == self.request), None)
         if found is None or self.is_met_by(found):
             return found
@@ -104,11 +104,11 @@ def resolve(seen: AdapterObservation, now: datetime) -> Resolution:
         _attempt(seen, request, wave),
         DesiredRevision(request, base.spec.serving, origin),
     )
-    status = _begin(adapter.status, attempt, desired, pool).replace(wave=wave)
+    status = _start_attempt(adapter.status, attempt, desired, pool).replace(wave=wave)
     known = status.candidate or status.failure or desired.is_met_by(status.current)
     if withheld and not known:
         return _unresolved(seen, State.stalled_by(withheld))
-    # A correction can do with the stored files.
+    # A correction needs only the stored files, and so no credentials.
     if withheld and not is_correction_due(status):
         return Resolution(status.replace(source_failure=failure_of(withheld)))
 
@@ -129,7 +129,7 @@ def resolve(seen: AdapterObservation, now: datetime) -> Resolution:
     name = job_name(adapter.name, "inspect", attempt, checked, INSPECTION_RULES)
     job = seen.jobs.get(name)
     if job and job.result:
-        # A followed source that cannot be reached is no fault of what it gave last time.
+        # If a followed source is unreachable, what it gave last time goes on serving.
         unreached = job.result.failure if known and not corrected and job.gave_up else None
         if not unreached:
             status = _take_result(status, job.result, step, desired)
@@ -141,7 +141,7 @@ def resolve(seen: AdapterObservation, now: datetime) -> Resolution:
     else:
         run = RunJob(name, JobRequest(store=store, step=step), base)
         resolution = Resolution(status, job_state(name, "inspect", job), (run,))
-    # Looking again at a followed source is no news until the bytes turn out to differ.
+    # Checking a followed source again leaves the adapter Ready, unless the bytes differ.
     return replace(resolution, pending=None) if known else resolution
 
 
@@ -151,8 +151,8 @@ def _attempt(seen: AdapterObservation, *more: str | int) -> str:
 
 
 def _unresolved(seen: AdapterObservation, state: State) -> Resolution:
-    """What serves goes on serving, but what was on its way is given up."""
-    return Resolution(_begin(seen.adapter.status, _attempt(seen), None, seen.pool), state)
+    """Gives up the candidate. What serves goes on serving."""
+    return Resolution(_start_attempt(seen.adapter.status, _attempt(seen), None, seen.pool), state)
 
 
 def _check_pool(base: BaseModel, pool: PoolView) -> None:
@@ -169,7 +169,7 @@ def _check_pool(base: BaseModel, pool: PoolView) -> None:
 def _withheld_credentials(
     seen: AdapterObservation, base: BaseModel, pool: PoolView
 ) -> Refusal | None:
-    """Why no Job may read the adapter's sources. What is already in the store needs none."""
+    """Returns why no Job may read the adapter's sources. Stored files need no credentials."""
     spec = seen.adapter.spec
     try:
         for source in filter(None, (spec.source, spec.samples)):
@@ -189,7 +189,7 @@ def _inspect_step(seen: AdapterObservation, base: BaseModel, pool: PoolView) -> 
     rules.require_servable(engine, is_runtime, pool.resource)
     if (snapshot := snapshot_of(base, store)) is None:
         return None
-    # No Job inspects what already serves, so it would stay Ready.
+    # No Job inspects a revision that already serves, so check it here.
     if current and current.recipe.base == snapshot.digest:
         rules.require_safe(engine, current)
     return InspectStep(
@@ -219,10 +219,10 @@ def _base_state(base: BaseModel) -> State:
     )
 
 
-def _begin(
+def _start_attempt(
     status: AdapterStatus, attempt: str, desired: DesiredRevision | None, pool: PoolView | None
 ) -> AdapterStatus:
-    """A new attempt forgets every failure, and takes what it can from the history."""
+    """Starts a new attempt if `attempt` has changed: forgets failures and picks a candidate."""
     if pool:
         name, store = pool.resource.name, place_of(pool.resource).uri
         # A pool that was only renamed has all that the history refers to.
@@ -257,7 +257,7 @@ def _without_failures(revision: Revision) -> Revision:
 
 
 def _pinned_digest(seen: AdapterObservation, status: AdapterStatus) -> str | None:
-    """A new scale or base must not bring in whatever a branch has moved to since."""
+    """Returns the digest that the address is pinned to, so that other edits do not move it."""
     source = seen.adapter.spec.source
     uri = hide_query(source.uri)
     served = [(each.source, each.recipe.adapter) for each in status.history]

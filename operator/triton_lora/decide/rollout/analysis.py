@@ -16,8 +16,11 @@ _STANDARD_ERRORS = 3
 
 
 def traffic_between(start: Counters, end: Counters) -> Traffic:
-    """Neither count will do alone. A python model counts an error that it returns as a success,
-    and the front counts each failure twice."""
+    """Returns the requests between two readings.
+
+    It combines two counts, because a python model counts an error that it returns as a success, and
+    the alias counts each failure twice.
+    """
     seen = end.front.plus(start.front, -1)
     unanswered = max(end.reached - start.reached - seen.succeeded, 0)
     return seen.replace(failed=min(seen.failed, unanswered))
@@ -49,13 +52,13 @@ def measure(
                 continue
             incarnation, counters = pod.replica.incarnation, pod.models.counters
             start = starts.get(incarnation, counters)
-            # The counts begin again when anyone reloads the front.
+            # The counts begin again when anyone reloads the alias.
             start = start if start.front.requests <= counters.front.requests else counters
             readings.append(Reading(incarnation=incarnation, counters=start))
             total = total.plus(traffic_between(start, counters))
         sums.append(total)
     new, old = sums
-    # The same minutes are the fairer comparison, so the past stands in only where they cannot.
+    # Without enough traffic on other replicas, the baseline is the canaries' own before the switch.
     if not peers or (is_due and old.requests < rule.min_requests):
         past = reduce(Traffic.plus, (canary.before for canary in progress.canaries), Traffic())
         old = max(old, past, key=lambda each: each.requests)
@@ -67,12 +70,12 @@ def judge(measured: Measurement, rule: Analysis, is_due: bool) -> Verdict:
     if new.requests < rule.min_requests:
         return "inconclusive"
     if old.requests < rule.min_requests:
-        # Failing most requests needs no comparison, unless the old one's few fared as badly.
+        # Without a baseline, fail only a revision that fails most requests, and more than the old.
         allowed = max(0.5, old.error_rate + rule.max_error_rate_increase)
         return "errors" if new.error_rate > allowed else "inconclusive"
     excess = new.error_rate - old.error_rate
     if excess > rule.max_error_rate_increase:
-        # Where the old revision never fails, no failure is chance.
+        # If the old revision never fails, the excess cannot be chance.
         is_clear = old.failed == 0 or excess >= _STANDARD_ERRORS * _standard_error(new, old)
         return "errors" if is_clear else "inconclusive"
     if not (is_due and new.succeeded and old.succeeded):

@@ -1,4 +1,4 @@
-"""Which replicas are out of the traffic: to leave, or to swap where two copies do not fit."""
+"""Which replicas leave the traffic: for good, or to make room where two copies do not fit."""
 
 from collections.abc import Mapping, Sequence
 from datetime import datetime
@@ -33,25 +33,25 @@ def plan_drains(
     under_way = (
         e for e in pods if e.role != "unchosen" and e.drain and not _is_back(e, wanted[e.name])
     )
-    swapping = [pod for pod in under_way if not is_needed_back(pod)]
+    replacing = [pod for pod in under_way if not is_needed_back(pod)]
     for pod in pods:
         if pod.role == "unchosen" or pod.drain or room_for(pod, wanted[pod.name]) != "instead":
             continue
-        has_turn = not swapping and (pod.placed or not seen.others.unreadies)
-        # One that gets no traffic anyway takes nothing away, and may be what the others wait for.
+        has_turn = not replacing and (pod.placed or not seen.others.unreadies)
+        # Draining a pod without traffic costs nothing, and the others may be waiting for it.
         if pod.role == "standby" or (pod.role == "active" and has_turn and is_covered(pod)):
-            swapping.append(pod)
+            replacing.append(pod)
 
     is_replaced = bool(active) and all(pod.models.answers for pod in active)
     leaving = [e for e in pods if is_replaced and e.role == "unchosen" and e.models.alias]
     return [
         Drain(pod=pod.name, out_since=_out_since(seen, pod, now))
-        for pod in sorted(swapping + leaving, key=lambda each: each.name)
+        for pod in sorted(replacing + leaving, key=lambda each: each.name)
     ]
 
 
 def has_cover(pod: AdapterPod, pods: Sequence[AdapterPod]) -> bool:
-    """Another replica takes the requests meanwhile."""
+    """Whether another replica can take this one's requests meanwhile."""
     others = (
         e for e in pods if e.role == "active" and e is not pod and e.models.answers and not e.drain
     )
@@ -59,7 +59,7 @@ def has_cover(pod: AdapterPod, pods: Sequence[AdapterPod]) -> bool:
 
 
 def is_quiet(pod: AdapterPod, policy: Policy, now: datetime) -> bool:
-    """Open connections outlast an endpoint, so only the count of requests can tell."""
+    """Whether requests have stopped. Open connections outlast an endpoint, so we count them."""
     if pod.drain is None or (out_since := pod.drain.out_since) is None:
         return False
     models = pod.models
@@ -74,6 +74,6 @@ def _is_back(pod: AdapterPod, wanted: Revision | None) -> bool:
 
 
 def _out_since(seen: AdapterObservation, pod: AdapterPod, now: datetime) -> datetime | None:
-    # The EndpointSlice is written before this status. The pool's Service goes by the kubelet.
+    # We write the EndpointSlice before status. The pool's Service follows the pod's readiness.
     is_out = seen.service_problem is None if pod.placed else not pod.replica.in_service
     return ((pod.drain and pod.drain.out_since) or next_whole_second(now)) if is_out else None

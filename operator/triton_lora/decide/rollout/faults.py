@@ -1,4 +1,4 @@
-"""The budget for steps that fail on a replica. It lives in status, so it survives a restart."""
+"""The retry budget of actions that fail on a replica. It is in status, to survive a restart."""
 
 from datetime import datetime, timedelta
 
@@ -24,7 +24,7 @@ def is_spent(fault: Fault) -> bool:
 
 
 def is_for_memory(failure: Failure) -> bool:
-    """Unlike other obstacles, it ends no rollout: that waits for room."""
+    """Whether a load ran out of memory. That makes a rollout wait, and does not end it."""
     return failure.reason == GPU_OUT_OF_MEMORY
 
 
@@ -69,7 +69,7 @@ def _until_room_frees(fault: Fault, replica: ReplicaView) -> list[Fault]:
         return []
     if not replica.controllable:
         return [fault]
-    # Our helper models come and go, and take nothing of the GPU.
+    # Trial aliases and the readiness model come and go, and take no GPU memory.
     count = sum(
         name.startswith(ENGINE_PREFIX) or not name.startswith(RESERVED_PREFIX)
         for name in replica.serves

@@ -24,14 +24,16 @@ def closed_gate(
             "set rollout.allowInterfaceChange."
         )
         return State("stalled", "InterfaceChanged", message)
-    # A pod that another adapter's swap has made unready must be able to come back.
+    # A pod that another adapter's drain has made unready must have room too.
     away = [e for e in pods if e.role in ("standby", "silent") and e.models.alias]
     if lack := shortage(active + away, candidate):
         return lack
     if not any(room_for(pod, candidate) == "instead" for pod in active):
         return None
     if others.unreadies and status.placement is None and not status.drains:
-        message = "Waiting for another adapter's swap, since only one pod turns unready at a time."
+        message = (
+            "Waiting for another adapter's rollout, since only one pod turns unready at a time."
+        )
         return State("progressing", "WaitingForRoom", message)
     if len(active) == 1 and not policy.allow_downtime:
         message = (

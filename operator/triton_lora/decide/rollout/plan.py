@@ -1,4 +1,4 @@
-"""Everything that happens on the replicas: place, advance, drain, swap, route."""
+"""Plans a rollout on the replicas: place, advance the steps, drain, switch and route."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -26,7 +26,7 @@ def policy_of(adapter: LoraAdapter, base: BaseModel | None) -> Policy:
     spec = RolloutSpec.model_validate(inherited | adapter.spec.rollout.to_json())
     return Policy(
         steps=spec.steps or [],
-        # Two loads of the longest kind, since one replica goes first.
+        # Time for two of the slowest loads, since one replica loads before the others.
         deadline=parse_duration(spec.deadline or "1h"),
         rollback_window=parse_duration(spec.rollback_window or "5m"),
         allow_interface_change=bool(spec.allow_interface_change),

@@ -9,7 +9,7 @@ from triton_lora.decide.rollout.drains import Wanted
 
 
 def service_name(adapter: str) -> str:
-    """With a prefix, so that an adapter cannot take a name by which pods call something else."""
+    """Returns the Service's name. The prefix keeps an adapter from taking another's name."""
     return f"lora-{adapter}"
 
 
@@ -26,7 +26,7 @@ def routes_of(
         if replica.address is None or is_draining(pod, status, wanted):
             return False
         if not replica.controllable:
-            # The fault may lie between us and the pod, so the kubelet's word counts.
+            # Only the operator may be cut off from the pod, so trust the kubelet's readiness.
             return bool(replica.pod_ready and pod.report and pod.report.routed)
         return pod.models.answers and (pod.placed or replica.in_service)
 

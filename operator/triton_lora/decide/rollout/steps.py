@@ -40,7 +40,7 @@ def advance(
     is_open: bool,
     now: datetime,
 ) -> Advance:
-    """`is_open`: the candidate is built, and no gate is closed."""
+    """Takes as many steps as possible. `is_open`: the candidate is built, and no gate is closed."""
     candidate = status.under_way
     if candidate is None:
         return Advance(status)
@@ -84,7 +84,7 @@ def advance(
 
 
 def stop_clock(status: AdapterStatus) -> AdapterStatus:
-    """The step under way then begins again."""
+    """Stops the timer for a suspension. The current step then begins again."""
     if status.progress is None or status.failure:
         return status
     return status.replace(progress=_pass(status.progress, 0))
@@ -94,12 +94,12 @@ def _progress_of(status: AdapterStatus, policy: Policy) -> Progress:
     steps = policy.steps if _is_update(status) else []
     if status.progress and status.progress.steps == steps:
         return status.progress
-    # Steps that were edited on the way are taken from the first, on the canaries that there are.
+    # If the steps were edited, start again from the first, and keep the canaries.
     return Progress(steps=steps, canaries=status.progress.canaries if status.progress else [])
 
 
 def _is_watching(pods: Sequence[AdapterPod], status: AdapterStatus, progress: Progress) -> bool:
-    """A pause or an analysis is under way, and needs nothing loaded."""
+    """Whether a pause or an analysis is under way on canaries that need no further load."""
     serving = {pod.name for pod in pods if pod.serves(status.candidate)}
     names = {canary.pod for canary in progress.canaries}
     return progress.steps[progress.passed].replicas is None and bool(names) and names <= serving
@@ -110,7 +110,7 @@ def _is_update(status: AdapterStatus) -> bool:
 
 
 def _pass(progress: Progress, count: int = 1) -> Progress:
-    """An analysis's figures stay until the next one begins, for whoever has to promote."""
+    """Moves on by `count` steps. An analysis's figures stay until the next analysis begins."""
     progress = progress.replace(passed=min(progress.passed + count, len(progress.steps)))
     kept = None if progress.step and progress.step.analysis else progress.measurement
     return progress.replace(since=None, measurement=kept.replace(readings=[]) if kept else None)
@@ -159,7 +159,7 @@ def _analyse(
     status = status.replace(progress=progress)
     if verdict != "inconclusive":
         return Advance(reject(status, "AnalysisFailed", explain(measured, rule, verdict)))
-    # The figures stay out of the message, each change of which is an Event.
+    # The figures stay out of the message, since each change of it posts an Event.
     state = State("progressing", "Analyzing", f"{title}: comparing it with the old revision.")
     if is_due:
         message = f"{title}: too few requests to judge it. Send more, or promote it."
@@ -178,7 +178,7 @@ def _within_deadline(going: Advance, policy: Policy, now: datetime) -> Advance:
     assert progress
     step = progress.step
     awaits_person = step and step.pause and step.pause.duration is None
-    # A first revision has nothing to go back to, and a rollback nothing better.
+    # No deadline for a first revision or a rollback: there is nothing better to go back to.
     if status.failure or awaits_person or not _is_update(status):
         return going
     if now < (limit := _planned_end(progress) + policy.deadline):
@@ -204,8 +204,8 @@ def choose_canaries(
     active, so_far = with_role(pods, "active"), progress.steps[: progress.passed + 1]
     amounts = [step.replicas or 1 for step in so_far if step.pause is None]
     count = max((replica_count(each, len(active)) for each in amounts), default=0)
-    # One that has gone silent is not replaced, or a revision that hangs Triton would work its way
-    # through the pool.
+    # A canary that stops answering is not replaced, or a revision that hangs Triton would work its
+    # way through the pool.
     staying = {e.replica.uid for e in pods if e.role != "unchosen" or not e.replica.controllable}
     canaries = [e for e in progress.canaries if e.uid in staying]
     others = sorted(
@@ -219,7 +219,7 @@ def choose_canaries(
 
 
 def restarted_canary(pods: Sequence[AdapterPod], progress: Progress) -> str | None:
-    """A crash leaves no failed request in the statistics, which start again with the server."""
+    """Returns a canary whose Triton has restarted. The statistics do not show a crash."""
     chosen_as = {each.uid: each.incarnation for each in progress.canaries}
     for replica in (pod.replica for pod in pods):
         before = chosen_as.get(replica.uid)

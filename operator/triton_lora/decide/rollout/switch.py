@@ -1,4 +1,4 @@
-"""Which revision each replica should serve, and its next step towards that."""
+"""Which revision each replica should serve, and the next action towards that."""
 
 from collections.abc import Collection, Iterator, Sequence
 from datetime import datetime, timedelta
@@ -11,14 +11,14 @@ from triton_lora.decide.rollout.drains import Wanted, has_cover, is_quiet
 from triton_lora.decide.rollout.policy import Policy
 from triton_lora.identity.names import READINESS_MODEL
 
-# A request takes hold of the front first and of its target just after, so let those arrive.
+# A request enters the alias just before its target, so give those time to arrive.
 UNLOAD_GRACE = timedelta(seconds=5)
 # No event tells that requests have stopped.
 _DRAIN_POLL = timedelta(seconds=1)
 
 
 def is_cleared(pods: Sequence[AdapterPod], candidate: Revision) -> bool:
-    """None of these switches until all with room for it have verified it."""
+    """Whether every pod with room for the candidate has verified it, so that any may switch."""
     roomy = (
         e
         for e in pods
@@ -39,7 +39,7 @@ def assign(pods: Sequence[AdapterPod], status: AdapterStatus, targets: Collectio
         )
         if pod.points_at(candidate) or is_due:
             return candidate
-        # One that is leaving loads nothing more, but must not answer with a rejected revision.
+        # A pod that is leaving loads nothing more, but must not answer with a rejected revision.
         model, models = pod.model(current), pod.models
         is_at_hand = models.alias and model and model.name in models.loaded
         return current if pod.role != "unchosen" or is_at_hand else None
@@ -62,13 +62,15 @@ def next_actions(
             continue
         own = wanted[pod.name]
         action: ReplicaAction | None
-        action = _vacating(pod, pods, own, policy, now) if pod.name in draining else None
-        if action := action or (_towards(pod, own, now) if own else _withdrawal(pod, status)):
+        action = _drain_action(pod, pods, own, policy, now) if pod.name in draining else None
+        if action := action or (
+            _load_or_switch(pod, own, now) if own else _withdrawal(pod, status)
+        ):
             yield action
             continue
         coming = status.under_way if pod.name in targets else None
         peers = [pod] if policy.load_all_at_once else in_step
-        if coming and coming is not own and (action := _staging(pod, peers, coming, now)):
+        if coming and coming is not own and (action := _preload(pod, peers, coming, now)):
             yield action
         yield from _retiring(pod, status, _kept(pod, status, own, coming, policy, now), own, now)
 
@@ -77,7 +79,7 @@ def wake_times(
     pods: Sequence[AdapterPod], status: AdapterStatus, policy: Policy, now: datetime
 ) -> Iterator[datetime]:
     yield from (fault.retry_at for fault in status.faults if fault.retry_at)
-    # Both times only allow an unload. Whatever is loaded later brings a pass of its own.
+    # Both times only allow an unload. Any later load causes a reconcile of its own.
     spare = [e.models for e in pods if e.models.loaded - {e.models.alias}]
     yield from (each.switched_at + UNLOAD_GRACE for each in spare if each.switched_at)
     if spare and status.current and status.current.serving_since:
@@ -86,7 +88,7 @@ def wake_times(
         yield now + _DRAIN_POLL
 
 
-def _vacating(
+def _drain_action(
     pod: AdapterPod,
     pods: Sequence[AdapterPod],
     wanted: Revision | None,
@@ -113,7 +115,7 @@ def _vacating(
     return Withdraw(pod.name, models.alias) if may_go else None
 
 
-def _towards(pod: AdapterPod, wanted: Revision, now: datetime) -> ReplicaAction | None:
+def _load_or_switch(pod: AdapterPod, wanted: Revision, now: datetime) -> ReplicaAction | None:
     model = pod.model(wanted)
     if model is None or not pod.may_try(wanted, now):
         return None
@@ -132,7 +134,7 @@ def _withdrawal(pod: AdapterPod, status: AdapterStatus) -> Withdraw | None:
     return None
 
 
-def _staging(
+def _preload(
     pod: AdapterPod, pods: Sequence[AdapterPod], candidate: Revision, now: datetime
 ) -> Stage | None:
     model = pod.model(candidate)
@@ -160,7 +162,7 @@ def _kept(
     policy: Policy,
     now: datetime,
 ) -> list[Revision | None]:
-    """What stays loaded besides what serves."""
+    """Returns the revisions that stay loaded besides the one that serves."""
     current = status.current
     if pod.role == "unchosen":
         return [wanted]
@@ -189,8 +191,8 @@ def _retiring(
     if models.switched_at and now < models.switched_at + UNLOAD_GRACE:
         return
     if models.alias and models.alias_state == "unknown":
-        # A flip sent before the operator restarted could still land, on a model that is gone by
-        # then. Triton makes flips in order, so one of our own rules that out.
+        # A switch from before the operator's restart could still land, on an unloaded model. Triton
+        # makes reloads in order, so one switch of our own rules that out.
         served = next((e for e in (wanted, *status.history) if pod.points_at(e)), None)
         if served is not wanted and not is_cramped(pod, wanted):
             return
