@@ -53,8 +53,8 @@ spec:
       priority: 1
     schema:
       openAPIV3Schema:
-        description: A set of Triton pods and the model store that they read. Writing it is an admin's
-          right.
+        description: A set of Triton pods and their model store. Only admins should be allowed to write
+          it.
         properties:
           apiVersion:
             type: string
@@ -72,7 +72,8 @@ spec:
                 type: integer
               conditions:
                 default: []
-                description: Ready, and while it is false either Reconciling or Stalled.
+                description: The standard conditions. While Ready is false, either Reconciling or Stalled
+                  is true.
                 items:
                   properties:
                     type:
@@ -89,7 +90,7 @@ spec:
                       description: The cause as one CamelCase word, for programs.
                       type: string
                     message:
-                      description: The cause and the fix, for people.
+                      description: The cause and the fix, in plain text.
                       type: string
                     observedGeneration:
                       description: The generation of the spec that this condition describes.
@@ -122,32 +123,31 @@ spec:
                       description: The pod's name.
                       type: string
                     state:
-                      description: Ready, Filling, Starting, Unreachable, Misconfigured, or Taken by another
-                        pool.
+                      description: Ready, Filling (loading the pool's adapters), Starting, Unreachable,
+                        Misconfigured, or Taken (by another pool).
                       type: string
                     target:
-                      description: What its engines are built for.
+                      description: The GPU type and Triton image that the pod's engines are built for.
                       properties:
                         image:
                           description: The image of the Triton container.
                           type: string
                         gpu:
                           type: string
-                          description: The type of GPU, where it is known.
+                          description: The GPU type, if it is known.
                         tensorrt:
                           type: string
-                          description: The image's TensorRT version, where the pool's `builders` state
-                            it.
+                          description: The image's TensorRT version, if the pool's `builders` state it.
                         runtime:
                           enum:
                           - tensorrt-rtx
                           - stand-in
                           type: string
-                          description: Set where TensorRT-RTX built the engine in place of TensorRT, or
-                            the sandbox's stand-in in place of TensorRT-LLM.
+                          description: Set if the engine was built by TensorRT-RTX instead of TensorRT,
+                            or by the sandbox's stand-in instead of TensorRT-LLM.
                         llmapi:
                           type: boolean
-                          description: Set where the pool's `builders` ask for `llmapi`, which gets the
+                          description: True if the pool's `builders` ask for `llmapi`, which serves the
                             merged checkpoint.
                       required:
                       - image
@@ -171,27 +171,28 @@ spec:
                 required:
                 - uri
                 type: object
-                description: The store that this pool holds. No other pool of the cluster may use it.
+                description: The store that this pool owns. No other pool in the cluster may use it.
               cleanup:
                 properties:
                   last:
                     properties:
                       time:
-                        description: When it ended.
+                        description: When the clean-up ended.
                         format: date-time
                         type: string
                       count:
-                        description: The models, bundles, uploads, logs and caches that it removed.
+                        description: 'How many items it removed: models, stored sources and builds, uploads,
+                          logs and caches.'
                         type: integer
                       size:
-                        description: Their bytes.
+                        description: The size of the removed items, in bytes.
                         type: integer
                     required:
                     - time
                     - count
                     - size
                     type: object
-                    description: The operator's last collection that removed anything.
+                    description: The operator's last clean-up that removed anything.
                   blocked:
                     properties:
                       reason:
@@ -204,9 +205,9 @@ spec:
                     - reason
                     - message
                     type: object
-                    description: Why nothing is collected.
+                    description: Why clean-up cannot run.
                 type: object
-                description: How it stands with the store's clean-up.
+                description: The state of the store's clean-up.
             type: object
             default:
               observedGeneration: -1
@@ -270,8 +271,8 @@ spec:
               store:
                 properties:
                   uri:
-                    description: '`s3://bucket/prefix`: the same place as Triton''s `--model-repository`,
-                      or as the sidecar''s `--store`.'
+                    description: The store's address, as `s3://bucket/prefix`. It must match the sidecar's
+                      `--store`, or Triton's `--model-repository` if there is no sidecar.
                     maxLength: 512
                     pattern: ^s3://[a-z0-9][a-z0-9.-]{1,61}[a-z0-9](/[A-Za-z0-9_-][A-Za-z0-9._-]*)*/?$
                     type: string
@@ -279,8 +280,8 @@ spec:
                     maxLength: 253
                     pattern: ^https?://[-A-Za-z0-9._:\[\]]+/?$
                     type: string
-                    description: 'The S3 server, such as `http://minio.ml.svc:9000`: the operator calls
-                      it from another namespace. The default is AWS.'
+                    description: The S3 server, such as `http://minio.ml.svc:9000`. Include the namespace,
+                      because the operator calls it from its own. The default is AWS.
                   region:
                     maxLength: 63
                     pattern: ^[A-Za-z0-9]([-A-Za-z0-9]*[A-Za-z0-9])?$
@@ -296,8 +297,8 @@ spec:
                     required: &id001
                     - name
                     type: object
-                    description: Holds `AWS_ACCESS_KEY_ID` and `AWS_SECRET_ACCESS_KEY`. Without it, the
-                      operator and the Jobs use their pods' own identities.
+                    description: A Secret with `AWS_ACCESS_KEY_ID` and `AWS_SECRET_ACCESS_KEY`. Without
+                      it, the operator and the Jobs use their pods' cloud identities.
                 required:
                 - uri
                 type: object
@@ -315,21 +316,21 @@ spec:
                           type: string
                       required: *id001
                       type: object
-                      description: Credentials. For hf://, the key `HF_TOKEN` or `token`. For s3://, `AWS_ACCESS_KEY_ID`,
-                        `AWS_SECRET_ACCESS_KEY` and optionally `AWS_SESSION_TOKEN`. For https:// and oci://,
-                        `token`, or `username` and `password`. Without it, s3:// is read as the pool's
-                        store is, and the others anonymously.
+                      description: A Secret with credentials. For hf://, the key `HF_TOKEN` or `token`.
+                        For s3://, `AWS_ACCESS_KEY_ID`, `AWS_SECRET_ACCESS_KEY` and optionally `AWS_SESSION_TOKEN`.
+                        For https:// and oci://, `token`, or `username` and `password`. Without it, s3://
+                        uses the credentials of the pool's store, and the other schemes are anonymous.
                     endpoint:
                       maxLength: 253
                       pattern: ^https?://[-A-Za-z0-9._:\[\]]+/?$
                       type: string
-                      description: The S3 or Hugging Face server, where it is not the store's or the public
-                        one.
+                      description: The S3 or Hugging Face server. The default is the store's S3 server,
+                        or the public Hub.
                     region:
                       maxLength: 63
                       pattern: ^[A-Za-z0-9]([-A-Za-z0-9]*[A-Za-z0-9])?$
                       type: string
-                      description: The S3 region, where it is not the store's.
+                      description: The S3 region. The default is the store's.
                     prefix:
                       description: 'Addresses at or below this one are allowed. It matches whole path
                         segments: `s3://a/b` allows `s3://a/b/c` and not `s3://a/bc`.'
@@ -341,14 +342,14 @@ spec:
                   type: object
                 maxItems: 64
                 type: array
-                description: The only places that adapters may come from, for each BaseModel without a
-                  list of its own. The longest matching prefix gives the credentials. The default is public
+                description: The only places that adapters may come from, unless their BaseModel has its
+                  own list. The longest matching prefix supplies the credentials. The default is public
                   hf:// repositories.
               sidecar:
                 properties:
                   port:
                     default: 8003
-                    description: Where the sidecar listens.
+                    description: The port that the sidecar listens on.
                     maximum: 65535
                     minimum: 1
                     type: integer
@@ -361,18 +362,19 @@ spec:
                         type: string
                     required: *id001
                     type: object
-                    description: Holds `token`, with which the operator signs its orders. The sidecar
-                      reads the same.
+                    description: A Secret with `token`, which signs the operator's requests to the sidecar.
+                      The sidecar must have the same token.
                 required:
                 - secretRef
                 type: object
-                description: Set where each pod has `triton-lora sidecar`, which fills a local repository
-                  for Triton. The backend `tensorrt-llm` needs it.
+                description: Set this if each pod runs `triton-lora sidecar`, which downloads models into
+                  a local repository for Triton. The backend `tensorrt-llm` requires it.
               restrictedApi:
                 properties:
                   header:
                     default: admin-key
-                    description: The name before the `=` in Triton's `--grpc-restricted-protocol`.
+                    description: 'The header that carries the key: the name before the `=` in Triton''s
+                      `--grpc-restricted-protocol`.'
                     maxLength: 63
                     pattern: ^[a-z0-9]([-a-z0-9_.]*[a-z0-9])?$
                     type: string
@@ -385,12 +387,12 @@ spec:
                         type: string
                     required: *id001
                     type: object
-                    description: Holds `key`, the value after the `=`. While pods with an earlier key
-                      still run, it may hold that as `previousKey`.
+                    description: 'A Secret with `key`: the value after the `=` in that flag. During a
+                      rotation, it may also hold the old key as `previousKey`.'
                 required:
                 - secretRef
                 type: object
-                description: Set where Triton runs with `--grpc-restricted-protocol`.
+                description: Set this if Triton runs with `--grpc-restricted-protocol`.
               tls:
                 properties:
                   caSecretRef:
@@ -402,12 +404,14 @@ spec:
                         type: string
                     required: *id001
                     type: object
-                    description: Holds `ca.crt`, the authorities to trust. The default is the public ones.
+                    description: A Secret with `ca.crt`, the certificate authorities to trust. The default
+                      is the public ones.
                   serverName:
                     maxLength: 253
                     pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
                     type: string
-                    description: A name in Triton's certificate. The default is each pod's address.
+                    description: The name to expect in Triton's certificate. The default is each pod's
+                      address.
                   clientSecretRef:
                     properties:
                       name:
@@ -417,19 +421,19 @@ spec:
                         type: string
                     required: *id001
                     type: object
-                    description: Holds the operator's `tls.crt` and `tls.key`, for `--grpc-use-ssl-mutual`.
+                    description: A Secret with the operator's `tls.crt` and `tls.key`, for `--grpc-use-ssl-mutual`.
                 type: object
-                description: Set where Triton runs with `--grpc-use-ssl`.
+                description: Set this if Triton runs with `--grpc-use-ssl`.
               cleanup:
                 properties:
                   enabled:
                     default: true
-                    description: Without it, the operator only notes what is unused, and `triton-lora
-                      gc` removes it.
+                    description: Whether the operator deletes unused files. If false, it only records
+                      them, and `triton-lora gc` deletes them.
                     type: boolean
                   gracePeriod:
                     default: 24h
-                    description: How long something stays in the store after its last use.
+                    description: How long files stay in the store after their last use.
                     maxLength: 18
                     minLength: 2
                     type: string
@@ -440,7 +444,7 @@ spec:
                 default:
                   enabled: true
                   gracePeriod: 24h
-                description: How files that nothing uses any more leave the store.
+                description: How unused files are deleted from the store.
               grpcPort:
                 default: 8001
                 description: Triton's gRPC port.
@@ -455,18 +459,19 @@ spec:
                 type: integer
               memoryBudgets:
                 default: []
-                description: The default is 90% of the node's label `nvidia.com/gpu.memory`, and without
-                  it no limit.
+                description: How much memory adapters may use on each pod, by GPU type. The default is
+                  90% of the node's label `nvidia.com/gpu.memory`. If the GPU's memory is unknown, there
+                  is no limit.
                 items:
                   properties:
                     gpu:
                       maxLength: 63
                       pattern: ^[A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?$
                       type: string
-                      description: The type of GPU that it is for. Without it, all types that have no
-                        entry.
+                      description: The GPU type that this budget is for. Omit it to cover all types without
+                        their own entry.
                     size:
-                      description: What the adapters on one pod may take together, such as `20Gi`.
+                      description: The memory that all adapters on one pod may use together, such as `20Gi`.
                       type: string
                       x-kubernetes-validations:
                       - rule: self.matches(r'^([0-9]{1,6}(\.[0-9]{1,3})?)(Ki|Mi|Gi|Ti|k|M|G|T)$')
@@ -490,13 +495,13 @@ spec:
                     maxLength: 63
                     pattern: ^[A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?$
                     type: string
-                    description: The type of GPU of all pods, in place of their nodes' label.
+                    description: The GPU type of all pods. It overrides their nodes' label.
                   image:
                     maxLength: 512
                     minLength: 1
                     pattern: ^[!-~]+$
                     type: string
-                    description: The image to build for, in place of the pods' own.
+                    description: The Triton image to build for. It overrides the pods' own image.
                 type: object
                 default:
                   gpuLabel: nvidia.com/gpu.product
@@ -504,8 +509,8 @@ spec:
                   and `triton-lora.dev/image` override them for single pods.
               builders:
                 default: []
-                description: For Triton images whose tag does not name NVIDIA's release, or that need
-                  another builder.
+                description: Which builder to use for which Triton image. Needed if the image's tag names
+                  no NVIDIA release, or if the default builder does not fit.
                 items:
                   properties:
                     serverImage:
@@ -519,18 +524,19 @@ spec:
                       minLength: 1
                       pattern: ^[!-~]+$
                       type: string
-                      description: The builder image that has the same TensorRT.
+                      description: The builder image to use for that Triton image. Both must have the
+                        same TensorRT version.
                     tensorrtVersion:
                       maxLength: 32
                       pattern: ^[0-9]+(\.[0-9]+)+$
                       type: string
-                      description: The server's TensorRT, such as `10.13.3`. A builder with another one
-                        refuses to build.
+                      description: The Triton image's TensorRT version, such as `10.13.3`. A builder with
+                        another version refuses to build.
                     llmapi:
                       type: boolean
-                      description: Serve merged checkpoints on NVIDIA's `llmapi` model in place of engines,
-                        for an image whose TensorRT-LLM has none. The default is false, whatever the image's
-                        tag.
+                      description: Serve merged checkpoints with NVIDIA's `llmapi` model, for an image
+                        whose TensorRT-LLM no longer supports engines. The default is false, whatever
+                        the image's tag.
                   required:
                   - serverImage
                   type: object
@@ -538,8 +544,8 @@ spec:
                 type: array
               prebuildFor:
                 default: []
-                description: Triton images that are to come. Every adapter is built for them, on each
-                  of the pool's GPU types, and the condition `Prebuilt` says when that is done.
+                description: Triton images that you plan to upgrade to. Every adapter is built for them
+                  on each of the pool's GPU types. The condition `Prebuilt` turns true when that is done.
                 items:
                   maxLength: 512
                   minLength: 1

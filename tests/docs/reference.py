@@ -19,7 +19,7 @@ FOLDER = Path(__file__).parents[2] / "docs" / "reference"
 BEGIN = "<!-- From here on, `make generate` writes this page from the models. -->"
 END = "<!-- End of the generated part. -->"
 
-# docs/reference/resources.md explains these, which reads better than their patterns.
+# These are shown by name, with a link to docs/reference/resources.md, and not as patterns.
 _NAMED_PATTERNS = {
     TypeAdapter(annotation).json_schema()["pattern"]: name
     for name, annotation in {
@@ -37,13 +37,13 @@ _BOUNDS = (
     ("minProperties", "maxProperties", " keys"),
 )
 _HEADERS = {
-    "spec": ("Field", "Type", "Default", "Limits", "Meaning"),
-    "status": ("Field", "Type", "Meaning"),
+    "spec": ("Field", "Type", "Default", "Limits", "Description"),
+    "status": ("Field", "Type", "Description"),
 }
 
 
 def pages():
-    """Each page as it should be, with the text around its generated part as it is."""
+    """Yields each page's path and its text, with only the generated part rewritten."""
     for kind in KINDS:
         path = FOLDER / f"{kind.kind.lower()}.md"
         before, _, after = re.split(f"{re.escape(BEGIN)}|{re.escape(END)}", path.read_text())
@@ -59,7 +59,7 @@ def describe(kind):
 
 
 class _Part:
-    """The spec or the status: a table of its own fields, then one for each that has fields."""
+    """The spec or the status: a table of its top-level fields, then one for each nested object."""
 
     def __init__(self, name):
         self._name = name
@@ -74,7 +74,7 @@ class _Part:
                 row["Field"] = f"[{row['Field']}](#{path.replace('.', '').lower()})"
                 sections += [f"### {path}", self._table(inner)]
             rows.append(row)
-        rules = [f"It can be {_refusals([rule])}." for rule in _rules(schema)]
+        rules = [f"The API server rejects a {self._name} if {each}." for each in _rules(schema)]
         return [f"## {self._name.capitalize()}", self._table(rows), *rules, *sections]
 
     def _rows(self, path, field, is_required):
@@ -83,15 +83,15 @@ class _Part:
             "Type": _type(field),
             "Default": "required" if is_required else _default(field),
             "Limits": "; ".join(_limits(field)),
-            "Meaning": field["description"],
+            "Description": field["description"],
         }
         element = field.get("items", field)
         fields = element.get("properties", {})
         twin = next((where for where, known in self._described if known == fields), None)
         if twin:
-            return [row | {"Meaning": f"{row['Meaning']} It has the fields of `{twin}`."}]
+            return [row | {"Description": f"{row['Description']} It has the fields of `{twin}`."}]
         path += "[]" if "items" in field else ""
-        # A pointer to a single field would be no shorter than that field.
+        # Later objects with the same fields refer to this one, unless it has only one field.
         if len(fields) > 1:
             self._described.append((path, fields))
         rows = [row]
@@ -139,7 +139,7 @@ def _limits(field):
     elif _NAMED_PATTERNS[field["pattern"]] == "name" and field["maxLength"] < 253:
         yield f"up to {field['maxLength']} characters"
     if rules := _rules(field):
-        yield f"can be {_refusals(rules)}"
+        yield "validation errors: " + ", ".join(f'"{each}"' for each in rules)
     if element := field.get("items") or field.get("additionalProperties"):
         yield from (f"each {limit}" for limit in _limits(element))
 
@@ -155,10 +155,6 @@ def _range(low, high, excludes_low):
 
 def _rules(field):
     return [each["message"] for each in field.get("x-kubernetes-validations", ())]
-
-
-def _refusals(messages):
-    return "refused with " + ", ".join(f'"{each}"' for each in messages)
 
 
 def _sentence(text):

@@ -18,7 +18,7 @@ def test_the_committed_pages_are_current():
         (LoraAdapter, "| `alpha` | number |  | above 0, up to 65,536 |"),
         (LoraAdapter, "| `deletionPolicy` | `Delete`, `Retain`, `Orphan` | `Delete` |"),
         (LoraAdapter, "| `steps[].analysis.minRequests` | integer | `100` |"),
-        (LoraAdapter, "| `readyReplicas` | integer | Replicas"),
+        (LoraAdapter, "| `readyReplicas` | integer | The number"),
         (BaseModel, "| `dynamicBatching.enabled` | boolean | `true` |"),
         (
             BaseModel,

@@ -53,7 +53,7 @@ spec:
       priority: 1
     schema:
       openAPIV3Schema:
-        description: A model that adapters are merged into. Writing it is an admin's right.
+        description: A model that adapters were trained on. Only admins should be allowed to write it.
         properties:
           apiVersion:
             type: string
@@ -71,7 +71,8 @@ spec:
                 type: integer
               conditions:
                 default: []
-                description: Ready, and while it is false either Reconciling or Stalled.
+                description: The standard conditions. While Ready is false, either Reconciling or Stalled
+                  is true.
                 items:
                   properties:
                     type:
@@ -88,7 +89,7 @@ spec:
                       description: The cause as one CamelCase word, for programs.
                       type: string
                     message:
-                      description: The cause and the fix, for people.
+                      description: The cause and the fix, in plain text.
                       type: string
                     observedGeneration:
                       description: The generation of the spec that this condition describes.
@@ -111,8 +112,8 @@ spec:
                 x-kubernetes-list-type: map
               attempt:
                 type: string
-                description: Changes with the spec and the retry annotation, and with it a failure is
-                  forgotten.
+                description: Identifies the current attempt. A change of the spec or the retry annotation
+                  starts a new attempt, which clears `failure`.
               failure:
                 properties:
                   reason:
@@ -125,11 +126,11 @@ spec:
                 - reason
                 - message
                 type: object
-                description: Why this attempt has stopped.
+                description: Why the current attempt has stopped.
               sourceSize:
                 type: integer
-                description: The bytes that this attempt found at the source. Its next Job asks for that
-                  much disk.
+                description: The size of the source in bytes, as this attempt found it. The next snapshot
+                  Job requests disk for it.
               snapshots:
                 default: []
                 description: Copies of the source in the store, newest first.
@@ -142,10 +143,10 @@ spec:
                     source:
                       properties:
                         uri:
-                          description: '`hf://org/repo[@revision][/path]`, `s3://bucket/path`, `https://host/path`,
-                            `pvc://claim/path` or `oci://registry/repo[:tag|@digest]`: a folder, a weights
-                            file, a `.zip` or a `.tar.gz`. A branch, tag or prefix is resolved once and
-                            pinned in status.'
+                          description: 'The address of a folder, a weights file, a `.zip` or a `.tar.gz`:
+                            `hf://org/repo[@revision][/path]`, `s3://bucket/path`, `https://host/path`,
+                            `pvc://claim/path` or `oci://registry/repo[:tag|@digest]`. A branch, tag or
+                            prefix is resolved once and pinned in status. Trailing spaces are ignored.'
                           maxLength: 1024
                           pattern: ^(hf|s3|https|pvc|oci)://.+$
                           type: string
@@ -157,31 +158,34 @@ spec:
                       required:
                       - uri
                       type: object
-                      description: What the spec said. While it says the same, the base keeps these files.
+                      description: The source as the spec gave it. The base keeps these files until that
+                        changes.
                     resolved:
-                      description: The source's address, pinned to a commit where it has one.
+                      description: The source address, pinned to a commit if the scheme has commits.
                       type: string
                     digest:
                       description: Digest of the files.
                       type: string
                     size:
                       type: integer
-                      description: The bytes of the files. The Jobs' disk requests follow from it.
+                      description: The size of the files, in bytes. The Jobs' disk requests are computed
+                        from it.
                     parameters:
                       type: integer
-                      description: How many weights the model has. The Jobs' memory requests follow from
-                        it.
+                      description: The model's parameter count. The Jobs' memory requests are computed
+                        from it.
                     rules:
                       type: integer
-                      description: The version of the rules that chose the files. After an upgrade, missing
-                        ones are added.
+                      description: The version of the rules that chose the files. If an operator upgrade
+                        raises the version, missing files are added.
                     completedFrom:
                       type: string
-                      description: The digest under an earlier release, which read fewer of the files.
+                      description: The digest under an earlier operator release, which read fewer of the
+                        files.
                     note:
                       type: string
-                      description: Why the source could not be checked for such files. A retry checks
-                        again.
+                      description: Why the source could not be checked for files that an earlier operator
+                        release skipped. A retry checks again.
                   required:
                   - request
                   - resolved
@@ -193,7 +197,7 @@ spec:
               observedGeneration: -1
               conditions: []
               snapshots: []
-            description: The bytes that the source was resolved to.
+            description: The files that the source resolved to.
           spec:
             properties:
               pool:
@@ -213,26 +217,26 @@ spec:
                     required: &id001
                     - name
                     type: object
-                    description: Credentials. For hf://, the key `HF_TOKEN` or `token`. For s3://, `AWS_ACCESS_KEY_ID`,
-                      `AWS_SECRET_ACCESS_KEY` and optionally `AWS_SESSION_TOKEN`. For https:// and oci://,
-                      `token`, or `username` and `password`. Without it, s3:// is read as the pool's store
-                      is, and the others anonymously.
+                    description: A Secret with credentials. For hf://, the key `HF_TOKEN` or `token`.
+                      For s3://, `AWS_ACCESS_KEY_ID`, `AWS_SECRET_ACCESS_KEY` and optionally `AWS_SESSION_TOKEN`.
+                      For https:// and oci://, `token`, or `username` and `password`. Without it, s3://
+                      uses the credentials of the pool's store, and the other schemes are anonymous.
                   endpoint:
                     maxLength: 253
                     pattern: ^https?://[-A-Za-z0-9._:\[\]]+/?$
                     type: string
-                    description: The S3 or Hugging Face server, where it is not the store's or the public
-                      one.
+                    description: The S3 or Hugging Face server. The default is the store's S3 server,
+                      or the public Hub.
                   region:
                     maxLength: 63
                     pattern: ^[A-Za-z0-9]([-A-Za-z0-9]*[A-Za-z0-9])?$
                     type: string
-                    description: The S3 region, where it is not the store's.
+                    description: The S3 region. The default is the store's.
                   uri:
-                    description: '`hf://org/repo[@revision][/path]`, `s3://bucket/path`, `https://host/path`,
-                      `pvc://claim/path` or `oci://registry/repo[:tag|@digest]`: a folder, a weights file,
-                      a `.zip` or a `.tar.gz`. A branch, tag or prefix is resolved once and pinned in
-                      status.'
+                    description: 'The address of a folder, a weights file, a `.zip` or a `.tar.gz`: `hf://org/repo[@revision][/path]`,
+                      `s3://bucket/path`, `https://host/path`, `pvc://claim/path` or `oci://registry/repo[:tag|@digest]`.
+                      A branch, tag or prefix is resolved once and pinned in status. Trailing spaces are
+                      ignored.'
                     maxLength: 1024
                     pattern: ^(hf|s3|https|pvc|oci)://.+$
                     type: string
@@ -244,7 +248,7 @@ spec:
                 required:
                 - uri
                 type: object
-                description: The base model's files.
+                description: Where the base model's files are.
               task:
                 enum:
                 - text-classification
@@ -258,8 +262,8 @@ spec:
                 - clip-text-with-projection
                 - diffusion-unet
                 type: string
-                description: What the model is built for. It is detected where base and adapter leave
-                  no doubt.
+                description: The task to build the model for, which sets its inputs and outputs. It is
+                  detected if the base and the adapter allow only one.
               engine:
                 properties:
                   backend:
@@ -276,13 +280,13 @@ spec:
                     - bf16
                     type: string
                     description: The type of the weights and the arithmetic. Floating-point inputs and
-                      outputs stay FP32. The default is `fp32`. `tensorrt-llm` refuses that, and its default
-                      is `bf16` for a base in bf16 and `fp16` for any other.
+                      outputs stay FP32. The default is `fp32`. `tensorrt-llm` refuses `fp32`, and defaults
+                      to `bf16` for a bf16 base and to `fp16` for any other.
                   optBatchSize:
                     maximum: 4096
                     minimum: 1
                     type: integer
-                    description: The batch size that TensorRT tunes for. The default is the largest.
+                    description: The batch size that TensorRT tunes for. The default is `maxBatchSize`.
                   maxBatchSize:
                     default: 8
                     description: The largest batch that a request may hold.
@@ -298,8 +302,8 @@ spec:
                     maximum: 1048576
                     minimum: 1
                     type: integer
-                    description: The length that TensorRT tunes for. The default is 128, or the nearest
-                      that is allowed.
+                    description: The sequence length that TensorRT tunes for. The default is 128, or the
+                      nearest allowed length.
                   maxSequenceLength:
                     maximum: 1048576
                     minimum: 2
@@ -309,9 +313,9 @@ spec:
                       goes up to 4096.
                   textPairs:
                     type: boolean
-                    description: Whether a separator inside the input starts the second text of a pair,
-                      for a model with segments such as BERT. The default is true, but for a sentence-transformers
-                      embedding model. Set false if training joined texts by hand.
+                    description: Whether a separator token in the input starts the second text of a pair,
+                      for models with segments such as BERT. The default is true, except for sentence-transformers
+                      embedding models. Set it to false if training joined the texts into one string.
                   minImageSize:
                     maximum: 8192
                     minimum: 64
@@ -321,14 +325,14 @@ spec:
                     maximum: 8192
                     minimum: 64
                     type: integer
-                    description: The side that TensorRT tunes for. The default is what the UNet was trained
-                      on.
+                    description: The image side, in pixels, that TensorRT tunes for. The default is the
+                      UNet's training size.
                   maxImageSize:
                     maximum: 8192
                     minimum: 128
                     type: integer
-                    description: The longest side, in pixels, of a UNet's image. The default is what it
-                      was trained on.
+                    description: The longest side, in pixels, of a UNet's image. The default is the UNet's
+                      training size.
                   maxNumTokens:
                     maximum: 1048576
                     minimum: 1
@@ -339,7 +343,7 @@ spec:
                     maximum: 16
                     minimum: 1
                     type: integer
-                    description: 'For `tensorrt-llm`: the GPUs of a pod that the model is split over.
+                    description: 'For `tensorrt-llm`: how many of a pod''s GPUs the model is split across.
                       The default is 1.'
                   lora:
                     properties:
@@ -364,11 +368,11 @@ spec:
                         minItems: 1
                         type: array
                         description: The modules that runtime adapters may change. The default is all.
-                          Any of `q_proj`, `k_proj` and `v_proj` enables the three, and `gate_proj` or
+                          Any of `q_proj`, `k_proj` and `v_proj` enables all three, and `gate_proj` or
                           `up_proj` enables both.
                     type: object
-                    description: 'For `tensorrt-llm`: what the engine that runtime adapters share is built
-                      to take.'
+                    description: 'For `tensorrt-llm`: the ranks and modules that the shared engine accepts
+                      from runtime adapters.'
                 type: object
                 default:
                   maxBatchSize: 8
@@ -403,7 +407,7 @@ spec:
                     properties:
                       enabled:
                         default: true
-                        description: Whether Triton joins waiting requests into batches.
+                        description: Whether Triton joins waiting requests of equal shape into batches.
                         type: boolean
                       maxQueueDelayMicroseconds:
                         default: 0
@@ -431,14 +435,14 @@ spec:
                     maximum: 2147483647
                     minimum: 64
                     type: integer
-                    description: 'For `tensorrt-llm`: the tokens that an engine''s key-value cache holds.
+                    description: 'For language models: how many tokens an engine''s key-value cache holds.
                       The default is `maxBatchSize` times `maxSequenceLength`.'
                   loraCache:
                     properties:
                       hostMemory:
                         default: 1Gi
-                        description: For adapters in the pod's memory. It is raised to hold one of the
-                          highest rank.
+                        description: Host memory for cached adapters. It is raised if it cannot hold one
+                          adapter of `engine.lora.maxRank`.
                         type: string
                         x-kubernetes-validations:
                         - rule: self.matches(r'^([0-9]{1,6}(\.[0-9]{1,3})?)(Ki|Mi|Gi|Ti|k|M|G|T)$')
@@ -446,15 +450,15 @@ spec:
                         maxLength: 32
                       gpuFraction:
                         default: 0.05
-                        description: The share of the GPU's free memory for the adapters of running requests.
-                          It is raised to hold one of the highest rank.
+                        description: The share of free GPU memory that holds the adapters of running requests.
+                          It is raised if it cannot hold one adapter of `engine.lora.maxRank`.
                         minimum: 0
                         exclusiveMinimum: true
                         maximum: 0.9
                         type: number
                     type: object
-                    description: 'For `tensorrt-llm`: where an engine keeps runtime adapters. One that
-                      it has evicted is sent to it again with the next request.'
+                    description: 'For language models: the engine''s cache of runtime adapters. An evicted
+                      adapter is sent to the engine again with its next request.'
                 type: object
                 default:
                   instances: 1
@@ -466,14 +470,14 @@ spec:
                   no build.
               memory:
                 type: string
-                description: What one loaded revision takes of a pod's budget, with all its instances,
-                  such as `7Gi`. The default is 1.5 times the model's files for each instance.
+                description: The memory that one loaded revision counts against a pod's budget, with all
+                  its instances, such as `7Gi`. The default is an estimate from the build.
                 x-kubernetes-validations:
                 - rule: self.matches(r'^([0-9]{1,6}(\.[0-9]{1,3})?)(Ki|Mi|Gi|Ti|k|M|G|T)$')
                   message: write a size as Kubernetes does, such as 512Mi or 20Gi
                 maxLength: 32
               rollout:
-                description: The defaults of its adapters' rollouts.
+                description: Rollout defaults for this base's adapters.
                 properties:
                   steps:
                     items:
@@ -485,25 +489,28 @@ spec:
                           x-kubernetes-validations:
                           - message: give a count from 1, or a share from 1% to 100%
                             rule: type(self) != int || self >= 1
-                          description: Switch this many replicas in all, such as `1` or `25%`.
+                          description: How many replicas run the new revision after this step, such as
+                            `1` or `25%`.
                         pause:
                           properties:
                             duration:
                               minLength: 2
                               type: string
-                              description: How long to wait. Without it, the rollout waits to be promoted.
+                              description: How long to wait. Without it, the rollout waits until it is
+                                promoted.
                               x-kubernetes-validations:
                               - rule: self.matches(r'^([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$')
                                 message: write a duration in whole hours, minutes and seconds, such as
                                   5m or 1h30m
                               maxLength: 32
                           type: object
-                          description: 'Wait for a time, or with `pause: {}` for promotion.'
+                          description: 'Wait for a duration. With `pause: {}`, wait until the rollout
+                            is promoted.'
                         analysis:
                           properties:
                             duration:
                               default: 2m
-                              description: The shortest time to measure for. A clear rise in errors fails
+                              description: The minimum time to measure for. A clear rise in errors fails
                                 the step sooner.
                               minLength: 2
                               type: string
@@ -514,22 +521,22 @@ spec:
                               maxLength: 32
                             minRequests:
                               default: 100
-                              description: With fewer requests to either revision, the result is inconclusive
-                                and measuring goes on.
+                              description: The requests that each of the two revisions must get. Until
+                                then, the result is inconclusive and the analysis continues.
                               maximum: 1000000000
                               minimum: 1
                               type: integer
                             maxErrorRateIncrease:
                               default: 0.01
-                              description: 'How far the share of failed requests may exceed the old revision''s:
-                                0.01 is one point.'
+                              description: How far the new revision's error rate may exceed the old one's.
+                                0.01 is one percentage point.
                               maximum: 1
                               minimum: 0
                               type: number
                             maxLatencyRatio:
                               default: 1.5
-                              description: The most that the mean latency may be, as a multiple of the
-                                old revision's.
+                              description: The highest allowed mean latency, as a multiple of the old
+                                revision's.
                               maximum: 1000
                               minimum: 1
                               type: number
@@ -543,13 +550,13 @@ spec:
                           is)'
                     maxItems: 20
                     type: array
-                    description: The stages of an update. After the last, or with none, all replicas switch.
-                      A first revision and a rollback skip them.
+                    description: The canary steps of an update. All replicas switch after the last step,
+                      or at once if there are none. A first revision and a rollback skip the steps.
                   deadline:
                     minLength: 2
                     type: string
-                    description: How long a step may go on beyond its own duration before every replica
-                      is put back. Builds and pauses do not count. The default is 1h.
+                    description: How long a step may overrun its own duration before all replicas are
+                      rolled back. Builds and pauses do not count. The default is 1h.
                     x-kubernetes-validations:
                     - rule: self.matches(r'^([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$')
                       message: write a duration in whole hours, minutes and seconds, such as 5m or 1h30m
@@ -557,25 +564,25 @@ spec:
                   rollbackWindow:
                     minLength: 2
                     type: string
-                    description: How long the previous revision stays loaded, so that going back to it
-                      takes no load. The default is 5m.
+                    description: How long the previous revision stays loaded, so that a rollback need
+                      not load it. The default is 5m.
                     x-kubernetes-validations:
                     - rule: self.matches(r'^([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$')
                       message: write a duration in whole hours, minutes and seconds, such as 5m or 1h30m
                     maxLength: 32
                   allowInterfaceChange:
                     type: boolean
-                    description: Consent to a revision with other inputs or outputs, or a smaller largest
-                      batch.
+                    description: Allow a revision with different inputs, outputs or labels, or a smaller
+                      maximum batch size.
                   allowDowntime:
                     type: boolean
-                    description: Consent to unloading the only replica first, where old and new do not
-                      fit side by side.
+                    description: Allow the only replica to unload the old revision before it loads the
+                      new one, if both do not fit in memory.
                   drainQuietPeriod:
                     minLength: 2
                     type: string
-                    description: A replica that has left the traffic is unloaded once it has had no request
-                      for this long. The default is 10s.
+                    description: How long a replica that is out of traffic must go without a request before
+                      the adapter is unloaded from it. The default is 10s.
                     x-kubernetes-validations:
                     - rule: self.matches(r'^([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$')
                       message: write a duration in whole hours, minutes and seconds, such as 5m or 1h30m
@@ -583,8 +590,8 @@ spec:
                   drainTimeout:
                     minLength: 2
                     type: string
-                    description: The longest wait for that. Clients that still hold a connection then
-                      get errors. The default is 5m.
+                    description: The longest wait for `drainQuietPeriod`. After it, clients that still
+                      hold a connection get errors. The default is 5m.
                     x-kubernetes-validations:
                     - rule: self.matches(r'^([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$')
                       message: write a duration in whole hours, minutes and seconds, such as 5m or 1h30m
@@ -592,9 +599,9 @@ spec:
                 type: object
               loadAllAtOnce:
                 default: false
-                description: Load a revision on all replicas together. That saves one load's time, but
-                  a model that crashes Triton, as for lack of memory, then crashes them all. By default
-                  one goes first.
+                description: Load a new revision on all replicas at once. By default, one replica loads
+                  it first. This saves the time of one load, but a model that crashes Triton, for example
+                  by running out of memory, then crashes every replica.
                 type: boolean
               allowedSources:
                 items:
@@ -608,21 +615,21 @@ spec:
                           type: string
                       required: *id001
                       type: object
-                      description: Credentials. For hf://, the key `HF_TOKEN` or `token`. For s3://, `AWS_ACCESS_KEY_ID`,
-                        `AWS_SECRET_ACCESS_KEY` and optionally `AWS_SESSION_TOKEN`. For https:// and oci://,
-                        `token`, or `username` and `password`. Without it, s3:// is read as the pool's
-                        store is, and the others anonymously.
+                      description: A Secret with credentials. For hf://, the key `HF_TOKEN` or `token`.
+                        For s3://, `AWS_ACCESS_KEY_ID`, `AWS_SECRET_ACCESS_KEY` and optionally `AWS_SESSION_TOKEN`.
+                        For https:// and oci://, `token`, or `username` and `password`. Without it, s3://
+                        uses the credentials of the pool's store, and the other schemes are anonymous.
                     endpoint:
                       maxLength: 253
                       pattern: ^https?://[-A-Za-z0-9._:\[\]]+/?$
                       type: string
-                      description: The S3 or Hugging Face server, where it is not the store's or the public
-                        one.
+                      description: The S3 or Hugging Face server. The default is the store's S3 server,
+                        or the public Hub.
                     region:
                       maxLength: 63
                       pattern: ^[A-Za-z0-9]([-A-Za-z0-9]*[A-Za-z0-9])?$
                       type: string
-                      description: The S3 region, where it is not the store's.
+                      description: The S3 region. The default is the store's.
                     prefix:
                       description: 'Addresses at or below this one are allowed. It matches whole path
                         segments: `s3://a/b` allows `s3://a/b/c` and not `s3://a/bc`.'
@@ -634,46 +641,47 @@ spec:
                   type: object
                 maxItems: 64
                 type: array
-                description: The only places that adapters may come from; the longest matching prefix
-                  gives the credentials. The default is the pool's `allowedSources`.
+                description: The only places that adapters may come from. The longest matching prefix
+                  supplies the credentials. The default is the pool's `allowedSources`.
               build:
                 properties:
                   serviceAccountName:
                     maxLength: 253
                     pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
                     type: string
-                    description: The service account of the Jobs, for a cloud identity. They get no API
-                      token.
+                    description: The Jobs' service account, for a cloud identity. The default is `default`.
+                      The pods get no API token.
                   resources:
                     properties:
                       requests:
                         additionalProperties:
                           x-kubernetes-int-or-string: true
                         default: {}
-                        description: As in a container. The default is 500m of CPU, and the memory and
-                          ephemeral-storage that each Job needs for a base of this size.
+                        description: Resource requests, as in a container. The default is 500m of CPU,
+                          and the memory and ephemeral-storage that each Job needs for a base of this
+                          size.
                         type: object
                       limits:
                         additionalProperties:
                           x-kubernetes-int-or-string: true
                         default: {}
-                        description: As in a container. A TensorRT build gets one `nvidia.com/gpu`, unless
-                          another `nvidia.com/` resource is named here.
+                        description: Resource limits, as in a container. A TensorRT build gets one `nvidia.com/gpu`,
+                          unless another `nvidia.com/` resource, such as a MIG slice, is named here.
                         type: object
                     type: object
-                    description: For all Jobs, in place of what they would ask for. Only exports and builds
-                      get devices.
+                    description: Resources for all Jobs. A request or limit replaces the computed request
+                      for that resource. Only export and build Jobs get devices such as GPUs.
                   tolerations:
                     items:
                       type: object
                       x-kubernetes-preserve-unknown-fields: true
                     maxItems: 32
                     type: array
-                    description: For all Jobs. A TensorRT build tolerates the taint `nvidia.com/gpu` anyway.
+                    description: Tolerations for all Jobs. A TensorRT build also tolerates the taint `nvidia.com/gpu`.
                   podTemplate:
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
-                    description: A pod's `metadata` and `spec`, merged into every Job's. Its container
+                    description: Pod `metadata` and `spec` to merge into every Job's pod. The Job's container
                       is named `job`.
                   cacheVolume:
                     properties:
@@ -686,7 +694,8 @@ spec:
                     required:
                     - claimName
                     type: object
-                    description: Keeps bases and exports between Jobs, so that each is downloaded once.
+                    description: A volume on which export, build and pack Jobs cache bases and ONNX exports,
+                      so that each is downloaded once.
                   queueName:
                     maxLength: 63
                     pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
@@ -694,21 +703,22 @@ spec:
                     description: The Kueue LocalQueue of the build Jobs.
                   maxParallel:
                     default: 4
-                    description: The most build Jobs of this base at a time, and apart from them the most
-                      inspect Jobs.
+                    description: The most build Jobs of this base that run at once. Inspect Jobs have
+                      a separate limit of the same size.
                     maximum: 1000
                     minimum: 1
                     type: integer
                   maxFailures:
                     default: 3
-                    description: Rebuilds halt once this many adapters have failed theirs, unless more
-                      have succeeded.
+                    description: When a change rebuilds all adapters, stop once this many have failed,
+                      unless more than that have succeeded.
                     maximum: 100000
                     minimum: 1
                     type: integer
                   timeout:
                     default: 4h
-                    description: The limit for one try of a Job. It counts from when the pod is on a node.
+                    description: The time limit for one attempt of a Job, counted from when its pod is
+                      on a node.
                     maxLength: 18
                     minLength: 2
                     type: string
@@ -723,12 +733,12 @@ spec:
                   maxParallel: 4
                   maxFailures: 3
                   timeout: 4h
-                description: How the Jobs run.
+                description: How the Jobs for this base and its adapters run.
             required:
             - pool
             - source
             type: object
-            description: What to build, how, and with whose credentials.
+            description: The base model's source, and how its adapters are built and served.
             x-kubernetes-validations:
             - message: a preferred batch size exceeds engine.maxBatchSize
               rule: self.serving.dynamicBatching.preferredBatchSizes.all(n, n <= self.engine.maxBatchSize)

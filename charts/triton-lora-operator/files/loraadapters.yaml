@@ -84,7 +84,8 @@ spec:
                 type: integer
               conditions:
                 default: []
-                description: Ready, and while it is false either Reconciling or Stalled.
+                description: The standard conditions. While Ready is false, either Reconciling or Stalled
+                  is true.
                 items:
                   properties:
                     type:
@@ -101,7 +102,7 @@ spec:
                       description: The cause as one CamelCase word, for programs.
                       type: string
                     message:
-                      description: The cause and the fix, for people.
+                      description: The cause and the fix, in plain text.
                       type: string
                     observedGeneration:
                       description: The generation of the spec that this condition describes.
@@ -124,22 +125,23 @@ spec:
                 x-kubernetes-list-type: map
               serving:
                 type: string
-                description: The revision that last took over on all replicas.
+                description: The id of the last revision whose rollout completed.
               target:
                 type: string
-                description: The revision that the spec asks for, once that is known.
+                description: The id of the revision that the spec asks for, once the source is resolved.
               taskId:
                 type: integer
                 description: The `lora_task_id` of the serving revision, for a runtime adapter.
               pods:
                 type: string
-                description: Replicas that answer with the serving revision, out of all that should.
+                description: Replicas that run the serving revision, out of all that should.
               readyReplicas:
                 type: integer
-                description: Replicas that answer with any revision.
+                description: The number of replicas that serve any revision.
               service:
                 type: string
-                description: The Service that leads to those replicas.
+                description: The name of the adapter's own Service, which routes to the replicas that
+                  serve it.
               placement:
                 items:
                   type: string
@@ -150,37 +152,37 @@ spec:
                 description: The TritonPool on which the adapter is loaded.
               store:
                 type: string
-                description: The store that has the revisions of its history.
+                description: The store that holds the revisions in `history`.
               attempt:
                 type: string
-                description: Changes with the spec, the base and the retry annotation, and with it failures
-                  are forgotten.
+                description: Identifies the current attempt. A change of the spec, the base or the retry
+                  annotation starts a new attempt, which clears earlier failures.
               acknowledged:
                 properties:
                   promote:
                     type: string
-                    description: The value of the promote annotation that has been dealt with.
+                    description: The last value of the promote annotation that the operator acted on.
                   abort:
                     type: string
-                    description: The value of the abort annotation that has been dealt with.
+                    description: The last value of the abort annotation that the operator acted on.
                   retry:
                     type: string
-                    description: The value of the retry annotation that has been dealt with.
+                    description: The last value of the retry annotation that the operator acted on.
                   spec:
                     type: string
                     description: Fingerprint of the spec, leaving out `replicas`, `suspend` and `deletionPolicy`.
                   edits:
                     default: 0
-                    description: Counts the changes of that fingerprint and the retries.
+                    description: The number of retries and of changes to the spec's fingerprint.
                     type: integer
                 type: object
                 default:
                   edits: 0
-                description: What the operator has already acted on.
+                description: The commands and spec edits that the operator has already acted on.
               wave:
                 type: string
-                description: The same for all adapters that have seen the latest change to their base
-                  and its builders.
+                description: Identifies the latest change to the base or its builders that this adapter
+                  has seen. Adapters with the same value rebuild as one wave.
               failure:
                 properties:
                   reason:
@@ -193,7 +195,7 @@ spec:
                 - reason
                 - message
                 type: object
-                description: Why this attempt has stopped.
+                description: Why the current attempt has stopped.
               rejection:
                 properties:
                   reason:
@@ -203,35 +205,36 @@ spec:
                     description: The cause and the fix.
                     type: string
                   revision:
-                    description: The revision that was put back.
+                    description: The id of the revision that was rolled back.
                     type: string
                   request:
-                    description: Fingerprint of the settings that asked for it.
+                    description: Fingerprint of the settings that produced the rejected revision.
                     type: string
                   adapterDigest:
                     type: string
-                    description: Digest of its adapter's files. Other revisions of those files are held
-                      back too.
+                    description: Digest of the rejected adapter files. Other revisions with these files
+                      are blocked too.
                   rules:
                     type: integer
-                    description: The version of the rules that inspected it.
+                    description: The version of the inspection rules that checked the rejected revision.
                   adapterSource:
                     type: string
-                    description: The address that gave those files.
+                    description: The address that the rejected files came from.
                   changes:
                     additionalProperties:
                       type: string
                     type: object
-                    description: 'Where those files were serving already: the settings that it changed,
-                      with their new values. Only revisions that keep one of these are held back.'
+                    description: The settings that the rejected revision changed, with their new values.
+                      Set if the same files were already serving. Only revisions that keep one of these
+                      values are then blocked.
                 required: &id001
                 - reason
                 - message
                 - revision
                 - request
                 type: object
-                description: The latest abort or failed step. It stands until a retry, or until the spec
-                  asks for another revision and that serves.
+                description: The latest rollout that was aborted or failed a step. Its revision is blocked
+                  until a retry, or until the spec asks for another revision and that one serves.
               earlierRejections:
                 items:
                   properties:
@@ -242,35 +245,36 @@ spec:
                       description: The cause and the fix.
                       type: string
                     revision:
-                      description: The revision that was put back.
+                      description: The id of the revision that was rolled back.
                       type: string
                     request:
-                      description: Fingerprint of the settings that asked for it.
+                      description: Fingerprint of the settings that produced the rejected revision.
                       type: string
                     adapterDigest:
                       type: string
-                      description: Digest of its adapter's files. Other revisions of those files are held
-                        back too.
+                      description: Digest of the rejected adapter files. Other revisions with these files
+                        are blocked too.
                     rules:
                       type: integer
-                      description: The version of the rules that inspected it.
+                      description: The version of the inspection rules that checked the rejected revision.
                     adapterSource:
                       type: string
-                      description: The address that gave those files.
+                      description: The address that the rejected files came from.
                     changes:
                       additionalProperties:
                         type: string
                       type: object
-                      description: 'Where those files were serving already: the settings that it changed,
-                        with their new values. Only revisions that keep one of these are held back.'
+                      description: The settings that the rejected revision changed, with their new values.
+                        Set if the same files were already serving. Only revisions that keep one of these
+                        values are then blocked.
                   required: *id001
                   type: object
                 type: array
-                description: Those before it that still stand, newest first.
+                description: Earlier rejections that still block their revisions, newest first.
               resolvedAt:
                 format: date-time
                 type: string
-                description: When the source was last looked at.
+                description: When the source was last checked.
               sourceFailure:
                 properties:
                   reason:
@@ -281,7 +285,7 @@ spec:
                     type: string
                 required: *id002
                 type: object
-                description: Why the last look at a followed source came to nothing.
+                description: Why the last check of a source with an `interval` failed.
               background:
                 properties:
                   reason:
@@ -292,35 +296,37 @@ spec:
                     type: string
                 required: *id002
                 type: object
-                description: How it stands with the builds for new pods and for `prebuildFor`.
+                description: Why work for new pods or for the pool's `prebuildFor` is unfinished or has
+                  failed.
               candidate:
                 properties:
                   id:
-                    description: Short digest of the recipe, the serving settings and the samples.
+                    description: 'The revision''s id: a short digest of its recipe, serving settings and
+                      samples.'
                     type: string
                   request:
-                    description: Fingerprint of the settings that asked for this revision. A match needs
-                      no Job.
+                    description: Fingerprint of the settings that produced this revision. A spec with
+                      the same fingerprint reuses the revision without a Job.
                     type: string
                   source:
-                    description: The address in the spec, with a digest in place of its query.
+                    description: The source address from the spec. A query string is replaced by its digest.
                     type: string
                   resolved:
-                    description: That address, pinned to a commit where it has one.
+                    description: The source address, pinned to a commit if the scheme has commits.
                     type: string
                   origin:
-                    description: What the spec said.
+                    description: The spec fields that produced this revision, kept for rollbacks.
                     properties:
                       baseModel:
-                        description: The BaseModel.
+                        description: The name of the BaseModel.
                         type: string
                       source:
                         properties:
                           uri:
-                            description: '`hf://org/repo[@revision][/path]`, `s3://bucket/path`, `https://host/path`,
-                              `pvc://claim/path` or `oci://registry/repo[:tag|@digest]`: a folder, a weights
-                              file, a `.zip` or a `.tar.gz`. A branch, tag or prefix is resolved once
-                              and pinned in status.'
+                            description: 'The address of a folder, a weights file, a `.zip` or a `.tar.gz`:
+                              `hf://org/repo[@revision][/path]`, `s3://bucket/path`, `https://host/path`,
+                              `pvc://claim/path` or `oci://registry/repo[:tag|@digest]`. A branch, tag
+                              or prefix is resolved once and pinned in status. Trailing spaces are ignored.'
                             maxLength: 1024
                             pattern: ^(hf|s3|https|pvc|oci)://.+$
                             type: string
@@ -332,14 +338,14 @@ spec:
                         required: &id003
                         - uri
                         type: object
-                        description: The adapter's files.
+                        description: The adapter's source, as the spec gave it.
                       samples:
                         properties:
                           uri:
-                            description: '`hf://org/repo[@revision][/path]`, `s3://bucket/path`, `https://host/path`,
-                              `pvc://claim/path` or `oci://registry/repo[:tag|@digest]`: a folder, a weights
-                              file, a `.zip` or a `.tar.gz`. A branch, tag or prefix is resolved once
-                              and pinned in status.'
+                            description: 'The address of a folder, a weights file, a `.zip` or a `.tar.gz`:
+                              `hf://org/repo[@revision][/path]`, `s3://bucket/path`, `https://host/path`,
+                              `pvc://claim/path` or `oci://registry/repo[:tag|@digest]`. A branch, tag
+                              or prefix is resolved once and pinned in status. Trailing spaces are ignored.'
                             maxLength: 1024
                             pattern: ^(hf|s3|https|pvc|oci)://.+$
                             type: string
@@ -350,8 +356,9 @@ spec:
                               inspect` show it.
                           tolerance:
                             default: 0.02
-                            description: How far an output may be off, as a share of its size, beyond
-                              the precision's own noise.
+                            description: How far an output may differ from the sample, as a share of its
+                              magnitude, on top of rounding noise. For generated text, the share of samples
+                              that may differ.
                             minimum: 0
                             exclusiveMinimum: true
                             maximum: 1
@@ -359,7 +366,7 @@ spec:
                         required: &id004
                         - uri
                         type: object
-                        description: The samples.
+                        description: The samples' source, as the spec gave it.
                     required: &id005
                     - baseModel
                     - source
@@ -376,7 +383,7 @@ spec:
                         properties:
                           scale:
                             default: 1.0
-                            description: 'The adapter''s strength: 1 is as it was trained.'
+                            description: The adapter's strength. At 1, it is applied as it was trained.
                             maximum: 100
                             minimum: -100
                             type: number
@@ -385,8 +392,8 @@ spec:
                             exclusiveMinimum: true
                             maximum: 65536
                             type: number
-                            description: The alpha of training, for a file that does not record it. The
-                              default is the rank.
+                            description: The LoRA alpha used in training, for a file that does not record
+                              it. For diffusion adapters, the default is the rank.
                           skipComponents:
                             items:
                               enum: &id006
@@ -403,7 +410,7 @@ spec:
                         type: object
                         description: How the adapter is merged.
                       fit:
-                        description: The graph that the adapter needs.
+                        description: What the adapter requires of the model's graph.
                         properties:
                           task:
                             description: The task that the model is built for.
@@ -421,7 +428,8 @@ spec:
                             type: string
                           definition:
                             type: integer
-                            description: The version of the task's definition. A correction raises it.
+                            description: The version of the task's definition. An operator release that
+                              corrects the task raises it.
                           graph:
                             additionalProperties:
                               type: integer
@@ -436,7 +444,7 @@ spec:
                           sentence:
                             properties:
                               pooling:
-                                description: The poolings, whose results are joined.
+                                description: The pooling modes. Their results are concatenated.
                                 items:
                                   enum: &id008
                                   - cls
@@ -448,7 +456,7 @@ spec:
                                   type: string
                                 type: array
                               layers:
-                                description: What follows the pooling.
+                                description: The layers that follow the pooling, in order.
                                 items:
                                   properties:
                                     kind:
@@ -462,12 +470,12 @@ spec:
                                       maximum: 65536
                                       minimum: 1
                                       type: integer
-                                      description: The values that it takes.
+                                      description: The layer's input width.
                                     outputs:
                                       maximum: 65536
                                       minimum: 1
                                       type: integer
-                                      description: The values that it gives.
+                                      description: The layer's output width.
                                     bias:
                                       type: boolean
                                       description: Whether a Dense layer has a bias.
@@ -490,8 +498,8 @@ spec:
                                       description: Whether a Dense layer adds its input to its output.
                                     baseFolder:
                                       type: string
-                                      description: The base's folder with its weights. Absent where the
-                                        adapter brings them.
+                                      description: The base's folder with the layer's weights. Absent
+                                        if they come from the adapter.
                                   required: &id011
                                   - kind
                                   type: object
@@ -500,7 +508,7 @@ spec:
                                 maximum: 65536
                                 minimum: 1
                                 type: integer
-                                description: The values that are kept at the end.
+                                description: The width that the embedding is truncated to.
                             required: &id012
                             - pooling
                             - layers
@@ -510,21 +518,21 @@ spec:
                           prebuilt:
                             properties:
                               precision:
-                                description: The type of its weights.
+                                description: The type of the engine's weights.
                                 enum: &id013
                                 - fp32
                                 - fp16
                                 - bf16
                                 type: string
                               tensorParallelism:
-                                description: The GPUs that it is split over.
+                                description: How many GPUs the engine is split across.
                                 type: integer
                             required: &id014
                             - precision
                             - tensorParallelism
                             type: object
-                            description: Set where the base is an engine already, which then takes the
-                              place of the settings.
+                            description: Set if the base is a prebuilt engine. These values then override
+                              the engine settings.
                         required: &id015
                         - task
                         type: object
@@ -545,13 +553,13 @@ spec:
                             - bf16
                             type: string
                             description: The type of the weights and the arithmetic. Floating-point inputs
-                              and outputs stay FP32. The default is `fp32`. `tensorrt-llm` refuses that,
-                              and its default is `bf16` for a base in bf16 and `fp16` for any other.
+                              and outputs stay FP32. The default is `fp32`. `tensorrt-llm` refuses `fp32`,
+                              and defaults to `bf16` for a bf16 base and to `fp16` for any other.
                           optBatchSize:
                             maximum: 4096
                             minimum: 1
                             type: integer
-                            description: The batch size that TensorRT tunes for. The default is the largest.
+                            description: The batch size that TensorRT tunes for. The default is `maxBatchSize`.
                           maxBatchSize:
                             default: 8
                             description: The largest batch that a request may hold.
@@ -567,8 +575,8 @@ spec:
                             maximum: 1048576
                             minimum: 1
                             type: integer
-                            description: The length that TensorRT tunes for. The default is 128, or the
-                              nearest that is allowed.
+                            description: The sequence length that TensorRT tunes for. The default is 128,
+                              or the nearest allowed length.
                           maxSequenceLength:
                             maximum: 1048576
                             minimum: 2
@@ -578,10 +586,10 @@ spec:
                               and the default goes up to 4096.
                           textPairs:
                             type: boolean
-                            description: Whether a separator inside the input starts the second text of
-                              a pair, for a model with segments such as BERT. The default is true, but
-                              for a sentence-transformers embedding model. Set false if training joined
-                              texts by hand.
+                            description: Whether a separator token in the input starts the second text
+                              of a pair, for models with segments such as BERT. The default is true, except
+                              for sentence-transformers embedding models. Set it to false if training
+                              joined the texts into one string.
                           minImageSize:
                             maximum: 8192
                             minimum: 64
@@ -592,14 +600,14 @@ spec:
                             maximum: 8192
                             minimum: 64
                             type: integer
-                            description: The side that TensorRT tunes for. The default is what the UNet
-                              was trained on.
+                            description: The image side, in pixels, that TensorRT tunes for. The default
+                              is the UNet's training size.
                           maxImageSize:
                             maximum: 8192
                             minimum: 128
                             type: integer
                             description: The longest side, in pixels, of a UNet's image. The default is
-                              what it was trained on.
+                              the UNet's training size.
                           maxNumTokens:
                             maximum: 1048576
                             minimum: 1
@@ -610,8 +618,8 @@ spec:
                             maximum: 16
                             minimum: 1
                             type: integer
-                            description: 'For `tensorrt-llm`: the GPUs of a pod that the model is split
-                              over. The default is 1.'
+                            description: 'For `tensorrt-llm`: how many of a pod''s GPUs the model is split
+                              across. The default is 1.'
                           lora:
                             properties:
                               maxRank:
@@ -635,19 +643,19 @@ spec:
                                 minItems: 1
                                 type: array
                                 description: The modules that runtime adapters may change. The default
-                                  is all. Any of `q_proj`, `k_proj` and `v_proj` enables the three, and
+                                  is all. Any of `q_proj`, `k_proj` and `v_proj` enables all three, and
                                   `gate_proj` or `up_proj` enables both.
                             type: object
-                            description: 'For `tensorrt-llm`: what the engine that runtime adapters share
-                              is built to take.'
+                            description: 'For `tensorrt-llm`: the ranks and modules that the shared engine
+                              accepts from runtime adapters.'
                         type: object
                         description: The engine settings, with the backend filled in.
                       mode:
                         enum:
                         - Runtime
                         type: string
-                        description: Set where the adapter is not merged, but applied by an engine that
-                          adapters share.
+                        description: '`Runtime` if a shared engine applies the adapter per request. Absent
+                          for a merged adapter.'
                     required: &id019
                     - base
                     - adapter
@@ -668,7 +676,7 @@ spec:
                         properties:
                           enabled:
                             default: true
-                            description: Whether Triton joins waiting requests into batches.
+                            description: Whether Triton joins waiting requests of equal shape into batches.
                             type: boolean
                           maxQueueDelayMicroseconds:
                             default: 0
@@ -696,27 +704,27 @@ spec:
                         maximum: 2147483647
                         minimum: 64
                         type: integer
-                        description: 'For `tensorrt-llm`: the tokens that an engine''s key-value cache
+                        description: 'For language models: how many tokens an engine''s key-value cache
                           holds. The default is `maxBatchSize` times `maxSequenceLength`.'
                       loraCache:
                         properties:
                           hostMemory:
                             default: 1Gi
-                            description: For adapters in the pod's memory. It is raised to hold one of
-                              the highest rank.
+                            description: Host memory for cached adapters. It is raised if it cannot hold
+                              one adapter of `engine.lora.maxRank`.
                             pattern: ^([0-9]{1,6}(\.[0-9]{1,3})?)(Ki|Mi|Gi|Ti|k|M|G|T)$
                             type: string
                           gpuFraction:
                             default: 0.05
-                            description: The share of the GPU's free memory for the adapters of running
-                              requests. It is raised to hold one of the highest rank.
+                            description: The share of free GPU memory that holds the adapters of running
+                              requests. It is raised if it cannot hold one adapter of `engine.lora.maxRank`.
                             minimum: 0
                             exclusiveMinimum: true
                             maximum: 0.9
                             type: number
                         type: object
-                        description: 'For `tensorrt-llm`: where an engine keeps runtime adapters. One
-                          that it has evicted is sent to it again with the next request.'
+                        description: 'For language models: the engine''s cache of runtime adapters. An
+                          evicted adapter is sent to the engine again with its next request.'
                     type: object
                     default:
                       instances: 1
@@ -724,17 +732,17 @@ spec:
                         enabled: true
                         maxQueueDelayMicroseconds: 0
                         preferredBatchSizes: &id022 []
-                    description: How Triton runs it.
+                    description: The settings with which Triton runs the model.
                   samples:
                     properties:
                       digest:
-                        description: Digest of the file.
+                        description: Digest of the samples file.
                         type: string
                       key:
-                        description: Where the store has the requests that were made of it.
+                        description: Store key of the requests that were made from the file.
                         type: string
                       tolerance:
-                        description: How far an output may be off.
+                        description: The `samples.tolerance` that applies to this revision.
                         minimum: 0
                         exclusiveMinimum: true
                         maximum: 1
@@ -744,63 +752,63 @@ spec:
                     - key
                     - tolerance
                     type: object
-                    description: The user's samples that it has to reproduce.
+                    description: The samples that this revision must reproduce.
                   rules:
                     type: integer
-                    description: The version of the rules that inspected it. After an upgrade, it is inspected
-                      again.
+                    description: The version of the inspection rules that checked this revision. If an
+                      operator upgrade raises the version, the revision is inspected again.
                   completedFrom:
                     type: string
-                    description: The adapter's digest under an earlier release, which read fewer of its
-                      files.
+                    description: The adapter's digest under an earlier operator release, which read fewer
+                      of its files.
                   unconfirmed:
                     type: boolean
-                    description: Its source could not be checked for such files. A retry or an edit checks
-                      again.
+                    description: True if the source could not be checked for files that an earlier operator
+                      release skipped. A retry or an edit checks again.
                   notes:
                     default: &id024 []
-                    description: What the merge had to assume.
+                    description: Assumptions that were made when the adapter was merged.
                     items:
                       type: string
                     type: array
                   builds:
                     default: &id025 []
-                    description: One for each kind of replica.
+                    description: One build for each target, which is a GPU type with a Triton image.
                     items:
                       properties:
                         target:
-                          description: What the engine is tied to.
+                          description: The GPU type and Triton image that this build is for.
                           properties:
                             image:
                               description: The image of the Triton container.
                               type: string
                             gpu:
                               type: string
-                              description: The type of GPU, where it is known.
+                              description: The GPU type, if it is known.
                             tensorrt:
                               type: string
-                              description: The image's TensorRT version, where the pool's `builders` state
+                              description: The image's TensorRT version, if the pool's `builders` state
                                 it.
                             runtime:
                               enum: &id026
                               - tensorrt-rtx
                               - stand-in
                               type: string
-                              description: Set where TensorRT-RTX built the engine in place of TensorRT,
-                                or the sandbox's stand-in in place of TensorRT-LLM.
+                              description: Set if the engine was built by TensorRT-RTX instead of TensorRT,
+                                or by the sandbox's stand-in instead of TensorRT-LLM.
                             llmapi:
                               type: boolean
-                              description: Set where the pool's `builders` ask for `llmapi`, which gets
+                              description: True if the pool's `builders` ask for `llmapi`, which serves
                                 the merged checkpoint.
                           required: &id027
                           - image
                           type: object
                         model:
                           type: string
-                          description: The name of the Triton model that holds it.
+                          description: The name of the Triton model that serves this build.
                         upload:
                           type: string
-                          description: Which upload of the artifact that model is a copy of.
+                          description: The id of the upload in the store that holds the model's files.
                         failure:
                           properties:
                             reason:
@@ -811,17 +819,17 @@ spec:
                               type: string
                           required: *id002
                           type: object
-                          description: Why there is no such model.
+                          description: Why the build failed.
                         inconclusive:
                           type: boolean
-                          description: The adapter's effect is below the precision's noise, so probes
-                            cannot show it.
+                          description: True if the adapter's effect is too small for the probes to tell
+                            it from rounding noise.
                         log:
                           type: string
-                          description: Where the store keeps the log of the Job.
+                          description: Where the build Job's log is in the store.
                         size:
                           type: integer
-                          description: The bytes of the model's files.
+                          description: The size of the model's files, in bytes.
                         deviceMemory:
                           properties:
                             activations:
@@ -836,38 +844,39 @@ spec:
                           - activations
                           - buffers
                           type: object
-                          description: 'For `tensorrt`: what the engine takes on a GPU besides those,
-                            as its build found.'
+                          description: 'For `tensorrt`: the GPU memory that the engine needs on top of
+                            its files, as found by the build.'
                         tensors:
                           items:
                             type: string
                           type: array
-                          description: Its inputs and outputs, with their types and shapes.
+                          description: The model's inputs and outputs, with their types and shapes.
                         labels:
                           type: string
-                          description: A classifier's labels in order. A long list is cut short, and has
+                          description: A classifier's labels, in order. A long list is truncated and given
                             a digest.
                         engine:
                           properties:
                             model:
-                              description: The name of the Triton model that generates.
+                              description: The name of the Triton model that runs the engine.
                               type: string
                             upload:
-                              description: Which upload of the engine's artifact that is.
+                              description: The id of the upload in the store that holds the engine's files.
                               type: string
                             memory:
-                              description: An estimate of the bytes that it takes on each of its GPUs.
+                              description: Estimated bytes that the engine uses on each of its GPUs.
                               type: integer
                           required: &id029
                           - model
                           - upload
                           - memory
                           type: object
-                          description: 'For `tensorrt-llm`: what the model passes its requests to.'
+                          description: 'For language models: the engine that this model sends its requests
+                            to.'
                         taskId:
                           type: integer
-                          description: 'For a runtime adapter: its id in the engine''s cache, from a digest
-                            of its packed weights.'
+                          description: 'For a runtime adapter: its id in the engine''s cache, derived
+                            from a digest of its packed weights.'
                       required: &id030
                       - target
                       type: object
@@ -875,11 +884,11 @@ spec:
                   servingSince:
                     format: date-time
                     type: string
-                    description: When it last took over on all replicas.
+                    description: When the latest rollout of this revision completed.
                   undone:
                     type: boolean
-                    description: The adapter went back from it to an earlier revision, so it takes the
-                      steps again.
+                    description: True if the adapter was rolled back from this revision. Applying it again
+                      then runs the rollout steps.
                 required: &id031
                 - id
                 - request
@@ -887,7 +896,7 @@ spec:
                 - resolved
                 - recipe
                 type: object
-                description: The revision on its way to traffic.
+                description: The revision that is being built or rolled out.
               progress:
                 properties:
                   steps:
@@ -902,43 +911,46 @@ spec:
                           x-kubernetes-validations: &id032
                           - message: give a count from 1, or a share from 1% to 100%
                             rule: type(self) != int || self >= 1
-                          description: Switch this many replicas in all, such as `1` or `25%`.
+                          description: How many replicas run the new revision after this step, such as
+                            `1` or `25%`.
                         pause:
                           properties:
                             duration:
                               minLength: 2
                               pattern: ^([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$
                               type: string
-                              description: How long to wait. Without it, the rollout waits to be promoted.
+                              description: How long to wait. Without it, the rollout waits until it is
+                                promoted.
                           type: object
-                          description: 'Wait for a time, or with `pause: {}` for promotion.'
+                          description: 'Wait for a duration. With `pause: {}`, wait until the rollout
+                            is promoted.'
                         analysis:
                           properties:
                             duration:
                               default: 2m
-                              description: The shortest time to measure for. A clear rise in errors fails
+                              description: The minimum time to measure for. A clear rise in errors fails
                                 the step sooner.
                               minLength: 2
                               pattern: ^([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$
                               type: string
                             minRequests:
                               default: 100
-                              description: With fewer requests to either revision, the result is inconclusive
-                                and measuring goes on.
+                              description: The requests that each of the two revisions must get. Until
+                                then, the result is inconclusive and the analysis continues.
                               maximum: 1000000000
                               minimum: 1
                               type: integer
                             maxErrorRateIncrease:
                               default: 0.01
-                              description: 'How far the share of failed requests may exceed the old revision''s:
-                                0.01 is one point.'
+                              description: How far the new revision's error rate may exceed the old one's.
+                                0.01 is one percentage point.
                               maximum: 1
                               minimum: 0
                               type: number
                             maxLatencyRatio:
                               default: 1.5
-                              description: The most that the mean latency may be, as a multiple of the
-                                old revision's.
+                              description: The highest allowed mean latency, as a multiple of the old
+                                revision's.
                               maximum: 1000
                               minimum: 1
                               type: number
@@ -954,16 +966,16 @@ spec:
                     type: array
                   passed:
                     default: 0
-                    description: How many of them are done.
+                    description: How many steps are done.
                     type: integer
                   since:
                     format: date-time
                     type: string
-                    description: When the step under way began. Absent while the rollout cannot start,
-                      or is suspended.
+                    description: When the current step began. Absent while the rollout cannot start or
+                      is suspended.
                   canaries:
                     default: []
-                    description: The replicas that the steps so far have chosen.
+                    description: The replicas that the steps so far have chosen to run the new revision.
                     items:
                       properties:
                         pod:
@@ -973,19 +985,19 @@ spec:
                           description: The pod's uid and restart count when it was chosen.
                           type: string
                         before:
-                          description: What the old revision had answered there until then.
+                          description: The old revision's requests on this pod before it became a canary.
                           properties:
                             succeeded:
                               default: 0
-                              description: Requests that were answered.
+                              description: The number of successful requests.
                               type: integer
                             failed:
                               default: 0
-                              description: Requests that gave an error.
+                              description: The number of failed requests.
                               type: integer
                             microseconds:
                               default: 0
-                              description: The time that the answered ones took, in all.
+                              description: The total time of the successful requests.
                               type: integer
                           type: object
                           default:
@@ -1004,15 +1016,15 @@ spec:
                         properties:
                           succeeded:
                             default: 0
-                            description: Requests that were answered.
+                            description: The number of successful requests.
                             type: integer
                           failed:
                             default: 0
-                            description: Requests that gave an error.
+                            description: The number of failed requests.
                             type: integer
                           microseconds:
                             default: 0
-                            description: The time that the answered ones took, in all.
+                            description: The total time of the successful requests.
                             type: integer
                         type: object
                         default:
@@ -1020,19 +1032,20 @@ spec:
                           failed: 0
                           microseconds: 0
                       old:
-                        description: The requests to the old revision that they are compared with.
+                        description: 'The baseline: the requests to the old revision that the canaries
+                          are compared with.'
                         properties:
                           succeeded:
                             default: 0
-                            description: Requests that were answered.
+                            description: The number of successful requests.
                             type: integer
                           failed:
                             default: 0
-                            description: Requests that gave an error.
+                            description: The number of failed requests.
                             type: integer
                           microseconds:
                             default: 0
-                            description: The time that the answered ones took, in all.
+                            description: The total time of the successful requests.
                             type: integer
                         type: object
                         default:
@@ -1041,7 +1054,7 @@ spec:
                           microseconds: 0
                       readings:
                         default: []
-                        description: Where the counts stood at the start.
+                        description: Each pod's request counters at the start of the step.
                         items:
                           properties:
                             incarnation:
@@ -1050,19 +1063,20 @@ spec:
                             counters:
                               properties:
                                 front:
-                                  description: The requests to the adapter's name since it was last switched.
+                                  description: Requests to the alias, the model with the adapter's name,
+                                    since its last switch.
                                   properties:
                                     succeeded:
                                       default: 0
-                                      description: Requests that were answered.
+                                      description: The number of successful requests.
                                       type: integer
                                     failed:
                                       default: 0
-                                      description: Requests that gave an error.
+                                      description: The number of failed requests.
                                       type: integer
                                     microseconds:
                                       default: 0
-                                      description: The time that the answered ones took, in all.
+                                      description: The total time of the successful requests.
                                       type: integer
                                   type: object
                                   default:
@@ -1071,50 +1085,54 @@ spec:
                                     microseconds: 0
                                 reached:
                                   default: 0
-                                  description: The requests that the revision behind it has had.
+                                  description: The number of requests that reached the revision behind
+                                    the alias.
                                   type: integer
                               type: object
-                              description: Where its counts stood when it was first read for this step.
+                              description: The pod's request counters when this step first read them.
                           required:
                           - incarnation
                           - counters
                           type: object
                         type: array
                     type: object
-                    description: The figures of the analysis that is under way, or that failed.
+                    description: The figures of the latest analysis. They stay until the next analysis
+                      begins.
                 type: object
-                description: How far the candidate has come.
+                description: The progress of the candidate's rollout.
               history:
                 default: []
                 description: Revisions that have served, newest first.
                 items:
                   properties:
                     id:
-                      description: Short digest of the recipe, the serving settings and the samples.
+                      description: 'The revision''s id: a short digest of its recipe, serving settings
+                        and samples.'
                       type: string
                     request:
-                      description: Fingerprint of the settings that asked for this revision. A match needs
-                        no Job.
+                      description: Fingerprint of the settings that produced this revision. A spec with
+                        the same fingerprint reuses the revision without a Job.
                       type: string
                     source:
-                      description: The address in the spec, with a digest in place of its query.
+                      description: The source address from the spec. A query string is replaced by its
+                        digest.
                       type: string
                     resolved:
-                      description: That address, pinned to a commit where it has one.
+                      description: The source address, pinned to a commit if the scheme has commits.
                       type: string
                     origin:
-                      description: What the spec said.
+                      description: The spec fields that produced this revision, kept for rollbacks.
                       properties:
                         baseModel:
-                          description: The BaseModel.
+                          description: The name of the BaseModel.
                           type: string
                         source:
                           properties:
                             uri:
-                              description: '`hf://org/repo[@revision][/path]`, `s3://bucket/path`, `https://host/path`,
-                                `pvc://claim/path` or `oci://registry/repo[:tag|@digest]`: a folder, a
-                                weights file, a `.zip` or a `.tar.gz`. A branch, tag or prefix is resolved
-                                once and pinned in status.'
+                              description: 'The address of a folder, a weights file, a `.zip` or a `.tar.gz`:
+                                `hf://org/repo[@revision][/path]`, `s3://bucket/path`, `https://host/path`,
+                                `pvc://claim/path` or `oci://registry/repo[:tag|@digest]`. A branch, tag
+                                or prefix is resolved once and pinned in status. Trailing spaces are ignored.'
                               maxLength: 1024
                               pattern: ^(hf|s3|https|pvc|oci)://.+$
                               type: string
@@ -1125,14 +1143,14 @@ spec:
                                 inspect` show it.
                           required: *id003
                           type: object
-                          description: The adapter's files.
+                          description: The adapter's source, as the spec gave it.
                         samples:
                           properties:
                             uri:
-                              description: '`hf://org/repo[@revision][/path]`, `s3://bucket/path`, `https://host/path`,
-                                `pvc://claim/path` or `oci://registry/repo[:tag|@digest]`: a folder, a
-                                weights file, a `.zip` or a `.tar.gz`. A branch, tag or prefix is resolved
-                                once and pinned in status.'
+                              description: 'The address of a folder, a weights file, a `.zip` or a `.tar.gz`:
+                                `hf://org/repo[@revision][/path]`, `s3://bucket/path`, `https://host/path`,
+                                `pvc://claim/path` or `oci://registry/repo[:tag|@digest]`. A branch, tag
+                                or prefix is resolved once and pinned in status. Trailing spaces are ignored.'
                               maxLength: 1024
                               pattern: ^(hf|s3|https|pvc|oci)://.+$
                               type: string
@@ -1143,15 +1161,16 @@ spec:
                                 inspect` show it.
                             tolerance:
                               default: 0.02
-                              description: How far an output may be off, as a share of its size, beyond
-                                the precision's own noise.
+                              description: How far an output may differ from the sample, as a share of
+                                its magnitude, on top of rounding noise. For generated text, the share
+                                of samples that may differ.
                               minimum: 0
                               exclusiveMinimum: true
                               maximum: 1
                               type: number
                           required: *id004
                           type: object
-                          description: The samples.
+                          description: The samples' source, as the spec gave it.
                       required: *id005
                       type: object
                     recipe:
@@ -1166,7 +1185,7 @@ spec:
                           properties:
                             scale:
                               default: 1.0
-                              description: 'The adapter''s strength: 1 is as it was trained.'
+                              description: The adapter's strength. At 1, it is applied as it was trained.
                               maximum: 100
                               minimum: -100
                               type: number
@@ -1175,8 +1194,8 @@ spec:
                               exclusiveMinimum: true
                               maximum: 65536
                               type: number
-                              description: The alpha of training, for a file that does not record it.
-                                The default is the rank.
+                              description: The LoRA alpha used in training, for a file that does not record
+                                it. For diffusion adapters, the default is the rank.
                             skipComponents:
                               items:
                                 enum: *id006
@@ -1188,7 +1207,7 @@ spec:
                           type: object
                           description: How the adapter is merged.
                         fit:
-                          description: The graph that the adapter needs.
+                          description: What the adapter requires of the model's graph.
                           properties:
                             task:
                               description: The task that the model is built for.
@@ -1196,7 +1215,8 @@ spec:
                               type: string
                             definition:
                               type: integer
-                              description: The version of the task's definition. A correction raises it.
+                              description: The version of the task's definition. An operator release that
+                                corrects the task raises it.
                             graph:
                               additionalProperties:
                                 type: integer
@@ -1211,13 +1231,13 @@ spec:
                             sentence:
                               properties:
                                 pooling:
-                                  description: The poolings, whose results are joined.
+                                  description: The pooling modes. Their results are concatenated.
                                   items:
                                     enum: *id008
                                     type: string
                                   type: array
                                 layers:
-                                  description: What follows the pooling.
+                                  description: The layers that follow the pooling, in order.
                                   items:
                                     properties:
                                       kind:
@@ -1228,12 +1248,12 @@ spec:
                                         maximum: 65536
                                         minimum: 1
                                         type: integer
-                                        description: The values that it takes.
+                                        description: The layer's input width.
                                       outputs:
                                         maximum: 65536
                                         minimum: 1
                                         type: integer
-                                        description: The values that it gives.
+                                        description: The layer's output width.
                                       bias:
                                         type: boolean
                                         description: Whether a Dense layer has a bias.
@@ -1246,8 +1266,8 @@ spec:
                                         description: Whether a Dense layer adds its input to its output.
                                       baseFolder:
                                         type: string
-                                        description: The base's folder with its weights. Absent where
-                                          the adapter brings them.
+                                        description: The base's folder with the layer's weights. Absent
+                                          if they come from the adapter.
                                     required: *id011
                                     type: object
                                   type: array
@@ -1255,7 +1275,7 @@ spec:
                                   maximum: 65536
                                   minimum: 1
                                   type: integer
-                                  description: The values that are kept at the end.
+                                  description: The width that the embedding is truncated to.
                               required: *id012
                               type: object
                               description: What sentence-transformers runs after the transformer, as modules.json
@@ -1263,16 +1283,16 @@ spec:
                             prebuilt:
                               properties:
                                 precision:
-                                  description: The type of its weights.
+                                  description: The type of the engine's weights.
                                   enum: *id013
                                   type: string
                                 tensorParallelism:
-                                  description: The GPUs that it is split over.
+                                  description: How many GPUs the engine is split across.
                                   type: integer
                               required: *id014
                               type: object
-                              description: Set where the base is an engine already, which then takes the
-                                place of the settings.
+                              description: Set if the base is a prebuilt engine. These values then override
+                                the engine settings.
                           required: *id015
                           type: object
                         engine:
@@ -1287,14 +1307,12 @@ spec:
                               type: string
                               description: The type of the weights and the arithmetic. Floating-point
                                 inputs and outputs stay FP32. The default is `fp32`. `tensorrt-llm` refuses
-                                that, and its default is `bf16` for a base in bf16 and `fp16` for any
-                                other.
+                                `fp32`, and defaults to `bf16` for a bf16 base and to `fp16` for any other.
                             optBatchSize:
                               maximum: 4096
                               minimum: 1
                               type: integer
-                              description: The batch size that TensorRT tunes for. The default is the
-                                largest.
+                              description: The batch size that TensorRT tunes for. The default is `maxBatchSize`.
                             maxBatchSize:
                               default: 8
                               description: The largest batch that a request may hold.
@@ -1310,8 +1328,8 @@ spec:
                               maximum: 1048576
                               minimum: 1
                               type: integer
-                              description: The length that TensorRT tunes for. The default is 128, or
-                                the nearest that is allowed.
+                              description: The sequence length that TensorRT tunes for. The default is
+                                128, or the nearest allowed length.
                             maxSequenceLength:
                               maximum: 1048576
                               minimum: 2
@@ -1321,10 +1339,10 @@ spec:
                                 answer, and the default goes up to 4096.
                             textPairs:
                               type: boolean
-                              description: Whether a separator inside the input starts the second text
-                                of a pair, for a model with segments such as BERT. The default is true,
-                                but for a sentence-transformers embedding model. Set false if training
-                                joined texts by hand.
+                              description: Whether a separator token in the input starts the second text
+                                of a pair, for models with segments such as BERT. The default is true,
+                                except for sentence-transformers embedding models. Set it to false if
+                                training joined the texts into one string.
                             minImageSize:
                               maximum: 8192
                               minimum: 64
@@ -1335,14 +1353,14 @@ spec:
                               maximum: 8192
                               minimum: 64
                               type: integer
-                              description: The side that TensorRT tunes for. The default is what the UNet
-                                was trained on.
+                              description: The image side, in pixels, that TensorRT tunes for. The default
+                                is the UNet's training size.
                             maxImageSize:
                               maximum: 8192
                               minimum: 128
                               type: integer
                               description: The longest side, in pixels, of a UNet's image. The default
-                                is what it was trained on.
+                                is the UNet's training size.
                             maxNumTokens:
                               maximum: 1048576
                               minimum: 1
@@ -1353,8 +1371,8 @@ spec:
                               maximum: 16
                               minimum: 1
                               type: integer
-                              description: 'For `tensorrt-llm`: the GPUs of a pod that the model is split
-                                over. The default is 1.'
+                              description: 'For `tensorrt-llm`: how many of a pod''s GPUs the model is
+                                split across. The default is 1.'
                             lora:
                               properties:
                                 maxRank:
@@ -1371,19 +1389,19 @@ spec:
                                   minItems: 1
                                   type: array
                                   description: The modules that runtime adapters may change. The default
-                                    is all. Any of `q_proj`, `k_proj` and `v_proj` enables the three,
+                                    is all. Any of `q_proj`, `k_proj` and `v_proj` enables all three,
                                     and `gate_proj` or `up_proj` enables both.
                               type: object
-                              description: 'For `tensorrt-llm`: what the engine that runtime adapters
-                                share is built to take.'
+                              description: 'For `tensorrt-llm`: the ranks and modules that the shared
+                                engine accepts from runtime adapters.'
                           type: object
                           description: The engine settings, with the backend filled in.
                         mode:
                           enum:
                           - Runtime
                           type: string
-                          description: Set where the adapter is not merged, but applied by an engine that
-                            adapters share.
+                          description: '`Runtime` if a shared engine applies the adapter per request.
+                            Absent for a merged adapter.'
                       required: *id019
                       type: object
                       description: Everything that determines the model's bytes.
@@ -1399,7 +1417,7 @@ spec:
                           properties:
                             enabled:
                               default: true
-                              description: Whether Triton joins waiting requests into batches.
+                              description: Whether Triton joins waiting requests of equal shape into batches.
                               type: boolean
                             maxQueueDelayMicroseconds:
                               default: 0
@@ -1427,27 +1445,27 @@ spec:
                           maximum: 2147483647
                           minimum: 64
                           type: integer
-                          description: 'For `tensorrt-llm`: the tokens that an engine''s key-value cache
+                          description: 'For language models: how many tokens an engine''s key-value cache
                             holds. The default is `maxBatchSize` times `maxSequenceLength`.'
                         loraCache:
                           properties:
                             hostMemory:
                               default: 1Gi
-                              description: For adapters in the pod's memory. It is raised to hold one
-                                of the highest rank.
+                              description: Host memory for cached adapters. It is raised if it cannot
+                                hold one adapter of `engine.lora.maxRank`.
                               pattern: ^([0-9]{1,6}(\.[0-9]{1,3})?)(Ki|Mi|Gi|Ti|k|M|G|T)$
                               type: string
                             gpuFraction:
                               default: 0.05
-                              description: The share of the GPU's free memory for the adapters of running
-                                requests. It is raised to hold one of the highest rank.
+                              description: The share of free GPU memory that holds the adapters of running
+                                requests. It is raised if it cannot hold one adapter of `engine.lora.maxRank`.
                               minimum: 0
                               exclusiveMinimum: true
                               maximum: 0.9
                               type: number
                           type: object
-                          description: 'For `tensorrt-llm`: where an engine keeps runtime adapters. One
-                            that it has evicted is sent to it again with the next request.'
+                          description: 'For language models: the engine''s cache of runtime adapters.
+                            An evicted adapter is sent to the engine again with its next request.'
                       type: object
                       default:
                         instances: 1
@@ -1455,77 +1473,77 @@ spec:
                           enabled: true
                           maxQueueDelayMicroseconds: 0
                           preferredBatchSizes: *id022
-                      description: How Triton runs it.
+                      description: The settings with which Triton runs the model.
                     samples:
                       properties:
                         digest:
-                          description: Digest of the file.
+                          description: Digest of the samples file.
                           type: string
                         key:
-                          description: Where the store has the requests that were made of it.
+                          description: Store key of the requests that were made from the file.
                           type: string
                         tolerance:
-                          description: How far an output may be off.
+                          description: The `samples.tolerance` that applies to this revision.
                           minimum: 0
                           exclusiveMinimum: true
                           maximum: 1
                           type: number
                       required: *id023
                       type: object
-                      description: The user's samples that it has to reproduce.
+                      description: The samples that this revision must reproduce.
                     rules:
                       type: integer
-                      description: The version of the rules that inspected it. After an upgrade, it is
-                        inspected again.
+                      description: The version of the inspection rules that checked this revision. If
+                        an operator upgrade raises the version, the revision is inspected again.
                     completedFrom:
                       type: string
-                      description: The adapter's digest under an earlier release, which read fewer of
-                        its files.
+                      description: The adapter's digest under an earlier operator release, which read
+                        fewer of its files.
                     unconfirmed:
                       type: boolean
-                      description: Its source could not be checked for such files. A retry or an edit
-                        checks again.
+                      description: True if the source could not be checked for files that an earlier operator
+                        release skipped. A retry or an edit checks again.
                     notes:
                       default: *id024
-                      description: What the merge had to assume.
+                      description: Assumptions that were made when the adapter was merged.
                       items:
                         type: string
                       type: array
                     builds:
                       default: *id025
-                      description: One for each kind of replica.
+                      description: One build for each target, which is a GPU type with a Triton image.
                       items:
                         properties:
                           target:
-                            description: What the engine is tied to.
+                            description: The GPU type and Triton image that this build is for.
                             properties:
                               image:
                                 description: The image of the Triton container.
                                 type: string
                               gpu:
                                 type: string
-                                description: The type of GPU, where it is known.
+                                description: The GPU type, if it is known.
                               tensorrt:
                                 type: string
-                                description: The image's TensorRT version, where the pool's `builders`
-                                  state it.
+                                description: The image's TensorRT version, if the pool's `builders` state
+                                  it.
                               runtime:
                                 enum: *id026
                                 type: string
-                                description: Set where TensorRT-RTX built the engine in place of TensorRT,
-                                  or the sandbox's stand-in in place of TensorRT-LLM.
+                                description: Set if the engine was built by TensorRT-RTX instead of TensorRT,
+                                  or by the sandbox's stand-in instead of TensorRT-LLM.
                               llmapi:
                                 type: boolean
-                                description: Set where the pool's `builders` ask for `llmapi`, which gets
+                                description: True if the pool's `builders` ask for `llmapi`, which serves
                                   the merged checkpoint.
                             required: *id027
                             type: object
                           model:
                             type: string
-                            description: The name of the Triton model that holds it.
+                            description: The name of the Triton model that serves this build.
                           upload:
                             type: string
-                            description: Which upload of the artifact that model is a copy of.
+                            description: The id of the upload in the store that holds the model's files.
                           failure:
                             properties:
                               reason:
@@ -1536,17 +1554,17 @@ spec:
                                 type: string
                             required: *id002
                             type: object
-                            description: Why there is no such model.
+                            description: Why the build failed.
                           inconclusive:
                             type: boolean
-                            description: The adapter's effect is below the precision's noise, so probes
-                              cannot show it.
+                            description: True if the adapter's effect is too small for the probes to tell
+                              it from rounding noise.
                           log:
                             type: string
-                            description: Where the store keeps the log of the Job.
+                            description: Where the build Job's log is in the store.
                           size:
                             type: integer
-                            description: The bytes of the model's files.
+                            description: The size of the model's files, in bytes.
                           deviceMemory:
                             properties:
                               activations:
@@ -1559,46 +1577,48 @@ spec:
                                 type: integer
                             required: *id028
                             type: object
-                            description: 'For `tensorrt`: what the engine takes on a GPU besides those,
-                              as its build found.'
+                            description: 'For `tensorrt`: the GPU memory that the engine needs on top
+                              of its files, as found by the build.'
                           tensors:
                             items:
                               type: string
                             type: array
-                            description: Its inputs and outputs, with their types and shapes.
+                            description: The model's inputs and outputs, with their types and shapes.
                           labels:
                             type: string
-                            description: A classifier's labels in order. A long list is cut short, and
-                              has a digest.
+                            description: A classifier's labels, in order. A long list is truncated and
+                              given a digest.
                           engine:
                             properties:
                               model:
-                                description: The name of the Triton model that generates.
+                                description: The name of the Triton model that runs the engine.
                                 type: string
                               upload:
-                                description: Which upload of the engine's artifact that is.
+                                description: The id of the upload in the store that holds the engine's
+                                  files.
                                 type: string
                               memory:
-                                description: An estimate of the bytes that it takes on each of its GPUs.
+                                description: Estimated bytes that the engine uses on each of its GPUs.
                                 type: integer
                             required: *id029
                             type: object
-                            description: 'For `tensorrt-llm`: what the model passes its requests to.'
+                            description: 'For language models: the engine that this model sends its requests
+                              to.'
                           taskId:
                             type: integer
-                            description: 'For a runtime adapter: its id in the engine''s cache, from a
-                              digest of its packed weights.'
+                            description: 'For a runtime adapter: its id in the engine''s cache, derived
+                              from a digest of its packed weights.'
                         required: *id030
                         type: object
                       type: array
                     servingSince:
                       format: date-time
                       type: string
-                      description: When it last took over on all replicas.
+                      description: When the latest rollout of this revision completed.
                     undone:
                       type: boolean
-                      description: The adapter went back from it to an earlier revision, so it takes the
-                        steps again.
+                      description: True if the adapter was rolled back from this revision. Applying it
+                        again then runs the rollout steps.
                   required: *id031
                   type: object
                 type: array
@@ -1611,26 +1631,28 @@ spec:
                       description: The revision's id.
                       type: string
                     source:
-                      description: The address in the spec, with a digest in place of its query.
+                      description: The source address from the spec. A query string is replaced by its
+                        digest.
                       type: string
                     digest:
                       description: Digest of the adapter's files.
                       type: string
                     rollback:
                       default: false
-                      description: Whether it went back to an earlier revision, and so skipped the steps.
+                      description: Whether the rollout returned to an earlier revision, and so skipped
+                        the steps.
                       type: boolean
                     startedAt:
-                      description: When the revision was first known.
+                      description: When the spec was first resolved to this revision.
                       format: date-time
                       type: string
                     endedAt:
                       format: date-time
                       type: string
-                      description: When it took over, failed or was given up.
+                      description: When the rollout succeeded, failed, or was aborted or superseded.
                     outcome:
                       default: Progressing
-                      description: How it ended.
+                      description: How the rollout ended, or `Progressing` if it has not.
                       enum:
                       - Progressing
                       - Succeeded
@@ -1640,10 +1662,10 @@ spec:
                       type: string
                     reason:
                       type: string
-                      description: Why it failed, as one CamelCase word.
+                      description: Why the rollout failed, as one CamelCase word.
                     message:
                       type: string
-                      description: The beginning of the cause.
+                      description: The start of the failure's message.
                   required:
                   - revision
                   - source
@@ -1653,7 +1675,7 @@ spec:
                 type: array
               replicas:
                 default: []
-                description: What each running pod that should have the adapter, or still has it, serves.
+                description: The adapter's state on each running pod that has it or should have it.
                 items:
                   properties:
                     pod:
@@ -1663,10 +1685,11 @@ spec:
                       description: The pod's uid and restart count.
                       type: string
                     address:
-                      description: Where its Triton listens, for unloading after the pool is gone.
+                      description: The address of the pod's Triton, kept so that the adapter can be unloaded
+                        after the pool is deleted.
                       type: string
                     state:
-                      description: Whether the pod answers to the adapter's name.
+                      description: The adapter's state on this pod.
                       enum:
                       - Serving
                       - Loading
@@ -1678,28 +1701,28 @@ spec:
                       type: string
                     revision:
                       type: string
-                      description: The revision that answers, as Triton reports it.
+                      description: The revision that serves on this pod, as Triton reports it.
                     served:
                       items:
                         type: string
                       type: array
-                      description: The loaded models that have answered to the adapter's name here. Going
-                        back to one of them needs no store.
+                      description: The loaded models that have served under the adapter's name on this
+                        pod. Switching back to one of them does not need the store.
                     routed:
                       type: boolean
-                      description: Whether the adapter's Service sends requests here.
+                      description: Whether the adapter's Service sends requests to this pod.
                     memory:
                       type: integer
-                      description: The bytes that the adapter takes here between rollouts.
+                      description: The bytes that the adapter uses on this pod between rollouts.
                     peakMemory:
                       type: integer
-                      description: The bytes that it takes or has reserved here now.
+                      description: The bytes that the adapter uses or has reserved on this pod now.
                     engines:
                       additionalProperties:
                         type: integer
                       type: object
-                      description: The bytes of each engine that it shares with other runtime adapters
-                        here.
+                      description: The bytes of each engine that the adapter shares with other runtime
+                        adapters on this pod.
                   required:
                   - pod
                   - incarnation
@@ -1711,12 +1734,13 @@ spec:
                 additionalProperties:
                   type: integer
                 default: {}
-                description: The bytes that each Triton model counts as, while it is wanted or loaded.
+                description: The bytes that each wanted or loaded Triton model counts against a pod's
+                  memory budget.
                 type: object
               drains:
                 default: []
-                description: Pods that are out of the traffic, to be unloaded or to swap without room
-                  for two copies.
+                description: Pods that are taken out of traffic, either to unload the adapter or to update
+                  it where two revisions do not fit in memory.
                 items:
                   properties:
                     pod:
@@ -1725,14 +1749,14 @@ spec:
                     outSince:
                       format: date-time
                       type: string
-                      description: When it was first seen to get no new connections.
+                      description: When the operator first saw that the pod gets no new connections.
                   required:
                   - pod
                   type: object
                 type: array
               faults:
                 default: []
-                description: Steps that failed on a pod.
+                description: Operations, such as a load, that failed on a pod.
                 items:
                   properties:
                     reason:
@@ -1742,25 +1766,26 @@ spec:
                       description: The cause and the fix.
                       type: string
                     pod:
-                      description: The pod on which a step failed.
+                      description: The pod on which the operation failed.
                       type: string
                     incarnation:
                       description: The pod's uid and restart count at the time.
                       type: string
                     model:
-                      description: The Triton model that the step was about.
+                      description: The Triton model that the operation was for.
                       type: string
                     attempts:
-                      description: Failures in a row, leaving out those that the store caused.
+                      description: Consecutive failures, not counting those that the store caused.
                       type: integer
                     retryAt:
                       format: date-time
                       type: string
-                      description: When the step is tried again. Absent where it would only fail again.
+                      description: When the operation is retried. Absent if a retry would fail the same
+                        way.
                     loadedModels:
                       type: integer
-                      description: 'After running out of memory: the most models on the pod since. It
-                        is tried with fewer.'
+                      description: 'After an out-of-memory error: the highest number of models on the
+                        pod since then. The load is retried when the pod has fewer.'
                   required:
                   - reason
                   - message
@@ -1782,12 +1807,12 @@ spec:
               memory: {}
               drains: []
               faults: []
-            description: What Triton reports as serving, and how the rollout stands.
+            description: What Triton reports as serving, and the progress of the rollout.
           spec:
             properties:
               scale:
                 default: 1.0
-                description: 'The adapter''s strength: 1 is as it was trained.'
+                description: The adapter's strength. At 1, it is applied as it was trained.
                 maximum: 100
                 minimum: -100
                 type: number
@@ -1796,8 +1821,8 @@ spec:
                 exclusiveMinimum: true
                 maximum: 65536
                 type: number
-                description: The alpha of training, for a file that does not record it. The default is
-                  the rank.
+                description: The LoRA alpha used in training, for a file that does not record it. For
+                  diffusion adapters, the default is the rank.
               skipComponents:
                 items:
                   enum:
@@ -1819,10 +1844,10 @@ spec:
               source:
                 properties:
                   uri:
-                    description: '`hf://org/repo[@revision][/path]`, `s3://bucket/path`, `https://host/path`,
-                      `pvc://claim/path` or `oci://registry/repo[:tag|@digest]`: a folder, a weights file,
-                      a `.zip` or a `.tar.gz`. A branch, tag or prefix is resolved once and pinned in
-                      status.'
+                    description: 'The address of a folder, a weights file, a `.zip` or a `.tar.gz`: `hf://org/repo[@revision][/path]`,
+                      `s3://bucket/path`, `https://host/path`, `pvc://claim/path` or `oci://registry/repo[:tag|@digest]`.
+                      A branch, tag or prefix is resolved once and pinned in status. Trailing spaces are
+                      ignored.'
                     maxLength: 1024
                     pattern: ^(hf|s3|https|pvc|oci)://.+$
                     type: string
@@ -1841,26 +1866,27 @@ spec:
                     - rule: '!self.matches(r''^([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$'') || duration(self)
                         >= duration(''10s'')'
                       message: the interval must be at least 10s
-                    description: 'Follow a branch or prefix: look again this often, such as `10m`, and
-                      roll out new bytes.'
+                    description: How often to check a branch or prefix for changed files and roll them
+                      out, such as `10m`. Without it, the address is resolved once.
                 required:
                 - uri
                 type: object
-                description: The adapter's files.
+                description: Where the adapter's files are.
               mode:
                 enum:
                 - Merged
                 - Runtime
                 type: string
-                description: 'Merged, the default, builds a model of its own. Runtime needs the backend
-                  `tensorrt-llm`, and no GPU build: one engine applies the adapter to each request.'
+                description: '`Merged`, the default, builds a separate model with the adapter in its weights.
+                  `Runtime` applies the adapter per request on a shared engine, with no GPU build of its
+                  own. It needs the backend for language models.'
               samples:
                 properties:
                   uri:
-                    description: '`hf://org/repo[@revision][/path]`, `s3://bucket/path`, `https://host/path`,
-                      `pvc://claim/path` or `oci://registry/repo[:tag|@digest]`: a folder, a weights file,
-                      a `.zip` or a `.tar.gz`. A branch, tag or prefix is resolved once and pinned in
-                      status.'
+                    description: 'The address of a folder, a weights file, a `.zip` or a `.tar.gz`: `hf://org/repo[@revision][/path]`,
+                      `s3://bucket/path`, `https://host/path`, `pvc://claim/path` or `oci://registry/repo[:tag|@digest]`.
+                      A branch, tag or prefix is resolved once and pinned in status. Trailing spaces are
+                      ignored.'
                     maxLength: 1024
                     pattern: ^(hf|s3|https|pvc|oci)://.+$
                     type: string
@@ -1871,21 +1897,21 @@ spec:
                       show it.
                   tolerance:
                     default: 0.02
-                    description: How far an output may be off, as a share of its size, beyond the precision's
-                      own noise.
+                    description: How far an output may differ from the sample, as a share of its magnitude,
+                      on top of rounding noise. For generated text, the share of samples that may differ.
                     minimum: 0
                     exclusiveMinimum: true
                     maximum: 1
                     type: number
                 required: *id004
                 type: object
-                description: A JSON or safetensors file of inputs, and of the outputs that they gave in
-                  training. Every replica must reproduce them. Nothing else can reveal a wrong base of
-                  the same shape.
+                description: A JSON or safetensors file of inputs and the outputs that they gave in training.
+                  Every replica must reproduce them. Only samples can detect a wrong base of the same
+                  shape.
               allowOtherBase:
                 type: boolean
-                description: Serve the adapter although its config names another Hugging Face model than
-                  the base.
+                description: Serve the adapter even if its config names a different Hugging Face model
+                  as its base.
               rollout:
                 description: How a new revision replaces the old one. Each field defaults to the BaseModel's.
                 properties:
@@ -1897,25 +1923,28 @@ spec:
                           pattern: ^([1-9][0-9]?|100)%$
                           x-kubernetes-int-or-string: true
                           x-kubernetes-validations: *id032
-                          description: Switch this many replicas in all, such as `1` or `25%`.
+                          description: How many replicas run the new revision after this step, such as
+                            `1` or `25%`.
                         pause:
                           properties:
                             duration:
                               minLength: 2
                               type: string
-                              description: How long to wait. Without it, the rollout waits to be promoted.
+                              description: How long to wait. Without it, the rollout waits until it is
+                                promoted.
                               x-kubernetes-validations:
                               - rule: self.matches(r'^([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$')
                                 message: write a duration in whole hours, minutes and seconds, such as
                                   5m or 1h30m
                               maxLength: 32
                           type: object
-                          description: 'Wait for a time, or with `pause: {}` for promotion.'
+                          description: 'Wait for a duration. With `pause: {}`, wait until the rollout
+                            is promoted.'
                         analysis:
                           properties:
                             duration:
                               default: 2m
-                              description: The shortest time to measure for. A clear rise in errors fails
+                              description: The minimum time to measure for. A clear rise in errors fails
                                 the step sooner.
                               minLength: 2
                               type: string
@@ -1926,22 +1955,22 @@ spec:
                               maxLength: 32
                             minRequests:
                               default: 100
-                              description: With fewer requests to either revision, the result is inconclusive
-                                and measuring goes on.
+                              description: The requests that each of the two revisions must get. Until
+                                then, the result is inconclusive and the analysis continues.
                               maximum: 1000000000
                               minimum: 1
                               type: integer
                             maxErrorRateIncrease:
                               default: 0.01
-                              description: 'How far the share of failed requests may exceed the old revision''s:
-                                0.01 is one point.'
+                              description: How far the new revision's error rate may exceed the old one's.
+                                0.01 is one percentage point.
                               maximum: 1
                               minimum: 0
                               type: number
                             maxLatencyRatio:
                               default: 1.5
-                              description: The most that the mean latency may be, as a multiple of the
-                                old revision's.
+                              description: The highest allowed mean latency, as a multiple of the old
+                                revision's.
                               maximum: 1000
                               minimum: 1
                               type: number
@@ -1952,13 +1981,13 @@ spec:
                       x-kubernetes-validations: *id033
                     maxItems: 20
                     type: array
-                    description: The stages of an update. After the last, or with none, all replicas switch.
-                      A first revision and a rollback skip them.
+                    description: The canary steps of an update. All replicas switch after the last step,
+                      or at once if there are none. A first revision and a rollback skip the steps.
                   deadline:
                     minLength: 2
                     type: string
-                    description: How long a step may go on beyond its own duration before every replica
-                      is put back. Builds and pauses do not count. The default is 1h.
+                    description: How long a step may overrun its own duration before all replicas are
+                      rolled back. Builds and pauses do not count. The default is 1h.
                     x-kubernetes-validations:
                     - rule: self.matches(r'^([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$')
                       message: write a duration in whole hours, minutes and seconds, such as 5m or 1h30m
@@ -1966,25 +1995,25 @@ spec:
                   rollbackWindow:
                     minLength: 2
                     type: string
-                    description: How long the previous revision stays loaded, so that going back to it
-                      takes no load. The default is 5m.
+                    description: How long the previous revision stays loaded, so that a rollback need
+                      not load it. The default is 5m.
                     x-kubernetes-validations:
                     - rule: self.matches(r'^([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$')
                       message: write a duration in whole hours, minutes and seconds, such as 5m or 1h30m
                     maxLength: 32
                   allowInterfaceChange:
                     type: boolean
-                    description: Consent to a revision with other inputs or outputs, or a smaller largest
-                      batch.
+                    description: Allow a revision with different inputs, outputs or labels, or a smaller
+                      maximum batch size.
                   allowDowntime:
                     type: boolean
-                    description: Consent to unloading the only replica first, where old and new do not
-                      fit side by side.
+                    description: Allow the only replica to unload the old revision before it loads the
+                      new one, if both do not fit in memory.
                   drainQuietPeriod:
                     minLength: 2
                     type: string
-                    description: A replica that has left the traffic is unloaded once it has had no request
-                      for this long. The default is 10s.
+                    description: How long a replica that is out of traffic must go without a request before
+                      the adapter is unloaded from it. The default is 10s.
                     x-kubernetes-validations:
                     - rule: self.matches(r'^([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$')
                       message: write a duration in whole hours, minutes and seconds, such as 5m or 1h30m
@@ -1992,8 +2021,8 @@ spec:
                   drainTimeout:
                     minLength: 2
                     type: string
-                    description: The longest wait for that. Clients that still hold a connection then
-                      get errors. The default is 5m.
+                    description: The longest wait for `drainQuietPeriod`. After it, clients that still
+                      hold a connection get errors. The default is 5m.
                     x-kubernetes-validations:
                     - rule: self.matches(r'^([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$')
                       message: write a duration in whole hours, minutes and seconds, such as 5m or 1h30m
@@ -2004,16 +2033,16 @@ spec:
                 maximum: 1000
                 minimum: 1
                 type: integer
-                description: Serve on this many of the pool's pods, and not on all. Clients must then
-                  call the adapter's own Service.
+                description: How many of the pool's pods serve the adapter. The default is all of them.
+                  If it is set, clients must call the adapter's own Service.
               suspend:
                 type: boolean
-                description: Start no rollout, and hold the one under way. What serves is kept serving.
+                description: Start no new rollout, and hold the one in progress. The adapter keeps serving.
               deletionPolicy:
                 default: Delete
-                description: 'What deleting this object leaves. Delete: nothing, after the store''s grace
-                  period. Retain: its files in the store. Orphan: those, and the model on the running
-                  pods.'
+                description: What happens when this object is deleted. `Delete` unloads the model, and
+                  removes its stored files after the grace period. `Retain` unloads it and keeps the files.
+                  `Orphan` keeps the files and leaves the model loaded.
                 enum:
                 - Delete
                 - Retain

@@ -48,7 +48,8 @@ class AdapterSource(Source):
         ]
         | None
     ) = None
-    """Follow a branch or prefix: look again this often, such as `10m`, and roll out new bytes."""
+    """How often to check a branch or prefix for changed files and roll them out, such as `10m`.
+    Without it, the address is resolved once."""
 
 
 Tolerance = Annotated[float, Field(gt=0, le=1)]
@@ -56,41 +57,44 @@ Tolerance = Annotated[float, Field(gt=0, le=1)]
 
 class Samples(Source):
     tolerance: Tolerance = 0.02
-    """How far an output may be off, as a share of its size, beyond the precision's own noise."""
+    """How far an output may differ from the sample, as a share of its magnitude, on top of rounding
+    noise. For generated text, the share of samples that may differ."""
 
 
 class PinnedSamples(Model):
     digest: str
-    """Digest of the file."""
+    """Digest of the samples file."""
     key: str
-    """Where the store has the requests that were made of it."""
+    """Store key of the requests that were made from the file."""
     tolerance: Tolerance
-    """How far an output may be off."""
+    """The `samples.tolerance` that applies to this revision."""
 
 
 class AdapterSpec(MergeOptions):
     base_model: ObjectName
     """The BaseModel in this namespace that the adapter was trained on."""
     source: AdapterSource
-    """The adapter's files."""
+    """Where the adapter's files are."""
     mode: Literal["Merged", "Runtime"] | None = None
-    """Merged, the default, builds a model of its own. Runtime needs the backend `tensorrt-llm`, and
-    no GPU build: one engine applies the adapter to each request."""
+    """`Merged`, the default, builds a separate model with the adapter in its weights. `Runtime`
+    applies the adapter per request on a shared engine, with no GPU build of its own. It needs the
+    backend for language models."""
     samples: Samples | None = None
-    """A JSON or safetensors file of inputs, and of the outputs that they gave in training. Every
-    replica must reproduce them. Nothing else can reveal a wrong base of the same shape."""
+    """A JSON or safetensors file of inputs and the outputs that they gave in training. Every
+    replica must reproduce them. Only samples can detect a wrong base of the same shape."""
     allow_other_base: bool | None = None
-    """Serve the adapter although its config names another Hugging Face model than the base."""
+    """Serve the adapter even if its config names a different Hugging Face model as its base."""
     rollout: RolloutSpec = RolloutSpec()
     """How a new revision replaces the old one. Each field defaults to the BaseModel's."""
     replicas: Annotated[int, Field(ge=1, le=1000)] | None = None
-    """Serve on this many of the pool's pods, and not on all. Clients must then call the adapter's
-    own Service."""
+    """How many of the pool's pods serve the adapter. The default is all of them. If it is set,
+    clients must call the adapter's own Service."""
     suspend: bool | None = None
-    """Start no rollout, and hold the one under way. What serves is kept serving."""
+    """Start no new rollout, and hold the one in progress. The adapter keeps serving."""
     deletion_policy: Literal["Delete", "Retain", "Orphan"] = "Delete"
-    """What deleting this object leaves. Delete: nothing, after the store's grace period. Retain:
-    its files in the store. Orphan: those, and the model on the running pods."""
+    """What happens when this object is deleted. `Delete` unloads the model, and removes its stored
+    files after the grace period. `Retain` unloads it and keeps the files. `Orphan` keeps the files
+    and leaves the model loaded."""
 
     @property
     def merge_options(self) -> MergeOptions:
@@ -99,11 +103,11 @@ class AdapterSpec(MergeOptions):
 
 class Engine(Model):
     model: str
-    """The name of the Triton model that generates."""
+    """The name of the Triton model that runs the engine."""
     upload: str
-    """Which upload of the engine's artifact that is."""
+    """The id of the upload in the store that holds the engine's files."""
     memory: int
-    """An estimate of the bytes that it takes on each of its GPUs."""
+    """Estimated bytes that the engine uses on each of its GPUs."""
 
 
 class DeviceMemory(Model):
@@ -115,83 +119,89 @@ class DeviceMemory(Model):
 
 class Build(Model):
     target: Target
-    """What the engine is tied to."""
+    """The GPU type and Triton image that this build is for."""
     model: str | None = None
-    """The name of the Triton model that holds it."""
+    """The name of the Triton model that serves this build."""
     upload: str | None = None
-    """Which upload of the artifact that model is a copy of."""
+    """The id of the upload in the store that holds the model's files."""
     failure: Failure | None = None
-    """Why there is no such model."""
+    """Why the build failed."""
     inconclusive: bool | None = None
-    """The adapter's effect is below the precision's noise, so probes cannot show it."""
+    """True if the adapter's effect is too small for the probes to tell it from rounding noise."""
     log: str | None = None
-    """Where the store keeps the log of the Job."""
+    """Where the build Job's log is in the store."""
     size: int | None = None
-    """The bytes of the model's files."""
+    """The size of the model's files, in bytes."""
     device_memory: DeviceMemory | None = None
-    """For `tensorrt`: what the engine takes on a GPU besides those, as its build found."""
+    """For `tensorrt`: the GPU memory that the engine needs on top of its files, as found by the
+    build."""
     tensors: list[str] | None = None
-    """Its inputs and outputs, with their types and shapes."""
+    """The model's inputs and outputs, with their types and shapes."""
     labels: str | None = None
-    """A classifier's labels in order. A long list is cut short, and has a digest."""
+    """A classifier's labels, in order. A long list is truncated and given a digest."""
     engine: Engine | None = None
-    """For `tensorrt-llm`: what the model passes its requests to."""
+    """For language models: the engine that this model sends its requests to."""
     task_id: int | None = None
-    """For a runtime adapter: its id in the engine's cache, from a digest of its packed weights."""
+    """For a runtime adapter: its id in the engine's cache, derived from a digest of its packed
+    weights."""
 
 
 class Origin(Model):
-    """With the recipe's options, the spec that leads back to a revision."""
+    """The spec fields that, with the recipe's options, reproduce a revision."""
 
     base_model: str
-    """The BaseModel."""
+    """The name of the BaseModel."""
     source: Annotated[Source, AfterValidator(Source.recorded)]
-    """The adapter's files."""
+    """The adapter's source, as the spec gave it."""
     samples: Annotated[Samples, AfterValidator(Source.recorded)] | None = None
-    """The samples."""
+    """The samples' source, as the spec gave it."""
 
 
 class Revision(Model):
     id: str
-    """Short digest of the recipe, the serving settings and the samples."""
+    """The revision's id: a short digest of its recipe, serving settings and samples."""
     request: str
-    """Fingerprint of the settings that asked for this revision. A match needs no Job."""
+    """Fingerprint of the settings that produced this revision. A spec with the same fingerprint
+    reuses the revision without a Job."""
     source: RecordedUri
-    """The address in the spec, with a digest in place of its query."""
+    """The source address from the spec. A query string is replaced by its digest."""
     resolved: RecordedUri
-    """That address, pinned to a commit where it has one."""
+    """The source address, pinned to a commit if the scheme has commits."""
     origin: Origin | None = None
-    """What the spec said."""
+    """The spec fields that produced this revision, kept for rollbacks."""
     recipe: Recipe
     """Everything that determines the model's bytes."""
     serving: ServingSettings = ServingSettings()
-    """How Triton runs it."""
+    """The settings with which Triton runs the model."""
     samples: PinnedSamples | None = None
-    """The user's samples that it has to reproduce."""
+    """The samples that this revision must reproduce."""
     rules: int | None = None
-    """The version of the rules that inspected it. After an upgrade, it is inspected again."""
+    """The version of the inspection rules that checked this revision. If an operator upgrade raises
+    the version, the revision is inspected again."""
     completed_from: str | None = None
-    """The adapter's digest under an earlier release, which read fewer of its files."""
+    """The adapter's digest under an earlier operator release, which read fewer of its files."""
     unconfirmed: bool | None = None
-    """Its source could not be checked for such files. A retry or an edit checks again."""
+    """True if the source could not be checked for files that an earlier operator release skipped. A
+    retry or an edit checks again."""
     notes: list[str] = []
-    """What the merge had to assume."""
+    """Assumptions that were made when the adapter was merged."""
     builds: list[Build] = []
-    """One for each kind of replica."""
+    """One build for each target, which is a GPU type with a Triton image."""
     serving_since: Time | None = None
-    """When it last took over on all replicas."""
+    """When the latest rollout of this revision completed."""
     undone: bool | None = None
-    """The adapter went back from it to an earlier revision, so it takes the steps again."""
+    """True if the adapter was rolled back from this revision. Applying it again then runs the
+    rollout steps."""
 
     @property
     def first_digest(self) -> str:
-        """What identifies the adapter's files across upgrades."""
+        """The digest that identifies the adapter's files across operator upgrades."""
         return self.completed_from or self.recipe.adapter
 
     def build_for(self, target: Target | None) -> Build | None:
         exact = next((build for build in self.builds if build.target == target), None)
         if exact is None and target == ANY_TARGET:
-            # 0.2 stored such files under the name of one target.
+            # Release 0.2 recorded files that suit every replica under one specific target.
             return next((build for build in self.builds if build.model), None)
         return exact
 
@@ -202,40 +212,41 @@ class Revision(Model):
 
 class Fault(Failure):
     pod: str
-    """The pod on which a step failed."""
+    """The pod on which the operation failed."""
     incarnation: str
     """The pod's uid and restart count at the time."""
     model: str
-    """The Triton model that the step was about."""
+    """The Triton model that the operation was for."""
     attempts: int
-    """Failures in a row, leaving out those that the store caused."""
+    """Consecutive failures, not counting those that the store caused."""
     retry_at: Time | None = None
-    """When the step is tried again. Absent where it would only fail again."""
+    """When the operation is retried. Absent if a retry would fail the same way."""
     loaded_models: int | None = None
-    """After running out of memory: the most models on the pod since. It is tried with fewer."""
+    """After an out-of-memory error: the highest number of models on the pod since then. The load is
+    retried when the pod has fewer."""
 
 
 class Rejection(Failure):
     revision: str
-    """The revision that was put back."""
+    """The id of the revision that was rolled back."""
     request: str
-    """Fingerprint of the settings that asked for it."""
+    """Fingerprint of the settings that produced the rejected revision."""
     adapter_digest: str | None = None
-    """Digest of its adapter's files. Other revisions of those files are held back too."""
+    """Digest of the rejected adapter files. Other revisions with these files are blocked too."""
     rules: int | None = None
-    """The version of the rules that inspected it."""
+    """The version of the inspection rules that checked the rejected revision."""
     adapter_source: RecordedUri | None = None
-    """The address that gave those files."""
+    """The address that the rejected files came from."""
     changes: dict[str, str] | None = None
-    """Where those files were serving already: the settings that it changed, with their new values.
-    Only revisions that keep one of these are held back."""
+    """The settings that the rejected revision changed, with their new values. Set if the same files
+    were already serving. Only revisions that keep one of these values are then blocked."""
 
 
 class Drain(Model):
     pod: str
     """The pod's name."""
     out_since: Time | None = None
-    """When it was first seen to get no new connections."""
+    """When the operator first saw that the pod gets no new connections."""
 
 
 ReplicaState = Literal[
@@ -249,79 +260,82 @@ class AdapterReplica(Model):
     incarnation: str
     """The pod's uid and restart count."""
     address: str
-    """Where its Triton listens, for unloading after the pool is gone."""
+    """The address of the pod's Triton, kept so that the adapter can be unloaded after the pool is
+    deleted."""
     state: ReplicaState
-    """Whether the pod answers to the adapter's name."""
+    """The adapter's state on this pod."""
     revision: str | None = None
-    """The revision that answers, as Triton reports it."""
+    """The revision that serves on this pod, as Triton reports it."""
     served: list[str] | None = None
-    """The loaded models that have answered to the adapter's name here. Going back to one of them
-    needs no store."""
+    """The loaded models that have served under the adapter's name on this pod. Switching back to
+    one of them does not need the store."""
     routed: bool | None = None
-    """Whether the adapter's Service sends requests here."""
+    """Whether the adapter's Service sends requests to this pod."""
     memory: int | None = None
-    """The bytes that the adapter takes here between rollouts."""
+    """The bytes that the adapter uses on this pod between rollouts."""
     peak_memory: int | None = None
-    """The bytes that it takes or has reserved here now."""
+    """The bytes that the adapter uses or has reserved on this pod now."""
     engines: dict[str, int] | None = None
-    """The bytes of each engine that it shares with other runtime adapters here."""
+    """The bytes of each engine that the adapter shares with other runtime adapters on this pod."""
 
 
 class AdapterStatus(Status):
     serving: str | None = None
-    """The revision that last took over on all replicas."""
+    """The id of the last revision whose rollout completed."""
     target: str | None = None
-    """The revision that the spec asks for, once that is known."""
+    """The id of the revision that the spec asks for, once the source is resolved."""
     task_id: int | None = None
     """The `lora_task_id` of the serving revision, for a runtime adapter."""
     pods: str | None = None
-    """Replicas that answer with the serving revision, out of all that should."""
+    """Replicas that run the serving revision, out of all that should."""
     ready_replicas: int | None = None
-    """Replicas that answer with any revision."""
+    """The number of replicas that serve any revision."""
     service: str | None = None
-    """The Service that leads to those replicas."""
+    """The name of the adapter's own Service, which routes to the replicas that serve it."""
     placement: list[str] | None = None
     """The pods that were chosen for `spec.replicas`."""
     pool: str | None = None
     """The TritonPool on which the adapter is loaded."""
     store: str | None = None
-    """The store that has the revisions of its history."""
+    """The store that holds the revisions in `history`."""
     attempt: str | None = None
-    """Changes with the spec, the base and the retry annotation, and with it failures are
-    forgotten."""
+    """Identifies the current attempt. A change of the spec, the base or the retry annotation starts
+    a new attempt, which clears earlier failures."""
     acknowledged: Acknowledged = Acknowledged()
-    """What the operator has already acted on."""
+    """The commands and spec edits that the operator has already acted on."""
     wave: str | None = None
-    """The same for all adapters that have seen the latest change to their base and its builders."""
+    """Identifies the latest change to the base or its builders that this adapter has seen. Adapters
+    with the same value rebuild as one wave."""
     failure: Failure | None = None
-    """Why this attempt has stopped."""
+    """Why the current attempt has stopped."""
     rejection: Rejection | None = None
-    """The latest abort or failed step. It stands until a retry, or until the spec asks for
-    another revision and that serves."""
+    """The latest rollout that was aborted or failed a step. Its revision is blocked until a retry,
+    or until the spec asks for another revision and that one serves."""
     earlier_rejections: list[Rejection] | None = None
-    """Those before it that still stand, newest first."""
+    """Earlier rejections that still block their revisions, newest first."""
     resolved_at: Time | None = None
-    """When the source was last looked at."""
+    """When the source was last checked."""
     source_failure: Failure | None = None
-    """Why the last look at a followed source came to nothing."""
+    """Why the last check of a source with an `interval` failed."""
     background: Failure | None = None
-    """How it stands with the builds for new pods and for `prebuildFor`."""
+    """Why work for new pods or for the pool's `prebuildFor` is unfinished or has failed."""
     candidate: Revision | None = None
-    """The revision on its way to traffic."""
+    """The revision that is being built or rolled out."""
     progress: Progress | None = None
-    """How far the candidate has come."""
+    """The progress of the candidate's rollout."""
     history: list[Revision] = []
     """Revisions that have served, newest first."""
     rollouts: list[Rollout] = []
     """The latest rollouts with their outcomes, newest first."""
     replicas: list[AdapterReplica] = []
-    """What each running pod that should have the adapter, or still has it, serves."""
+    """The adapter's state on each running pod that has it or should have it."""
     memory: dict[str, int] = {}
-    """The bytes that each Triton model counts as, while it is wanted or loaded."""
+    """The bytes that each wanted or loaded Triton model counts against a pod's memory budget."""
     drains: list[Drain] = []
-    """Pods that are out of the traffic, to be unloaded or to swap without room for two copies."""
+    """Pods that are taken out of traffic, either to unload the adapter or to update it where two
+    revisions do not fit in memory."""
     faults: list[Fault] = []
-    """Steps that failed on a pod."""
+    """Operations, such as a load, that failed on a pod."""
 
     @property
     def current(self) -> Revision | None:
@@ -342,7 +356,7 @@ class AdapterStatus(Status):
 
     @property
     def is_going_back(self) -> bool:
-        """The candidate has served before, and was not undone."""
+        """Whether the candidate is a rollback: it has served before, and was not undone."""
         candidate = self.candidate
         return any(candidate and e.id == candidate.id and not e.undone for e in self.history)
 
@@ -376,4 +390,4 @@ class LoraAdapter(Resource):
     spec: AdapterSpec
     """The adapter to serve."""
     status: AdapterStatus = AdapterStatus()
-    """What Triton reports as serving, and how the rollout stands."""
+    """What Triton reports as serving, and the progress of the rollout."""

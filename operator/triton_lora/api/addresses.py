@@ -40,7 +40,7 @@ class Address:
     revision: str | None = None
     """A Hugging Face branch, tag or commit, or an OCI tag or digest."""
     query: str = field(default="", repr=False)
-    """Of an https:// address. It often holds a signature, so it is never shown."""
+    """The query of an https:// address. It often holds a signature, so it is never shown."""
 
     @property
     def segments(self) -> tuple[str, ...]:
@@ -54,14 +54,14 @@ class Address:
         )
 
     def __str__(self) -> str:
-        """Safe to show, and parses back to the same address but for the query."""
+        """Returns the address without its query. The text is safe to show, and parses back."""
         start, path = f"{self.scheme}://{self.root}", self.path and f"/{self.path}"
         if not self.revision:
             return start + path
         if self.scheme == "oci":
             return f"{start}{path}{'@' if ':' in self.revision else ':'}{self.revision}"
         revision = quote(self.revision, safe="")
-        # Spelled plainly, the branch refs and its folder pr/1 would read as a pull request.
+        # Unescaped, a branch named "refs" with a folder "pr/1" would parse as a pull request.
         read = _HUB.fullmatch(f"{self.root}@{revision}{path}")
         if read and read["revision"] != revision:
             revision = f"%{ord(revision[0]):02X}{revision[1:]}"
@@ -76,7 +76,7 @@ def parse_address(uri: str) -> Address:
 
 
 def parse_prefix(prefix: str) -> Address:
-    """Like an address, but a bare scheme or registry stands for everything under it."""
+    """Parses an allowed prefix. A bare scheme or registry stands for everything under it."""
     scheme, separator, rest = prefix.partition("://")
     if separator and not rest and scheme in _SCHEMES:
         return Address(scheme, "")
@@ -131,7 +131,7 @@ def _parse(uri: str) -> Address:
 
 
 def _host(uri: str, match: re.Match[str]) -> str:
-    """One spelling for each server, so that prefixes compare as text."""
+    """Returns the host and port in one canonical spelling, so that prefixes compare as text."""
     port = int(match["port"] or 443)
     if not 0 < port < 2**16:
         raise _invalid(uri, "give a port from 1 to 65535")

@@ -1,4 +1,4 @@
-"""BaseModel: what to build, how, and with whose credentials."""
+"""BaseModel: the model that adapters were trained on, and how to build them."""
 
 from typing import Annotated
 
@@ -40,9 +40,10 @@ class BaseModelSpec(Model):
     pool: ObjectName
     """The TritonPool in this namespace that serves this model's adapters."""
     source: BaseSource
-    """The base model's files."""
+    """Where the base model's files are."""
     task: Task | None = None
-    """What the model is built for. It is detected where base and adapter leave no doubt."""
+    """The task to build the model for, which sets its inputs and outputs. It is detected if the
+    base and the adapter allow only one."""
     engine: Annotated[EngineSettings, Field(json_schema_extra=cel(*_RANGE_RULES))] = (
         EngineSettings()
     )
@@ -50,54 +51,59 @@ class BaseModelSpec(Model):
     serving: ServingSettings = ServingSettings()
     """How Triton runs the models. A change rolls every adapter out again, with no build."""
     memory: Size | None = None
-    """What one loaded revision takes of a pod's budget, with all its instances, such as `7Gi`. The
-    default is 1.5 times the model's files for each instance."""
+    """The memory that one loaded revision counts against a pod's budget, with all its instances,
+    such as `7Gi`. The default is an estimate from the build."""
     rollout: RolloutSpec | None = None
-    """The defaults of its adapters' rollouts."""
+    """Rollout defaults for this base's adapters."""
     load_all_at_once: bool = False
-    """Load a revision on all replicas together. That saves one load's time, but a model that
-    crashes Triton, as for lack of memory, then crashes them all. By default one goes first."""
+    """Load a new revision on all replicas at once. By default, one replica loads it first. This
+    saves the time of one load, but a model that crashes Triton, for example by running out of
+    memory, then crashes every replica."""
     allowed_sources: Annotated[list[AllowedSource], Field(max_length=64)] | None = None
-    """The only places that adapters may come from; the longest matching prefix gives the
+    """The only places that adapters may come from. The longest matching prefix supplies the
     credentials. The default is the pool's `allowedSources`."""
     build: BuildSpec = BuildSpec()
-    """How the Jobs run."""
+    """How the Jobs for this base and its adapters run."""
 
 
 class Snapshot(Model):
     request: str
     """Fingerprint of the source and the store that this snapshot was made for."""
     source: Annotated[Source, AfterValidator(Source.recorded)] | None = None
-    """What the spec said. While it says the same, the base keeps these files."""
+    """The source as the spec gave it. The base keeps these files until that changes."""
     resolved: str
-    """The source's address, pinned to a commit where it has one."""
+    """The source address, pinned to a commit if the scheme has commits."""
     digest: str
     """Digest of the files."""
     size: int | None = None
-    """The bytes of the files. The Jobs' disk requests follow from it."""
+    """The size of the files, in bytes. The Jobs' disk requests are computed from it."""
     parameters: int | None = None
-    """How many weights the model has. The Jobs' memory requests follow from it."""
+    """The model's parameter count. The Jobs' memory requests are computed from it."""
     rules: int | None = None
-    """The version of the rules that chose the files. After an upgrade, missing ones are added."""
+    """The version of the rules that chose the files. If an operator upgrade raises the version,
+    missing files are added."""
     completed_from: str | None = None
-    """The digest under an earlier release, which read fewer of the files."""
+    """The digest under an earlier operator release, which read fewer of the files."""
     note: str | None = None
-    """Why the source could not be checked for such files. A retry checks again."""
+    """Why the source could not be checked for files that an earlier operator release skipped. A
+    retry checks again."""
 
 
 class BaseModelStatus(Status):
     attempt: str | None = None
-    """Changes with the spec and the retry annotation, and with it a failure is forgotten."""
+    """Identifies the current attempt. A change of the spec or the retry annotation starts a new
+    attempt, which clears `failure`."""
     failure: Failure | None = None
-    """Why this attempt has stopped."""
+    """Why the current attempt has stopped."""
     source_size: int | None = None
-    """The bytes that this attempt found at the source. Its next Job asks for that much disk."""
+    """The size of the source in bytes, as this attempt found it. The next snapshot Job requests
+    disk for it."""
     snapshots: list[Snapshot] = []
     """Copies of the source in the store, newest first."""
 
 
 class BaseModel(Resource):
-    """A model that adapters are merged into. Writing it is an admin's right."""
+    """A model that adapters were trained on. Only admins should be allowed to write it."""
 
     kind = "BaseModel"
     plural = "basemodels"
@@ -112,6 +118,6 @@ class BaseModel(Resource):
     )
 
     spec: Annotated[BaseModelSpec, Field(json_schema_extra=cel(_BATCH_RULE))]
-    """What to build, how, and with whose credentials."""
+    """The base model's source, and how its adapters are built and served."""
     status: BaseModelStatus = BaseModelStatus()
-    """The bytes that the source was resolved to."""
+    """The files that the source resolved to."""

@@ -16,11 +16,11 @@ Quantity = Annotated[int | str, WithJsonSchema({"x-kubernetes-int-or-string": Tr
 
 class Resources(Model):
     requests: dict[str, Quantity] = {}
-    """As in a container. The default is 500m of CPU, and the memory and ephemeral-storage that
-    each Job needs for a base of this size."""
+    """Resource requests, as in a container. The default is 500m of CPU, and the memory and
+    ephemeral-storage that each Job needs for a base of this size."""
     limits: dict[str, Quantity] = {}
-    """As in a container. A TensorRT build gets one `nvidia.com/gpu`, unless another `nvidia.com/`
-    resource is named here."""
+    """Resource limits, as in a container. A TensorRT build gets one `nvidia.com/gpu`, unless
+    another `nvidia.com/` resource, such as a MIG slice, is named here."""
 
 
 class CacheVolume(Model):
@@ -30,21 +30,27 @@ class CacheVolume(Model):
 
 class BuildSpec(Model):
     service_account_name: ObjectName | None = None
-    """The service account of the Jobs, for a cloud identity. They get no API token."""
+    """The Jobs' service account, for a cloud identity. The default is `default`. The pods get no
+    API token."""
     resources: Resources | None = None
-    """For all Jobs, in place of what they would ask for. Only exports and builds get devices."""
+    """Resources for all Jobs. A request or limit replaces the computed request for that resource.
+    Only export and build Jobs get devices such as GPUs."""
     tolerations: Annotated[list[KubernetesObject], Field(max_length=32)] | None = None
-    """For all Jobs. A TensorRT build tolerates the taint `nvidia.com/gpu` anyway."""
+    """Tolerations for all Jobs. A TensorRT build also tolerates the taint `nvidia.com/gpu`."""
     pod_template: KubernetesObject | None = None
-    """A pod's `metadata` and `spec`, merged into every Job's. Its container is named `job`."""
+    """Pod `metadata` and `spec` to merge into every Job's pod. The Job's container is named
+    `job`."""
     cache_volume: CacheVolume | None = None
-    """Keeps bases and exports between Jobs, so that each is downloaded once."""
+    """A volume on which export, build and pack Jobs cache bases and ONNX exports, so that each is
+    downloaded once."""
     queue_name: Annotated[ObjectName, Field(max_length=63)] | None = None
     """The Kueue LocalQueue of the build Jobs."""
     max_parallel: Annotated[int, Field(ge=1, le=1000)] = 4
-    """The most build Jobs of this base at a time, and apart from them the most inspect Jobs."""
+    """The most build Jobs of this base that run at once. Inspect Jobs have a separate limit of the
+    same size."""
     max_failures: Annotated[int, Field(ge=1, le=100000)] = 3
-    """Rebuilds halt once this many adapters have failed theirs, unless more have succeeded."""
+    """When a change rebuilds all adapters, stop once this many have failed, unless more than that
+    have succeeded."""
     timeout: Annotated[
         Duration,
         Field(
@@ -52,4 +58,4 @@ class BuildSpec(Model):
             json_schema_extra=cel(("duration(self) > duration('0s')", "must be above zero")),
         ),
     ] = "4h"
-    """The limit for one try of a Job. It counts from when the pod is on a node."""
+    """The time limit for one attempt of a Job, counted from when its pod is on a node."""

@@ -27,12 +27,12 @@ def is_full_promotion(value: str) -> bool:
 
 class Acknowledged(Model):
     promote: str | None = None
-    """The value of the promote annotation that has been dealt with."""
+    """The last value of the promote annotation that the operator acted on."""
     abort: str | None = None
-    """The value of the abort annotation that has been dealt with."""
+    """The last value of the abort annotation that the operator acted on."""
     retry: str | None = None
-    """The value of the retry annotation that has been dealt with."""
+    """The last value of the retry annotation that the operator acted on."""
     spec: str | None = None
     """Fingerprint of the spec, leaving out `replicas`, `suspend` and `deletionPolicy`."""
     edits: int = 0
-    """Counts the changes of that fingerprint and the retries."""
+    """The number of retries and of changes to the spec's fingerprint."""

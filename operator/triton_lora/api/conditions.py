@@ -21,7 +21,7 @@ class Condition(Model):
     reason: str
     """The cause as one CamelCase word, for programs."""
     message: str
-    """The cause and the fix, for people."""
+    """The cause and the fix, in plain text."""
     observed_generation: int
     """The generation of the spec that this condition describes."""
     last_transition_time: Time
@@ -36,7 +36,7 @@ class Failure(Model):
 
 
 class Status(Model):
-    # kstatus takes an object with no status for healthy, so a new one starts behind its spec.
+    # kstatus treats an object with no status as healthy, so a new one starts behind its spec.
     observed_generation: int = -1
     """The generation of the spec that this status describes."""
     conditions: Annotated[
@@ -48,7 +48,7 @@ class Status(Model):
             }
         ),
     ] = []
-    """Ready, and while it is false either Reconciling or Stalled."""
+    """The standard conditions. While Ready is false, either Reconciling or Stalled is true."""
 
     def condition(self, type: str) -> Condition | None:
         return next((each for each in self.conditions if each.type == type), None)

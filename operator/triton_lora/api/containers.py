@@ -13,7 +13,7 @@ def command_line(container: Json) -> str:
 
 
 def gpus_of(container: Json) -> dict[str, int]:
-    """By resource: whole GPUs, shares of one, or MIG slices."""
+    """Returns the GPUs that a container asks for, by resource: whole, shared or MIG slices."""
     resources = container.get("resources") or {}
     asked = (resources.get("requests") or {}) | (resources.get("limits") or {})
     counts = {name: str(count) for name, count in asked.items() if _RESOURCE.match(name)}
@@ -21,7 +21,7 @@ def gpus_of(container: Json) -> dict[str, int]:
 
 
 def is_sidecar(container: Json) -> bool:
-    """Its image's entry point is `triton-lora`, so the command may be left out."""
+    """Whether this is the sidecar. Its command may omit the image's entry point, `triton-lora`."""
     return _SIDECAR.search(command_line(container)) is not None
 
 

@@ -27,12 +27,12 @@ _NEVER_PRUNED = {
     "helm.sh/resource-policy": "keep",
     "kustomize.toolkit.fluxcd.io/prune": "disabled",
 }
-# The API server would quote these patterns at whoever mistypes a value.
+# Without a hint, the API server answers a mistyped value with the bare regular expression.
 FORMAT_HINTS = {
     DURATION_PATTERN: "write a duration in whole hours, minutes and seconds, such as 5m or 1h30m",
     SIZE_PATTERN: "write a size as Kubernetes does, such as 512Mi or 20Gi",
 }
-# More than either pattern admits. A rule on a string without a limit exceeds CEL's cost limit.
+# Longer than either pattern allows. A CEL rule on an unbounded string exceeds the cost limit.
 _LONGEST_VALUE = 32
 _SCALE = {"specReplicasPath": ".spec.replicas", "statusReplicasPath": ".status.readyReplicas"}
 
@@ -95,7 +95,7 @@ def crd(kind: type[Resource]) -> Json:
 
 
 def _explain_formats(schema: Json) -> None:
-    """Puts a rule with a message in the place of each pattern that has a hint."""
+    """Replaces each pattern that has a hint by a CEL rule whose message is that hint."""
     if hint := FORMAT_HINTS.get(schema.get("pattern", "")):
         fits = f"self.matches(r'{schema.pop('pattern')}')"
         others = schema.get("x-kubernetes-validations", ())

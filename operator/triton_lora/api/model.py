@@ -17,7 +17,7 @@ Json = dict[str, Any]
 
 
 class Model(BaseModel):
-    """Unknown fields are ignored, so that what a later release added still opens."""
+    """The base of all API types. It ignores unknown fields, so a later release's objects parse."""
 
     model_config = ConfigDict(
         alias_generator=to_camel,
@@ -38,7 +38,7 @@ class Model(BaseModel):
 
 
 def cel(*rules: tuple[str, str]) -> Json:
-    """Schema keywords for (rule, message) pairs that the API server enforces."""
+    """Returns the schema keywords for (rule, message) pairs that the API server enforces."""
     return {"x-kubernetes-validations": [{"rule": rule, "message": text} for rule, text in rules]}
 
 
@@ -50,7 +50,7 @@ Time = Annotated[datetime, PlainSerializer(_format_time, when_used="json")]
 
 
 def next_whole_second(time: datetime) -> datetime:
-    """Status keeps whole seconds, and a wait must not become shorter by being stored."""
+    """Rounds a time up. Status stores whole seconds, and storing a wait must not shorten it."""
     return time.replace(microsecond=0) + timedelta(seconds=time.microsecond > 0)
 
 

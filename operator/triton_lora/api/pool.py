@@ -1,4 +1,4 @@
-"""TritonPool: which Triton pods, and the store that they read."""
+"""TritonPool: a set of Triton pods, and the store that they read."""
 
 from typing import Annotated
 
@@ -25,16 +25,16 @@ _STORE_URI = r"^s3://[a-z0-9][a-z0-9.-]{1,61}[a-z0-9](/[A-Za-z0-9_-][A-Za-z0-9._
 
 class StoreSpec(Model):
     uri: Annotated[str, Field(max_length=512, pattern=_STORE_URI)]
-    """`s3://bucket/prefix`: the same place as Triton's `--model-repository`, or as the
-    sidecar's `--store`."""
+    """The store's address, as `s3://bucket/prefix`. It must match the sidecar's `--store`, or
+    Triton's `--model-repository` if there is no sidecar."""
     endpoint: Endpoint | None = None
-    """The S3 server, such as `http://minio.ml.svc:9000`: the operator calls it from another
-    namespace. The default is AWS."""
+    """The S3 server, such as `http://minio.ml.svc:9000`. Include the namespace, because the
+    operator calls it from its own. The default is AWS."""
     region: Region | None = None
     """The bucket's region."""
     secret_ref: SecretRef | None = None
-    """Holds `AWS_ACCESS_KEY_ID` and `AWS_SECRET_ACCESS_KEY`. Without it, the operator and the Jobs
-    use their pods' own identities."""
+    """A Secret with `AWS_ACCESS_KEY_ID` and `AWS_SECRET_ACCESS_KEY`. Without it, the operator and
+    the Jobs use their pods' cloud identities."""
 
 
 Image = Annotated[str, Field(min_length=1, max_length=512, pattern=r"^[!-~]+$")]
@@ -48,63 +48,68 @@ class TargetSpec(Model):
     gpu_label: Annotated[str, Field(max_length=317, pattern=_LABEL_KEY)] = "nvidia.com/gpu.product"
     """The node label that names the type of GPU. Builds select their node by it."""
     gpu: GpuType | None = None
-    """The type of GPU of all pods, in place of their nodes' label."""
+    """The GPU type of all pods. It overrides their nodes' label."""
     image: Image | None = None
-    """The image to build for, in place of the pods' own."""
+    """The Triton image to build for. It overrides the pods' own image."""
 
 
 class Builder(Model):
     server_image: Image
     """A Triton image, exactly as a target or `prebuildFor` names it."""
     image: Image | None = None
-    """The builder image that has the same TensorRT."""
+    """The builder image to use for that Triton image. Both must have the same TensorRT version."""
     tensorrt_version: (
         Annotated[str, Field(max_length=32, pattern=r"^[0-9]+(\.[0-9]+)+$")] | None
     ) = None
-    """The server's TensorRT, such as `10.13.3`. A builder with another one refuses to build."""
+    """The Triton image's TensorRT version, such as `10.13.3`. A builder with another version
+    refuses to build."""
     llmapi: bool | None = None
-    """Serve merged checkpoints on NVIDIA's `llmapi` model in place of engines, for an image whose
-    TensorRT-LLM has none. The default is false, whatever the image's tag."""
+    """Serve merged checkpoints with NVIDIA's `llmapi` model, for an image whose TensorRT-LLM no
+    longer supports engines. The default is false, whatever the image's tag."""
 
 
 class MemoryBudget(Model):
     gpu: GpuType | None = None
-    """The type of GPU that it is for. Without it, all types that have no entry."""
+    """The GPU type that this budget is for. Omit it to cover all types without their own entry."""
     size: Size
-    """What the adapters on one pod may take together, such as `20Gi`."""
+    """The memory that all adapters on one pod may use together, such as `20Gi`."""
 
 
 class CleanupSpec(Model):
     enabled: bool = True
-    """Without it, the operator only notes what is unused, and `triton-lora gc` removes it."""
+    """Whether the operator deletes unused files. If false, it only records them, and `triton-lora
+    gc` deletes them."""
     grace_period: Annotated[Duration, Field(max_length=18)] = "24h"
-    """How long something stays in the store after its last use."""
+    """How long files stay in the store after their last use."""
 
 
 class SidecarSpec(Model):
     port: Annotated[int, Field(ge=1, le=65535)] = 8003
-    """Where the sidecar listens."""
+    """The port that the sidecar listens on."""
     secret_ref: SecretRef
-    """Holds `token`, with which the operator signs its orders. The sidecar reads the same."""
+    """A Secret with `token`, which signs the operator's requests to the sidecar. The sidecar must
+    have the same token."""
 
 
 class RestrictedApiSpec(Model):
     header: Annotated[str, Field(max_length=63, pattern=r"^[a-z0-9]([-a-z0-9_.]*[a-z0-9])?$")] = (
         "admin-key"
     )
-    """The name before the `=` in Triton's `--grpc-restricted-protocol`."""
+    """The header that carries the key: the name before the `=` in Triton's
+    `--grpc-restricted-protocol`."""
     secret_ref: SecretRef
-    """Holds `key`, the value after the `=`. While pods with an earlier key still run, it may hold
-    that as `previousKey`."""
+    """A Secret with `key`: the value after the `=` in that flag. During a rotation, it may also
+    hold the old key as `previousKey`."""
 
 
 class TlsSpec(Model):
     ca_secret_ref: SecretRef | None = None
-    """Holds `ca.crt`, the authorities to trust. The default is the public ones."""
+    """A Secret with `ca.crt`, the certificate authorities to trust. The default is the public
+    ones."""
     server_name: ObjectName | None = None
-    """A name in Triton's certificate. The default is each pod's address."""
+    """The name to expect in Triton's certificate. The default is each pod's address."""
     client_secret_ref: SecretRef | None = None
-    """Holds the operator's `tls.crt` and `tls.key`, for `--grpc-use-ssl-mutual`."""
+    """A Secret with the operator's `tls.crt` and `tls.key`, for `--grpc-use-ssl-mutual`."""
 
 
 class PoolSpec(Model):
@@ -115,31 +120,33 @@ class PoolSpec(Model):
     store: StoreSpec
     """The model store. The operator writes it, and Triton or its sidecar reads it."""
     allowed_sources: Annotated[list[AllowedSource], Field(max_length=64)] | None = None
-    """The only places that adapters may come from, for each BaseModel without a list of its own.
-    The longest matching prefix gives the credentials. The default is public hf:// repositories."""
+    """The only places that adapters may come from, unless their BaseModel has its own list. The
+    longest matching prefix supplies the credentials. The default is public hf:// repositories."""
     sidecar: SidecarSpec | None = None
-    """Set where each pod has `triton-lora sidecar`, which fills a local repository for Triton. The
-    backend `tensorrt-llm` needs it."""
+    """Set this if each pod runs `triton-lora sidecar`, which downloads models into a local
+    repository for Triton. The backend `tensorrt-llm` requires it."""
     restricted_api: RestrictedApiSpec | None = None
-    """Set where Triton runs with `--grpc-restricted-protocol`."""
+    """Set this if Triton runs with `--grpc-restricted-protocol`."""
     tls: TlsSpec | None = None
-    """Set where Triton runs with `--grpc-use-ssl`."""
+    """Set this if Triton runs with `--grpc-use-ssl`."""
     cleanup: CleanupSpec = CleanupSpec()
-    """How files that nothing uses any more leave the store."""
+    """How unused files are deleted from the store."""
     grpc_port: Annotated[int, Field(ge=1, le=65535)] = 8001
     """Triton's gRPC port."""
     http_port: Annotated[int, Field(ge=1, le=65535)] = 8000
     """Triton's HTTP port, for the adapters' Services."""
     memory_budgets: Annotated[list[MemoryBudget], Field(max_length=32)] = []
-    """The default is 90% of the node's label `nvidia.com/gpu.memory`, and without it no limit."""
+    """How much memory adapters may use on each pod, by GPU type. The default is 90% of the node's
+    label `nvidia.com/gpu.memory`. If the GPU's memory is unknown, there is no limit."""
     targets: TargetSpec = TargetSpec()
     """How a pod's GPU type and image are found. The pod annotations `triton-lora.dev/gpu` and
     `triton-lora.dev/image` override them for single pods."""
     builders: Annotated[list[Builder], Field(max_length=32)] = []
-    """For Triton images whose tag does not name NVIDIA's release, or that need another builder."""
+    """Which builder to use for which Triton image. Needed if the image's tag names no NVIDIA
+    release, or if the default builder does not fit."""
     prebuild_for: Annotated[list[Image], Field(max_length=4)] = []
-    """Triton images that are to come. Every adapter is built for them, on each of the pool's GPU
-    types, and the condition `Prebuilt` says when that is done."""
+    """Triton images that you plan to upgrade to. Every adapter is built for them on each of the
+    pool's GPU types. The condition `Prebuilt` turns true when that is done."""
 
     def builder_for(self, image: str) -> Builder | None:
         return next((each for each in self.builders if each.server_image == image), None)
@@ -149,9 +156,10 @@ class PoolReplica(Model):
     pod: str
     """The pod's name."""
     state: str
-    """Ready, Filling, Starting, Unreachable, Misconfigured, or Taken by another pool."""
+    """Ready, Filling (loading the pool's adapters), Starting, Unreachable, Misconfigured, or Taken
+    (by another pool)."""
     target: Target | None = None
-    """What its engines are built for."""
+    """The GPU type and Triton image that the pod's engines are built for."""
     message: str | None = None
     """Why the replica is not ready."""
 
@@ -165,18 +173,18 @@ class StorePlace(Model):
 
 class Collected(Model):
     time: Time
-    """When it ended."""
+    """When the clean-up ended."""
     count: int
-    """The models, bundles, uploads, logs and caches that it removed."""
+    """How many items it removed: models, stored sources and builds, uploads, logs and caches."""
     size: int
-    """Their bytes."""
+    """The size of the removed items, in bytes."""
 
 
 class CleanupStatus(Model):
     last: Collected | None = None
-    """The operator's last collection that removed anything."""
+    """The operator's last clean-up that removed anything."""
     blocked: Failure | None = None
-    """Why nothing is collected."""
+    """Why clean-up cannot run."""
 
 
 class PoolStatus(Status):
@@ -185,13 +193,13 @@ class PoolStatus(Status):
     replicas: list[PoolReplica] = []
     """Each pod that the selector matches."""
     store: StorePlace | None = None
-    """The store that this pool holds. No other pool of the cluster may use it."""
+    """The store that this pool owns. No other pool in the cluster may use it."""
     cleanup: CleanupStatus | None = None
-    """How it stands with the store's clean-up."""
+    """The state of the store's clean-up."""
 
 
 class TritonPool(Resource):
-    """A set of Triton pods and the model store that they read. Writing it is an admin's right."""
+    """A set of Triton pods and their model store. Only admins should be allowed to write it."""
 
     kind = "TritonPool"
     plural = "tritonpools"

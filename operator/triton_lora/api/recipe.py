@@ -43,7 +43,7 @@ class LoraSupport(Model):
     """The highest rank that a runtime adapter may have."""
     target_modules: Annotated[list[LoraModule], Field(min_length=1, max_length=7)] | None = None
     """The modules that runtime adapters may change. The default is all. Any of `q_proj`, `k_proj`
-    and `v_proj` enables the three, and `gate_proj` or `up_proj` enables both."""
+    and `v_proj` enables all three, and `gate_proj` or `up_proj` enables both."""
 
 
 class EngineSettings(Model):
@@ -51,41 +51,44 @@ class EngineSettings(Model):
     """The Triton backend to build for. The default is the operator's `defaultBackend`."""
     stated_precision: Annotated[Precision | None, Field(alias="precision")] = None
     """The type of the weights and the arithmetic. Floating-point inputs and outputs stay FP32. The
-    default is `fp32`. `tensorrt-llm` refuses that, and its default is `bf16` for a base in bf16 and
+    default is `fp32`. `tensorrt-llm` refuses `fp32`, and defaults to `bf16` for a bf16 base and to
     `fp16` for any other."""
     opt_batch_size: BatchSize | None = None
-    """The batch size that TensorRT tunes for. The default is the largest."""
+    """The batch size that TensorRT tunes for. The default is `maxBatchSize`."""
     max_batch_size: BatchSize = 8
     """The largest batch that a request may hold."""
     min_sequence_length: Tokens | None = None
     """The fewest tokens in a text input. The default is 1."""
     opt_sequence_length: Tokens | None = None
-    """The length that TensorRT tunes for. The default is 128, or the nearest that is allowed."""
+    """The sequence length that TensorRT tunes for. The default is 128, or the nearest allowed
+    length."""
     max_sequence_length: Annotated[Tokens, Field(ge=2)] | None = None
     """The most tokens in a text input. The default is the model's own limit, up to 1024. For
     `tensorrt-llm` it counts the prompt and the answer, and the default goes up to 4096."""
     text_pairs: bool | None = None
-    """Whether a separator inside the input starts the second text of a pair, for a model with
-    segments such as BERT. The default is true, but for a sentence-transformers embedding model.
-    Set false if training joined texts by hand."""
+    """Whether a separator token in the input starts the second text of a pair, for models with
+    segments such as BERT. The default is true, except for sentence-transformers embedding models.
+    Set it to false if training joined the texts into one string."""
     min_image_size: Pixels | None = None
     """The shortest side, in pixels, of a UNet's image. The default is 64."""
     opt_image_size: Pixels | None = None
-    """The side that TensorRT tunes for. The default is what the UNet was trained on."""
+    """The image side, in pixels, that TensorRT tunes for. The default is the UNet's training
+    size."""
     max_image_size: Annotated[Pixels, Field(ge=128)] | None = None
-    """The longest side, in pixels, of a UNet's image. The default is what it was trained on."""
+    """The longest side, in pixels, of a UNet's image. The default is the UNet's training size."""
     max_num_tokens: Tokens | None = None
     """For `tensorrt-llm`: the most tokens in one step, over all requests. The default is 8192, or
     `maxSequenceLength` if that is more."""
     tensor_parallelism: Annotated[int, Field(ge=1, le=16)] | None = None
-    """For `tensorrt-llm`: the GPUs of a pod that the model is split over. The default is 1."""
+    """For `tensorrt-llm`: how many of a pod's GPUs the model is split across. The default is 1."""
     lora: LoraSupport | None = None
-    """For `tensorrt-llm`: what the engine that runtime adapters share is built to take."""
+    """For `tensorrt-llm`: the ranks and modules that the shared engine accepts from runtime
+    adapters."""
 
     @model_validator(mode="before")
     @classmethod
     def _with_default_precision(cls, given: Any) -> Any:
-        """For a graph, leaving it out and writing fp32 must lead to the same keys."""
+        """Fills in fp32 for the ONNX backends, so that omitting it gives the same store keys."""
         if isinstance(given, dict) and given.get("backend") in ("tensorrt", "onnxruntime"):
             stated = given.get("precision") or given.get("stated_precision")
             return given | {"precision": stated or "fp32"}
@@ -93,24 +96,25 @@ class EngineSettings(Model):
 
     @property
     def precision(self) -> Precision:
-        """That of a graph. A language model's may depend on its base: see `llm_precision`."""
+        """The precision of an ONNX graph. For a language model, see `llm_precision`."""
         return self.stated_precision or "fp32"
 
 
 class MergeOptions(Model):
     scale: Annotated[float, Field(ge=-100, le=100)] = 1.0
-    """The adapter's strength: 1 is as it was trained."""
+    """The adapter's strength. At 1, it is applied as it was trained."""
     alpha: Annotated[float, Field(gt=0, le=65536)] | None = None
-    """The alpha of training, for a file that does not record it. The default is the rank."""
+    """The LoRA alpha used in training, for a file that does not record it. For diffusion adapters,
+    the default is the rank."""
     skip_components: Annotated[list[Component], Field(max_length=5)] | None = None
     """Parts of a diffusion adapter to leave out, such as `text_encoder` when the base is a UNet."""
 
 
 class PrebuiltEngine(Model):
     precision: Precision
-    """The type of its weights."""
+    """The type of the engine's weights."""
     tensor_parallelism: int
-    """The GPUs that it is split over."""
+    """How many GPUs the engine is split across."""
 
 
 Pooling = Literal["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
@@ -124,9 +128,9 @@ class SentenceLayer(Model):
     kind: Literal["Dense", "LayerNorm", "Normalize"]
     """The module's class in sentence-transformers."""
     inputs: Width | None = None
-    """The values that it takes."""
+    """The layer's input width."""
     outputs: Width | None = None
-    """The values that it gives."""
+    """The layer's output width."""
     bias: bool | None = None
     """Whether a Dense layer has a bias."""
     activation: Activation | None = None
@@ -134,25 +138,26 @@ class SentenceLayer(Model):
     residual: bool | None = None
     """Whether a Dense layer adds its input to its output."""
     base_folder: str | None = None
-    """The base's folder with its weights. Absent where the adapter brings them."""
+    """The base's folder with the layer's weights. Absent if they come from the adapter."""
 
 
 class SentenceModules(Model):
     pooling: list[Pooling]
-    """The poolings, whose results are joined."""
+    """The pooling modes. Their results are concatenated."""
     layers: list[SentenceLayer]
-    """What follows the pooling."""
+    """The layers that follow the pooling, in order."""
     truncate_dim: Width | None = None
-    """The values that are kept at the end."""
+    """The width that the embedding is truncated to."""
 
 
 class Fit(Model):
-    """What an adapter needs of the graph that is exported from its base."""
+    """What an adapter requires of the graph that is exported from its base."""
 
     task: Task
     """The task that the model is built for."""
     definition: int | None = None
-    """The version of the task's definition. A correction raises it."""
+    """The version of the task's definition. An operator release that corrects the task raises
+    it."""
     graph: dict[str, int] = {}
     """Config values that the adapter changes and that shape the graph, such as `num_labels`."""
     settings: str | None = None
@@ -160,10 +165,10 @@ class Fit(Model):
     sentence: SentenceModules | None = None
     """What sentence-transformers runs after the transformer, as modules.json lists it."""
     prebuilt: PrebuiltEngine | None = None
-    """Set where the base is an engine already, which then takes the place of the settings."""
+    """Set if the base is a prebuilt engine. These values then override the engine settings."""
 
     def config_of(self, base: Json) -> Json:
-        """The base's config.json as the adapter needs it."""
+        """Returns the base's config.json with the adapter's changes applied."""
         settings: Json = json.loads(self.settings or "{}")
         return base | settings | self.graph
 
@@ -176,15 +181,15 @@ class Recipe(Model):
     options: MergeOptions
     """How the adapter is merged."""
     fit: Fit
-    """The graph that the adapter needs."""
+    """What the adapter requires of the model's graph."""
     engine: EngineSettings
     """The engine settings, with the backend filled in."""
     mode: Literal["Runtime"] | None = None
-    """Set where the adapter is not merged, but applied by an engine that adapters share."""
+    """`Runtime` if a shared engine applies the adapter per request. Absent for a merged adapter."""
 
     @property
     def precision(self) -> Precision | None:
-        """None where a language model takes that of its base's weights."""
+        """The precision, or None if a language model uses that of its base's weights."""
         return self.fit.prebuilt.precision if self.fit.prebuilt else self.engine.stated_precision
 
     @property
@@ -193,19 +198,19 @@ class Recipe(Model):
 
 
 class Target(Model):
-    """What an engine is tied to."""
+    """The GPU type and Triton image that an engine is built for."""
 
     image: str
     """The image of the Triton container."""
     gpu: str | None = None
-    """The type of GPU, where it is known."""
+    """The GPU type, if it is known."""
     tensorrt: str | None = None
-    """The image's TensorRT version, where the pool's `builders` state it."""
+    """The image's TensorRT version, if the pool's `builders` state it."""
     runtime: Runtime | None = None
-    """Set where TensorRT-RTX built the engine in place of TensorRT, or the sandbox's stand-in in
-    place of TensorRT-LLM."""
+    """Set if the engine was built by TensorRT-RTX instead of TensorRT, or by the sandbox's stand-in
+    instead of TensorRT-LLM."""
     llmapi: bool | None = None
-    """Set where the pool's `builders` ask for `llmapi`, which gets the merged checkpoint."""
+    """True if the pool's `builders` ask for `llmapi`, which serves the merged checkpoint."""
 
 
 ANY_TARGET = Target(image="any")

@@ -1,4 +1,4 @@
-"""What it takes to be a custom resource."""
+"""The base class of the custom resources, and their `kubectl get` columns."""
 
 from dataclasses import dataclass
 from typing import ClassVar

@@ -1,4 +1,4 @@
-"""How a new revision replaces the old one, and how far that has come."""
+"""A rollout's settings and progress."""
 
 from typing import Annotated, Literal, Self
 
@@ -15,18 +15,20 @@ CountOrShare = Annotated[int | str, WithJsonSchema(_SHARE | cel(_COUNT_RULE))]
 
 class Pause(Model):
     duration: Duration | None = None
-    """How long to wait. Without it, the rollout waits to be promoted."""
+    """How long to wait. Without it, the rollout waits until it is promoted."""
 
 
 class Analysis(Model):
     duration: Duration = "2m"
-    """The shortest time to measure for. A clear rise in errors fails the step sooner."""
+    """The minimum time to measure for. A clear rise in errors fails the step sooner."""
     min_requests: Annotated[int, Field(ge=1, le=10**9)] = 100
-    """With fewer requests to either revision, the result is inconclusive and measuring goes on."""
+    """The requests that each of the two revisions must get. Until then, the result is inconclusive
+    and the analysis continues."""
     max_error_rate_increase: Annotated[float, Field(ge=0, le=1)] = 0.01
-    """How far the share of failed requests may exceed the old revision's: 0.01 is one point."""
+    """How far the new revision's error rate may exceed the old one's. 0.01 is one percentage
+    point."""
     max_latency_ratio: Annotated[float, Field(ge=1, le=1000)] = 1.5
-    """The most that the mean latency may be, as a multiple of the old revision's."""
+    """The highest allowed mean latency, as a multiple of the old revision's."""
 
 
 class RolloutStep(Model):
@@ -40,9 +42,9 @@ class RolloutStep(Model):
     )
 
     replicas: CountOrShare | None = None
-    """Switch this many replicas in all, such as `1` or `25%`."""
+    """How many replicas run the new revision after this step, such as `1` or `25%`."""
     pause: Pause | None = None
-    """Wait for a time, or with `pause: {}` for promotion."""
+    """Wait for a duration. With `pause: {}`, wait until the rollout is promoted."""
     analysis: Analysis | None = None
     """Compare the switched replicas' errors and latency with the old revision's."""
 
@@ -51,38 +53,40 @@ Steps = Annotated[list[RolloutStep], Field(max_length=20)]
 
 
 class RolloutSpec(Model):
-    """No field has a default in the schema, which would hide the BaseModel's value."""
+    """Rollout settings. They have no schema defaults, which would hide the BaseModel's values."""
 
     steps: Steps | None = None
-    """The stages of an update. After the last, or with none, all replicas switch. A first
-    revision and a rollback skip them."""
+    """The canary steps of an update. All replicas switch after the last step, or at once if there
+    are none. A first revision and a rollback skip the steps."""
     deadline: Duration | None = None
-    """How long a step may go on beyond its own duration before every replica is put back. Builds
-    and pauses do not count. The default is 1h."""
+    """How long a step may overrun its own duration before all replicas are rolled back. Builds and
+    pauses do not count. The default is 1h."""
     rollback_window: Duration | None = None
-    """How long the previous revision stays loaded, so that going back to it takes no load. The
-    default is 5m."""
-    allow_interface_change: bool | None = None
-    """Consent to a revision with other inputs or outputs, or a smaller largest batch."""
-    allow_downtime: bool | None = None
-    """Consent to unloading the only replica first, where old and new do not fit side by side."""
-    drain_quiet_period: Duration | None = None
-    """A replica that has left the traffic is unloaded once it has had no request for this long.
-    The default is 10s."""
-    drain_timeout: Duration | None = None
-    """The longest wait for that. Clients that still hold a connection then get errors. The default
+    """How long the previous revision stays loaded, so that a rollback need not load it. The default
     is 5m."""
+    allow_interface_change: bool | None = None
+    """Allow a revision with different inputs, outputs or labels, or a smaller maximum batch
+    size."""
+    allow_downtime: bool | None = None
+    """Allow the only replica to unload the old revision before it loads the new one, if both do not
+    fit in memory."""
+    drain_quiet_period: Duration | None = None
+    """How long a replica that is out of traffic must go without a request before the adapter is
+    unloaded from it. The default is 10s."""
+    drain_timeout: Duration | None = None
+    """The longest wait for `drainQuietPeriod`. After it, clients that still hold a connection get
+    errors. The default is 5m."""
 
 
 class Traffic(Model):
     """Requests to one revision, as Triton's statistics count them."""
 
     succeeded: int = 0
-    """Requests that were answered."""
+    """The number of successful requests."""
     failed: int = 0
-    """Requests that gave an error."""
+    """The number of failed requests."""
     microseconds: int = 0
-    """The time that the answered ones took, in all."""
+    """The total time of the successful requests."""
 
     @property
     def requests(self) -> int:
@@ -106,25 +110,25 @@ class Traffic(Model):
 
 class Counters(Model):
     front: Traffic = Traffic()
-    """The requests to the adapter's name since it was last switched."""
+    """Requests to the alias, the model with the adapter's name, since its last switch."""
     reached: int = 0
-    """The requests that the revision behind it has had."""
+    """The number of requests that reached the revision behind the alias."""
 
 
 class Reading(Model):
     incarnation: str
     """The pod's uid and restart count."""
     counters: Counters
-    """Where its counts stood when it was first read for this step."""
+    """The pod's request counters when this step first read them."""
 
 
 class Measurement(Model):
     new: Traffic = Traffic()
     """The canaries' requests during this step."""
     old: Traffic = Traffic()
-    """The requests to the old revision that they are compared with."""
+    """The baseline: the requests to the old revision that the canaries are compared with."""
     readings: list[Reading] = []
-    """Where the counts stood at the start."""
+    """Each pod's request counters at the start of the step."""
 
 
 class Canary(Model):
@@ -133,7 +137,7 @@ class Canary(Model):
     incarnation: str
     """The pod's uid and restart count when it was chosen."""
     before: Traffic = Traffic()
-    """What the old revision had answered there until then."""
+    """The old revision's requests on this pod before it became a canary."""
 
     @property
     def uid(self) -> str:
@@ -144,13 +148,13 @@ class Progress(Model):
     steps: Steps = []
     """The steps that apply to this rollout."""
     passed: int = 0
-    """How many of them are done."""
+    """How many steps are done."""
     since: Time | None = None
-    """When the step under way began. Absent while the rollout cannot start, or is suspended."""
+    """When the current step began. Absent while the rollout cannot start or is suspended."""
     canaries: list[Canary] = []
-    """The replicas that the steps so far have chosen."""
+    """The replicas that the steps so far have chosen to run the new revision."""
     measurement: Measurement | None = None
-    """The figures of the analysis that is under way, or that failed."""
+    """The figures of the latest analysis. They stay until the next analysis begins."""
 
     @property
     def step(self) -> RolloutStep | None:
@@ -164,18 +168,18 @@ class Rollout(Model):
     revision: str
     """The revision's id."""
     source: RecordedUri
-    """The address in the spec, with a digest in place of its query."""
+    """The source address from the spec. A query string is replaced by its digest."""
     digest: str
     """Digest of the adapter's files."""
     rollback: bool = False
-    """Whether it went back to an earlier revision, and so skipped the steps."""
+    """Whether the rollout returned to an earlier revision, and so skipped the steps."""
     started_at: Time
-    """When the revision was first known."""
+    """When the spec was first resolved to this revision."""
     ended_at: Time | None = None
-    """When it took over, failed or was given up."""
+    """When the rollout succeeded, failed, or was aborted or superseded."""
     outcome: RolloutOutcome = "Progressing"
-    """How it ended."""
+    """How the rollout ended, or `Progressing` if it has not."""
     reason: str | None = None
-    """Why it failed, as one CamelCase word."""
+    """Why the rollout failed, as one CamelCase word."""
     message: str | None = None
-    """The beginning of the cause."""
+    """The start of the failure's message."""

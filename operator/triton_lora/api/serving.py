@@ -13,7 +13,7 @@ from triton_lora.api.model import Model
 
 class DynamicBatching(Model):
     enabled: bool = True
-    """Whether Triton joins waiting requests into batches."""
+    """Whether Triton joins waiting requests of equal shape into batches."""
     max_queue_delay_microseconds: Annotated[int, Field(ge=0, le=60_000_000)] = 0
     """How long a request may wait for others to join it."""
     preferred_batch_sizes: Annotated[
@@ -24,10 +24,11 @@ class DynamicBatching(Model):
 
 class LoraCache(Model):
     host_memory: Size = "1Gi"
-    """For adapters in the pod's memory. It is raised to hold one of the highest rank."""
+    """Host memory for cached adapters. It is raised if it cannot hold one adapter of
+    `engine.lora.maxRank`."""
     gpu_fraction: Annotated[float, Field(gt=0, le=0.9)] = 0.05
-    """The share of the GPU's free memory for the adapters of running requests. It is raised to hold
-    one of the highest rank."""
+    """The share of free GPU memory that holds the adapters of running requests. It is raised if it
+    cannot hold one adapter of `engine.lora.maxRank`."""
 
 
 class ServingSettings(Model):
@@ -36,8 +37,8 @@ class ServingSettings(Model):
     dynamic_batching: DynamicBatching = DynamicBatching()
     """How requests are joined into batches."""
     kv_cache_tokens: Annotated[int, Field(ge=64, le=2**31 - 1)] | None = None
-    """For `tensorrt-llm`: the tokens that an engine's key-value cache holds. The default is
+    """For language models: how many tokens an engine's key-value cache holds. The default is
     `maxBatchSize` times `maxSequenceLength`."""
     lora_cache: LoraCache | None = None
-    """For `tensorrt-llm`: where an engine keeps runtime adapters. One that it has evicted is sent
-    to it again with the next request."""
+    """For language models: the engine's cache of runtime adapters. An evicted adapter is sent to
+    the engine again with its next request."""

@@ -26,7 +26,7 @@ def has_hidden_query(uri: str) -> bool:
 
 
 def hide_query(uri: str) -> str:
-    """A query often holds a signature. It may also choose the file, so a digest takes its place."""
+    """Replaces an https:// query by a digest. It may hold a signature, or choose the file."""
     start, _, query = uri.partition("?")
     if not (uri.startswith("https://") and query) or has_hidden_query(uri):
         return uri
@@ -39,9 +39,10 @@ RecordedUri = Annotated[str, AfterValidator(hide_query)]
 
 class Source(Model):
     uri: SourceUri
-    """`hf://org/repo[@revision][/path]`, `s3://bucket/path`, `https://host/path`,
-    `pvc://claim/path` or `oci://registry/repo[:tag|@digest]`: a folder, a weights file, a `.zip` or
-    a `.tar.gz`. A branch, tag or prefix is resolved once and pinned in status."""
+    """The address of a folder, a weights file, a `.zip` or a `.tar.gz`:
+    `hf://org/repo[@revision][/path]`, `s3://bucket/path`, `https://host/path`, `pvc://claim/path`
+    or `oci://registry/repo[:tag|@digest]`. A branch, tag or prefix is resolved once and pinned in
+    status. Trailing spaces are ignored."""
     digest: Digest | None = None
     """The digest that the files must have, as status and `triton-lora inspect` show it."""
 
@@ -50,7 +51,7 @@ class Source(Model):
 
     @property
     def is_versioned(self) -> bool:
-        """Whether an address can name files for good, by a commit or a manifest's digest."""
+        """Whether the scheme can pin files permanently, by a commit or a manifest's digest."""
         return self.uri.startswith(("hf://", "oci://"))
 
     def at(self, resolved: str) -> Self:
@@ -59,14 +60,14 @@ class Source(Model):
 
 class SourceAccess(Model):
     secret_ref: SecretRef | None = None
-    """Credentials. For hf://, the key `HF_TOKEN` or `token`. For s3://, `AWS_ACCESS_KEY_ID`,
-    `AWS_SECRET_ACCESS_KEY` and optionally `AWS_SESSION_TOKEN`. For https:// and oci://, `token`, or
-    `username` and `password`. Without it, s3:// is read as the pool's store is, and the others
-    anonymously."""
+    """A Secret with credentials. For hf://, the key `HF_TOKEN` or `token`. For s3://,
+    `AWS_ACCESS_KEY_ID`, `AWS_SECRET_ACCESS_KEY` and optionally `AWS_SESSION_TOKEN`. For https://
+    and oci://, `token`, or `username` and `password`. Without it, s3:// uses the credentials of the
+    pool's store, and the other schemes are anonymous."""
     endpoint: Endpoint | None = None
-    """The S3 or Hugging Face server, where it is not the store's or the public one."""
+    """The S3 or Hugging Face server. The default is the store's S3 server, or the public Hub."""
     region: Region | None = None
-    """The S3 region, where it is not the store's."""
+    """The S3 region. The default is the store's."""
 
 
 class BaseSource(Source, SourceAccess):
