@@ -1,6 +1,16 @@
-"""Turns the value of a Secret into text."""
+"""Reads the value of a Secret."""
+
+from codecs import BOM_UTF8
+
+
+def secret_bytes(data: bytes) -> bytes:
+    """Drops the byte order mark and the line break that editors and `echo` add.
+
+    Use it for a value that need not be text, such as a signing key, which decoding would change.
+    """
+    return data.removeprefix(BOM_UTF8).strip()
 
 
 def secret_text(data: bytes) -> str:
-    """Drops the byte order mark and the line break that editors and `echo` add."""
-    return data.decode("utf-8-sig", errors="replace").strip()
+    """Returns the value as text, without a byte order mark or surrounding white space."""
+    return secret_bytes(data).decode(errors="replace").strip()

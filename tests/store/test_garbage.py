@@ -17,9 +17,9 @@ from triton_lora.identity.jobs import BuildStep, Fetch, InspectStep, JobRequest,
 from triton_lora.identity.keys import artifact_key, export_key, timing_cache_key
 from triton_lora.identity.manifests import Bundle, Copy
 from triton_lora.store.gc.garbage import find_garbage, marks_of, next_due
+from triton_lora.store.gc.inventory import inventory_of
 from triton_lora.store.gc.keep import JobUse, Loaded, Usage, retention_of, what_to_keep
-from triton_lora.store.gc.survey import take_stock
-from triton_lora.store.s3 import OpenUpload, StoredObject
+from triton_lora.store.objects import OpenUpload, StoredObject
 
 DAY = timedelta(days=1)
 POOL, BASE, ADAPTER = map(opened, (TritonPool, BaseModel, LoraAdapter))
@@ -41,6 +41,9 @@ class Store:
             for key, each in RECORDS.items()
         }
         bundles = [each for each in self.records.values() if isinstance(each, Bundle)]
+        for model in (key.split("/")[-1][:-5] for key in RECORDS if "/models/" in key):
+            published = self.records[layout.publication_key(model)].to_json()
+            self.records[layout.copy_key(model)] = Copy(**published, files=["model.onnx"])
         self.keys = {file.key for each in bundles for file in each.files.values()}
         self.keys |= {
             layout.config_key(BUILD.model),
@@ -54,7 +57,7 @@ class Store:
     @property
     def inventory(self):
         objects = [StoredObject(k, 1, "", self.written) for k in {*self.keys, *self.records}]
-        return take_stock(objects, self.records, self.open_uploads)
+        return inventory_of(objects, self.records, self.open_uploads)
 
     def garbage(self, marks=(), now=START, grace=DAY, retained=(), **usage):
         keep = what_to_keep(Usage(POOL, **usage), retained)
@@ -217,6 +220,11 @@ def test_half_a_copy_is_known_by_the_record_that_came_before_it(store):
     store.records[layout.copy_key(model)] = Copy(artifact="a", upload="u", files=["model.onnx"])
     (item,) = [each for each in store.due() if each.name == model]
     assert (item.keys, item.record) == ((f"{model}/1/model.onnx",), None)
+
+
+def test_a_folder_without_a_copy_record_is_left_alone(store):
+    del store.records[layout.copy_key(BUILD.model)]
+    assert BUILD.model not in {item.name for item in store.due()}
 
 
 def test_a_record_of_a_later_release_protects_its_files_and_what_it_may_refer_to(store):

@@ -6,9 +6,12 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from triton_lora.cli import kubectl_flags as flags
+from triton_lora.errors import Refusal
 
 if TYPE_CHECKING:
     from triton_lora.api.model import Json
+    from triton_lora.api.pool import TritonPool
+    from triton_lora.plugin.cluster import Cluster
 
 _DURATION = r"(?=.)([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?"
 _ENDPOINT = r"https?://[-A-Za-z0-9._]+(:[0-9]{1,5})?/?|https?://\[[0-9A-Fa-f:]+\](:[0-9]{1,5})?/?"
@@ -19,10 +22,10 @@ def gc(
         str | None, typer.Argument(help="The TritonPool. The default is the namespace's only one.")
     ] = None,
     dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Show it, and change nothing.")
+        bool, typer.Option("--dry-run", help="Show what would go, and change nothing.")
     ] = False,
     grace: Annotated[
-        str | None, typer.Option(help="In place of the pool's grace period, such as 1h or 0s.")
+        str | None, typer.Option(help="Override the pool's grace period, such as 1h or 0s.")
     ] = None,
     release: Annotated[
         list[str] | None,
@@ -43,14 +46,31 @@ def gc(
         message = "write an address such as http://localhost:9000."
         raise typer.BadParameter(message, param_hint="--endpoint")
 
-    from triton_lora.cli.gc_run import Options, collect
+    from triton_lora.store.gc.manual import Options, collect
 
-    options = Options(pool, dry_run, grace, release or [], endpoint)
-    report = flags.run(lambda cluster: collect(cluster, options), kubeconfig, context, namespace)
+    async def run(cluster: "Cluster") -> "Json":
+        options = Options(dry_run, grace, release or [], endpoint)
+        return (await collect(cluster.kube, await _pool(cluster, pool), options)).to_json()
+
+    report = flags.run(run, kubeconfig, context, namespace)
     if output:
-        flags.print_as(output, report.to_json())
+        flags.print_as(output, report)
     else:
-        _print(report.to_json())
+        _print(report)
+
+
+async def _pool(cluster: "Cluster", name: str | None) -> "TritonPool":
+    from triton_lora.api.pool import TritonPool
+    from triton_lora.plugin.cluster import name_in
+
+    if name is not None:
+        return await cluster.get(TritonPool, name_in(name, TritonPool))
+    pools = await cluster.list(TritonPool)
+    if len(pools) == 1:
+        return pools[0]
+    names = ", ".join(each.name for each in pools)
+    problem = f"the TritonPools {names}: name one" if pools else "no TritonPool: check -n"
+    raise Refusal("PoolUnclear", f"The namespace {cluster.namespace} has {problem}.")
 
 
 def _print(report: "Json") -> None:

@@ -94,7 +94,7 @@ class Delivery:
         if artifact is None or artifact.upload != upload:
             raise Outage(
                 "ArtifactMissing",
-                f"{store.uri(layout.manifest_key('artifacts', key))} at {store.bucket.endpoint} "
+                f"{store.uri(layout.manifest_key('artifacts', key))} at {store.endpoint} "
                 f"is missing or not of the upload {upload}. Unless it was just removed, the "
                 "sidecar reads another server than the pool: correct its --endpoint.",
             )

@@ -1,4 +1,4 @@
-"""The keys of a pool's store, from its Secret."""
+"""Reads the keys of a pool's store from its Secret."""
 
 import base64
 
@@ -12,11 +12,10 @@ async def connection_for(kube: Kube, namespace: str, spec: StoreSpec) -> Connect
         return Connection(spec.endpoint, spec.region)
     name = spec.secret_ref.name
     data = await read_secret(kube, namespace, name)
-    values = {key: value.decode(errors="replace") for key, value in data.items()}
-    return Connection.from_secret(spec.endpoint, spec.region, name, values)
+    return Connection.from_secret(spec.endpoint, spec.region, name, data)
 
 
 async def read_secret(kube: Kube, namespace: str, name: str) -> dict[str, bytes]:
-    """Empty where there is none."""
+    """Returns the Secret's data, which is empty if the Secret does not exist."""
     secret = await kube.get(SECRETS, namespace, name) or {}
     return {key: base64.b64decode(value) for key, value in secret.get("data", {}).items()}

@@ -4,7 +4,7 @@ import copy
 import hashlib
 import secrets
 import threading
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
@@ -23,16 +23,18 @@ from triton_lora.identity.manifests import (
     Record,
     StoredFile,
 )
-from triton_lora.store.s3 import QUICK_ATTEMPTS, Bucket, Connection, NotFound, StoredObject
+from triton_lora.store.objects import NotFound, ObjectStore, OpenUpload, StoredObject
+from triton_lora.store.s3 import QUICK_ATTEMPTS, Bucket, Connection
 
 R = TypeVar("R", bound=Record)
 B = TypeVar("B", bound=Bundle)
+E = TypeVar("E", StoredObject, OpenUpload)
 T = TypeVar("T")
 U = TypeVar("U")
 
 
 class ModelStore:
-    """Every method blocks."""
+    """One prefix of a bucket. All keys are relative to that prefix. Every method blocks."""
 
     def __init__(
         self,
@@ -41,19 +43,21 @@ class ModelStore:
         read_timeout: float = 60,
         attempts: int = QUICK_ATTEMPTS,
     ) -> None:
-        self.bucket = Bucket(parse_address(uri).root, connection, read_timeout, attempts)
+        name = parse_address(uri).root
+        self.bucket: ObjectStore = Bucket(name, connection, read_timeout, attempts)
+        self.endpoint = self.bucket.endpoint
         self.prefix = _prefix_of(uri)
 
     def at(self, uri: str) -> Self:
-        """Another prefix of the same bucket."""
+        """Returns the store at another prefix of the same bucket."""
         other = copy.copy(self)
         other.prefix = _prefix_of(uri)
         return other
 
     def check(self) -> None:
-        """Also leaves a first object, without which Triton refuses to start on the prefix."""
+        """Reads the format record, or writes it. Triton refuses to start on an empty prefix."""
         if self.read(layout.FORMAT_KEY, Record) is None:
-            self.bucket.write_once(self.prefix + layout.FORMAT_KEY, Record().to_bytes())
+            self.write_once(layout.FORMAT_KEY, Record().to_bytes())
 
     def find(self, kind: BundleKind, identity: str, model: type[B]) -> B | None:
         return self.read(layout.manifest_key(kind, identity), model)
@@ -68,10 +72,10 @@ class ModelStore:
         )
 
     def begin(self, kind: BundleKind, identity: str) -> "Upload":
-        return Upload(self.bucket, self.prefix, kind, identity)
+        return Upload(self, kind, identity)
 
     def read_file(self, file: StoredFile) -> bytes:
-        data = self.bucket.read(self.prefix + file.key)
+        data = self.read_bytes(file.key)
         if data is None or hashlib.sha256(data).hexdigest() != file.sha256:
             raise self._damaged(file)
         return data
@@ -79,13 +83,13 @@ class ModelStore:
     def download(
         self, bundle: Bundle, folder: Path, on_bytes: Callable[[int], None] | None = None
     ) -> Path:
-        """`on_bytes` is called by one thread at a time."""
+        """Downloads and verifies every file. `on_bytes` is called by one thread at a time."""
         received, counting = dict.fromkeys(bundle.files, 0), threading.Lock()
 
         def count(name: str, size: int) -> None:
             with counting:
                 received[name] += size
-                # Or a file that was replaced by a huge one would fill the disk first.
+                # A file that was replaced by a huge one must not fill the disk.
                 if received[name] > bundle.files[name].size:
                     raise self._damaged(bundle.files[name])
                 if on_bytes:
@@ -94,7 +98,7 @@ class ModelStore:
         def download_one(name: str) -> None:
             file = bundle.files[name]
             try:
-                self.bucket.download(self.prefix + file.key, folder / name, partial(count, name))
+                self.bucket.download(self._key(file.key), folder / name, partial(count, name))
             except NotFound as error:
                 raise self._damaged(file) from error
             if _sha256(folder / name) != file.sha256:
@@ -113,14 +117,12 @@ class ModelStore:
         return folder
 
     def publish(self, model: str, key: str, artifact: Artifact, config: str) -> None:
-        """Copies an artifact into a model's folder, unless that folder is already whole."""
+        """Copies an artifact into a model's folder, unless that folder is already complete."""
 
         def copy_one(name: str) -> None:
             file = artifact.files[name]
             try:
-                self.bucket.copy(
-                    self.prefix + file.key, self.prefix + layout.model_file_key(model, name)
-                )
+                self.copy(file.key, layout.model_file_key(model, name))
             except NotFound as error:
                 raise self._damaged(file) from error
 
@@ -129,36 +131,67 @@ class ModelStore:
         begun = Copy(artifact=key, upload=artifact.upload, files=list(artifact.files))
         self.write(layout.copy_key(model), begun)
         in_parallel(copy_one, artifact.files)
-        self.bucket.write(self.prefix + layout.config_key(model), config.encode())
+        self.write_bytes(layout.config_key(model), config.encode())
         record = Publication(artifact=key, upload=artifact.upload)
-        self.bucket.write_once(self.prefix + layout.publication_key(model), record.to_bytes())
+        self.write_once(layout.publication_key(model), record.to_bytes())
 
     def read_timings(self, identity: str) -> bytes:
-        return self.bucket.read(self.prefix + layout.timing_cache_key(identity)) or b""
+        return self.read_bytes(layout.timing_cache_key(identity)) or b""
 
     def write_timings(self, identity: str, data: bytes) -> None:
-        self.bucket.write(self.prefix + layout.timing_cache_key(identity), data)
+        self.write_bytes(layout.timing_cache_key(identity), data)
 
     def write_log(self, job: str, attempt: str, text: bytes) -> None:
-        self.bucket.write(self.prefix + layout.log_key(job, attempt), text)
-
-    def write(self, key: str, record: Record) -> None:
-        self.bucket.write(self.prefix + key, record.to_bytes())
-
-    def delete(self, keys: Iterable[str]) -> None:
-        in_parallel(lambda key: self.bucket.delete(self.prefix + key), keys)
-
-    def objects(self, folder: str = "") -> list[StoredObject]:
-        """With keys relative to the store."""
-        found = self.bucket.objects(self.prefix + folder)
-        return [replace(each, key=each.key.removeprefix(self.prefix)) for each in found]
+        self.write_bytes(layout.log_key(job, attempt), text)
 
     def read(self, key: str, model: type[R]) -> R | None:
-        data = self.bucket.read(self.prefix + key)
+        data = self.read_bytes(key)
         return None if data is None else model.from_bytes(data, self.uri(key))
 
+    def write(self, key: str, record: Record) -> None:
+        self.write_bytes(key, record.to_bytes())
+
+    def read_bytes(self, key: str) -> bytes | None:
+        return self.bucket.read(self._key(key))
+
+    def read_range(self, key: str, start: int, count: int) -> Iterator[bytes]:
+        return self.bucket.read_range(self._key(key), start, count)
+
+    def sha256(self, key: str) -> str | None:
+        return self.bucket.sha256(self._key(key))
+
+    def write_bytes(self, key: str, data: bytes) -> None:
+        self.bucket.write(self._key(key), data)
+
+    def write_once(self, key: str, data: bytes) -> None:
+        self.bucket.write_once(self._key(key), data)
+
+    def upload(self, path: Path, key: str) -> None:
+        self.bucket.upload(path, self._key(key))
+
+    def copy(self, source: str, key: str) -> None:
+        self.bucket.copy(self._key(source), self._key(key))
+
+    def delete(self, keys: Iterable[str]) -> None:
+        in_parallel(self.bucket.delete, map(self._key, keys))
+
+    def abort(self, key: str, upload_id: str) -> None:
+        self.bucket.abort(self._key(key), upload_id)
+
+    def objects(self, folder: str = "") -> list[StoredObject]:
+        return self._relative(self.bucket.objects(self._key(folder)))
+
+    def open_uploads(self) -> list[OpenUpload]:
+        return self._relative(self.bucket.open_uploads(self.prefix))
+
     def uri(self, key: str) -> str:
-        return f"s3://{self.bucket.name}/{self.prefix}{key}"
+        return f"s3://{self.bucket.name}/{self._key(key)}"
+
+    def _key(self, key: str) -> str:
+        return self.prefix + key
+
+    def _relative(self, entries: Iterable[E]) -> list[E]:
+        return [replace(each, key=each.key.removeprefix(self.prefix)) for each in entries]
 
     def _damaged(self, file: StoredFile) -> Refusal:
         return Refusal(
@@ -169,19 +202,18 @@ class ModelStore:
 
 
 class Upload:
-    """One try at storing a bundle. Nobody sees it before `commit`."""
+    """One attempt at storing a bundle. Readers see nothing of it before `commit`."""
 
-    def __init__(self, bucket: Bucket, prefix: str, kind: BundleKind, identity: str) -> None:
+    def __init__(self, store: ModelStore, kind: BundleKind, identity: str) -> None:
         self.name = secrets.token_hex(6)
-        self._bucket = bucket
-        self._prefix = prefix
+        self._store = store
         self._folder = layout.upload_folder(kind, identity, self.name)
         self._manifest = layout.manifest_key(kind, identity)
 
     def add_files(self, files: Mapping[str, Path]) -> dict[str, StoredFile]:
         def add(name: str) -> StoredFile:
             key, path = f"{self._folder}/files/{name}", files[name]
-            self._bucket.upload(path, self._prefix + key)
+            self._store.upload(path, key)
             return StoredFile(key=key, size=path.stat().st_size, sha256=_sha256(path))
 
         return dict(zip(files, in_parallel(add, files), strict=True))
@@ -192,12 +224,12 @@ class Upload:
 
     def add_bytes(self, name: str, data: bytes) -> StoredFile:
         key = f"{self._folder}/{name}"
-        self._bucket.write(self._prefix + key, data)
+        self._store.write_bytes(key, data)
         return StoredFile(key=key, size=len(data), sha256=hashlib.sha256(data).hexdigest())
 
     def commit(self, bundle: Bundle) -> None:
-        """Where another try came first, its bundle stands: it was made from the same inputs."""
-        self._bucket.write_once(self._prefix + self._manifest, bundle.to_bytes())
+        """Writes the manifest, unless another attempt with the same inputs was first."""
+        self._store.write_once(self._manifest, bundle.to_bytes())
 
 
 def is_intact(bundle: Bundle, folder: Path) -> bool:

@@ -1,12 +1,14 @@
-"""One S3 bucket, with deadlines, and errors sorted into those that pass and those that do not."""
+"""An ObjectStore on S3, through boto3, with timeouts and our own error types."""
 
+import base64
 import hashlib
+import os
+import random
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from datetime import datetime
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import boto3
 import botocore.session
@@ -16,32 +18,30 @@ from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
 from botocore.loaders import create_loader
 
-from triton_lora.errors import Refusal, StoreError, TritonLoraError
-from triton_lora.store import s3_requests
+from triton_lora.errors import Refusal, StoreError
+from triton_lora.store.objects import AccessDenied, NotFound, ObjectStore, OpenUpload, StoredObject
+from triton_lora.text import secret_text
+
+__all__ = ["QUICK_ATTEMPTS", "AccessDenied", "Bucket", "Connection", "NotFound", "StoredObject"]
 
 _MIB = 2**20
 _TRANSFER = TransferConfig(multipart_threshold=64 * _MIB, multipart_chunksize=32 * _MIB)
-# A server copies parts side by side, and says nothing until one is done.
+# Smaller parts for copies: the server is silent until a part is done, which must not time out.
 _COPY = TransferConfig(multipart_threshold=16 * _MIB, multipart_chunksize=16 * _MIB)
 # Shared, because reading the description of S3's API takes a quarter of a second.
 _DESCRIPTIONS = create_loader()
-# With more, a server that is down would hold up a reconcile.
+# With more attempts, a server that is down would hold up a reconcile.
 QUICK_ATTEMPTS = 2
+# For a server that is up but busy. The waits add up to 3 s at most, which a reconcile can afford.
+_BUSY_ATTEMPTS = 5
+_FIRST_WAIT_SECONDS = 0.2
 _UNSUPPORTED = (400, 405, 501)
 _DENIED = {"403", "AccessDenied", "InvalidAccessKeyId", "SignatureDoesNotMatch", "ExpiredToken"}
 
 
-class AccessDenied(StoreError):
-    pass
-
-
-class NotFound(StoreError):
-    pass
-
-
 @dataclass(frozen=True)
 class Connection:
-    """Without keys, boto3's own chain finds the pod's identity."""
+    """An S3 server and its keys. Without keys, boto3 finds the pod's own identity."""
 
     endpoint: str | None = None
     region: str | None = None
@@ -51,11 +51,11 @@ class Connection:
 
     @classmethod
     def from_secret(
-        cls, endpoint: str | None, region: str | None, name: str, values: Mapping[str, str]
+        cls, endpoint: str | None, region: str | None, name: str, values: Mapping[str, str | bytes]
     ) -> Self:
-        # A Secret made from a file or by `echo | base64` ends in a newline.
+        """Takes the keys from a Secret's data, or from the environment variables made of it."""
         key_id, key, token = (
-            values.get(f"AWS_{each}", "").removeprefix("\ufeff").strip() or None
+            secret_text(os.fsencode(values.get(f"AWS_{each}", ""))) or None
             for each in ("ACCESS_KEY_ID", "SECRET_ACCESS_KEY", "SESSION_TOKEN")
         )
         if not (key_id and key):
@@ -67,26 +67,7 @@ class Connection:
         return cls(endpoint, region, key_id, key, token)
 
 
-@dataclass(frozen=True)
-class StoredObject:
-    key: str
-    size: int
-    etag: str
-    written: datetime
-
-
-@dataclass(frozen=True)
-class OpenUpload:
-    """A multipart upload that was neither completed nor aborted. No listing of objects shows it."""
-
-    key: str
-    id: str
-    started: datetime
-
-
-class Bucket:
-    """Every method blocks."""
-
+class Bucket(ObjectStore):
     def __init__(
         self,
         name: str,
@@ -117,18 +98,18 @@ class Bucket:
                 response_checksum_validation="when_required",
             ),
         )
-        s3_requests.register(self._s3.meta.events)
-
-    @property
-    def endpoint(self) -> str:
-        return self._s3.meta.endpoint_url
+        self.endpoint = self._s3.meta.endpoint_url
+        events = self._s3.meta.events
+        for operation in ("PutObject", "UploadPart"):
+            events.register(f"before-call.s3.{operation}", _add_md5)
+        # The stubs do not know that this event's handlers return a value.
+        events.register("needs-retry.s3", _wait_if_busy)  # type: ignore[arg-type]
 
     def create(self) -> None:
         with self._translated(""):
             self._s3.create_bucket(Bucket=self.name)
 
     def read(self, key: str) -> bytes | None:
-        """None where the bucket has no such key."""
         with self._translated(key):
             try:
                 return self._s3.get_object(Bucket=self.name, Key=key)["Body"].read()
@@ -136,7 +117,6 @@ class Bucket:
                 return None
 
     def sha256(self, key: str) -> str | None:
-        """Of an object of any size. None where the bucket has no such key."""
         digest = hashlib.sha256()
         with self._translated(key):
             try:
@@ -164,8 +144,7 @@ class Bucket:
             self._s3.put_object(Bucket=self.name, Key=key, Body=data)
 
     def write_once(self, key: str, data: bytes) -> bool:
-        """False where another writer came first."""
-        # Google Cloud Storage ignores the condition, so this look is all that protects a key there.
+        # Google Cloud Storage ignores the condition, so there only this read protects the key.
         if self.read(key) is not None:
             return False
         with self._translated(key):
@@ -194,7 +173,7 @@ class Bucket:
                 self._copies_parts = False
 
     def _copy_in_parts(self, source: str, key: str) -> bool:
-        """False where the server cannot. Google's cannot, and copies any size in one request."""
+        """Returns False if the server cannot, like Google's, which copies any size at once."""
         try:
             self._s3.copy({"Bucket": self.name, "Key": source}, self.name, key, Config=_COPY)
         except ClientError as error:
@@ -228,7 +207,7 @@ class Bucket:
             ]
 
         with self._translated(prefix):
-            # MinIO takes a prefix for a whole key, and answers only where there is none.
+            # MinIO treats the prefix as a whole key, so there we list all uploads and filter.
             return under(prefix) or (under("") if prefix else [])
 
     def abort(self, key: str, upload_id: str) -> None:
@@ -240,17 +219,42 @@ class Bucket:
         try:
             yield
         except (ClientError, BotoCoreError, Boto3Error) as error:
-            raise self._sorted(error, f"s3://{self.name}/{key} at {self.endpoint}") from error
+            raise _store_error(error, f"s3://{self.name}/{key} at {self.endpoint}") from error
 
-    @staticmethod
-    def _sorted(error: Exception, place: str) -> TritonLoraError:
-        # The transfer manager wraps the server's answer in an error of its own.
-        cause = error if isinstance(error, ClientError) else error.__context__
-        code = cause.response["Error"].get("Code", "") if isinstance(cause, ClientError) else ""
-        if code in _DENIED:
-            return AccessDenied(
-                "StoreUnreachable", f"Access to {place} is denied ({code}): check the credentials."
-            )
-        if code in ("404", "NoSuchKey", "NoSuchBucket"):
-            return NotFound("StoreUnreachable", f"{place} does not exist ({code}).")
-        return StoreError("StoreUnreachable", f"Cannot reach {place}: {error}")
+
+def _store_error(error: Exception, place: str) -> StoreError:
+    # The transfer manager wraps the server's answer in an error of its own.
+    cause = error if isinstance(error, ClientError) else error.__context__
+    code = cause.response["Error"].get("Code", "") if isinstance(cause, ClientError) else ""
+    if code in _DENIED:
+        return AccessDenied(
+            "StoreUnreachable", f"Access to {place} is denied ({code}): check the credentials."
+        )
+    if code in ("404", "NoSuchKey", "NoSuchBucket"):
+        return NotFound("StoreUnreachable", f"{place} does not exist ({code}).")
+    return StoreError("StoreUnreachable", f"Cannot reach {place}: {error}")
+
+
+def _add_md5(params: dict[str, Any], **_: Any) -> None:
+    """Adds Content-MD5: AWS needs a checksum under Object Lock, and every server knows this one."""
+    body, digest = params["body"], hashlib.md5(usedforsecurity=False)
+    if isinstance(body, bytes):
+        digest.update(body)
+    else:
+        start = body.tell()
+        while piece := body.read(_MIB):
+            digest.update(piece)
+        body.seek(start)
+    params["headers"]["Content-MD5"] = base64.b64encode(digest.digest()).decode()
+
+
+def _wait_if_busy(response: Any, attempts: int, **_: Any) -> float | None:
+    """Returns the seconds until the next attempt, if the server is up and asks for one."""
+    if response is None or attempts >= _BUSY_ATTEMPTS:
+        return None
+    answer, parsed = response
+    # AWS answers this while another conditional write or a delete of the same key is under way.
+    is_racing = parsed.get("Error", {}).get("Code") == "ConditionalRequestConflict"
+    if is_racing or answer.status_code in (429, 500, 503):
+        return random.uniform(0, _FIRST_WAIT_SECONDS * 2 ** (attempts - 1))
+    return None

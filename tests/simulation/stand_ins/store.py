@@ -8,13 +8,13 @@ from tests.simulation.stand_ins.clock import block_on, now
 from tests.simulation.stand_ins.network import Unreachable
 from triton_lora.errors import StoreError
 from triton_lora.store import model_store
-from triton_lora.store.s3 import NotFound, StoredObject
+from triton_lora.store.objects import NotFound, ObjectStore, StoredObject
 
 URI = "s3://models/triton"
 PREFIX = "triton/"
 
 
-class SimulatedBucket:
+class SimulatedBucket(ObjectStore):
     name, endpoint = "models", "http://store.invalid"
 
     def __init__(self, network):
@@ -58,8 +58,23 @@ class SimulatedBucket:
 
         return self._request("list", prefix, perform)
 
+    def read_range(self, key, start, count):
+        yield self._request("read", key, lambda: self._existing(key))[start : start + count]
+
+    def download(self, key, path, on_bytes):
+        data = self._request("read", key, lambda: self._existing(key))
+        path.parent.mkdir(parents=True, exist_ok=True)
+        on_bytes(path.write_bytes(data))
+
+    def upload(self, path, key):
+        self.write(key, path.read_bytes())
+
     def open_uploads(self, prefix):
+        """Every upload here is one request, so none stays open."""
         return []
+
+    def abort(self, key, upload_id):
+        raise AssertionError(f"{key} has no open upload")
 
     def write(self, key, data):
         self._request("write", key, lambda: self._put(key, data))
@@ -68,12 +83,7 @@ class SimulatedBucket:
         return self._request("create", key, lambda: key not in self.data and self._put(key, data))
 
     def copy(self, source, key):
-        def perform():
-            if source not in self.data:
-                raise NotFound("StoreUnreachable", f"{source} does not exist (404).")
-            self._put(key, self.data[source])
-
-        self._request("copy to", key, perform)
+        self._request("copy to", key, lambda: self._put(key, self._existing(source)))
 
     def delete(self, key):
         def perform():
@@ -82,6 +92,11 @@ class SimulatedBucket:
                 del self.data[key], self._entries[key]
 
         self._request("delete", key, perform)
+
+    def _existing(self, key):
+        if key not in self.data:
+            raise NotFound("StoreUnreachable", f"{key} does not exist (404).")
+        return self.data[key]
 
     def _put(self, key, data):
         if self.data.get(key, data) != data:

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
 
+from triton_lora.api.addresses import parse_address
 from triton_lora.api.pool import TritonPool
 from triton_lora.controller.pools.store_session import StoreSession
 from triton_lora.decide.ownership import (
@@ -19,8 +20,8 @@ from triton_lora.errors import Outage, Refusal, StoreError
 from triton_lora.identity.layout import FORMAT_KEY, owner_key
 from triton_lora.identity.manifests import Owner, Record
 from triton_lora.kube.client import NAMESPACES, ApiError, Kind, Kube
-from triton_lora.store.gc.collector import sign
-from triton_lora.store.s3 import AccessDenied
+from triton_lora.store.gc.collector import write_owner
+from triton_lora.store.objects import AccessDenied
 
 
 class PoolOwnership:
@@ -73,13 +74,13 @@ class PoolOwnership:
         owner = await self.owner_record(pool)
         # Outside the lock, where a server that hangs holds up no other pool.
         await session.ask(lambda store: store.read(FORMAT_KEY, Record))
-        async with self._acquiring[session.files.bucket.name]:
+        async with self._acquiring[parse_address(session.uri).root]:
             others = await self.others(pool, None)
             for rival in store_rivals(self.of(pool), others):
                 if message := await self._conflict(pool, rival.pool, session):
                     self._note(replace(self.of(pool), store=None, lost_store=True))
                     raise StoreError(STORE_TAKEN, message)
-            await session.ask(lambda store: sign(store, owner))
+            await session.ask(lambda store: write_owner(store, owner))
             self._note(replace(self.of(pool), store=place_of(pool), lost_store=False))
 
     async def _conflict(

@@ -200,7 +200,7 @@ class StoreSession:
         try:
             return await asyncio.wait_for(asyncio.to_thread(call), seconds)
         except TimeoutError as error:
-            message = f"{self.uri} at {self.files.bucket.endpoint} gave no answer in time."
+            message = f"{self.uri} at {self.files.endpoint} gave no answer in time."
             raise StoreError("StoreUnreachable", message) from error
 
     def _set_problem(self, error: TritonLoraError | None) -> None:
@@ -220,7 +220,7 @@ class StoreSession:
 
     async def _accepts_connections(self) -> bool:
         """Notices a store that has gone, without a request to log or to pay for."""
-        url = urlsplit(self.files.bucket.endpoint)
+        url = urlsplit(self.files.endpoint)
         port = url.port or (443 if url.scheme == "https" else 80)
         try:
             _, writer = await asyncio.wait_for(asyncio.open_connection(url.hostname, port), 3)

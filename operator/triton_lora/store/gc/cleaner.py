@@ -1,4 +1,4 @@
-"""Runs a pool's collections beside the passes: at the start, after a change, and when due."""
+"""Runs a pool's clean-up in the background: at the start, after a change, and when it is due."""
 
 import asyncio
 import logging
@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 from triton_lora.api.adapter import LoraAdapter
 from triton_lora.api.conditions import Failure
@@ -18,26 +18,39 @@ from triton_lora.decide.observation import PoolView
 from triton_lora.decide.state import failure_of
 from triton_lora.errors import TritonLoraError
 from triton_lora.identity import layout
-from triton_lora.identity.manifests import Marks, Owner
+from triton_lora.identity.manifests import Marks, Owner, Retention
 from triton_lora.kube.client import Kube
-from triton_lora.store.gc.collector import Collector, sign
-from triton_lora.store.gc.garbage import marks_of, next_due
+from triton_lora.store.gc.collector import Collector, Survey, write_owner
+from triton_lora.store.gc.garbage import marks_of, next_due, used_items
 from triton_lora.store.gc.inventory import Item
-from triton_lora.store.gc.keep import Loaded, Usage, retention_of, what_to_keep
-from triton_lora.store.gc.retention import Departures, Session, retain_ahead, used_lately
+from triton_lora.store.gc.keep import Keep, Loaded, Usage, retention_of, what_to_keep
 from triton_lora.store.gc.usage import read_usage
+from triton_lora.store.model_store import ModelStore
 from triton_lora.tasks import spawn, to_the_end
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
+
 # Longer than a quick Job or load, so that a survey does not compete with the rollout that woke it.
-# A fleet's rollouts write status without a break.
-_QUIET_SECONDS = 4.0
+_DEBOUNCE_SECONDS = 4.0
+# In a large fleet the status writes never pause, so the debounce needs a limit.
 _LONGEST_WAIT_SECONDS = 120.0
-# No event tells of the end of a Job whose owner is gone, or of a record that someone deleted.
+# Polling, since no event reports the end of a Job without an owner, or a deleted record.
 _JOB_WAIT = timedelta(seconds=30)
 _LONG_WAIT = timedelta(hours=1)
 _FIRST_RETRY = timedelta(seconds=10)
+
+
+class Session(Protocol):
+    """A pool's store, as the event loop uses it."""
+
+    uri: str
+    files: ModelStore
+
+    async def check(self) -> None: ...
+    async def ask(self, call: Callable[[ModelStore], T]) -> T: ...
+    def folder_lock(self, model: str) -> asyncio.Lock: ...
 
 
 class CleanedPool(Protocol):
@@ -68,9 +81,12 @@ class Cleaner:
         self._task: asyncio.Task[None] | None = None
         self._collector: Collector | None = None
         self._surveyed: object = None
-        """All that the last survey depended on. While that stands, the store is left in peace."""
+        """The inputs of the last survey. The store is not listed again until they change."""
         self._due_at: datetime | None = None
-        self._departures = Departures()
+        self._deleted: dict[str, LoraAdapter] = {}
+        """By uid, the adapters deleted since the last survey, which may never have seen them."""
+        self._unsettled: dict[str, LoraAdapter] = {}
+        """Those of them whose deletion policy is not yet recorded in the store."""
 
     def start(self) -> None:
         self._task = spawn(self._run())
@@ -91,18 +107,25 @@ class Cleaner:
             pool = self._pool.resource
             try:
                 usage = await read_usage(self._kube, pool, [pool.namespace], Loaded())
-                await session.ask(lambda store: retain_ahead(store, usage, {}))
+                await session.ask(lambda store: _write_retentions(store, usage, {}))
             except TritonLoraError as error:
                 log.warning("%s: retained files were not noted: %s", session.uri, error)
 
     async def adapter_deleted(self, adapter: LoraAdapter) -> bool:
-        """False where the store has yet to learn what the adapter leaves. It is told later."""
-        settled = await self._departures.add(adapter, self._session())
+        """Records its deletion policy in the store. Returns False if that is left for later."""
+        uid, settled = adapter.metadata.uid, False
+        if session := self._session():
+            with suppress(TritonLoraError):
+                await session.ask(lambda store: _settle(store, adapter))
+                settled = True
+        self._deleted[uid] = adapter
+        if not settled:
+            self._unsettled[uid] = adapter
         self.look_again()
         return settled
 
     def unsettled(self) -> list[LoraAdapter]:
-        return self._departures.unsettled()
+        return list(self._unsettled.values())
 
     def _session(self) -> Session | None:
         return None if self._pool.view().store_problem else self._pool.store
@@ -136,10 +159,10 @@ class Cleaner:
             async with asyncio.timeout(_LONGEST_WAIT_SECONDS):
                 while self._woken.is_set():
                     self._woken.clear()
-                    await asyncio.sleep(_QUIET_SECONDS)
+                    await asyncio.sleep(_DEBOUNCE_SECONDS)
 
     async def _clean(self, session: Session) -> datetime | None:
-        """Returns when to look again."""
+        """Collects if the usage has changed or an item is due. Returns when to look again."""
         pool = self._pool.resource
         if self._collector is None or self._collector.store is not session.files:
             owner = await self._owner_record(pool)
@@ -150,33 +173,36 @@ class Cleaner:
         collector = self._collector
         usage = await collector.usage(pool)
         is_due = self._due_at is not None and self._due_at <= datetime.now(UTC)
-        if is_due or self._surveyed != await to_the_end(_essence, usage):
+        if is_due or self._surveyed != await to_the_end(_survey_inputs, usage):
             # A change during the collection sets it to None, and so asks for another.
             self._surveyed = started = object()
             usage = await self._collect(collector, pool)
-            essence = await to_the_end(_essence, usage)
+            inputs = await to_the_end(_survey_inputs, usage)
             if self._surveyed is started:
-                self._surveyed = essence
+                self._surveyed = inputs
         waits = [_LONG_WAIT if job.ended else _JOB_WAIT for job in usage.jobs]
         times = [self._due_at, *(datetime.now(UTC) + wait for wait in waits)]
         return min(filter(None, times), default=None)
 
     async def _collect(self, collector: Collector, pool: TritonPool) -> Usage:
         store = collector.store
-        # Another cluster's admin may have taken our record for a stale one.
-        await to_the_end(sign, store, collector.owner)
-        deleted = await self._departures.settle(store)
+        # Another cluster's admin may have deleted our owner record as stale.
+        await to_the_end(write_owner, store, collector.owner)
+        deleted = list(self._deleted.values())
+        for adapter in self.unsettled():
+            await to_the_end(_settle, store, adapter)
+            del self._unsettled[adapter.metadata.uid]
         stored = await collector.survey(pool)
-        retained = await to_the_end(retain_ahead, store, stored.usage, stored.inventory.retained)
-        survey = replace(stored, inventory=replace(stored.inventory, retained=retained))
-        survey = await to_the_end(used_lately, survey, deleted)
+        known = stored.inventory.retained
+        retained = await to_the_end(_write_retentions, store, stored.usage, known)
+        survey = await to_the_end(_restart_grace, stored.with_retained(retained), deleted)
 
         grace, now = parse_duration(pool.spec.cleanup.grace_period), datetime.now(UTC)
-        # What the other cluster uses is unknown, so no grace period runs while it is there.
-        garbage = [] if survey.shared else await to_the_end(survey.garbage, grace, now)
+        garbage = await to_the_end(survey.garbage, grace, now)
         marks = marks_of(garbage)
         await self._write_marks(collector, stored.marks, marks)
-        self._departures.forget(deleted)
+        for adapter in deleted:
+            self._deleted.pop(adapter.metadata.uid, None)
         if survey.shared:
             self._due_at = now + _LONG_WAIT
             self._report(blocked=failure_of(survey.shared))
@@ -223,7 +249,48 @@ class Cleaner:
             self._on_change()
 
 
-def _essence(usage: Usage) -> object:
+def _survey_inputs(usage: Usage) -> object:
     jobs = {(job.name, job.created, job.ended) for job in usage.jobs}
     retentions = list(map(retention_of, usage.own_adapters))
     return usage.pool.spec.cleanup, what_to_keep(usage), jobs, list(filter(None, retentions))
+
+
+def _settle(store: ModelStore, adapter: LoraAdapter) -> None:
+    """Writes a deleted adapter's retention record. Delete removes all records of its name."""
+    if retention := retention_of(adapter):
+        store.write(_retention_key(adapter), retention)
+    elif adapter.spec.deletion_policy == "Delete":
+        folder = layout.retention_folder(adapter.namespace, adapter.name)
+        store.delete([each.key for each in store.objects(folder)])
+
+
+def _write_retentions(
+    store: ModelStore, usage: Usage, known: Mapping[str, Retention]
+) -> dict[str, Retention]:
+    """Updates the retention records of live adapters, and returns all that the store now has.
+
+    They are written ahead because the store may be out of reach when an adapter is deleted.
+    """
+    records = dict(known)
+    for adapter in usage.own_adapters:
+        key = _retention_key(adapter)
+        if retention := retention_of(adapter):
+            if known.get(key) != retention:
+                store.write(key, retention)
+            records[key] = retention
+        elif records.pop(key, None):
+            store.delete([key])
+    return records
+
+
+def _retention_key(adapter: LoraAdapter) -> str:
+    return layout.retention_key(adapter.namespace, adapter.name, adapter.metadata.uid)
+
+
+def _restart_grace(survey: Survey, adapters: Sequence[LoraAdapter]) -> Survey:
+    """Drops the marks of what these adapters used, so that its grace period starts again."""
+    keep = Keep()
+    for adapter in adapters:
+        keep.add_revisions(adapter.name, adapter.status.revisions)
+    used = used_items(survey.inventory, keep)
+    return replace(survey, marks={k: v for k, v in survey.marks.items() if k not in used})

@@ -1,14 +1,14 @@
-"""One collection of a store, as both the operator and `triton-lora gc` make it.
+"""One collection of a store, which both the operator and `triton-lora gc` run.
 
-Whoever takes something up says so in the API server, by a Job or a status, before it reads that
-thing's record. So the collector takes the record away first and then reads the API server again:
-anyone who saw the record shows up there, and the record is put back.
+Whoever starts to use an item first says so in the API server, by a Job or a status, and then reads
+the item's record. So the collector first deletes the record and then reads the API server again.
+Anyone who saw the record shows up there, and the record is put back.
 """
 
 import asyncio
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 from typing import TypeVar
@@ -16,21 +16,19 @@ from typing import TypeVar
 from triton_lora.api.pool import TritonPool
 from triton_lora.errors import Refusal
 from triton_lora.identity import layout
-from triton_lora.identity.layout import owner_key
-from triton_lora.identity.manifests import Marks, Owner
+from triton_lora.identity.manifests import Bundle, Marks, Owner, Publication, Record, Retention
 from triton_lora.kube.client import Kube
 from triton_lora.store.gc.garbage import Garbage, find_garbage
-from triton_lora.store.gc.inventory import Inventory, Item
+from triton_lora.store.gc.inventory import Inventory, Item, inventory_of, record_type
 from triton_lora.store.gc.keep import Loaded, Usage, what_to_keep
-from triton_lora.store.gc.survey import Surveyor
-from triton_lora.store.gc.sweep import Sweep
 from triton_lora.store.gc.usage import read_usage
-from triton_lora.store.model_store import ModelStore
+from triton_lora.store.model_store import ModelStore, in_parallel
+from triton_lora.store.objects import AccessDenied, StoredObject
 from triton_lora.tasks import to_the_end
 
+R = TypeVar("R", bound=Record)
 T = TypeVar("T")
 
-STORE_SHARED = "StoreShared"
 # Each batch costs one listing of the adapters, and its records are hidden for about a second.
 _BATCH = 32
 
@@ -41,9 +39,15 @@ class Survey:
     inventory: Inventory
     marks: Mapping[str, datetime]
     shared: Refusal | None
-    """Set where another cluster uses the store too."""
+    """Set if another cluster uses the store too."""
+
+    def with_retained(self, retained: Mapping[str, Retention]) -> "Survey":
+        return replace(self, inventory=replace(self.inventory, retained=retained))
 
     def garbage(self, grace: timedelta, now: datetime) -> list[Garbage]:
+        # What another cluster uses is unknown, so no grace period runs while it is there.
+        if self.shared:
+            return []
         keep = what_to_keep(self.usage, self.inventory.retained.values())
         return find_garbage(self.inventory, keep, self.marks, grace, now)
 
@@ -62,28 +66,28 @@ class Collector:
         self._kube = kube
         self._loaded = loaded
         self._folder_lock = folder_lock or defaultdict[str, asyncio.Lock](asyncio.Lock).__getitem__
-        self._surveyor = Surveyor(store)
+        self._records: dict[StoredObject, Record | Refusal | None] = {}
         self._namespaces = {owner.namespace}
 
     async def usage(self, pool: TritonPool) -> Usage:
-        """Sends nothing to the store."""
+        """Reads who uses the store, without a request to the store itself."""
         return await read_usage(self._kube, pool, sorted(self._namespaces), await self._loaded())
 
     async def survey(self, pool: TritonPool) -> Survey:
         shared = await to_the_end(self._read_owners)
         # Before the listing, so that the manifest of a Job that has ended is in it.
         usage = await self.usage(pool)
-        inventory = await to_the_end(self._surveyor.survey)
+        inventory = await to_the_end(self._read_inventory)
         return Survey(usage, inventory, await to_the_end(self._read_marks), shared)
 
     async def sweep(self, survey: Survey, grace: timedelta, now: datetime) -> list[Item]:
-        """Returns what it has removed."""
+        """Removes the items that are due, and returns them."""
         if survey.shared:
             raise survey.shared
         removed: list[Item] = []
         waiting = await to_the_end(_due, survey, grace, now)
         while waiting:
-            batch, sweep = waiting[:_BATCH], Sweep(self.store)
+            batch, sweep = waiting[:_BATCH], _Sweep(self.store)
             async with AsyncExitStack() as stack:
                 for model in sorted({item.name for item in batch if item.kind == "models"}):
                     await stack.enter_async_context(self._folder_lock(model))
@@ -103,7 +107,27 @@ class Collector:
             waiting = [item for item in waiting[_BATCH:] if item.id in due]
         return removed
 
+    def _read_inventory(self) -> Inventory:
+        objects = self.store.objects()
+        wanted = [each for each in objects if record_type(each.key)]
+        self._records = dict(zip(wanted, in_parallel(self._read_record, wanted), strict=True))
+        records = {each.key: record for each, record in self._records.items() if record}
+        open_uploads = []
+        # Listing these takes its own permission, and all else can be collected without it.
+        with suppress(AccessDenied):
+            open_uploads = self.store.open_uploads()
+        return inventory_of(objects, records, open_uploads)
+
+    def _read_record(self, entry: StoredObject) -> Record | Refusal | None:
+        """Reads a record, unless the last survey read the same version of it."""
+        model = record_type(entry.key) or Record
+        try:
+            return self._records.get(entry) or self.store.read(entry.key, model)
+        except Refusal as refusal:
+            return refusal
+
     def _read_owners(self) -> Refusal | None:
+        """Notes our namespaces that have used the store. Returns a refusal if others use it."""
         ours = layout.owners_folder(self.owner.installation)
         keys = [e.key for e in self.store.objects(layout.OWNERS) if e.key.endswith(".json")]
         # Adapters may still be waiting in a namespace whose pool was deleted.
@@ -111,7 +135,7 @@ class Collector:
             key.removeprefix(ours).removesuffix(".json") for key in keys if key.startswith(ours)
         }
         if others := [key for key in keys if not key.startswith(ours)]:
-            return Refusal(STORE_SHARED, self._how_to_take_over(others))
+            return Refusal("StoreShared", self._how_to_take_over(others))
         return None
 
     def _how_to_take_over(self, keys: Sequence[str]) -> str:
@@ -127,18 +151,14 @@ class Collector:
         )
 
     def _read_marks(self) -> Mapping[str, datetime]:
-        try:
-            marks = self.store.read(layout.marks_key(self.owner.installation), Marks)
-        except Refusal as refusal:
-            if refusal.reason != "StoreCorrupt":
-                raise
-            return {}  # every grace period starts again
+        # Without readable marks, every grace period starts again.
+        marks = _read_unless_corrupt(self.store, layout.marks_key(self.owner.installation), Marks)
         return marks.unused_since if marks else {}
 
 
 def _due(survey: Survey, grace: timedelta, now: datetime) -> list[Item]:
     due = (each.item for each in survey.garbage(grace, now) if each.is_due(now))
-    # Aborting an upload takes a right of its own, whose lack must hold up nothing else.
+    # Aborting an upload takes its own permission. It goes last, so that a denial holds up nothing.
     return sorted(due, key=lambda item: bool(item.multipart))
 
 
@@ -146,12 +166,82 @@ def _each(call: Callable[[Item], T], items: Iterable[Item]) -> list[T]:
     return [call(item) for item in items]
 
 
-def sign(store: ModelStore, owner: Owner) -> None:
-    key = owner_key(owner.installation, owner.namespace)
+def write_owner(store: ModelStore, owner: Owner) -> None:
+    """Writes the record that names the pool as a user of the store, unless it is there."""
+    key = layout.owner_key(owner.installation, owner.namespace)
+    if _read_unless_corrupt(store, key, Owner) != owner:
+        store.write(key, owner)
+
+
+def _read_unless_corrupt(store: ModelStore, key: str, model: type[R]) -> R | None:
     try:
-        if store.read(key, Owner) == owner:
-            return
+        return store.read(key, model)
     except Refusal as refusal:
         if refusal.reason != "StoreCorrupt":
             raise
-    store.write(key, owner)
+        return None
+
+
+class _Sweep:
+    """Hides items by deleting their records, then restores or erases each. Every method blocks.
+
+    The store is consistent after each step, so a crash does no harm.
+    """
+
+    def __init__(self, store: ModelStore) -> None:
+        self._store = store
+        self._hidden: dict[str, bytes] = {}
+
+    def hide(self, item: Item) -> None:
+        if item.record is None:
+            return
+        data = self._store.read_bytes(item.record)
+        if data is None or not _is_about(data, item):
+            return
+        self._hidden[item.record] = data
+        self._store.delete([item.record])
+
+    def erase(self, item: Item) -> bool:
+        """Deletes the item's files. Returns False if it has been completed since the survey."""
+        store = self._store
+        self._hidden.pop(item.record or "", None)
+        if item.multipart:
+            store.abort(item.path, item.multipart)
+            return True
+        if self._is_complete(item):
+            return False
+        store.delete(item.keys)
+        if item.copy:
+            if self._is_complete(item):
+                # Another process has published it meanwhile, so it must be copied again.
+                store.delete([layout.publication_key(item.name)])
+            store.delete([layout.copy_key(item.name)])
+        return True
+
+    def restore(self, items: Sequence[Item] | None = None) -> None:
+        """Puts back the records of these items, or of all that are still hidden."""
+        keys = list(self._hidden) if items is None else [item.record for item in items]
+        for key in reversed(keys):
+            if key in self._hidden:
+                self._store.write_once(key, self._hidden[key])
+                del self._hidden[key]
+
+    def _is_complete(self, item: Item) -> bool:
+        if item.kind == "logs" or item.kind == "timing":
+            return False
+        try:
+            if item.kind == "models":
+                return self._store.read(layout.publication_key(item.name), Record) is not None
+            bundle = self._store.find(item.kind, item.name, Bundle)
+        except Refusal:
+            return True
+        return bundle is not None and bundle.upload == item.upload
+
+
+def _is_about(record: bytes, item: Item) -> bool:
+    try:
+        if item.copy:
+            return Publication.from_bytes(record, item.path).upload == item.copy.upload
+        return Bundle.from_bytes(record, item.path).upload == item.upload
+    except Refusal:
+        return False

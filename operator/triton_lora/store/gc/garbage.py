@@ -27,10 +27,10 @@ _ORDER: tuple[ItemKind, ...] = (
 class Garbage:
     item: Item
     since: datetime | None
-    """When it was first seen unused. None while that is in doubt."""
+    """When it was first seen unused. None if it has been on hold all along."""
     due_at: datetime | None
     held: str | None = None
-    """Why it stays even when its time has come."""
+    """Why it stays even after its grace period."""
 
     def is_due(self, now: datetime) -> bool:
         return not self.held and self.due_at is not None and self.due_at <= now
@@ -43,22 +43,22 @@ def find_garbage(
     grace: timedelta,
     now: datetime,
 ) -> list[Garbage]:
-    """In the order of removal. `marks` says since when items were known to be unused."""
-    used, doubts = used_items(inventory, keep), dict(keep.doubts)
+    """Returns the unused items in the order of removal. `marks` says since when each is unused."""
+    used, holds = used_items(inventory, keep), dict(keep.holds)
     if inventory.has_newer_artifacts:
-        doubts["exports"] = "An artifact of a later release may refer to it."
+        holds["exports"] = "An artifact of a later release may refer to it."
 
     def judged(item: Item) -> Garbage:
-        doubt, mark = doubts.get(item.kind), marks.get(item.id)
-        # A doubt leaves a mark standing, or a source that is followed would renew it for ever.
-        if mark is None and doubt:
-            return Garbage(item, None, None, doubt)
-        # A mark from before the item was written is that of an earlier one in its place.
+        hold, mark = holds.get(item.kind), marks.get(item.id)
+        # A hold keeps an existing mark, or the Jobs of a followed source would reset it for ever.
+        if mark is None and hold:
+            return Garbage(item, None, None, hold)
+        # A mark that is older than the item belongs to an earlier item at the same path.
         since = max(mark, min(item.written, now).replace(microsecond=0)) if mark else now
-        return Garbage(item, since, since + grace, doubt)
+        return Garbage(item, since, since + grace, hold)
 
     found = [judged(item) for item in inventory.items if item.id not in used]
-    # An artifact that stays can be taken up again, and must then be whole.
+    # An artifact that stays can be used again, so the files that it refers to stay too.
     staying = _referred_to(each.item for each in found if not each.is_due(now))
     held = "An artifact that is still in its grace period refers to it."
     found = [replace(e, held=e.held or held) if e.item.id in staying else e for e in found]
@@ -74,14 +74,14 @@ def next_due(garbage: Iterable[Garbage], now: datetime) -> datetime | None:
 
 
 def used_items(inventory: Inventory, keep: Keep) -> set[str]:
-    whole = {(item.kind, item.name): item for item in inventory.items if item.record}
+    complete = {(item.kind, item.name): item for item in inventory.items if item.record}
 
     def is_used(item: Item) -> bool:
         name = (item.kind, item.name)
         if item.kind == "models":
-            # Once the folder is whole, no copy into it is under way.
-            leftover = item.multipart and name in whole
-            return not leftover and (name in keep.names or _is_coming(item, keep, whole))
+            # Once the folder is complete, no copy into it is under way.
+            leftover = item.multipart and name in complete
+            return not leftover and (name in keep.names or _is_being_loaded(item, keep, complete))
         if item.artifact:
             return fingerprint(item.artifact.recipe) in keep.recipes
         is_loose = (item.upload or item.multipart) and not item.record
@@ -91,10 +91,12 @@ def used_items(inventory: Inventory, keep: Keep) -> set[str]:
     return {item.id for item in used} | _referred_to(used)
 
 
-def _is_coming(model: Item, keep: Keep, whole: Mapping[tuple[ItemKind, str], Item]) -> bool:
-    """A load starts before status names the model."""
+def _is_being_loaded(
+    model: Item, keep: Keep, complete: Mapping[tuple[ItemKind, str], Item]
+) -> bool:
+    """Returns whether a kept revision would use this model. A load starts before status says so."""
     copy, adapter = model.copy, adapter_of(model.name)
-    artifact = whole.get(("artifacts", copy.artifact)) if copy else None
+    artifact = complete.get(("artifacts", copy.artifact)) if copy else None
     if copy is None or artifact is None or artifact.upload != copy.upload:
         return False
     return any(
@@ -104,7 +106,7 @@ def _is_coming(model: Item, keep: Keep, whole: Mapping[tuple[ItemKind, str], Ite
 
 
 def _referred_to(items: Iterable[Item]) -> set[str]:
-    """The uploads of others in which these items' files lie."""
+    """Returns the other uploads that hold files of these items."""
     folders = set()
     for item in items:
         files = item.artifact.files.values() if item.artifact else ()

@@ -1,13 +1,46 @@
-"""What a store holds of ours, in the units in which it is kept or removed."""
+"""Groups a store's objects into the items that the clean-up keeps or removes.
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+An object counts as ours only if both its key and a record of ours say so.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from datetime import datetime
-from typing import Literal
+from typing import Literal, cast, get_args
 
-from triton_lora.identity.manifests import Artifact, BundleKind, Copy, Retention
+from triton_lora.errors import Refusal
+from triton_lora.identity import layout
+from triton_lora.identity.manifests import (
+    Artifact,
+    Bundle,
+    BundleKind,
+    Copy,
+    Publication,
+    Record,
+    Retention,
+)
+from triton_lora.identity.names import DIGEST_LENGTH
+from triton_lora.store.objects import OpenUpload, StoredObject
 
 ItemKind = Literal["models", "logs", "timing"] | BundleKind
+_PRIVATE = re.escape(layout.PRIVATE)
+_BUNDLE = rf"{_PRIVATE}/(?P<kind>{'|'.join(get_args(BundleKind))})/(?P<name>[0-9a-f]{{64}})"
+_UPLOAD_NAME = "[0-9a-f]{12}"
+_MODEL = rf"(?P<name>[a-z][-a-z0-9]*--[0-9a-f]{{{DIGEST_LENGTH}}})"
+
+_MANIFEST = re.compile(rf"{_BUNDLE}/manifest\.json")
+_UPLOADED = re.compile(
+    rf"{_BUNDLE}/(?P<upload>{_UPLOAD_NAME})/(files/.+|index\.json|(probes|samples)\.safetensors)"
+)
+_MODEL_RECORD = re.compile(rf"{_PRIVATE}/(?P<folder>models|copies)/{_MODEL}\.json")
+_MODEL_FILE = re.compile(rf"{_MODEL}/(config\.pbtxt|1/(?P<file>.+))")
+_LOG = re.compile(
+    rf"{_PRIVATE}/logs/(?P<name>[-a-z0-9]+)/[0-9]{{8}}T[0-9]{{6}}Z-[0-9a-f]{{4}}\.log"
+)
+_TIMING = re.compile(rf"{_PRIVATE}/timing/(?P<name>[0-9a-f]{{64}})")
+_RETENTION = re.compile(rf"{re.escape(layout.RETAINED)}[^/]+/[^/]+/[^/]+\.json")
 
 
 @dataclass(frozen=True)
@@ -22,7 +55,7 @@ class Item:
     size: int = 0
     keys: tuple[str, ...] = ()
     record: str | None = None
-    """The key of the manifest or publication that says it is whole, where one does."""
+    """The key of the manifest or publication that marks it as complete, if there is one."""
     upload: str | None = None
     multipart: str | None = None
     """The server's id for the unfinished upload of the one file at `path`."""
@@ -38,6 +71,131 @@ class Item:
 class Inventory:
     items: Sequence[Item] = ()
     retained: Mapping[str, Retention] = field(default_factory=dict)
-    """By key."""
+    """The retention records, by key."""
     has_newer_artifacts: bool = False
-    """There is no telling which exports those refer to."""
+    """A later release wrote an artifact, so any export may be in use."""
+
+
+def inventory_of(
+    objects: Sequence[StoredObject],
+    records: Mapping[str, Record | Refusal],
+    open_uploads: Sequence[OpenUpload] = (),
+) -> Inventory:
+    """Builds the inventory. `records` has each record by its key, or why it cannot be read."""
+    retained = {}
+    for key, record in records.items():
+        if isinstance(record, Retention):
+            retained[key] = record
+        elif isinstance(record, Refusal) and (
+            key == layout.FORMAT_KEY or _RETENTION.fullmatch(key)
+        ):
+            raise record
+    listing = _Listing(objects, records)
+    newer = (
+        key.startswith(f"{layout.PRIVATE}/artifacts/") and record.reason == "StoreFormatTooNew"
+        for key, record in records.items()
+        if isinstance(record, Refusal)
+    )
+    items = [
+        *listing.models(),
+        *listing.uploads(),
+        *listing.side_files(),
+        *listing.parts(open_uploads),
+    ]
+    return Inventory(items, retained, any(newer))
+
+
+def record_type(key: str) -> type[Record] | None:
+    if match := _MANIFEST.fullmatch(key):
+        return Artifact if match["kind"] == "artifacts" else Bundle
+    if match := _MODEL_RECORD.fullmatch(key):
+        return Publication if match["folder"] == "models" else Copy
+    if _RETENTION.fullmatch(key):
+        return Retention
+    return Record if key == layout.FORMAT_KEY else None
+
+
+@dataclass(frozen=True)
+class _Listing:
+    objects: Sequence[StoredObject]
+    records: Mapping[str, Record | Refusal]
+
+    def models(self) -> Iterator[Item]:
+        folders = defaultdict(list)
+        for entry in self.objects:
+            if match := _MODEL_RECORD.fullmatch(entry.key) or _MODEL_FILE.fullmatch(entry.key):
+                folders[match["name"]].append(entry)
+        for model, entries in folders.items():
+            if (copy := self._copy_of(model)) is None:
+                continue
+            keys = {
+                layout.config_key(model),
+                *(layout.model_file_key(model, n) for n in copy.files),
+            }
+            record = layout.publication_key(model)
+            ours = [each for each in entries if each.key in keys or each.key in self.records]
+            item = _item("models", model, f"{model}/", ours)
+            yield replace(
+                item,
+                keys=tuple(key for key in item.keys if key in keys),
+                record=record if record in self.records else None,
+                copy=copy,
+            )
+
+    def uploads(self) -> Iterator[Item]:
+        folders = defaultdict(list)
+        for entry in self.objects:
+            if match := _UPLOADED.fullmatch(entry.key):
+                folders[match["kind"], match["name"], match["upload"]].append(entry)
+            elif match := _MANIFEST.fullmatch(entry.key):
+                bundle = self.records.get(entry.key)
+                if isinstance(bundle, Bundle) and re.fullmatch(_UPLOAD_NAME, bundle.upload):
+                    folders[match["kind"], match["name"], bundle.upload].append(entry)
+        for (text, name, upload), entries in folders.items():
+            kind = cast(BundleKind, text)
+            manifest = layout.manifest_key(kind, name)
+            bundle = self.records.get(manifest)
+            if isinstance(bundle, Refusal):
+                continue
+            item = _item(kind, name, f"{layout.upload_folder(kind, name, upload)}/", entries)
+            complete = manifest in item.keys
+            yield replace(
+                item,
+                keys=tuple(key for key in item.keys if key != manifest),
+                record=manifest if complete else None,
+                upload=upload,
+                artifact=bundle if complete and isinstance(bundle, Artifact) else None,
+            )
+
+    def side_files(self) -> Iterator[Item]:
+        logs = defaultdict(list)
+        for entry in self.objects:
+            if match := _LOG.fullmatch(entry.key):
+                logs[match["name"]].append(entry)
+            elif match := _TIMING.fullmatch(entry.key):
+                yield _item("timing", match["name"], entry.key, [entry])
+        for job, entries in logs.items():
+            yield _item("logs", job, f"{entries[0].key.rpartition('/')[0]}/", entries)
+
+    def parts(self, open_uploads: Sequence[OpenUpload]) -> Iterator[Item]:
+        for each in open_uploads:
+            if match := _UPLOADED.fullmatch(each.key):
+                kind, name = cast(BundleKind, match["kind"]), match["name"]
+                if not isinstance(self.records.get(layout.manifest_key(kind, name)), Refusal):
+                    yield Item(kind, name, each.key, each.started, multipart=each.id)
+            elif match := _MODEL_FILE.fullmatch(each.key):
+                copy = self._copy_of(match["name"])
+                if copy and match["file"] in copy.files:
+                    name = match["name"]
+                    yield Item("models", name, each.key, each.started, multipart=each.id, copy=copy)
+
+    def _copy_of(self, model: str) -> Copy | None:
+        """Returns the record of a model's folder, unless either of its records cannot be read."""
+        copy = self.records.get(layout.copy_key(model))
+        publication = self.records.get(layout.publication_key(model))
+        return copy if isinstance(copy, Copy) and not isinstance(publication, Refusal) else None
+
+
+def _item(kind: ItemKind, name: str, path: str, entries: Sequence[StoredObject]) -> Item:
+    written, size = max(each.written for each in entries), sum(each.size for each in entries)
+    return Item(kind, name, path, written, size, tuple(each.key for each in entries))

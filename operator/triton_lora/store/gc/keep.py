@@ -1,4 +1,4 @@
-"""What a cluster needs of one store: all that is served, in a history, or being built."""
+"""What the clean-up must keep: all that is served, in a history, or being built."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -32,7 +32,7 @@ class JobUse:
 class Loaded:
     models: frozenset[str] = frozenset()
     unread_pods: tuple[str, ...] = ()
-    """These may have loaded anything."""
+    """Pods that could not be asked, and so may have any model loaded."""
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Usage:
     loaded: Loaded = Loaded()
 
     def is_elsewhere(self, namespace: str, pool: str | None) -> bool:
-        """What names a pool that does not exist may be waiting for this store."""
+        """Returns whether the pool exists and has another store. A missing one may get this one."""
         # Our own pool may have been given another store since this collection began.
         return (namespace, pool) != (self.pool.namespace, self.pool.name) and any(
             (each.namespace, each.name) == (namespace, pool)
@@ -65,13 +65,13 @@ class Usage:
 class Keep:
     names: set[tuple[ItemKind, str]] = field(default_factory=set)
     recipes: set[str] = field(default_factory=set)
-    """Their artifacts are needed for every target, since status learns of one a moment late."""
+    """Their artifacts are kept for every target, since status lists a new one a moment late."""
     revisions: dict[str, set[str]] = field(default_factory=dict)
-    """Their ids, by adapter. So are their models."""
+    """Revision ids by adapter. Their model folders are kept even before status names them."""
     writing: set[tuple[ItemKind, str]] = field(default_factory=set)
     """Bundles that a Job may be uploading."""
-    doubts: dict[ItemKind, str] = field(default_factory=dict)
-    """Why any item of a kind may turn out to be needed."""
+    holds: dict[ItemKind, str] = field(default_factory=dict)
+    """The kinds of which nothing may be removed for now, each with the reason."""
 
     def add_revisions(self, adapter: str, revisions: Iterable[Revision]) -> None:
         for revision in revisions:
@@ -96,12 +96,9 @@ class Keep:
             self.names.add((kind, name.removeprefix("sha256:")))
 
 
-def revisions_of(adapter: LoraAdapter) -> list[Revision]:
-    return adapter.status.revisions
-
-
 def retention_of(adapter: LoraAdapter) -> Retention | None:
-    revisions = revisions_of(adapter)
+    """Returns the record of what must outlast the adapter, if anything must."""
+    revisions = adapter.status.revisions
     if adapter.spec.deletion_policy == "Delete" or not revisions:
         return None
     return Retention(
@@ -118,8 +115,8 @@ def what_to_keep(usage: Usage, retained: Iterable[Retention] = ()) -> Keep:
         keep.add_revisions(retention.adapter, retention.revisions)
     for adapter in usage.adapters:
         if not usage.is_elsewhere(adapter.namespace, adapter.status.pool):
-            keep.add_revisions(adapter.name, revisions_of(adapter))
-    # Whatever pool a base names now, since it goes by its status if it comes back.
+            keep.add_revisions(adapter.name, adapter.status.revisions)
+    # Even for a base that now names another pool: if it returns, it reuses these snapshots.
     for base in usage.bases:
         for snapshot in base.status.snapshots:
             keep.add("bases", snapshot.digest)
@@ -129,7 +126,7 @@ def what_to_keep(usage: Usage, retained: Iterable[Retention] = ()) -> Keep:
     for model in usage.loaded.models:
         keep.add("models", model)
     if pods := usage.loaded.unread_pods:
-        keep.doubts["models"] = f"Pod {some(pods)} cannot be asked what it has loaded."
+        keep.holds["models"] = f"Pod {some(pods)} cannot be asked what it has loaded."
     return keep
 
 
@@ -141,15 +138,15 @@ def _add_job(keep: Keep, job: JobUse, usage: Usage) -> None:
         keep.add("logs", job.name)
     if job.ended and not any(_awaits_result(each, job) for each in owners):
         return
-    # These two learn only from the source which bytes they are about, and skip those we have.
+    # Inspect and snapshot Jobs learn their digest from the source, and reuse any stored match.
     if isinstance(step, InspectStep):
         keep.add("bases", step.base)
         keep.add("adapters", step.pinned)
-        keep.doubts["adapters"] = f"Job {job.name} may be about to use it."
+        keep.holds["adapters"] = f"Job {job.name} may be about to use it."
         if step.samples:
-            keep.doubts["samples"] = keep.doubts["adapters"]
+            keep.holds["samples"] = keep.holds["adapters"]
     elif not isinstance(step, ExportStep | BuildStep):
-        keep.doubts["bases"] = f"Job {job.name} may be about to use it."
+        keep.holds["bases"] = f"Job {job.name} may be about to use it."
     elif isinstance(step, ExportStep):
         keep.add_recipe(step.recipe)
         keep.writing.add(("exports", export_key(step.recipe)))
@@ -160,7 +157,7 @@ def _add_job(keep: Keep, job: JobUse, usage: Usage) -> None:
 
 
 def _awaits_result(owner: LoraAdapter | BaseModel, job: JobUse) -> bool:
-    """The Job has ended, but the digest that it found is not in its owner's status yet."""
+    """Returns whether the digest that an ended Job found is not in its owner's status yet."""
     if job.claims[owner.metadata.uid] != owner.status.attempt:
         return False
     if isinstance(owner, BaseModel):

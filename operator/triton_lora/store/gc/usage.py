@@ -26,7 +26,7 @@ _CLAIM = f"claims.{GROUP}/"
 async def read_usage(
     kube: Kube, pool: TritonPool, namespaces: Iterable[str], loaded: Loaded
 ) -> Usage:
-    """All of it or an error: what is missing here would be collected."""
+    """Reads all users or raises, since the files of one that is left out would be removed."""
 
     async def listed(kind: type[R]) -> list[R]:
         return [
@@ -37,13 +37,13 @@ async def read_usage(
         ]
 
     try:
-        # Jobs first: what one of them needs passes to its owner's status when it ends.
+        # Jobs first: when one ends, the files that it used move to its owner's status.
         jobs = _uses([job for name in namespaces for job in await kube.list(JOBS, name, JOB_LABEL)])
         pools, bases = await listed(TritonPool), await listed(BaseModel)
         return Usage(pool, pools, bases, await listed(LoraAdapter), jobs, loaded)
     except ValidationError as error:
         message = (
-            f"A {error.title} cannot be read, so there is no telling what it needs: use the "
+            f"A {error.title} cannot be read, so the files that it uses are unknown: use the "
             "release that wrote it."
         )
         raise Refusal("UsageUnknown", message) from error

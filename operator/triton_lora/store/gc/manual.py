@@ -1,8 +1,8 @@
-"""The work of `triton-lora gc`, which loads only when that command runs."""
+"""A collection that a user runs with `triton-lora gc`, outside the operator, and its report."""
 
 import asyncio
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import partial
 from typing import Literal
@@ -19,7 +19,6 @@ from triton_lora.identity import layout
 from triton_lora.identity.labels import JOB_LABEL
 from triton_lora.identity.manifests import Owner, Retention
 from triton_lora.kube.client import PODS, ApiError, Kind, Kube
-from triton_lora.plugin.cluster import Cluster, name_in
 from triton_lora.store.credentials import connection_for
 from triton_lora.store.gc.collector import Collector, Survey
 from triton_lora.store.gc.garbage import Garbage
@@ -32,7 +31,6 @@ _ANSWER_SECONDS = 5.0
 
 @dataclass(frozen=True)
 class Options:
-    pool: str | None
     dry_run: bool
     grace: str | None
     release: Sequence[str]
@@ -60,11 +58,15 @@ class Report(Model):
     blocked: Failure | None
 
 
-async def collect(cluster: Cluster, options: Options) -> Report:
-    pool = await _pool(cluster, options.pool)
-    store = await _open(cluster.kube, pool, options.endpoint)
+async def collect(kube: Kube, pool: TritonPool, options: Options) -> Report:
+    spec = pool.spec.store.replace(endpoint=options.endpoint or pool.spec.store.endpoint)
+    connection = await connection_for(kube, pool.namespace, spec)
     try:
-        return await _collect(cluster.kube, pool, store, options)
+        store = ModelStore(spec.uri, connection)
+    except ValueError as error:
+        raise Refusal("InvalidEndpoint", f"{error}. Check --endpoint.") from error
+    try:
+        return await _collect(kube, pool, store, options)
     except StoreError as error:
         if options.endpoint or type(error) is not StoreError:
             raise
@@ -80,7 +82,7 @@ async def _collect(kube: Kube, pool: TritonPool, store: ModelStore, options: Opt
         raise survey.shared
     released = _released(survey, options.release)
     retained = {k: v for k, v in survey.inventory.retained.items() if k not in released}
-    survey = replace(survey, inventory=replace(survey.inventory, retained=retained))
+    survey = survey.with_retained(retained)
 
     period, now = options.grace or pool.spec.cleanup.grace_period, datetime.now(UTC)
     grace, removed = parse_duration(period), set[str]()
@@ -89,7 +91,7 @@ async def _collect(kube: Kube, pool: TritonPool, store: ModelStore, options: Opt
         removed = {item.id for item in await collector.sweep(survey, grace, now)}
         if released:
             await _tell_operator(kube, pool, now)
-    garbage = [] if survey.shared else survey.garbage(grace, now)
+    garbage = survey.garbage(grace, now)
     return Report(
         pool=pool.name,
         store=pool.spec.store.uri,
@@ -102,33 +104,13 @@ async def _collect(kube: Kube, pool: TritonPool, store: ModelStore, options: Opt
 
 
 async def _tell_operator(kube: Kube, pool: TritonPool, now: datetime) -> None:
-    """At rest it does not look at the store, and the grace period starts when it does."""
+    """Makes the operator survey the store, which starts the grace period of released files."""
     change = {"metadata": {"annotations": {RETRY_ANNOTATION: now.isoformat()}}}
     await kube.patch(Kind.of(TritonPool), pool.namespace, pool.name, change)
 
 
-async def _pool(cluster: Cluster, name: str | None) -> TritonPool:
-    if name is not None:
-        return await cluster.get(TritonPool, name_in(name, TritonPool))
-    pools = await cluster.list(TritonPool)
-    if len(pools) == 1:
-        return pools[0]
-    names = ", ".join(each.name for each in pools)
-    problem = f"the TritonPools {names}: name one" if pools else "no TritonPool: check -n"
-    raise Refusal("PoolUnclear", f"The namespace {cluster.namespace} has {problem}.")
-
-
-async def _open(kube: Kube, pool: TritonPool, endpoint: str | None) -> ModelStore:
-    spec = pool.spec.store
-    connection = await connection_for(kube, pool.namespace, spec)
-    try:
-        return ModelStore(spec.uri, replace(connection, endpoint=endpoint or spec.endpoint))
-    except ValueError as error:
-        raise Refusal("InvalidEndpoint", f"{error}. Check --endpoint.") from error
-
-
 def _owner(store: ModelStore, pool: TritonPool) -> Owner:
-    """Also shows that the endpoint leads to the pool's own server."""
+    """Returns the pool's owner record, which proves that the endpoint is the pool's own server."""
     if holdings_of(pool).holds_store:
         for entry in store.objects(layout.OWNERS):
             if entry.key.endswith(f"/{pool.namespace}.json"):
@@ -137,7 +119,7 @@ def _owner(store: ModelStore, pool: TritonPool) -> Owner:
                     return owner
     raise Refusal(
         "StoreNotOwned",
-        f"{pool.spec.store.uri} at {store.bucket.endpoint} is not held by the TritonPool "
+        f"{pool.spec.store.uri} at {store.endpoint} is not held by the TritonPool "
         f"{pool.name}: see that pool's status, and check --endpoint.",
     )
 
@@ -196,7 +178,7 @@ async def _loaded(kube: Kube, pool: TritonPool) -> Loaded:
 
 
 async def _models_on(kube: Kube, pool: TritonPool, pod: Json) -> list[str] | None:
-    """None where the pod answers neither through the API server nor at its own address."""
+    """Returns a pod's loaded models, or None if neither the API server nor we can reach it."""
     name, port = pod["metadata"]["name"], pool.spec.http_port
 
     async def through_the_api_server() -> Json:
