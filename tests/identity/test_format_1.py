@@ -139,7 +139,7 @@ def test_a_later_operator_stays_ready_and_only_looks_at_the_stored_files_again()
     assert (first.state.kind, run.request.step.completes) == ("ready", recipe.base)
     done = {run.name: JobView(run.name, "", JobResult(digest=recipe.base))}
     status = decide_base(BaseObservation(base, view, done), now).status
-    base = base.model_copy(update={"status": status})
+    base = base.replace(status=status)
 
     # Its source is not read until an admin has allowed the prefix.
     decision = decide_adapter(AdapterObservation(adapter, base, view, loaded_models), now)
@@ -150,7 +150,7 @@ def test_a_later_operator_stays_ready_and_only_looks_at_the_stored_files_again()
     allowing = stored(TritonPool)
     allowing["spec"]["allowedSources"] = [{"prefix": "s3://adapters/"}]
     view = PoolView(TritonPool.model_validate(allowing), replicas)
-    adapter = adapter.model_copy(update={"status": decision.status})
+    adapter = adapter.replace(status=decision.status)
     decision = decide_adapter(AdapterObservation(adapter, base, view, loaded_models), now)
     (run,) = decision.jobs
     assert (decision.state.kind, decision.actions) == ("ready", ())

@@ -86,7 +86,7 @@ def test_undo_keeps_a_query_that_the_spec_still_has(world):
 
 def test_undo_refuses_samples_that_it_could_not_read_again(world):
     origin = Origin(base_model="bert", source=Source(uri=OLD), samples=Samples(uri=NEW))
-    revision = world.status.current.model_copy(update={"origin": origin})
+    revision = world.status.current.replace(origin=origin)
 
     with pytest.raises(Refusal, match="apply its manifest again"):
         way_back(world.adapter, revision)

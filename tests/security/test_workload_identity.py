@@ -132,8 +132,8 @@ def test_a_job_needs_no_keys_for_its_source_or_the_store(admin, token_file, tmp_
 def test_the_sidecar_needs_no_keys(admin, token_file, tmp_path):
     (tmp_path / "pod").mkdir()
     pod = Pod(admin, tmp_path / "pod")
-    order, _ = pod.stored({"weights": b"abc"})
+    folder, _ = pod.stored({"weights": b"abc"})
 
-    pod.run(lambda sidecar: sidecar.pull(MODEL, order), store_keys=None)
+    pod.run(lambda sidecar: sidecar.pull(MODEL, folder), store_keys=None)
 
     assert (pod.repository / MODEL / "1/weights").read_bytes() == b"abc"

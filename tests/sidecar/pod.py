@@ -42,13 +42,13 @@ class Pod:
         (folder / "AWS_SECRET_ACCESS_KEY").write_text(keys.secret_access_key)
         self.port = None
 
-    def stored(self, files, edit=lambda files: files, **order):
-        """Returns the order for a new artifact, and its files in the store."""
+    def stored(self, files, edit=lambda files: files, **fields):
+        """Returns the ModelFolder for a new artifact, and its files in the store."""
         key = secrets.token_hex(32)
         upload = self.store.begin("artifacts", key)
         added = edit({name: upload.add_bytes(f"files/{name}", e) for name, e in files.items()})
-        upload.commit(_TEMPLATE.model_copy(update={"upload": upload.name, "files": added}))
-        return ModelFolder(**{"config": "x", "artifact": key, "upload": upload.name} | order), added
+        upload.commit(_TEMPLATE.replace(upload=upload.name, files=added))
+        return ModelFolder(config="x", artifact=key, upload=upload.name).replace(**fields), added
 
     @asynccontextmanager
     async def running(self, patience=20, **settings):

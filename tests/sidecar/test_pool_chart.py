@@ -42,12 +42,12 @@ def examined(old="", new="", without=(), state=SERVING, replica=None):
         conditions=conditions_for(pool, state, START),
         replicas=[replica or PoolReplica(pod="triton-0", state="Ready")],
     )
-    fleet = Fleet(pool.model_copy(update={"status": status}), [pod], {"n": LABELS})
+    fleet = Fleet(pool.replace(status=status), [pod], {"n": LABELS})
     base = stored_base()
     engine = base.spec.engine.model_copy(
         update={"backend": "tensorrt-llm", "tensor_parallelism": 2}
     )
-    base = base.model_copy(update={"spec": base.spec.model_copy(update={"engine": engine})})
+    base = base.replace(spec=base.spec.replace(engine=engine))
     findings = check_pool(fleet, [base], Defaults(), False)
     assert "hunter2" not in str(findings)
     assert all(e.fix for e in findings if e.result in ("fail", "warning") and e.check != "status")

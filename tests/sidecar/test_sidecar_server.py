@@ -25,14 +25,14 @@ from triton_lora.sidecar.server import application
 BARE = ModelFolder(config="bare")
 
 
-def test_a_folder_is_filled_once_and_then_left_alone_even_by_the_next_process(pod):
+def test_a_folder_is_pulled_once_and_then_left_alone_even_by_the_next_process(pod):
     files = {"model.onnx": b"graph", "deep/weights": os.urandom(2**20) * 65, "model.py": b""}
-    order, _ = pod.stored(files, config='name: "é"\n', texts={"route.json": "{}"})
+    folder, _ = pod.stored(files, config='name: "é"\n', texts={"route.json": "{}"})
     engine = engine_model("f" * 64)
 
     async def first(sidecar):
         assert await sidecar.repository() == str(pod.repository)
-        await sidecar.pull(MODEL, order)
+        await sidecar.pull(MODEL, folder)
         await sidecar.pull(ROUTER, BARE)
         await sidecar.pull(engine, BARE)
 
@@ -43,7 +43,7 @@ def test_a_folder_is_filled_once_and_then_left_alone_even_by_the_next_process(po
     assert sum(key.endswith("deep/weights") for key in ranged) == 3, "parts of 32 MiB"
     for name, content in (files | {"route.json": b"{}", "__pycache__": b""}).items():
         assert (pod.repository / MODEL / "1" / name).read_bytes() == content
-    assert (pod.repository / MODEL / "config.pbtxt").read_text() == order.config
+    assert (pod.repository / MODEL / "config.pbtxt").read_text() == folder.config
     code = {path.name: path.read_bytes() for path in (pod.repository / ROUTER / "1").iterdir()}
     assert code == router_files()
     assert list((pod.repository / engine / "1").iterdir()) == []
@@ -51,37 +51,37 @@ def test_a_folder_is_filled_once_and_then_left_alone_even_by_the_next_process(po
     before, whole = pod.stamps(MODEL), pod.files()
     (pod.repository / ".triton-lora/work/left-by-a-kill").write_bytes(b"half")
     with closed_port() as port:
-        pod.run(lambda sidecar: sidecar.pull(MODEL, order), endpoint=f"http://127.0.0.1:{port}")
+        pod.run(lambda sidecar: sidecar.pull(MODEL, folder), endpoint=f"http://127.0.0.1:{port}")
     assert (pod.stamps(MODEL), pod.files()) == (before, whole)
 
 
 def test_a_folder_that_has_lost_a_file_is_pulled_again(pod):
-    order, _ = pod.stored({"weights": b"abc"})
+    folder, _ = pod.stored({"weights": b"abc"})
 
     async def story(sidecar):
-        await sidecar.pull(MODEL, order)
+        await sidecar.pull(MODEL, folder)
         (pod.repository / MODEL / "1/weights").write_bytes(b"a")
-        await sidecar.pull(MODEL, order)
+        await sidecar.pull(MODEL, folder)
 
     pod.run(story)
     assert (pod.repository / MODEL / "1/weights").read_bytes() == b"abc"
 
 
-def test_orders_share_a_pull_that_outlives_its_caller_and_is_unseen_until_whole(pod):
-    order, _ = pod.stored({"weights": b"abc"})
+def test_requests_share_a_pull_that_outlives_its_caller_and_is_unseen_until_complete(pod):
+    folder, _ = pod.stored({"weights": b"abc"})
 
     async def story(sidecar):
         await sidecar.pull(OTHER, BARE)
         (pod.repository / "someone-elses").mkdir()
         with held_downloads() as hold:
-            callers = [asyncio.create_task(pod.client().pull(MODEL, order)) for _ in range(3)]
+            callers = [asyncio.create_task(pod.client().pull(MODEL, folder)) for _ in range(3)]
             assert await asyncio.to_thread(hold.reached.wait, 60)
             for caller in callers:
                 caller.cancel()
             await sidecar.keep_only([])
             assert sorted(os.listdir(pod.repository)) == [".triton-lora", "someone-elses"]
             hold.released.set()
-            await sidecar.pull(MODEL, order)
+            await sidecar.pull(MODEL, folder)
             assert hold.downloads == 1
         await sidecar.keep_only([MODEL])
         assert f"{MODEL}/1/weights" in pod.files()
@@ -93,15 +93,15 @@ def test_orders_share_a_pull_that_outlives_its_caller_and_is_unseen_until_whole(
 
 def test_damage_in_the_store_is_refused_and_leaves_nothing(pod):
     def moved(name="weights", **update):
-        return lambda files: {name: files["weights"].model_copy(update=update)}
+        return lambda files: {name: files["weights"].replace(**update)}
 
     async def story(sidecar):
-        orders = []
+        folders = []
         for content in (b"abd", b"a", b"abc" * 1000, None):
-            order, files = pod.stored({"weights": b"abc", "fine": b"x"})
+            folder, files = pod.stored({"weights": b"abc", "fine": b"x"})
             key = pod.store.prefix + files["weights"].key
             pod.store.bucket.write(key, content) if content else pod.store.bucket.delete(key)
-            orders.append(order)
+            folders.append(folder)
         pod.store.bucket.write(f"{pod.store.prefix}neighbour/secret", b"abc")
         for edit in (
             moved("../config.pbtxt"),
@@ -109,9 +109,9 @@ def test_damage_in_the_store_is_refused_and_leaves_nothing(pod):
             moved(key="neighbour/secret"),
             moved(key=".triton-lora/../neighbour/secret"),
         ):
-            orders.append(pod.stored({"weights": b"abc"}, edit)[0])
-        for order in orders:
-            error = await failure(sidecar.pull(MODEL, order))
+            folders.append(pod.stored({"weights": b"abc"}, edit)[0])
+        for folder in folders:
+            error = await failure(sidecar.pull(MODEL, folder))
             assert (type(error), error.reason) == (Refusal, "StoreCorrupt")
             assert "pod triton-0" in error.message
             assert "retry" in error.message
@@ -122,20 +122,20 @@ def test_damage_in_the_store_is_refused_and_leaves_nothing(pod):
 
 
 def test_only_our_names_and_the_stores_own_artifacts_are_taken(pod):
-    order, _ = pod.stored({"weights": b"abc"})
+    folder, _ = pod.stored({"weights": b"abc"})
 
     def changed(**update):
-        return order.model_copy(update=update)
+        return folder.replace(**update)
 
     async def story(sidecar):
         for model, asked, reason in (
-            ("support", order, "OrderInvalid"),
-            (f"../{MODEL}", order, "OrderInvalid"),
-            (f"{MODEL}\n", order, "OrderInvalid"),
-            (".triton-lora", order, "OrderInvalid"),
-            (ROUTER, order, "OrderInvalid"),
+            ("support", folder, "OrderInvalid"),
+            (f"../{MODEL}", folder, "OrderInvalid"),
+            (f"{MODEL}\n", folder, "OrderInvalid"),
+            (".triton-lora", folder, "OrderInvalid"),
+            (ROUTER, folder, "OrderInvalid"),
             (MODEL, changed(upload=None), "OrderInvalid"),
-            (MODEL, changed(artifact=f"../bases/{order.artifact}"), "OrderInvalid"),
+            (MODEL, changed(artifact=f"../bases/{folder.artifact}"), "OrderInvalid"),
             (MODEL, changed(texts={"model.py": "code"}), "OrderInvalid"),
             (MODEL, changed(config="x" * 2**20), "OrderInvalid"),
             (MODEL, changed(format=2), "SidecarTooOld"),
@@ -145,29 +145,29 @@ def test_only_our_names_and_the_stores_own_artifacts_are_taken(pod):
             error = await failure(sidecar.pull(model, asked))
             assert error.reason == reason, (model, error)
             assert isinstance(error, Outage if reason == "ArtifactMissing" else Refusal)
-        error = await failure(pod.client(store="s3://models/elsewhere").pull(MODEL, order))
+        error = await failure(pod.client(store="s3://models/elsewhere").pull(MODEL, folder))
         assert error.reason == "SidecarMisconfigured"
         assert pod.files() == set()
-        await pod.client(store=f"{pod.settings.store}/").pull(MODEL, order)
+        await pod.client(store=f"{pod.settings.store}/").pull(MODEL, folder)
 
     pod.run(story)
 
 
 def test_a_pull_that_does_not_fit_waits_for_a_retirement(pod, monkeypatch):
-    order, _ = pod.stored({"weights": bytes(600)})
-    huge, _ = pod.stored({"w": b"a"}, lambda e: {"w": e["w"].model_copy(update={"size": 2**60})})
+    folder, _ = pod.stored({"weights": bytes(600)})
+    huge, _ = pod.stored({"w": b"a"}, lambda e: {"w": e["w"].replace(size=2**60)})
 
     async def within_the_limit(sidecar):
         with held_downloads() as hold:
-            first = asyncio.create_task(sidecar.pull(MODEL, order))
+            first = asyncio.create_task(sidecar.pull(MODEL, folder))
             assert await asyncio.to_thread(hold.reached.wait, 60)
-            assert (await failure(sidecar.pull(OTHER, order))).reason == "RepositoryFull"
+            assert (await failure(sidecar.pull(OTHER, folder))).reason == "RepositoryFull"
         await first
-        error = await failure(sidecar.pull(OTHER, order))
+        error = await failure(sidecar.pull(OTHER, folder))
         assert (type(error), error.reason) == (Outage, "RepositoryFull")
         assert "takes 601 bytes, and 379 are left" in error.message
         await sidecar.keep_only([])
-        await sidecar.pull(OTHER, order)
+        await sidecar.pull(OTHER, folder)
         await sidecar.keep_only([])
 
     def no_space(*_):
@@ -176,7 +176,7 @@ def test_a_pull_that_does_not_fit_waits_for_a_retirement(pod, monkeypatch):
     async def within_the_disk(sidecar):
         assert (await failure(sidecar.pull(MODEL, huge))).reason == "RepositoryFull"
         monkeypatch.setattr(Path, "write_bytes", no_space)
-        assert (await failure(sidecar.pull(MODEL, order))).reason == "RepositoryFull"
+        assert (await failure(sidecar.pull(MODEL, folder))).reason == "RepositoryFull"
         assert pod.files() == set()
 
     pod.run(within_the_limit, size_limit=1000)
@@ -184,28 +184,28 @@ def test_a_pull_that_does_not_fit_waits_for_a_retirement(pod, monkeypatch):
 
 
 def test_trouble_with_the_store_is_told_from_trouble_with_the_sidecar(pod):
-    order, _ = pod.stored({"weights": b"abc"})
+    folder, _ = pod.stored({"weights": b"abc"})
     key = pod.folder / "AWS_SECRET_ACCESS_KEY"
     right = key.read_text()
 
     async def rotated(sidecar):
         for wrong in ("revoked-key", ""):
             key.write_text(wrong)
-            error = await failure(sidecar.pull(MODEL, order))
+            error = await failure(sidecar.pull(MODEL, folder))
             assert isinstance(error, StoreError)
             assert "revoked-key" not in error.message
         key.write_text(f"\ufeff{right}\r\n")
-        await sidecar.pull(MODEL, order)
+        await sidecar.pull(MODEL, folder)
 
     async def store_is_down(sidecar):
-        assert isinstance(await failure(sidecar.pull(OTHER, order)), StoreError)
+        assert isinstance(await failure(sidecar.pull(OTHER, folder)), StoreError)
 
     pod.run(rotated)
     with closed_port() as port:
         pod.run(store_is_down, endpoint=f"http://127.0.0.1:{port}")
         for wrong in (port, int(pod.settings.endpoint.rpartition(":")[2])):
             pod.port = wrong
-            error = asyncio.run(failure(pod.client().pull(MODEL, order)))
+            error = asyncio.run(failure(pod.client().pull(MODEL, folder)))
             assert (type(error), error.reason) == (Outage, "SidecarUnreachable")
 
 

@@ -208,7 +208,7 @@ def access_with(before=None, **changes):
             "clientSecretRef": {"name": "client"},
         },
     }
-    pool = POOL.model_copy(update={"spec": PoolSpec.model_validate(POOL.spec.to_json() | more)})
+    pool = POOL.replace(spec=PoolSpec.model_validate(POOL.spec.to_json() | more))
     kube = type("Kube", (), {"get": staticmethod(secrets.read)})
     return asyncio.run(read_access(kube, pool, before or Access()))
 
@@ -223,6 +223,16 @@ def test_secrets_are_read_as_editors_save_them_and_never_shown():
     assert (access.triton, access.problem) == (TritonAccess(TLS, (RIGHT, WRONG)), None)
     for secret in (RIGHT.value, "PRIVATE KEY", "t" * 16):
         assert secret not in repr(access)
+
+
+@pytest.mark.parametrize(
+    "token",
+    [bytes(range(128, 160)), b"\x1c" + b"t" * 16 + b"\xc2\xa0", b"t" * 8 + b"\r\n" + b"t" * 8],
+    ids=["not UTF-8", "Unicode white space", "two lines"],
+)
+def test_a_token_keeps_its_bytes_since_older_sidecars_sign_with_them(token):
+    access = access_with(token={"token": b"\xef\xbb\xbf" + token + b"\r\n"})
+    assert access.sidecar.tokens == (token,)
 
 
 def test_the_sidecars_token_is_kept_beside_its_successor():

@@ -81,7 +81,7 @@ def kinds(items):
 
 
 def with_status(resource, **changes):
-    return resource.model_copy(update={"status": resource.status.model_copy(update=changes)})
+    return resource.replace(status=resource.status.replace(**changes))
 
 
 def job(step, **more):
@@ -99,7 +99,7 @@ def test_a_revision_keeps_all_that_it_is_made_of_and_no_more(store, adapter):
 
 
 def test_a_model_is_kept_before_status_names_it(store):
-    coming = with_status(ADAPTER, history=[], candidate=REVISION.model_copy(update={"builds": []}))
+    coming = with_status(ADAPTER, history=[], candidate=REVISION.replace(builds=[]))
     assert {BUILD.model, ARTIFACT} <= {item.name for item in store.kept(adapters=[coming])}
 
 
@@ -116,7 +116,7 @@ def test_only_a_pool_with_another_store_takes_an_adapter_out_of_the_count(store)
     assert kinds(store.kept(adapters=[moved])) == NEEDED
     pools = [TritonPool.model_validate(other)]
     assert store.kept(adapters=[moved], pools=pools) == []
-    away = BASE.model_copy(update={"spec": BASE.spec.model_copy(update={"pool": "other"})})
+    away = BASE.replace(spec=BASE.spec.replace(pool="other"))
     assert kinds(store.kept(bases=[away], pools=pools)) == {"bases"}
 
 
@@ -124,8 +124,8 @@ def test_only_a_pool_with_another_store_takes_an_adapter_out_of_the_count(store)
     ("policy", "kept"), [("Delete", set()), ("Retain", NEEDED), ("Orphan", NEEDED)]
 )
 def test_the_deletion_policy_decides_what_outlasts_an_adapter(store, policy, kept):
-    spec = ADAPTER.spec.model_copy(update={"deletion_policy": policy})
-    retention = retention_of(ADAPTER.model_copy(update={"spec": spec}))
+    spec = ADAPTER.spec.replace(deletion_policy=policy)
+    retention = retention_of(ADAPTER.replace(spec=spec))
     assert kinds(store.kept(retained=filter(None, [retention]))) == kept
 
 

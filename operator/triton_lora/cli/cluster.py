@@ -15,7 +15,7 @@ def operator() -> None:
 
 
 def job(result_file: Annotated[Path, typer.Option()]) -> None:
-    """Run one step for the operator. Its Jobs do this."""
+    """Run one snapshot, inspection, export or build. The operator's Jobs do this."""
     from triton_lora.builder.jobs.run import run_job
 
     raise typer.Exit(run_job(result_file))
@@ -43,7 +43,7 @@ def sidecar(
     ] = None,
     port: Annotated[int, typer.Option(min=1, max=65535, help="The pool's sidecar.port.")] = 8003,
 ) -> None:
-    """Fill a local repository for Triton, as the operator orders. A Triton pod runs this."""
+    """Pull models into Triton's local repository for the operator. A Triton pod runs this."""
     from triton_lora.sidecar.server import run_sidecar
     from triton_lora.sidecar.settings import Settings, size_from
 

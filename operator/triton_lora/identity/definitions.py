@@ -2,8 +2,8 @@
 
 from triton_lora.api.recipe import Task
 
-# Raise this when more files of a source are read, or when they are read otherwise. Stored bases
-# and adapters then get the files that they lack.
+# Raise this when more files of a source are read, or when they are read differently. Stored
+# bases and adapters then get the files that they lack.
 SOURCE_RULES = 2
 
 # Raise a task's number when its graph must give other answers or outputs. The number is in the
@@ -18,5 +18,5 @@ TASK_DEFINITIONS: dict[Task, int] = {
     "image-classification": 2,
 }
 
-# It grows with each of the numbers above. What serves under a lower one is inspected again.
+# Grows with each number above. A revision that was inspected under a lower one is inspected again.
 INSPECTION_RULES = SOURCE_RULES + sum(TASK_DEFINITIONS.values())

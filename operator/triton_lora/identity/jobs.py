@@ -28,7 +28,7 @@ Role = Literal["store", "source", "samples"]
 
 
 def secret_prefix(role: Role) -> str:
-    """A Secret's keys arrive behind a prefix, so that none can pose as PATH or LD_PRELOAD."""
+    """Returns the prefix of a Secret's variables, which keeps a key from setting LD_PRELOAD."""
     return f"TRITON_LORA_{role.upper()}_"
 
 
@@ -49,7 +49,7 @@ class SnapshotStep(Model):
     name: Literal["snapshot"] = "snapshot"
     fetch: Fetch
     completes: str | None = None
-    """The digest of a copy that earlier rules made. It is kept unless the source adds to it."""
+    """The digest of a snapshot from a lower SOURCE_RULES. It stays unless files are missing."""
     room: int | None = None
     """The bytes that it may download. For a larger source it answers with `needs_room`."""
 
@@ -65,17 +65,17 @@ class InspectStep(Model):
     name: Literal["inspect"] = "inspect"
     fetch: Fetch
     pinned: str | None = None
-    """The digest that this source already stands for."""
+    """The digest that this source is already pinned to."""
     completion: Fetch | None = None
-    """Where the pinned files came from, if earlier rules chose them. It may have more."""
+    """The source of files pinned under a lower SOURCE_RULES, which may have missed some."""
     rejected: list[str] | None = None
-    """Digests that earlier rules gave. The Job says if the source has these files, and more."""
+    """Rejected digests from a lower SOURCE_RULES. The Job reports one that the source extends."""
     samples: Fetch | None = None
     keeps_samples: bool | None = None
     """The revision has samples in the store, so none are fetched."""
     base: str
     must_be_trained_on: HubModel | None = None
-    """The base, where it is on a Hub and the manifest allows no other."""
+    """The base, if it is on a Hub and the manifest requires an adapter that was trained on it."""
     options: MergeOptions
     task: Task | None = None
     engine: EngineSettings

@@ -1,4 +1,4 @@
-"""Identity is content: these keys decide what is built again and what is found in the store."""
+"""Content hashes, which decide what is found in the store and what is built again."""
 
 import hashlib
 import json
@@ -27,7 +27,7 @@ def revision_id(recipe: Recipe, serving: ServingSettings, samples: PinnedSamples
 
 
 def model_digest(revision: str, artifact: str, upload: str, engine: str | None = None) -> str:
-    """A repaired artifact gets a new name in Triton, since a model's folder is never rewritten."""
+    """Hashes the upload too, so a rebuilt artifact gets a new name and no folder is rewritten."""
     return fingerprint(revision, artifact, upload, *([engine] if engine else []))
 
 
@@ -44,7 +44,7 @@ def export_key(recipe: Recipe) -> str:
 
 
 def export_settings(engine: EngineSettings) -> EngineSettings:
-    """The settings with all that does not affect the export reset to its default.
+    """Returns the settings with all that does not affect the export reset to its default.
 
     Every axis that can vary is exported without bounds, and both backends start from the same
     graph. So a change of backend, batch size or sequence length needs no new export.

@@ -1,7 +1,7 @@
-"""Where things lie in the store, relative to Triton's model repository.
+"""The keys of the store, relative to Triton's model repository.
 
 Triton downloads a model's whole folder and reloads it when any file there changes. So a model's
-folder holds the model alone, and all else lies in one folder that no model can be named like.
+folder holds the model alone, and all else is in one folder whose name no model can have.
 """
 
 from triton_lora.identity.manifests import BundleKind
@@ -22,17 +22,17 @@ def upload_folder(kind: BundleKind, identity: str, upload: str) -> str:
 
 
 def upload_of(key: str) -> str:
-    """The folder of the upload that a bundle's file lies in, with a slash at the end."""
+    """Returns the folder of the upload that holds a bundle's file, with a slash at the end."""
     return "/".join(key.split("/")[:4]) + "/"
 
 
 def manifest_of(key: str) -> str:
-    """That of the bundle in whose folder a file lies."""
+    """Returns the key of the manifest of the bundle that holds a file."""
     return "/".join([*key.split("/")[:3], "manifest.json"])
 
 
 def is_source(key: str) -> bool:
-    """Whether a bundle's file came from a user, so that no build makes it again."""
+    """Returns whether a bundle's file came from a user, so that no build can make it again."""
     return key.split("/")[1] not in ("artifacts", "exports")
 
 
@@ -73,7 +73,7 @@ def log_key(job: str, attempt: str) -> str:
 
 
 def log_uri(store: str, job: str) -> str:
-    """The folder with one log for each try."""
+    """Returns the folder that has one log for each attempt."""
     return f"{store.rstrip('/')}/{PRIVATE}/logs/{job}/"
 
 

@@ -1,4 +1,4 @@
-"""The store's records. A manifest is written last and once: without it, nothing exists."""
+"""The store's records. A bundle exists only once its manifest does, which is written last."""
 
 import json
 from dataclasses import dataclass
@@ -48,7 +48,7 @@ class Bundle(Record):
     """A folder of files."""
 
     upload: str
-    """Each try uploads under a name of its own, so that nothing is ever overwritten."""
+    """Each attempt uploads under a name of its own, so that nothing is ever overwritten."""
     files: dict[str, StoredFile]
 
 
@@ -58,7 +58,7 @@ class BaseBundle(Bundle):
 
 
 class EngineFacts(Model):
-    """Read from what was built, and not from what was asked for."""
+    """An engine's limits, as read back from the build, which may differ from the request."""
 
     precision: Precision
     tensor_parallelism: int
@@ -68,15 +68,15 @@ class EngineFacts(Model):
     end_ids: list[int]
     """Each of these tokens ends an answer."""
     kv_bytes_per_token: int
-    """Over all ranks."""
+    """The sum over all tensor-parallel ranks."""
     max_lora_rank: int | None = None
     largest_lora_bytes: int | None = None
-    """Of an adapter with that rank on every module that is enabled."""
+    """The size of an adapter with that rank on every module that is enabled."""
     llmapi: bool = False
 
 
 class Artifact(Bundle):
-    """`files` are those of a Triton version folder."""
+    """A built model. `files` are those of a Triton version folder."""
 
     recipe: Recipe
     target: Target
@@ -87,20 +87,20 @@ class Artifact(Bundle):
     job: str | None = None
     device_memory: DeviceMemory | None = None
     llm: EngineFacts | None = None
-    """Set where it is a TensorRT-LLM engine, or the checkpoint that takes the place of one."""
+    """Set for the engine of a language model, or the checkpoint that is served in its place."""
     task_id: int | None = None
-    """Set where it is a packed adapter."""
+    """Set for a packed runtime adapter."""
 
 
 class Publication(Record):
-    """Says that a model's folder in Triton's repository is whole."""
+    """Says that a model's folder in Triton's repository is complete."""
 
     artifact: str
     upload: str
 
 
 class Copy(Publication):
-    """Written before a model's folder and removed after it, so half a folder is known as ours."""
+    """Marks a model's folder as ours, even a partial one. It is written first and removed last."""
 
     files: list[str]
 
@@ -116,7 +116,7 @@ class Owner(Record):
 
 
 class Retention(Record):
-    """What has to outlast an adapter."""
+    """The revisions whose files must outlast their adapter."""
 
     namespace: str
     adapter: str
@@ -125,6 +125,8 @@ class Retention(Record):
 
 
 class Marks(Record):
+    """When the clean-up first saw each item unused."""
+
     unused_since: dict[str, Time] = {}
 
 

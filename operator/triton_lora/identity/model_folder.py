@@ -10,7 +10,7 @@ TextFile = Literal["route.json", "model.yaml"]
 
 
 class ModelFolder(Model):
-    """One model's folder. The router's code is the sidecar's own, so no order holds any."""
+    """One model's folder. It carries no code: the sidecar has its own copy of the router."""
 
     format: int = MODEL_FOLDER_FORMAT
     config: str

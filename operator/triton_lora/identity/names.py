@@ -24,6 +24,6 @@ def trial_alias(adapter: str) -> str:
 
 
 def adapter_of(model: str) -> str:
-    """The adapter that a revision belongs to. Any other model stands for itself."""
+    """Returns the adapter that a revision's model belongs to, or any other name unchanged."""
     match = _REVISION.fullmatch(model) if "--" in model else None
     return match[1] if match else model

@@ -20,7 +20,10 @@ class Part(NamedTuple):
 
 
 def own_part(recipe: Recipe, target: Target) -> Part:
-    """The one with the adapter and the probes. Packed weights need only the precision."""
+    """Returns the artifact with the adapter's weights and the probes.
+
+    Of the engine's settings, packed runtime weights depend only on the precision.
+    """
     if recipe.mode is None:
         return Part(recipe, target)
     engine = EngineSettings(backend=recipe.engine.backend, stated_precision=recipe.precision)
@@ -28,7 +31,7 @@ def own_part(recipe: Recipe, target: Target) -> Part:
 
 
 def engine_part(recipe: Recipe, target: Target) -> Part:
-    """The one that computes. All runtime adapters of a base share it."""
+    """Returns the artifact that runs the model. All runtime adapters of a base share one."""
     if recipe.mode is None:
         return Part(recipe, target)
     return Part(recipe.replace(adapter=NO_ADAPTER, options=MergeOptions()), target)

@@ -22,7 +22,7 @@ class Signature(Model):
     outputs: list[TensorSpec]
     max_batch_size: int
     labels: list[str] | None = None
-    """A classifier's, in the order of its logits."""
+    """A classifier's labels, in the order of its logits."""
 
     def describe(self) -> tuple[str, ...]:
         return tuple(
@@ -32,7 +32,7 @@ class Signature(Model):
         )
 
     def describe_labels(self) -> str | None:
-        """Short enough for status, and different for any other names or order."""
+        """Returns a text that fits in status, and that changes with any label or their order."""
         if self.labels is None:
             return None
         text = json.dumps(self.labels)

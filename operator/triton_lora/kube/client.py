@@ -1,4 +1,4 @@
-"""The API server, spoken in plain dicts: the client's typed models cost 140 MB to import."""
+"""A Kubernetes client on plain dicts, since the library's typed models take 140 MB to import."""
 
 import json
 import os
@@ -28,7 +28,7 @@ class ApiError(Outage):
 
     @property
     def is_rejection(self) -> bool:
-        """By a quota, a policy or the schema, which waiting does not get past."""
+        """Whether a quota, a policy or the schema refused the request, so a retry is no use."""
         return self.status in (400, 403, 422)
 
 
@@ -41,7 +41,7 @@ class Gone(ApiError):
 
 
 class NotServed(ApiError):
-    """The server knows no such kind, as where a CRD is not installed."""
+    """The server knows no such kind, as when a CRD is not installed."""
 
 
 @dataclass(frozen=True)
@@ -94,11 +94,11 @@ class Kube:
         return str(self._api.configuration.host)
 
     def identifying_namespace(self, own: str) -> str:
-        """The one whose uid tells this cluster from any other, for an object in `own`."""
+        """Returns the namespace whose uid identifies this cluster, for an object in `own`."""
         return "kube-system"
 
     def session(self, *middlewares: "aiohttp.ClientMiddlewareType") -> aiohttp.ClientSession:
-        """For a library that sends its own requests. Each one gets the token of the moment."""
+        """Returns a session for a library that sends its own requests, with the current token."""
 
         async def authorize(
             request: aiohttp.ClientRequest, send: "aiohttp.ClientHandlerType"
@@ -126,7 +126,7 @@ class Kube:
     async def pages(
         self, kind: Kind, namespace: str, labels: str = ""
     ) -> AsyncIterator[Sequence[Json]]:
-        """One consistent listing in parts, since a thousand objects parse to 100 MB."""
+        """Yields one consistent listing in pages, since a thousand objects parse to 100 MB."""
         query = {"limit": str(_PAGE), "labelSelector": labels}
         while True:
             page = await self.call("GET", kind.path(namespace), query=query)
@@ -149,8 +149,8 @@ class Kube:
         await self.call("DELETE", kind.path(namespace, name), options)
 
     async def watch(self, kind: Kind) -> AsyncIterator[Json]:
-        """Every object as an ADDED event, then the changes, until the server ends the watch."""
-        # With no version the server waits for its cache to catch up, which an old etcd never tells.
+        """Yields every object as an ADDED event, then the changes, until the server hangs up."""
+        # Without a version, the server waits for its cache, which on an old etcd never catches up.
         query = {"watch": "true", "resourceVersion": "0", "timeoutSeconds": str(_WATCH_SECONDS)}
         with _translated("GET", kind.plural):
             response = await self._send(
@@ -179,7 +179,7 @@ class Kube:
     async def stream(
         self, path: str, query: dict[str, str], seconds: float, *, lines: bool = True
     ) -> AsyncGenerator[bytes, None]:
-        """An answer as it arrives: a watch line by line, or a log in pieces of any size."""
+        """Yields an answer as it arrives: a watch line by line, or a log in pieces of any size."""
         with _translated("GET", path):
             response = await self._send("GET", path, None, query, _JSON, seconds)
             try:

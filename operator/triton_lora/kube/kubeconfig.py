@@ -28,7 +28,7 @@ class Login:
     kube: Kube
     server: str
     namespace: str
-    """The context's own."""
+    """The context's default namespace."""
 
 
 async def log_in(kubeconfig: Path | None, context: str | None) -> Login:
@@ -114,7 +114,7 @@ def _read(file: Path) -> Any:
 
 @contextmanager
 def _logged_errors_raised() -> Iterator[None]:
-    """The loader only logs a credential plugin's failure, and goes on anonymously."""
+    """Raises a credential plugin's failure, which the loader only logs before it goes on."""
     logger, handler = logging.getLogger(KubeConfigLoader.__module__), BufferingHandler(100)
     handler.setLevel(logging.ERROR)
     logger.addHandler(handler)

@@ -1,1 +1,1 @@
-"""Runs beside Triton, and keeps its local repository as the operator orders."""
+"""Runs beside Triton, and pulls models into its local repository as the operator asks."""

@@ -1,4 +1,4 @@
-"""One pod's sidecar, which fills Triton's local repository."""
+"""The operator's client for one pod's sidecar."""
 
 import asyncio
 import json
@@ -17,7 +17,7 @@ from triton_lora.sidecar import protocol
 
 M = TypeVar("M", bound=Model)
 
-# Time for hundreds of gigabytes. The pull itself goes on, and the next order joins it.
+# Time for hundreds of gigabytes. The pull itself goes on, and the next request joins it.
 PULL_SECONDS = 3600.0
 _TIMEOUT = aiohttp.ClientTimeout(total=protocol.PATIENCE_SECONDS + 40, sock_connect=3)
 
@@ -41,7 +41,7 @@ class Sidecar:
         link: SidecarLink,
         on_rejected: Callable[[], None] = lambda: None,
     ) -> None:
-        """`on_rejected` is the cue to read the token again."""
+        """`on_rejected` is called when the sidecar rejects the token, which may have changed."""
         self.link = link
         self._host = host
         self._subject = f"The sidecar of pod {pod}"
@@ -54,7 +54,7 @@ class Sidecar:
         self._closed = True
 
     async def repository(self) -> str:
-        """Its absolute path, which is the same in Triton's container."""
+        """Returns the repository's absolute path, which is the same in Triton's container."""
         # A pod's arguments never change.
         if self._description is None:
             self._description = await self._call(protocol.DESCRIBE, Model(), protocol.Description)
@@ -67,10 +67,10 @@ class Sidecar:
             )
         return self._description.repository
 
-    async def pull(self, model: str, order: ModelFolder) -> None:
-        """Returns once the model's folder is whole."""
+    async def pull(self, model: str, folder: ModelFolder) -> None:
+        """Returns once the model's folder is complete."""
         await self.repository()
-        message = protocol.Pull(model=model, order=order)
+        message = protocol.Pull(model=model, order=folder)
         try:
             async with asyncio.timeout(PULL_SECONDS):
                 while not (await self._call(protocol.PULL, message, protocol.Progress)).whole:
@@ -87,11 +87,11 @@ class Sidecar:
         if self._closed:
             raise self._unreachable("the connection was closed")
         if not self.link.tokens:
-            text = f"{self._subject} takes no order without the token of spec.sidecar.secretRef."
+            text = f"{self._subject} takes no request without the token of spec.sidecar.secretRef."
             raise Outage("CredentialsMissing", text)
         body = json.dumps(message.to_json()).encode()
         if len(body) > protocol.LARGEST_MESSAGE:
-            text = f"{self._subject} takes at most {protocol.LARGEST_MESSAGE} bytes in one order."
+            text = f"{self._subject} takes at most {protocol.LARGEST_MESSAGE} bytes in one request."
             raise Refusal("OrderInvalid", text)
         url = f"http://{self._host}:{self.link.port}"
         try:

@@ -1,4 +1,4 @@
-"""Carries out the operator's orders."""
+"""Carries out the operator's requests: pulls models into the repository, and removes them."""
 
 import asyncio
 import errno
@@ -14,8 +14,7 @@ from triton_lora.identity.manifests import Artifact
 from triton_lora.identity.model_folder import MODEL_FOLDER_FORMAT, ModelFolder
 from triton_lora.identity.names import ROUTER
 from triton_lora.router.files import router_files
-from triton_lora.sidecar.repository import Repository, erase, is_ours
-from triton_lora.sidecar.room import Reservation, Room, repository_full
+from triton_lora.sidecar.repository import Repository, Reservation, erase, is_ours, repository_full
 from triton_lora.sidecar.settings import Settings
 from triton_lora.store.model_store import ModelStore
 
@@ -26,18 +25,19 @@ _ARTIFACT_KEY = re.compile(r"(sha256:)?[0-9a-f]{12,64}")
 
 class Delivery:
     def __init__(self, settings: Settings) -> None:
-        self.repository = Repository(settings.repository)
+        self.repository = Repository(settings.repository, settings.size_limit)
         self._settings = settings
-        self._room = Room(self.repository, settings.size_limit)
         self._store_with = lru_cache(maxsize=1)(partial(ModelStore, settings.store))
         self._pulls: dict[str, asyncio.Task[None]] = {}
         self._stopping = False
 
-    async def pull(self, model: str, order: ModelFolder, patience: float) -> bool:
-        """False while it goes on. The pull does not depend on anyone waiting for it."""
-        _check(model, order)
+    async def pull(self, model: str, wanted: ModelFolder, patience: float) -> bool:
+        """Starts or joins a pull. Returns False if it still runs after `patience` seconds."""
+        _check(model, wanted)
         if model not in self._pulls:
-            self._pulls[model] = asyncio.create_task(asyncio.to_thread(self._fill, model, order))
+            self._pulls[model] = asyncio.create_task(
+                asyncio.to_thread(self._write_folder, model, wanted)
+            )
             self._pulls[model].add_done_callback(partial(self._ended, model))
         done, _ = await asyncio.wait([self._pulls[model]], timeout=patience)
         for pull in done:
@@ -45,7 +45,7 @@ class Delivery:
         return bool(done)
 
     async def keep_only(self, models: Collection[str]) -> None:
-        # Without a pause, so that no order finds a folder whole which is about to go.
+        # All are set aside before the first await, so that no pull finds one that is about to go.
         retired = sorted(set(self.repository.models()) - set(models) - set(self._pulls))
         folders = [self.repository.set_aside(model) for model in retired]
         for model, folder in zip(retired, folders, strict=True):
@@ -61,12 +61,12 @@ class Delivery:
         if not pull.cancelled() and (error := pull.exception()):
             log.warning("Cannot pull %s: %s", model, error)
 
-    def _fill(self, model: str, order: ModelFolder) -> None:
-        if self.repository.is_whole(model):
+    def _write_folder(self, model: str, wanted: ModelFolder) -> None:
+        if self.repository.is_complete(model):
             return
-        artifact = self._artifact(order.artifact, order.upload) if order.artifact else None
-        written = {f"1/{name}": text.encode() for name, text in order.texts.items()}
-        written["config.pbtxt"] = order.config.encode()
+        artifact = self._artifact(wanted.artifact, wanted.upload) if wanted.artifact else None
+        written = {f"1/{name}": text.encode() for name, text in wanted.texts.items()}
+        written["config.pbtxt"] = wanted.config.encode()
         if model == ROUTER:
             written |= {f"1/{name}": code for name, code in router_files().items()}
         if artifact and "model.py" in artifact.files:
@@ -75,9 +75,12 @@ class Delivery:
         size = sum(map(len, written.values()))
         size += sum(file.size for file in artifact.files.values()) if artifact else 0
         try:
-            with self._room.reserved(model, size) as room, self.repository.staged(model) as folder:
+            with (
+                self.repository.reserved(model, size) as reservation,
+                self.repository.staged(model) as folder,
+            ):
                 if artifact:
-                    self._download(artifact, folder / "1", room)
+                    self._download(artifact, folder / "1", reservation)
                     erase(folder / "1" / "__pycache__")
                 for name, content in written.items():
                     (folder / name).write_bytes(content)
@@ -100,30 +103,30 @@ class Delivery:
             )
         return artifact
 
-    def _download(self, artifact: Artifact, folder: Path, room: Reservation) -> None:
+    def _download(self, artifact: Artifact, folder: Path, reservation: Reservation) -> None:
         def count(size: int) -> None:
             if self._stopping:
                 raise Outage("SidecarUnreachable", "It is shutting down.")
-            room.written += size
+            reservation.written += size
 
         self._store_with(self._settings.connection()).download(artifact, folder, count)
 
 
-def _check(model: str, order: ModelFolder) -> None:
-    if order.format > MODEL_FOLDER_FORMAT:
+def _check(model: str, wanted: ModelFolder) -> None:
+    if wanted.format > MODEL_FOLDER_FORMAT:
         raise Refusal(
             "SidecarTooOld",
-            f"The order has format {order.format}, which only a later release reads: give the "
-            "sidecar the operator's image.",
+            f"The pull request has format {wanted.format}, which only a later release reads: give "
+            "the sidecar the operator's image.",
         )
     if not is_ours(model):
         cause = f"{model[:80]!r} names no revision and no engine"
-    elif model == ROUTER and (order.artifact or order.texts):
+    elif model == ROUTER and (wanted.artifact or wanted.texts):
         cause = f"{ROUTER} takes no files but the sidecar's own"
-    elif (order.artifact is None) != (order.upload is None):
+    elif (wanted.artifact is None) != (wanted.upload is None):
         cause = "it must name both an artifact and its upload, or neither"
-    elif order.artifact is not None and not _ARTIFACT_KEY.fullmatch(order.artifact):
-        cause = f"{order.artifact[:80]!r} is no artifact's key"
+    elif wanted.artifact is not None and not _ARTIFACT_KEY.fullmatch(wanted.artifact):
+        cause = f"{wanted.artifact[:80]!r} is not an artifact's key"
     else:
         return
-    raise Refusal("OrderInvalid", f"The order is invalid: {cause}.")
+    raise Refusal("OrderInvalid", f"The pull request is invalid: {cause}.")

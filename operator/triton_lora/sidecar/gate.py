@@ -1,4 +1,4 @@
-"""Lets in the requests that the operator signed for this pod, each of them once."""
+"""Admits only requests that the operator signed for this pod, and each of them once."""
 
 import hmac
 import secrets
@@ -17,12 +17,12 @@ class Gate:
         self._pod_uid = pod_uid
         self._token = token
         self._clock = clock
-        # New with each process, which has forgotten what the last one spent.
+        # A new process does not know which challenges were used, so it must accept no older one.
         self._seal_key = secrets.token_bytes(32)
         self._spent: dict[str, int] = {}
 
     def challenge(self) -> str:
-        """It is sealed and not stored, since anyone may ask for any number of them."""
+        """Returns a new challenge. It is signed and not stored, since anyone may ask for many."""
         text = f"{int(self._clock()) + _CHALLENGE_SECONDS}.{secrets.token_hex(16)}"
         return f"{text}.{self._seal(text)}"
 

@@ -14,7 +14,7 @@ from triton_lora.errors import TritonLoraError
 from triton_lora.kube.client import SECRETS, Kube
 
 _APPLY = "application/apply-patch+yaml"
-# The Secrets are in no rendering, so whoever has applied one before would now prune it.
+# The chart of release 0.2 rendered these Secrets, so Helm, Argo CD or Flux would now prune them.
 _KEEP = {
     "helm.sh/resource-policy": "keep",
     "argocd.argoproj.io/sync-options": "Prune=false",

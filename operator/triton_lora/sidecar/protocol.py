@@ -1,8 +1,8 @@
 """What the operator and a pod's sidecar say to each other, and how the operator signs it.
 
-The token never travels. A signature covers the pod's uid, so that it is worthless on another pod,
-and a challenge that the sidecar takes only once, so that it is worthless later. No clocks have to
-agree.
+The token is never sent. A signature covers the pod's uid, so it is worthless on another pod. It
+also covers a challenge that the sidecar accepts only once, so it cannot be replayed. The two clocks
+need not agree.
 """
 
 import hashlib
@@ -14,6 +14,7 @@ from pydantic import Field
 from triton_lora.api.model import Model
 from triton_lora.errors import Outage, Refusal, StoreError, TritonLoraError
 from triton_lora.identity.model_folder import ModelFolder
+from triton_lora.text import secret_bytes
 
 HEALTH = "/healthz"
 CHALLENGE = "/v1/challenge"
@@ -22,12 +23,20 @@ PULL = "/v1/pull"
 KEEP = "/v1/keep"
 CHALLENGE_HEADER = "Triton-Lora-Challenge"
 SIGNATURE_HEADER = "Triton-Lora-Signature"
-# A config takes a few kilobytes, and the names of ten thousand models take 600.
+# A config takes a few kilobytes, and the names of ten thousand models take 600 kB.
 LARGEST_MESSAGE = 2**20
-# A longer pull is asked for again, so that no proxy takes its connection for idle.
+# The sidecar answers after this long and is asked again, so that no proxy drops an idle connection.
 PATIENCE_SECONDS = 20.0
 TOKEN_KEY = "token"
 SHORTEST_TOKEN = 16
+
+_Kind = Literal["refusal", "store", "outage"]
+# A StoreError is also an Outage, so it comes first.
+_KINDS: dict[_Kind, type[TritonLoraError]] = {
+    "refusal": Refusal,
+    "store": StoreError,
+    "outage": Outage,
+}
 
 
 class Challenge(Model):
@@ -40,6 +49,8 @@ class Description(Model):
 
 
 class Pull(Model):
+    """A pull request. `order` is the folder's name on the wire, which older sidecars expect."""
+
     model: str
     order: ModelFolder
 
@@ -53,25 +64,22 @@ class Keep(Model):
 
 
 class Problem(Model):
-    kind: Literal["refusal", "store", "outage"]
+    kind: _Kind
     reason: Annotated[str, Field(max_length=64, pattern=r"^[A-Z][A-Za-z]*$")]
     message: str
 
     @classmethod
     def of(cls, error: TritonLoraError) -> "Problem":
-        if isinstance(error, StoreError):
-            return cls(kind="store", reason=error.reason, message=error.message)
-        if isinstance(error, Refusal):
-            return cls(kind="refusal", reason=error.reason, message=error.message)
-        return cls(kind="outage", reason=error.reason, message=error.message)
+        kind = next((name for name, each in _KINDS.items() if isinstance(error, each)), "outage")
+        return cls(kind=kind, reason=error.reason, message=error.message)
 
     def error(self, preface: str) -> TritonLoraError:
-        kinds = {"refusal": Refusal, "store": StoreError, "outage": Outage}
-        return kinds[self.kind](self.reason, preface + self.message)
+        return _KINDS[self.kind](self.reason, preface + self.message)
 
 
 def token_from(data: bytes, place: str) -> bytes:
-    token = data.removeprefix(b"\xef\xbb\xbf").strip()
+    """Returns the signing key in a Secret's value. It may be any bytes, so it is not decoded."""
+    token = secret_bytes(data)
     if len(token) < SHORTEST_TOKEN:
         raise Outage(
             "CredentialsMissing",

@@ -1,4 +1,4 @@
-"""Triton's local model repository, in which a model's folder is whole or absent.
+"""Triton's local model repository, in which a model's folder is complete or absent.
 
 Triton reloads a live model when any time stamp in its folder moves, the inode's included. So a
 folder is never touched once it is in place, and shares no file with another by a hard link.
@@ -8,16 +8,20 @@ import os
 import re
 import secrets
 import shutil
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
-from triton_lora.errors import Refusal
+from triton_lora.errors import Outage, Refusal
 from triton_lora.identity.layout import PRIVATE
 from triton_lora.identity.manifests import Record
 from triton_lora.identity.names import DIGEST_LENGTH, ENGINE_PREFIX, ROUTER
 
 _RECEIPT = "receipt.json"
+# A kubelet counts whole blocks, and folders too.
+_USABLE_SHARE = 0.98
 _OURS = re.compile(
     rf"{ROUTER}|({ENGINE_PREFIX}|[a-z][-a-z0-9]{{0,62}}--)[0-9a-f]{{{DIGEST_LENGTH}}}"
 )
@@ -25,7 +29,13 @@ _OURS = re.compile(
 
 class Receipt(Record):
     sizes: dict[str, int]
-    """Of each file of the model's folder."""
+    """The size of each file in the model's folder."""
+
+
+@dataclass
+class Reservation:
+    size: int
+    written: int = 0
 
 
 def is_ours(model: str) -> bool:
@@ -35,7 +45,11 @@ def is_ours(model: str) -> bool:
 class Repository:
     """Every method blocks."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, size_limit: int | None) -> None:
+        """`size_limit` is the volume's `sizeLimit`, which its file system does not show."""
+        self._limit = None if size_limit is None else int(size_limit * _USABLE_SHARE)
+        self._reserved: dict[str, Reservation] = {}
+        self._lock = threading.Lock()
         # Links stay unresolved: Triton must find it under the path that both were given.
         self.folder = folder.absolute()
         # Inside, to be on the same file system, and too deep for Triton to take it for a model.
@@ -50,10 +64,10 @@ class Repository:
             ) from error
 
     def models(self) -> list[str]:
-        """Without those that someone else put there."""
+        """Lists our models, without those that someone else put there."""
         return sorted(filter(is_ours, os.listdir(self.folder)))
 
-    def is_whole(self, model: str) -> bool:
+    def is_complete(self, model: str) -> bool:
         folder, receipt = self.folder / model, self._receipt(model)
         try:
             return receipt is not None and all(
@@ -62,16 +76,22 @@ class Repository:
         except OSError:
             return False
 
-    def size_of(self, model: str) -> int:
-        receipt = self._receipt(model)
-        return sum(receipt.sizes.values()) if receipt else 0
-
-    def free_bytes(self) -> int:
-        return shutil.disk_usage(self.folder).free
+    @contextmanager
+    def reserved(self, model: str, size: int) -> Iterator[Reservation]:
+        """Reserves capacity for a pull. A kubelet evicts the whole pod if the volume overflows."""
+        with self._lock:
+            if size > (left := self._capacity_left()):
+                raise repository_full(f"{model} takes {size:,} bytes, and {left:,} are left")
+            reservation = self._reserved[model] = Reservation(size)
+        try:
+            yield reservation
+        finally:
+            with self._lock:
+                del self._reserved[model]
 
     @contextmanager
     def staged(self, model: str) -> Iterator[Path]:
-        """A folder to fill, which becomes the model's unless the block raises."""
+        """Yields a folder to fill, which becomes the model's unless the block raises."""
         stage = self._work / secrets.token_hex(8)
         try:
             (stage / "1").mkdir(parents=True)
@@ -79,7 +99,7 @@ class Repository:
             files = [path for path in stage.rglob("*") if path.is_file()]
             sizes = {path.relative_to(stage).as_posix(): path.stat().st_size for path in files}
             (stage / _RECEIPT).write_bytes(Receipt(sizes=sizes).to_bytes())
-            # Or a node that loses power could come back with the names and without the bytes.
+            # Without this, a power loss could leave the files in place but empty.
             for path in (*stage.rglob("*"), stage):
                 _flush(path)
             if damaged := self.set_aside(model):
@@ -89,11 +109,20 @@ class Repository:
             erase(stage)
 
     def set_aside(self, model: str) -> Path | None:
-        """Takes a folder out of Triton's sight at once. Erasing it can take long."""
+        """Moves a folder out of Triton's sight, and returns it for the slower erasing."""
         try:
             return (self.folder / model).rename(self._work / secrets.token_hex(8))
         except FileNotFoundError:
             return None
+
+    def _capacity_left(self) -> int:
+        pulls = self._reserved.values()
+        left = shutil.disk_usage(self.folder).free - sum(each.size - each.written for each in pulls)
+        if self._limit is not None:
+            receipts = map(self._receipt, set(self.models()) - set(self._reserved))
+            used = sum(sum(each.sizes.values()) for each in receipts if each)
+            left = min(left, self._limit - used - sum(each.size for each in pulls))
+        return max(left, 0)
 
     def _receipt(self, model: str) -> Receipt | None:
         path = self.folder / model / _RECEIPT
@@ -101,6 +130,15 @@ class Repository:
             return Receipt.from_bytes(path.read_bytes(), str(path))
         except (OSError, Refusal):
             return None
+
+
+def repository_full(cause: str) -> Outage:
+    """Returns an outage and not a refusal, since retiring a revision frees capacity."""
+    return Outage(
+        "RepositoryFull",
+        f"The local repository is full: {cause}. Give the pods a larger volume, or place "
+        "fewer adapters on each.",
+    )
 
 
 def erase(folder: Path) -> None:

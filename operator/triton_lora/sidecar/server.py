@@ -51,7 +51,7 @@ def application(settings: Settings, patience: float = protocol.PATIENCE_SECONDS)
     async def stop(_: web.Application) -> None:
         delivery.stop()
 
-    # Without inflating, so that the limit is on what a stranger can make us hold.
+    # No decompression, so that the size limit bounds the memory that an unsigned request can take.
     app = web.Application(
         client_max_size=protocol.LARGEST_MESSAGE, handler_args={"auto_decompress": False}
     )
@@ -77,7 +77,7 @@ def run_sidecar(settings: Settings, address: str | None, port: int) -> None:
 
 
 def _check(settings: Settings) -> None:
-    """At the start, where a mistake stops the rollout of the pods."""
+    """Checks the settings at the start, so that a mistake stops the rollout of the pods."""
     settings.token()
     settings.connection()
     store = {"uri": settings.store, "endpoint": settings.endpoint, "region": settings.region}
@@ -115,7 +115,7 @@ def _parsed(kind: type[M], body: bytes) -> M:
         first = error.errors()[0]
         raise Refusal(
             "OrderInvalid",
-            f"The order is invalid at {'.'.join(map(str, first['loc']))[:200]}: {first['msg']}. "
+            f"The request is invalid at {'.'.join(map(str, first['loc']))[:200]}: {first['msg']}. "
             "Give the sidecar the operator's image.",
         ) from error
 

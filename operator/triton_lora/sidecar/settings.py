@@ -35,11 +35,11 @@ class Settings:
     def connection(self) -> Connection:
         if (folder := self.store_keys) is None:
             return Connection(self.endpoint, self.region)
-        values = {key: _content(folder / key).decode(errors="replace") for key in _KEYS}
+        values = {key: _content(folder / key) for key in _KEYS}
         try:
             return Connection.from_secret(self.endpoint, self.region, f"at {folder}", values)
         except Refusal as refusal:
-            # It says nothing against the model that was ordered.
+            # A refusal would fail the revision for good, but the fault is in the Secret.
             raise StoreError(refusal.reason, refusal.message) from refusal
 
 

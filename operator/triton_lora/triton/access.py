@@ -1,4 +1,4 @@
-"""What a Triton may ask of its callers: TLS, and the key of its restricted API."""
+"""The credentials for a Triton server: TLS, and the key of its restricted API."""
 
 import re
 import ssl
@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from triton_lora.errors import Refusal
+from triton_lora.text import secret_bytes, secret_text
 
 _KEY = re.compile(r"[!-~]([ -~]{0,4094}[!-~])?")
 _PRIVATE_KEY = re.compile(rb"-----BEGIN (RSA |EC )?PRIVATE KEY-----\n(?!Proc-Type)")
@@ -14,7 +15,7 @@ _PRIVATE_KEY = re.compile(rb"-----BEGIN (RSA |EC )?PRIVATE KEY-----\n(?!Proc-Typ
 @dataclass(frozen=True)
 class Tls:
     authority: bytes | None = None
-    """Without it, the public authorities."""
+    """The CA certificate. Without it, the public CAs are trusted."""
     server_name: str | None = None
     certificate: bytes | None = None
     private_key: bytes | None = field(default=None, repr=False)
@@ -34,9 +35,7 @@ class TritonAccess:
 
 
 def keys_from(header: str, secret: str, data: Mapping[str, bytes]) -> tuple[Key, ...]:
-    values = [
-        _text(data.get(each, b"")).decode(errors="replace") for each in ("key", "previousKey")
-    ]
+    values = [secret_text(data.get(each, b"")) for each in ("key", "previousKey")]
     if not all(_KEY.fullmatch(each) for each in values[: 2 if values[1] else 1]):
         raise Refusal(
             "CredentialsMissing",
@@ -47,8 +46,8 @@ def keys_from(header: str, secret: str, data: Mapping[str, bytes]) -> tuple[Key,
 
 
 def certificates_from(secret: str, data: Mapping[str, bytes], name: str) -> bytes:
-    """Checked here, since gRPC would only say that it cannot connect."""
-    pem = _text(data.get(name, b"")) + b"\n"
+    """Returns the PEM once it is checked. gRPC would only say that it cannot connect."""
+    pem = _pem(data.get(name, b""))
     try:
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         context.load_verify_locations(cadata=pem.decode("ascii", errors="ignore"))
@@ -58,14 +57,14 @@ def certificates_from(secret: str, data: Mapping[str, bytes], name: str) -> byte
 
 
 def private_key_from(secret: str, data: Mapping[str, bytes]) -> bytes:
-    pem = _text(data.get("tls.key", b"")) + b"\n"
+    pem = _pem(data.get("tls.key", b""))
     if not _PRIVATE_KEY.search(pem):
         raise _lacking(secret, "tls.key", "a private key without a passphrase")
     return pem
 
 
-def _text(data: bytes) -> bytes:
-    return data.removeprefix(b"\xef\xbb\xbf").replace(b"\r\n", b"\n").strip()
+def _pem(data: bytes) -> bytes:
+    return secret_bytes(data).replace(b"\r\n", b"\n") + b"\n"
 
 
 def _lacking(secret: str, name: str, content: str) -> Refusal:

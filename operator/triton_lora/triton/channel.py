@@ -6,7 +6,6 @@ are both reached.
 """
 
 import asyncio
-import re
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -36,15 +35,12 @@ _OPTIONS = [
     ("grpc.use_local_subchannel_pool", 1),
     ("grpc.enable_http_proxy", 0),
 ]
-_ABOUT_TLS = re.compile(
-    r"ssl|tls|certificate|peer name|verification|security handshaker", re.IGNORECASE
-)
 
 
 class Channel:
     def __init__(self, address: str, access: TritonAccess) -> None:
         self.access = access
-        """The pool's latest."""
+        """The pool's latest credentials, which this connection may not use yet."""
         self._address = address
         self._closed = False
         self._key = access.keys[0] if access.keys else None
@@ -56,7 +52,7 @@ class Channel:
         await self._client.close()
 
     async def call(self, request: Callable[[Any, dict[str, str]], Awaitable[Any]]) -> Any:
-        """`request` gets a tritonclient client and the headers to send."""
+        """Calls `request` with a tritonclient client and headers, trying each key in turn."""
         refused: list[Key | None] = []
         while True:
             key = self._key
@@ -94,7 +90,7 @@ class Channel:
         try:
             return await call
         except (grpc.aio.UsageError, asyncio.CancelledError) as error:
-            # Closing a channel cancels its calls, which is no reason to end those who made them.
+            # Closing a channel cancels its calls, which must not cancel the callers' tasks.
             if (task := asyncio.current_task()) and task.cancelling():
                 raise asyncio.CancelledError from error
             raise NoAnswer("ReplicaUnreachable", "the connection was closed") from error
@@ -105,7 +101,8 @@ class Channel:
             raise self._error(str(error.code()), str(error.details())) from None
 
     def _error(self, status: str, message: str) -> TritonError:
-        if shows(answered(message), "polling"):
+        answer = answered(message)
+        if shows(answer, "polling"):
             return WrongControlMode(
                 "WrongControlMode",
                 "Triton refuses to load models: start it with --model-control-mode=explicit.",
@@ -115,10 +112,10 @@ class Channel:
         if status.endswith("NOT_FOUND"):
             return NotFound("TritonError", message, said=message)
         if not status.endswith(("UNAVAILABLE", "UNKNOWN")):
-            return answered(message)
+            return answer
         if header := expected_header(message):
             return self._refusal(header)
-        if self._tls and _ABOUT_TLS.search(message):
+        if self._tls and shows(answer, "TLS"):
             cause = message.rpartition(f"{self._address}: ")[2].rstrip(".")
             return Disconnected(
                 "TlsFailed",
@@ -126,7 +123,7 @@ class Channel:
                 "--grpc-use-ssl, and that spec.tls fits its certificate.",
             )
         if status.endswith("UNKNOWN"):
-            return answered(message)
+            return answer
         return Disconnected("ReplicaUnreachable", message, said=message)
 
     def _refusal(self, header: str) -> AccessRefused:

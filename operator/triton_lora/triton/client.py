@@ -13,19 +13,14 @@ from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 from triton_lora.api.model import Json
 from triton_lora.triton.access import TritonAccess
 from triton_lora.triton.channel import Channel
-from triton_lora.triton.errors import (
-    NoAnswer,
-    NotFound,
-    TritonError,
-    answered,
-)
+from triton_lora.triton.errors import NoAnswer, NotFound, TritonError, answered
 from triton_lora.verification.probes import Tensors
 
 READ_SECONDS = 5.0
 INFER_SECONDS = 120.0
 # Time to download and deserialise an engine of tens of gigabytes.
 LOAD_SECONDS = 1800.0
-# A flip takes under a second, but waits for a free load thread and, with the store down, for 26 s.
+# A switch takes under a second, but waits for a free load thread, and 26 s if the store is down.
 SWITCH_SECONDS = 60.0
 
 
@@ -41,14 +36,14 @@ class Triton:
         self._channel = Channel(address, access or TritonAccess())
 
     def use(self, access: TritonAccess) -> None:
-        """It takes effect once what has worked so far fails."""
+        """Sets new credentials, which are used once the present ones fail."""
         self._channel.access = access
 
     async def close(self) -> None:
         await self._channel.close()
 
     async def request_counts(self) -> dict[str, Counts]:
-        """Every loaded model. Unlike the repository index, this sends nothing to the store."""
+        """Returns the counts of every loaded model. Unlike the index, this spares the store."""
         answer = await self._call("get_inference_statistics", READ_SECONDS)
         stats = ((model.name, model.inference_stats) for model in answer.model_stats)
         return {name: Counts(e.success.count, e.fail.count, e.success.ns) for name, e in stats}
@@ -57,13 +52,13 @@ class Triton:
         return bool(await self._call("is_model_ready", READ_SECONDS, model))
 
     async def config(self, model: str) -> Json | None:
-        """None only where Triton says that the model is not loaded. Other errors are raised."""
+        """Returns a model's config, or None if Triton says that the model is not loaded."""
         try:
             answer = await self._call("get_model_config", READ_SECONDS, model, as_json=True)
         except NotFound:
             return None
         except NoAnswer:
-            # For a model that is on its way in or out, Triton answers UNAVAILABLE.
+            # For a model that is loading or unloading, Triton answers UNAVAILABLE.
             if await self.is_loaded(model):
                 raise
             return None
@@ -82,7 +77,7 @@ class Triton:
         return _outputs(await self._call("infer", INFER_SECONDS, model, _inputs(tensors)))
 
     async def infer_decoupled(self, model: str, tensors: Tensors) -> Tensors:
-        """For a model that only a stream can call, and that gives one response."""
+        """Calls a decoupled model, which takes only streams, and returns its one response."""
 
         async def requests() -> AsyncIterator[Json]:
             yield {"model_name": model, "inputs": _inputs(tensors)}
@@ -115,7 +110,10 @@ class Triton:
 
 
 async def _why_unavailable(client: Any, headers: dict[str, str]) -> None:
-    """gRPC loses the status of a stream that ends during a write. A plain call gets the same."""
+    """Raises the UNAVAILABLE that ended a stream, if a plain call gets that too.
+
+    gRPC loses the status of a stream that ends during a write.
+    """
     try:
         await client.infer("", [], headers=headers, client_timeout=READ_SECONDS)
     except InferenceServerException as error:

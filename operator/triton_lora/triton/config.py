@@ -10,6 +10,7 @@ from triton_lora.api.model import GROUP, Json
 from triton_lora.api.serving import ServingSettings
 from triton_lora.identity.signature import Signature, TensorSpec
 
+# Aliases that are already loaded carry this name, so it cannot change.
 _ALIAS_PARAMETER = f"{GROUP}/front"
 _ALIAS_FORMAT = "1"
 ENGINE_PARAMETER = f"{GROUP}/engine"
@@ -24,7 +25,7 @@ READINESS_FILES = {
     "file:1/model.py": (
         b"class TritonPythonModel:\n"
         b"    def execute(self, requests):\n"
-        b"        raise RuntimeError('this model only marks the replica as filled')\n"
+        b"        raise RuntimeError('the readiness model takes no requests')\n"
     )
 }
 
@@ -37,9 +38,9 @@ def model_config_text(
     revision: str | None = None,
     kind: str = "KIND_AUTO",
 ) -> str:
-    """Complete, so that Triton need not open an engine to fill anything in.
+    """Returns a complete config, so that Triton need not open an engine to fill anything in.
 
-    `revision` is for a model that clients call without a front.
+    `revision` is for a model that clients call without an alias.
     """
     config, batching = bare_config(name, signature), serving.dynamic_batching
     config.backend = backend
@@ -54,7 +55,7 @@ def model_config_text(
 
 
 def alias_config(name: str, target: str, signature: Signature, revision: str) -> str:
-    """A one-step ensemble that passes every tensor to and from `target`."""
+    """Returns a one-step ensemble that passes every tensor to and from `target`."""
     return _as_json(_alias(name, target, signature, revision))
 
 
@@ -79,14 +80,14 @@ def passing_on(name: str, target: str, signature: Signature) -> Any:
 
 
 def alias_target(config: Json) -> str | None:
-    """None where the model is not one of our fronts."""
+    """Returns the model that an alias points to, or None if this is not one of our aliases."""
     if _ALIAS_PARAMETER not in config.get("parameters", {}):
         return None
     return str(config["ensemble_scheduling"]["step"][0]["model_name"])
 
 
 def alias_revision(config: Json) -> str | None:
-    """None for an alias that 0.2 loaded."""
+    """Returns the revision that an alias names. One that release 0.2 loaded names none."""
     return _parameter(config, _REVISION_PARAMETER)
 
 
@@ -95,14 +96,14 @@ def _parameter(config: Json, name: str) -> str | None:
 
 
 def runs_on_cpu(config: Json) -> bool | None:
-    """Where Triton has put a loaded model. None for one whose place says nothing about the GPU."""
+    """Returns whether Triton put a loaded model on the CPU, or None for an ensemble."""
     if not config or "ensemble_scheduling" in config:
         return None
     return any(each.get("kind") == "KIND_CPU" for each in config.get("instance_group", ()))
 
 
 def signature_of(config: Json) -> Signature:
-    """That of a loaded model, from the config that was read back."""
+    """Returns the signature of a loaded model, from the config that Triton reports."""
     parsed = json_format.ParseDict(config, schema.ModelConfig())
 
     def spec(tensor: Any) -> TensorSpec:
@@ -122,7 +123,7 @@ def signature_of(config: Json) -> Signature:
 
 
 def engine_of(config: Json) -> str | None:
-    """The engine that a revision needs, where it is not one itself."""
+    """Returns the shared engine that a model calls, if it calls one."""
     return _parameter(config, ENGINE_PARAMETER)
 
 
@@ -151,7 +152,7 @@ def _as_json(config: Any) -> str:
 
 
 def reloadable(config: Json) -> str:
-    """A config that was read back, in the form that a load takes."""
+    """Converts a config that Triton reports into the form that a load takes."""
     return _as_json(json_format.ParseDict(config, schema.ModelConfig()))
 
 

@@ -15,6 +15,7 @@ Symptom = Literal[
     "unreadable config",
     "unreadable model",
     "dead process",
+    "TLS",
 ]
 _WORDING: dict[Symptom, str] = {
     "polling": "not allowed if polling is enabled",
@@ -29,6 +30,7 @@ _WORDING: dict[Symptom, str] = {
     "unreadable config": "failed to poll",
     "unreadable model": "load failed for model",
     "dead process": "not healthy",
+    "TLS": "(?i)ssl|tls|certificate|peer name|verification|security handshaker",
 }
 _RESTRICTED = re.compile(r"protocol is restricted, expecting header '([^']{0,100})'")
 
@@ -66,7 +68,7 @@ def answered(text: str) -> TritonError:
 
 
 def shows(error: BaseException | None, symptom: Symptom) -> bool:
-    """Whether Triton's own words, in this error or in one that caused it, have the symptom."""
+    """Returns whether Triton's own words, in this error or in its cause, show the symptom."""
     if isinstance(error, TritonError) and re.search(_WORDING[symptom], error.said):
         return True
     return error is not None and shows(error.__cause__, symptom)

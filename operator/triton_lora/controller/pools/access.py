@@ -39,9 +39,9 @@ class Access:
     """What is wrong with a Secret. Its last good content stays in use."""
 
     def to(self, pod: Json) -> "Access":
-        """A pod from before its pool had a sidecar goes on loading from the store.
+        """Returns the access to one pod, without a sidecar if the pod reads the store itself.
 
-        A rolling update can wait for a GPU for long, and the old pods must stay in service.
+        A rolling update that adds the sidecar can wait long for a GPU, and the old pods serve on.
         """
         containers = (*pod["spec"].get("initContainers", []), *pod["spec"]["containers"])
         reads_store = any(_S3_READER.search(command_line(each)) for each in containers)
@@ -68,7 +68,7 @@ async def read_access(kube: Kube, pool: TritonPool, before: Access) -> Access:
         tokens = await or_else(_tokens(secrets, spec.sidecar, known), known)
         sidecar = SidecarLink(spec.sidecar.port, spec.store.uri, tokens)
     if spec.tls:
-        # Never plain text in its place, which would give the key away.
+        # Never fall back to plain text, which would expose the key.
         fallback = before.triton.tls or Tls(server_name=spec.tls.server_name)
         tls = await or_else(_tls(secrets, spec.tls), fallback)
     if spec.restricted_api:

@@ -1,4 +1,4 @@
-"""What each pool of the cluster holds, and how one takes hold of its store."""
+"""Tracks which pods and which store each pool owns, and acquires a store for a pool."""
 
 import asyncio
 from collections import defaultdict
@@ -28,8 +28,8 @@ class PoolOwnership:
     def __init__(self, kube: Kube) -> None:
         self._kube = kube
         self._installations: dict[str, str] = {}
-        """By the pool's uid."""
-        # Status follows a moment later, and in that moment two pools must not both win.
+        """The uid that identifies the cluster, by the pool's uid."""
+        # Status lags a moment behind, in which two pools must not both win.
         self._latest: dict[tuple[str, str], PoolHoldings] = {}
         self._acquiring: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
 
@@ -70,9 +70,9 @@ class PoolOwnership:
         )
 
     async def acquire_store(self, pool: TritonPool, session: StoreSession) -> None:
-        """Raises where the store is another pool's, and has then written nothing."""
+        """Writes the pool's owner record. If another pool owns the store, raises instead."""
         owner = await self.owner_record(pool)
-        # Outside the lock, where a server that hangs holds up no other pool.
+        # Try the server before taking the lock, so that one that hangs holds up no other pool.
         await session.ask(lambda store: store.read(FORMAT_KEY, Record))
         async with self._acquiring[parse_address(session.uri).root]:
             others = await self.others(pool, None)

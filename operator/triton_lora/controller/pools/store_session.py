@@ -1,4 +1,4 @@
-"""A pool's store, as the event loop uses it: off the loop, with deadlines, and watched."""
+"""A pool's store for async callers: calls in threads with timeouts, a cache, and a health check."""
 
 import asyncio
 from collections import OrderedDict
@@ -30,13 +30,13 @@ T = TypeVar("T")
 
 _READ_SECONDS = 10.0
 _COPY_SECONDS = 1800.0
-# Of the 64 threads. A read that waits too long for one would look like an outage.
+# Copies get only some of the 64 threads. A read that waited for one would look like an outage.
 _PARALLEL_COPIES = 16
 _WATCH_SECONDS = 10.0
 _RECHECK_SECONDS = 3.0
 # Probes range from kilobytes, for a classifier, to 25 MB, for a large vocabulary.
-_PROBE_BYTES_KEPT = 128 * 2**20
-_MODELS_KEPT = 2000
+_CACHED_PROBE_BYTES = 128 * 2**20
+_CACHED_MODELS = 2000
 
 
 class StaleModel(Exception):
@@ -71,7 +71,7 @@ class StoreSession:
         self.problem: Failure | None = None
         self.files = store
         self.restored_at: dict[str, float] = {}
-        """By model, on the monotonic clock."""
+        """When each model's folder was last repaired, on the monotonic clock."""
         self._on_change = on_change
         self._acquire = acquire
         self._models: OrderedDict[str, StoredModel] = OrderedDict()
@@ -97,20 +97,20 @@ class StoreSession:
         self._set_problem(None)
 
     async def ask(self, call: Callable[[ModelStore], T]) -> T:
-        """For a few small requests."""
+        """Runs a call that makes a few small requests."""
         return await self._timed(lambda: call(self.files), _READ_SECONDS)
 
     async def work_on(self, call: Callable[[ModelStore], T]) -> T:
-        """For reading or copying whole models."""
+        """Runs a call that reads or copies whole models."""
         async with self._copy_slots:
             return await self._timed(lambda: call(self.files), _COPY_SECONDS)
 
     async def artifacts(self, model: ModelRef) -> tuple[StoredArtifact, StoredArtifact]:
-        """Its own and its engine's, by the store and not by memory."""
+        """Reads the model's own artifact and its engine's, bypassing the cache."""
         return await self._call(lambda: self._find_both(model))
 
     def folder_lock(self, model: str) -> asyncio.Lock:
-        """Held while a model's folder is written or removed."""
+        """Returns the lock to hold while a model's folder is written or removed."""
         return self._folder_locks.setdefault(model, asyncio.Lock())
 
     async def find_upload(self, kind: BundleKind, key: str) -> Stored | Failure | None:
@@ -122,13 +122,13 @@ class StoreSession:
         return Stored.of(bundle) if bundle else None
 
     async def read_anew(self, model: ModelRef) -> StoredModel:
-        """By the store and not by memory."""
+        """Reads a model from the store, bypassing the cache, and caches it."""
         if self._acquire:
             await self.check()
-        return await self._readings.read(model.name, lambda: self._read_and_keep(model))
+        return await self._readings.read(model.name, lambda: self._read_and_cache(model))
 
     async def publish(self, model: ModelRef) -> StoredModel:
-        """Makes sure that the model's folder in the store is whole."""
+        """Makes sure that the model's folder in the store is complete."""
         return await self._publishings.read(model.name, lambda: self._publish(model))
 
     async def _publish(self, model: ModelRef) -> StoredModel:
@@ -147,20 +147,20 @@ class StoreSession:
 
     async def model(self, model: ModelRef) -> StoredModel:
         if model.name not in self._models:
-            return await self._readings.read(model.name, lambda: self._read_and_keep(model))
+            return await self._readings.read(model.name, lambda: self._read_and_cache(model))
         self._models.move_to_end(model.name)
         return self._models[model.name]
 
-    async def _read_and_keep(self, model: ModelRef) -> StoredModel:
-        self._drop(model.name)
+    async def _read_and_cache(self, model: ModelRef) -> StoredModel:
+        self._evict(model.name)
         stored = await self._call(lambda: self._read_model(model))
         self._models[model.name] = stored
         self._probe_bytes += stored.own.artifact.probes.size
-        while self._probe_bytes > _PROBE_BYTES_KEPT or len(self._models) > _MODELS_KEPT:
-            self._drop(next(iter(self._models)))
+        while self._probe_bytes > _CACHED_PROBE_BYTES or len(self._models) > _CACHED_MODELS:
+            self._evict(next(iter(self._models)))
         return stored
 
-    def _drop(self, model: str) -> None:
+    def _evict(self, model: str) -> None:
         if stored := self._models.pop(model, None):
             self._probe_bytes -= stored.own.artifact.probes.size
 
@@ -219,7 +219,7 @@ class StoreSession:
                     await self.check()
 
     async def _accepts_connections(self) -> bool:
-        """Notices a store that has gone, without a request to log or to pay for."""
+        """Opens a TCP connection, which finds a dead store without a logged or billed request."""
         url = urlsplit(self.files.endpoint)
         port = url.port or (443 if url.scheme == "https" else 80)
         try:
