@@ -321,8 +321,6 @@ metadata:
     app.kubernetes.io/name: triton-lora-operator
     app.kubernetes.io/instance: triton-lora-operator
     app.kubernetes.io/version: 0.3.0
-  annotations:
-    triton-lora.dev/lease: triton-lora-operator
 spec:
   replicas: 2
   strategy:

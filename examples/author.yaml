@@ -9,7 +9,7 @@ rules:
   - apiGroups: [triton-lora.dev]
     resources: [loraadapters]
     verbs: [create]
-  # Without the names, the team could change every adapter of the namespace.
+  # Without resourceNames, the team could change every adapter of the namespace.
   - apiGroups: [triton-lora.dev]
     resources: [loraadapters, loraadapters/scale]
     resourceNames: [support, support-next]

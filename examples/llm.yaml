@@ -21,7 +21,7 @@ spec:
     backend: tensorrt-llm
     maxBatchSize: 16
     maxSequenceLength: 4096
-    # What the engine that runtime adapters share is built to take.
+    # The limits of the engine that runtime adapters share.
     lora: {maxRank: 32}
   serving:
     kvCacheTokens: 32768
@@ -31,7 +31,7 @@ spec:
   allowedSources:
     - prefix: s3://adapters/qwen
 ---
-# Applied to each request by the shared engine, so a further one needs no GPU build.
+# Applied to each request by the shared engine, so another adapter needs no GPU build.
 apiVersion: triton-lora.dev/v1alpha1
 kind: LoraAdapter
 metadata: {name: sql}

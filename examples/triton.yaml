@@ -32,11 +32,11 @@ spec:
             - --model-repository=s3://models/triton
             # The operator loads and unloads the models.
             - --model-control-mode=explicit
-            # Or one failed load would take the replica out of the Service for good.
+            # Without this, one failed load would take the replica out of the Service for good.
             - --strict-readiness=false
             # The configs are complete, and this way a load error carries TensorRT's own message.
             - --disable-auto-complete-config
-            # Or any client could load code of its own.
+            # Without these, any client could load code of its own.
             - --http-restricted-api=model-repository,logging,trace,shared-memory:admin-key=$(KEY)
             - --grpc-restricted-protocol=model-repository,logging,trace,shared-memory:admin-key=$(KEY)
           env:
@@ -51,11 +51,11 @@ spec:
             - {name: http, containerPort: 8000}
             - {name: grpc, containerPort: 8001}
             - {name: metrics, containerPort: 8002}
-          # An empty Triton calls itself ready. The operator loads this model last.
+          # An empty Triton calls itself ready. The operator loads this readiness model last.
           readinessProbe:
             httpGet: {path: /v2/models/triton-lora-ready/ready, port: http}
             periodSeconds: 2
-          # Triton refuses new connections at once on SIGTERM, before the Service has let go.
+          # Triton refuses new connections at once on SIGTERM, before the Service has dropped the pod.
           lifecycle:
             preStop:
               exec: {command: [sleep, "10"]}

@@ -1,7 +1,7 @@
-# One leads and the others stand by.
+# One replica is the leader, and the others stand by.
 replicas: 2
 
-# The namespaces to serve, each through a Role. None listed stands for all, through a ClusterRole.
+# The namespaces to serve, each through a Role. An empty list serves all, through a ClusterRole.
 watchNamespaces: []
 
 rbac:
@@ -11,7 +11,7 @@ rbac:
   # Adds the resources to the built-in role `view`, and writing LoraAdapters to `edit`.
   aggregate: true
 
-# The four targets of the Dockerfile. An empty tag stands for the chart's appVersion.
+# The four targets of the Dockerfile. An empty tag means the chart's appVersion.
 images:
   # Replaces the registry of all four, as in mirror.example:5000/ml.
   registry: ""
@@ -46,7 +46,7 @@ crds:
 # A Job that stops the operator and takes its finalizers off before an uninstall.
 detachOnUninstall: true
 
-# How long a standby waits for a silent leader. The leader ends itself after two thirds of it.
+# How long a standby waits for a silent leader. A leader that cannot renew exits after 2/3 of this.
 leaseSeconds: 15
 
 logs:
@@ -56,7 +56,7 @@ logs:
   level: info
 
 metrics:
-  # Of the probes too.
+  # The port of the metrics and of the health probes.
   port: 8479
   # The label `job` that the alerts select. The default is <namespace>/<Deployment>.
   job: ""
@@ -88,7 +88,7 @@ networkPolicy:
     - ports: [{port: 8001}, {port: 8003}]
 
 podDisruptionBudget:
-  # With more than one replica.
+  # Applies only with more than one replica.
   enabled: true
 
 serviceAccount:
@@ -112,5 +112,5 @@ priorityClassName: ""
 nodeSelector: {}
 tolerations: []
 affinity: {}
-# None listed spreads the replicas over nodes and zones, where that is possible.
+# An empty list spreads the replicas over nodes and zones, where that is possible.
 topologySpreadConstraints: []

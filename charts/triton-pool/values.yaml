@@ -4,14 +4,14 @@ name: ""
 replicas: 2
 
 images:
-  # Takes the place of each image's own registry, such as mirror.example/ml.
+  # Replaces each image's own registry, such as mirror.example/ml.
   registry: ""
   triton:
     repository: nvcr.io/nvidia/tritonserver
     tag: 25.10-py3
     digest: ""
   # The operator's image, which also makes the Secrets. Set its repository or the registry above.
-  # An empty tag stands for the chart's appVersion.
+  # An empty tag means the chart's appVersion.
   sidecar:
     repository: triton-lora-operator
     tag: ""
@@ -28,7 +28,7 @@ store:
   region: ""
   # Holds AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY. Without it, each pod uses its own identity.
   existingSecret: ""
-  # Other keys for these pods, which only read. The default is existingSecret.
+  # A Secret with read-only keys for these pods. The default is existingSecret.
   readerSecret: ""
 
 # Where adapters may come from, for each BaseModel without a list of its own. null allows public
@@ -57,12 +57,12 @@ sidecar:
 # has the backend, such as 26.07-trtllm-python-py3.
 tensorrtLlm:
   enabled: false
-  # Triton starts the ranks itself, so that an engine for several GPUs can be swapped.
+  # Triton starts the ranks itself, so that an engine for several GPUs can be replaced.
   orchestrator: false
   # Every token passes through one of these, and Triton drops tokens when one is far behind.
   httpThreads: 32
 
-# Only who has the key may use these parts of Triton's API, over HTTP and gRPC.
+# Requires a key for these parts of Triton's API, over HTTP and gRPC.
 restrictedApi:
   enabled: true
   apis: [model-repository, logging, trace, shared-memory]
@@ -84,20 +84,21 @@ pool:
   # Further fields of the TritonPool, such as memoryBudgets or prebuildFor.
   spec: {}
 
-# Of nvidia.com/gpu, for each pod. A TensorRT build takes one more. For a slice of another name,
-# set 0 and name it in resources.limits.
+# The nvidia.com/gpu of each pod. A TensorRT build takes one more. For a GPU slice with another
+# resource name, set 0 and name it in resources.limits.
 gpus: 1
 # Loads the image's own CUDA driver libraries, for a data centre GPU whose driver is older than
 # the image needs. With a driver that is new enough, CUDA may then fail to start.
 cudaCompatibility: false
-# Of Triton. Whichever of these has no request or limit here is requested: cpu 500m, memory 4Gi and
+# Triton's resources. One without a request or limit here requests cpu 500m, memory 4Gi or
 # ephemeral-storage 10Gi. A pod that uses more than it requests is among the first to be evicted.
 resources: {}
 # /dev/shm, through which the python backend gets its tensors. It counts as the pod's memory.
 sharedMemorySize: 2Gi
 # /tmp, where Triton's own S3 reader keeps each loaded model. Empty leaves it to the node's disk.
 scratchSize: ""
-# Triton refuses connections as soon as it gets SIGTERM. With placed adapters, outlast one load.
+# The sleep before SIGTERM, after which Triton refuses connections. With placed adapters, make it
+# longer than one model load.
 preStopSeconds: 10
 # How long requests in flight may then take.
 drainSeconds: 30

@@ -1,5 +1,4 @@
 import re
-import shutil
 import subprocess
 import tomllib
 
@@ -7,7 +6,6 @@ import pytest
 import yaml
 
 from tests.charts.render import (
-    CHART,
     NAME,
     PLAIN,
     ROOT,
@@ -24,8 +22,7 @@ from triton_lora.sandbox.install import install_toolchain
 DIGEST = "sha256:" + "a" * 64
 LISTED = {"watchNamespaces": ["a", "123"]}
 ROLES_ONLY = LISTED | {"rbac": {"clusterScoped": False}}
-# Every value of the first release.
-RELEASED = {
+VALUES = {
     "images": {
         "operator": {"repository": "registry.example/ml/operator", "tag": 7},
         "builder": {"repository": "localhost:5000/builder", "tag": ""},
@@ -54,15 +51,15 @@ def settings_of(objects, monkeypatch):
     return Settings()
 
 
-def test_the_released_values_keep_their_meaning(monkeypatch):
-    objects = render(RELEASED)
+def test_values_reach_the_pods_and_the_operators_settings(monkeypatch):
+    objects = render(VALUES)
 
     for pod in (pod_of(objects), pod_of(objects, "Job")):
         (container,) = pod["containers"]
         assert container["image"] == "registry.example/ml/operator:7"
         assert container["resources"]["limits"] == {"memory": "2Gi"}
         assert pod["imagePullSecrets"] == [{"name": "pull"}]
-        assert (pod["nodeSelector"], pod["tolerations"]) == tuple(RELEASED.values())[-2:]
+        assert (pod["nodeSelector"], pod["tolerations"]) == tuple(VALUES.values())[-2:]
     settings = settings_of(objects, monkeypatch)
     assert settings.builder_image == f"localhost:5000/builder:{VERSION}"
     assert (settings.tensorrt_image, settings.image_pull_secrets) == ("ml/tensorrt:v2", ["pull"])
@@ -76,7 +73,7 @@ def test_the_released_values_keep_their_meaning(monkeypatch):
 
 
 def test_a_mirror_replaces_the_registry_of_every_image(monkeypatch):
-    images = RELEASED["images"] | {"registry": "mirror:5000/x/"}
+    images = VALUES["images"] | {"registry": "mirror:5000/x/"}
     images["builder"] = images["builder"] | {"digest": DIGEST}
     objects = render({"images": images, "defaultBackend": "tensorrt-llm"})
 
@@ -153,15 +150,6 @@ def test_a_wrong_value_is_named(values, cause):
         render(values)
 
 
-def test_reusing_the_released_defaults_says_what_to_do(tmp_path):
-    """`--reuse-values` puts the old chart's values.yaml in the place of the new one's."""
-    chart = shutil.copytree(CHART, tmp_path / "chart")
-    (chart / "values.yaml").write_text(yaml.safe_dump(RELEASED))
-
-    with pytest.raises(Refused, match="use --reset-then-reuse-values"):
-        render(chart=chart)
-
-
 def test_the_plain_manifests_are_current_and_kustomize_builds_them():
     assert PLAIN.read_text() == plain_manifests(), "run `make generate`"
 
@@ -180,4 +168,3 @@ def test_the_package_the_charts_and_the_manual_name_one_version():
     package = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
 
     assert {package, *tags, *(each["appVersion"] for each in charts)} == {VERSION}
-    assert VERSION != "0.1.0", "that is the tag of the release without probes and without a Lease"

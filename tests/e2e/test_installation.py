@@ -4,7 +4,6 @@ import json
 
 import psutil
 import pytest
-import yaml
 
 from tests.charts.render import NAME
 from tests.e2e.cluster import eventually
@@ -125,18 +124,3 @@ def test_roles_alone_suffice_and_an_uninstall_leaves_all_serving(cluster, operat
         kubectl("wait", "namespace/listed", "--for=delete", "--timeout=90s")
     assert traffic.failures == []
     assert work_done(cluster) == before
-
-
-def test_an_operator_without_a_lease_ends_before_its_successor_starts(cluster):
-    def planned():
-        text = Operator(cluster).install("--dry-run=server", "--output=json", replicas=2)
-        objects = yaml.safe_load_all(json.loads(text)["manifest"])
-        (spec,) = [each["spec"] for each in objects if each and each["kind"] == "Deployment"]
-        return spec["replicas"], spec["strategy"]["type"]
-
-    assert planned() == (2, "RollingUpdate")
-    cluster.kubectl("annotate", f"deployment/{NAME}", "triton-lora.dev/lease-")
-    try:
-        assert planned() == (1, "Recreate")
-    finally:
-        cluster.kubectl("annotate", f"deployment/{NAME}", f"triton-lora.dev/lease={NAME}")

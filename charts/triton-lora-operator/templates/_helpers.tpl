@@ -17,7 +17,7 @@ app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
 app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- end -}}
 
-{{/* Releases of one name may serve different namespaces of one cluster. */}}
+{{/* The name of cluster-wide objects. Releases of one name may serve different namespaces. */}}
 {{- define "operator.wideName" -}}
 {{ include "operator.name" . }}{{ if .Values.watchNamespaces }}:{{ .Release.Namespace }}{{ end }}
 {{- end -}}
@@ -38,13 +38,6 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- end -}}
 {{- $name = printf "%s:%s" $name (toString ($image.tag | default $root.Chart.AppVersion)) -}}
 {{ list $name $image.digest | compact | join "@" | quote }}
-{{- end -}}
-
-{{/* Not empty where the running Deployment is of a chart without the Lease. */}}
-{{- define "operator.replacesUnelected" -}}
-{{- with lookup "apps/v1" "Deployment" .Release.Namespace (include "operator.name" .) -}}
-{{- if not (dig "metadata" "annotations" "triton-lora.dev/lease" "" .) }}true{{ end -}}
-{{- end -}}
 {{- end -}}
 
 {{/* What the operator's pods and the uninstall hook's have in common. */}}
@@ -96,7 +89,7 @@ subjects:
 {{ include "operator.metadata" (list $root (index . 2) (index . 3)) }}
 {{- end -}}
 
-{{/* Takes (list $ NAME NAMESPACE). It ends within the labels. */}}
+{{/* Takes (list $ NAME NAMESPACE). It ends with the labels, so a caller can add more. */}}
 {{- define "operator.metadata" -}}
 metadata:
   name: {{ index . 1 }}

@@ -1,4 +1,4 @@
-{{- /* Helm never upgrades what lies in crds/. Their annotations keep an uninstall from deleting them. */}}
+{{- /* The CRDs are templates, since Helm never upgrades crds/. Annotations keep them on uninstall. */}}
 {{- if .Values.crds.install }}
 {{- range $path, $_ := .Files.Glob "files/*.yaml" }}
 ---

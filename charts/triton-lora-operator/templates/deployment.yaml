@@ -2,23 +2,13 @@
 apiVersion: apps/v1
 kind: Deployment
 {{ include "operator.metadata" (list $ $name .Release.Namespace) }}
-  annotations:
-    triton-lora.dev/lease: {{ $name }}
 spec:
-  {{- if include "operator.replacesUnelected" . }}
-  # The running pod takes no Lease, so it has to end first. A change of the count would start a
-  # second one like it: Kubernetes scales before it replaces.
-  replicas: {{ min 1 .Values.replicas }}
-  strategy:
-    type: Recreate
-  {{- else }}
   replicas: {{ .Values.replicas }}
   strategy:
     type: RollingUpdate
     rollingUpdate:
       maxSurge: 1
       maxUnavailable: 0
-  {{- end }}
   selector:
     matchLabels: {{- include "operator.selector" . | nindent 6 }}
   template:

@@ -1,5 +1,5 @@
-{{- /* Without it, a LoraAdapter that is deleted after the uninstall would wait for ever, and so would
-its namespace. The rights to stop the operator exist only while the hook runs. */}}
+{{- /* This hook removes the finalizers. Without it, a LoraAdapter that is deleted after the uninstall
+would wait for ever, and so would its namespace. The rights to stop the operator exist only while the hook runs. */}}
 {{- define "operator.hook" }}
   annotations:
     helm.sh/hook: pre-delete
@@ -38,7 +38,7 @@ spec:
   activeDeadlineSeconds: 280
   template:
     metadata:
-      # Not the operator's own: it waits for the pods that have those to end.
+      # Not the operator's labels: the hook waits for all pods with those to end.
       labels: {{- merge (dict "app.kubernetes.io/name" (print .Chart.Name "-detach")) (.Values.podLabels | default dict) | toYaml | nindent 8 }}
     spec:
       restartPolicy: Never

@@ -15,7 +15,7 @@
   - apiGroups: [""]
     resources: [pods]
     verbs: [get, list, watch]
-  # Those that a TritonPool names. They are never listed.
+  # The Secrets that a TritonPool names. The operator never lists Secrets.
   - apiGroups: [""]
     resources: [secrets]
     verbs: [get]
@@ -26,7 +26,7 @@
   - apiGroups: [discovery.k8s.io]
     resources: [endpointslices]
     verbs: [get, list, watch, create, patch, delete]
-  # OpenShift asks for this of whoever lists a pod's address in a slice.
+  # OpenShift requires this to put a pod's address into an EndpointSlice.
   - apiGroups: [discovery.k8s.io]
     resources: [endpointslices/restricted]
     verbs: [create]
@@ -66,7 +66,7 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 {{ include "operator.metadata" (list $ $wideName "") }}
 rules:
-  # For their GPU's type and memory.
+  # To read the type and memory of each node's GPUs.
   - apiGroups: [""]
     resources: [nodes]
     verbs: [get]

@@ -1,4 +1,4 @@
-{{- /* For people, to be bound in a namespace. `admin` is never aggregated: a TritonPool can use the
+{{- /* Roles for users, to bind in a namespace. `admin` is never aggregated: a TritonPool can use the
 operator's own cloud identity. */}}
 {{- if .Values.rbac.clusterScoped }}
 {{- $write := list "create" "update" "patch" "delete" "deletecollection" }}

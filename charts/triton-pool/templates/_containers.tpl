@@ -13,7 +13,7 @@ command: {{ toJson $command }}
 args:
   - --model-repository={{ if $local }}/models{{ else }}{{ include "pool.remoteRepository" . }}{{ end }}
   - --model-control-mode=explicit
-  {{- /* Or one failed load would take the replica out of the Service for good. */}}
+  {{- /* Without this, one failed load would take the replica out of the Service for good. */}}
   - --strict-readiness=false
   - --disable-auto-complete-config
   - --exit-timeout-secs={{ int .Values.drainSeconds }}
@@ -40,7 +40,7 @@ args:
 env:
   {{- /* CUDA and Python keep their caches there. */}}
   - {name: HOME, value: /tmp}
-  {{- /* Or onnxruntime and Hugging Face's libraries report their use. */}}
+  {{- /* These turn off the telemetry of onnxruntime and of Hugging Face's libraries. */}}
   - {name: ORT_DISABLE_TELEMETRY, value: "1"}
   - {name: HF_HUB_DISABLE_TELEMETRY, value: "1"}
   - {name: DO_NOT_TRACK, value: "1"}
@@ -80,7 +80,7 @@ livenessProbe:
   periodSeconds: 10
   timeoutSeconds: 10
   failureThreshold: 12
-{{- /* An empty Triton calls itself ready. The operator loads this model last. */}}
+{{- /* An empty Triton calls itself ready. The operator loads this readiness model last. */}}
 readinessProbe:
   httpGet: {path: /v2/models/triton-lora-ready/ready, port: http}
   {{- with .Values.readinessProbe }}{{ toYaml . | nindent 2 }}{{ end }}
@@ -95,7 +95,7 @@ volumeMounts:
   - {name: scratch, mountPath: /tmp}
   - {name: shared-memory, mountPath: /dev/shm}
   {{- if $local }}
-  {{- /* A model that wrote into its own folder would be reloaded with the next flip. */}}
+  {{- /* A model that wrote into its own folder would be reloaded at the next switch. */}}
   - {name: repository, mountPath: /models, readOnly: true}
   {{- end }}
   {{- if .Values.tls.enabled }}
@@ -143,7 +143,7 @@ startupProbe:
   periodSeconds: 1
   timeoutSeconds: 5
   failureThreshold: 120
-{{- /* Patient, since the pod leaves its Services while any of its containers restarts. */}}
+{{- /* A high threshold, since the pod leaves its Services while any of its containers restarts. */}}
 livenessProbe:
   httpGet: {path: /healthz, port: sidecar}
   periodSeconds: 10

@@ -48,11 +48,11 @@ spec:
   backoffLimit: 2
   # Within Helm's own five minutes.
   activeDeadlineSeconds: 280
-  # Where it is applied as a plain Job, the next version could not replace it.
+  # A tool that applies the hook as a plain Job could not replace a finished one.
   ttlSecondsAfterFinished: 300
   template:
     metadata:
-      # Not the pool's own, or the pod would count as a replica. A mesh's proxy would never end.
+      # Not the pool's labels, or the pod would count as a replica. A mesh's proxy would never end.
       labels: {app.kubernetes.io/name: {{ .Chart.Name }}-secrets, sidecar.istio.io/inject: "false"}
       annotations: {linkerd.io/inject: disabled}
     spec:

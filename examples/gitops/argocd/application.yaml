@@ -18,7 +18,7 @@ spec:
       # The CRDs come with the operator's chart, which may be synced later.
       - SkipDryRunOnMissingResource=true
       - RespectIgnoreDifferences=true
-  # Git gives the first count, and `kubectl scale` or an autoscaler every later one.
+  # Git sets the first replica count. `kubectl scale` or an autoscaler sets later ones.
   ignoreDifferences:
     - group: triton-lora.dev
       kind: LoraAdapter

@@ -1,4 +1,4 @@
-# Writing these two is an admin's right: give this file its own owners.
+# Only admins should write these two resources, so give this file its own code owners.
 apiVersion: triton-lora.dev/v1alpha1
 kind: TritonPool
 metadata: {name: triton}
