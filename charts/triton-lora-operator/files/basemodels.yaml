@@ -711,7 +711,7 @@ spec:
                   maxFailures:
                     default: 3
                     description: When a change rebuilds all adapters, stop once this many have failed,
-                      unless more than that have succeeded.
+                      unless successes outnumber failures.
                     maximum: 100000
                     minimum: 1
                     type: integer

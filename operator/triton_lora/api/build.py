@@ -49,8 +49,8 @@ class BuildSpec(Model):
     """The most build Jobs of this base that run at once. Inspect Jobs have a separate limit of the
     same size."""
     max_failures: Annotated[int, Field(ge=1, le=100000)] = 3
-    """When a change rebuilds all adapters, stop once this many have failed, unless more than that
-    have succeeded."""
+    """When a change rebuilds all adapters, stop once this many have failed, unless successes
+    outnumber failures."""
     timeout: Annotated[
         Duration,
         Field(
