@@ -18,6 +18,7 @@ from triton_lora.api.addresses import parse_address
 from triton_lora.api.base_model import BaseModel
 from triton_lora.decide.base import decide_base
 from triton_lora.decide.observation import BaseObservation, JobView, PoolView
+from triton_lora.decide.state import State, conditions_for
 from triton_lora.identity.jobs import JobResult
 from triton_lora.identity.layout import log_uri
 from triton_lora.plugin import logs
@@ -167,6 +168,20 @@ def test_doctor_counts_the_gpus_of_a_base_that_is_an_engine(show, monkeypatch):
     show(on_an_engine(monkeypatch), pods=[pod()])
 
     assert doctor()["LLM ranks"]["result"] == "fail"
+
+
+def test_doctor_names_what_is_stalled_and_only_warns(world, show):
+    world.apply("v1")
+    world.finish_jobs(BROKEN)
+    stall = conditions_for(world.base, State("stalled", "SourceDenied", "It is gated."), START)
+    world.base = world.base.replace(status=world.base.status.replace(conditions=stall))
+    show(world)
+
+    found = doctor()
+
+    assert found["adapters"]["message"] == "Stalled (LoadFailed): support."
+    assert found["bases"]["fix"] == "bert: It is gated."
+    assert found["adapters"]["result"] == found["bases"]["result"] == "warning"
 
 
 def test_the_log_of_a_failed_snapshot_outlasts_its_job(show, monkeypatch):

@@ -129,8 +129,7 @@ def test_language_models_need_http_with_enough_threads(flags, expected):
 
 
 def examined(reason="Serving", replica="Ready", is_down=False, generation=1, **fleet):
-    said = "It lacks AWS_ACCESS_KEY_ID." if reason == "CredentialsMissing" else "So it is."
-    state = State("ready" if reason == "Serving" else "troubled", reason, said)
+    state = State("ready" if reason == "Serving" else "troubled", reason, "So it is.")
     status = PoolStatus(
         observed_generation=generation,
         conditions=conditions_for(POOL, state, START),
@@ -149,7 +148,11 @@ UNREPORTED = {"reachability": "unknown", "store": "unknown"}
     [
         ({}, {}),
         ({"reason": "StoreUnreachable"}, {"status": "fail", "store": "fail"}),
-        ({"reason": "CredentialsMissing"}, {"status": "fail", "store": "fail"}),
+        ({"reason": "CredentialsMissing"}, {"status": "fail", "store": "unknown"}),
+        (
+            {"reason": "TlsFailed", "replica": "Misconfigured"},
+            {"status": "fail", "reachability": "fail", "store": "unknown"},
+        ),
         (
             {"reason": "ReplicaUnreachable", "replica": "Unreachable"},
             {"status": "fail", "reachability": "fail", "store": "unknown"},

@@ -85,7 +85,7 @@ def doctor(
     from triton_lora.api.pool import TritonPool
     from triton_lora.plugin.cluster import name_in
     from triton_lora.plugin.doctor.examine import examine
-    from triton_lora.plugin.doctor.findings import report
+    from triton_lora.plugin.doctor.view import report
     from triton_lora.plugin.text import show
 
     flags.refuse_name_with_all(pool, all_namespaces)

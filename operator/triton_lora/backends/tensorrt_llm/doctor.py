@@ -5,13 +5,11 @@ from collections.abc import Iterator, Sequence
 from triton_lora.api.containers import triton_container
 from triton_lora.api.model import Json
 from triton_lora.api.pool import Builder, PoolSpec
+from triton_lora.backends.checks import BackendPool, CommandLine, Finding, by_kind_of_pod, hidden
 from triton_lora.backends.releases import llm_release_of
 from triton_lora.backends.tensorrt_llm.launch_mode import orchestrates
 from triton_lora.backends.tensorrt_llm.rules import uses_llmapi
 from triton_lora.decide.replicas import read_pod
-from triton_lora.plugin.doctor.command_line import CommandLine, hidden
-from triton_lora.plugin.doctor.findings import Finding, by_kind_of_pod
-from triton_lora.plugin.text import counted
 from triton_lora.router.signature import HTTP_THREADS
 
 _DEFAULT_THREADS = 8
@@ -19,14 +17,17 @@ _ORCHESTRATE = (
     "Start a single tritonserver, alone or under `mpirun -n 1`, with TRTLLM_ORCHESTRATOR=1 in its "
     "env. In the pool's chart, set tensorrtLlm.orchestrator."
 )
-# It has TensorRT-LLM 1.2.1. From 1.3 on there is no trtllm-build.
+# This release has TensorRT-LLM 1.2.1. From 1.3 on there is no trtllm-build.
 _LAST_WITH_LLM_ENGINES = "26.07"
+
+
+def check_pool(pool: BackendPool) -> list[Finding]:
+    return check_llm_pool(pool.spec, pool.pods, pool.ranks, pool.runtime is not None)
 
 
 def check_llm_pool(
     pool: PoolSpec, pods: Sequence[Json], ranks: int, is_stand_in: bool
 ) -> list[Finding]:
-    """`ranks` is the most GPUs that one of its bases asks for."""
     findings = by_kind_of_pod(
         (pod["metadata"]["name"], finding)
         for pod in pods
@@ -71,7 +72,7 @@ def _image(image: str, builder: Builder | None) -> Finding:
 
 
 def _http(line: CommandLine) -> Finding:
-    """The router calls the engines through it."""
+    """Checks Triton's HTTP endpoint, through which the router calls the engines."""
     check, flag = "LLM calls", f"--http-thread-count={HTTP_THREADS}"
     if not line.is_on("--allow-http", default=True):
         return Finding(
@@ -86,8 +87,7 @@ def _http(line: CommandLine) -> Finding:
     count = int(given[-1]) if given else _DEFAULT_THREADS
     if count >= HTTP_THREADS:
         return Finding(check=check, result="pass", message=f"HTTP has {count} threads.")
-    threads = counted(count, "HTTP thread")
-    message = f"Every token passes through {threads}, which may drop some under load."
+    message = f"Every token passes through HTTP, whose thread count of {count} may drop some."
     return Finding(check=check, result="warning", message=message, fix=f"Start Triton with {flag}.")
 
 
@@ -107,5 +107,5 @@ def _orchestrator(triton: Json, ranks: int) -> Finding:
 
 
 def may_lack_llm_engines(image: str) -> bool:
-    """Enough for a warning. Only a build in the image can tell what it has."""
+    """Guesses from the tag, which is enough for a warning. Only a build can tell for sure."""
     return (llm_release_of(image) or "") > _LAST_WITH_LLM_ENGINES

@@ -14,7 +14,7 @@ _WORLD_SIZE = re.compile(r"--world_size[\s=]+(\S+)")
 
 
 def orchestrates(container: Json) -> bool:
-    """Whether one Triton starts workers for each engine. Else the ranks are fixed at the start."""
+    """Whether Triton starts workers for each engine. If not, its ranks are fixed at the start."""
     line = command_line(container)
     variables = {each["name"]: each.get("value") for each in container.get("env", [])}
     variables |= dict(_VARIABLE.findall(line))

@@ -6,10 +6,9 @@ from typing import NamedTuple
 
 from triton_lora.api.adapter import LoraAdapter
 from triton_lora.api.pool import PoolSpec
+from triton_lora.backends.checks import CommandLine, Finding, Result, hidden
 from triton_lora.decide.revision.allowed_sources import NOT_ALLOWED
 from triton_lora.decide.state import some
-from triton_lora.plugin.doctor.command_line import CommandLine, hidden
-from triton_lora.plugin.doctor.findings import Finding, Result
 
 _GRPC, _HTTP = "--grpc-restricted-protocol", "--http-restricted-api"
 _CALLED_BY_THE_OPERATOR = {"health", "inference", "model-config", "model-repository", "statistics"}
@@ -23,15 +22,12 @@ class _Restriction(NamedTuple):
 
 
 def check_access(line: CommandLine, pool: PoolSpec, is_managed: bool) -> list[Finding]:
-    """Has nothing to say about TLS that neither Triton nor the pool asks for.
-
-    `is_managed` says that this Triton takes the operator's loads.
-    """
+    """`is_managed` says that this Triton accepts the operator's loads."""
     return [each for each in (_restricted_api(line, pool, is_managed), _tls(line, pool)) if each]
 
 
 def check_sources(adapters: Iterable[LoraAdapter], pool: str) -> list[Finding]:
-    """Has something to say only of adapters that are Ready, though no Job may read their source."""
+    """Warns of adapters that are Ready, although no Job may read their source any more."""
     unread = {
         each.name: failure.message
         for each in adapters
@@ -74,7 +70,7 @@ def _restricted_api(line: CommandLine, pool: PoolSpec, is_managed: bool) -> Find
         )
         return finding("fail", message, fix)
     if any(each.is_literal for each in (*grpc, *http)):
-        message = "The key stands in the pod's spec, for all who may read pods."
+        message = "The key is written in the pod's spec, for all who may read pods."
         return finding("warning", message, "Write it as $(NAME) of a variable from the Secret.")
     return finding("pass", "Loading and unloading need the key, over HTTP and gRPC.")
 

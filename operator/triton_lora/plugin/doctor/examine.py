@@ -1,20 +1,22 @@
 """Reads what the checks need, and runs them."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from triton_lora.api.adapter import LoraAdapter
 from triton_lora.api.base_model import BaseModel
+from triton_lora.api.conditions import STALLED
 from triton_lora.api.pool import TritonPool
+from triton_lora.api.resource import Resource
+from triton_lora.backends.checks import Finding
 from triton_lora.backends.registry import Defaults
 from triton_lora.errors import Refusal
 from triton_lora.plugin.cluster import Cluster
 from triton_lora.plugin.doctor.access_checks import check_sources
-from triton_lora.plugin.doctor.findings import Finding
 from triton_lora.plugin.doctor.operator_checks import check_rights, check_running, check_scope
 from triton_lora.plugin.doctor.pool_checks import check_pool
 from triton_lora.plugin.installation import Installation, deployment_for
 from triton_lora.plugin.surroundings import (
-    defaults_in,
     if_allowed,
     operator_deployments,
     read_fleet,
@@ -38,12 +40,15 @@ async def examine(cluster: Cluster, name: str | None, all_namespaces: bool) -> l
     findings = _about("Operator", [running, *rights])
     for pool in pools:
         deployment = deployment_for(deployments, pool.namespace)
-        defaults = defaults_in(deployment) if deployment else Defaults()
+        defaults = Installation(deployment).defaults if deployment else Defaults()
         nearby = replace(cluster, namespace=pool.namespace)
         bases = await if_allowed(nearby.list(BaseModel)) or []
         adapters = await if_allowed(nearby.list(LoraAdapter)) or []
+        ours = [each for each in bases if each.spec.pool == pool.name]
+        stalls = check_stalls("bases", ours)
+        stalls += check_stalls("adapters", [e for e in adapters if e.status.pool == pool.name])
         if deployment is None:
-            # Which backend the others get is not known.
+            # The default backend is not known.
             bases = [each for each in bases if each.spec.engine.backend]
         scope = check_scope(Installation(deployment), pool) if deployment else []
         is_unattended = any(each.result == "fail" for each in (running, *scope))
@@ -53,7 +58,7 @@ async def examine(cluster: Cluster, name: str | None, all_namespaces: bool) -> l
         except Refusal as refusal:
             found = [Finding(check="pods", result="fail", message=refusal.message)]
         found += check_sources(adapters, pool.name)
-        findings += _about(f"TritonPool {pool.namespace}/{pool.name}", scope + found)
+        findings += _about(f"TritonPool {pool.namespace}/{pool.name}", scope + found + stalls)
     if not pools:
         place = "the cluster" if all_namespaces else f"the namespace {cluster.namespace}"
         message, fix = f"There is none in {place}.", "Create one, or check -n."
@@ -61,6 +66,23 @@ async def examine(cluster: Cluster, name: str | None, all_namespaces: bool) -> l
             "TritonPool", [Finding(check="exists", result="fail", message=message, fix=fix)]
         )
     return findings
+
+
+def check_stalls(check: str, resources: Sequence[Resource]) -> list[Finding]:
+    """Names the stalled resources, by reason. It only warns, since the pool itself may be sound."""
+    stalled: dict[str, dict[str, str]] = {}
+    for each in resources:
+        if (condition := each.status.condition(STALLED)) and condition.status == "True":
+            stalled.setdefault(condition.reason, {})[each.name] = condition.message
+    return [
+        Finding(
+            check=check,
+            result="warning",
+            message=f"Stalled ({reason}): {', '.join(sorted(messages))}.",
+            fix=f"{min(messages)}: {messages[min(messages)]}",
+        )
+        for reason, messages in sorted(stalled.items())
+    ]
 
 
 def _about(subject: str, findings: list[Finding]) -> list[Finding]:

@@ -3,29 +3,28 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from triton_lora.api.adapter import LoraAdapter
+from triton_lora.api.adapter import LoraAdapter, Revision
+from triton_lora.api.base_model import BaseModel
 from triton_lora.api.build import BuildSpec
 from triton_lora.api.containers import gpus_of, triton_container
 from triton_lora.api.model import Json
+from triton_lora.api.recipe import Backend, PrebuiltEngine, Target
+from triton_lora.backends.checks import Finding, Result, by_kind_of_pod
+from triton_lora.backends.registry import rules_of
 from triton_lora.backends.releases import llm_release_of, release_of
 from triton_lora.decide.build.targets import build_node, present_targets
-from triton_lora.decide.capacity.gpus import serving_on_cpu
 from triton_lora.identity.labels import JOB_LABEL
-from triton_lora.plugin.doctor.findings import Finding, Result, by_kind_of_pod
 from triton_lora.plugin.surroundings import Fleet, GpuSurvey
 
 _GPU = "nvidia.com/gpu"
 _DRIVER_LABELS = ("nvidia.com/cuda.driver-version.major", "nvidia.com/cuda.driver.major")
 # The first releases with CUDA 13, which needs the driver R580. CUDA 12 runs from R525 on.
 _CUDA_13, _CUDA_13_FOR_LLMS = "25.08", "25.12"
-# Earlier images have Python 3.10, in which the builder does not install.
-_OLDEST_BUILDER = "24.11"
 
 
 def check_gpus(
-    fleet: Fleet, builds: Sequence[BuildSpec | None], adapters: Sequence[LoraAdapter]
+    fleet: Fleet, bases: Sequence[BaseModel], default: Backend, adapters: Sequence[LoraAdapter]
 ) -> list[Finding]:
-    """`builds` are those that take a GPU. None stands for those of a base that is yet to come."""
     if (survey := fleet.gpus) is None:
         return []
     port = fleet.pool.spec.grpc_port
@@ -40,26 +39,37 @@ def check_gpus(
         *by_kind_of_pod((n, _runtime_class(e, survey, n in proven)) for n, e in pods.items()),
     ]
     waiting = [pod for pod in pods.values() if not pod["spec"].get("nodeName")]
-    return findings + list(dict.fromkeys(_build_gpu(e, fleet, survey, waiting) for e in builds))
+    builds = _builds_on_gpu(fleet, bases, default, adapters)
+    return findings + list(dict.fromkeys(_build_gpu(*e, fleet, survey, waiting) for e in builds))
 
 
-def reports_cpu(pod: str, message: str | None) -> bool:
-    return message == serving_on_cpu(pod)
+def _builds_on_gpu(
+    fleet: Fleet, bases: Sequence[BaseModel], default: Backend, adapters: Sequence[LoraAdapter]
+) -> list[tuple[Backend, BuildSpec | None]]:
+    """Returns the backend and settings of each base whose builds take a GPU.
 
+    A pool without bases is checked for the default backend, with None for the settings.
+    """
+    spec, revisions = fleet.pool.spec, [e for each in adapters for e in each.status.revisions]
+    images = {triton_container(pod, spec.grpc_port)["image"] for pod in fleet.pods or ()}
 
-def check_builder_release(fleet: Fleet) -> list[Finding]:
-    spec = fleet.pool.spec
-    images = dict.fromkeys([*(e.image for e in present_targets(fleet.view())), *spec.prebuild_for])
-    return [
-        Finding(
-            check="TensorRT builder",
-            result="fail",
-            message=f"The builder needs release {_OLDEST_BUILDER} or later, and {image} is older.",
-            fix="Upgrade Triton, or use the onnxruntime backend.",
-        )
-        for image in images
-        if (release_of(image) or _OLDEST_BUILDER) < _OLDEST_BUILDER and not spec.builder_for(image)
+    def takes_gpu(backend: Backend) -> bool:
+        rules = rules_of(backend)
+        return any(rules.builds_on_gpu(rules.target(Target(image=e), spec)) for e in images)
+
+    builds: list[tuple[Backend, BuildSpec | None]] = [
+        (base.spec.engine.backend or default, base.spec.build)
+        for base in bases
+        if not prebuilt_engine(base, revisions)
     ]
+    return [each for each in (builds if bases else [(default, None)]) if takes_gpu(each[0])]
+
+
+def prebuilt_engine(base: BaseModel, revisions: Sequence[Revision]) -> PrebuiltEngine | None:
+    """Returns the engine that the base is, if an adapter's inspection has shown it to be one."""
+    digests = [each.digest for each in base.status.snapshots[:1]]
+    fits = (each.recipe.fit for each in revisions if each.recipe.base in digests)
+    return next((each.prebuilt for each in fits if each.prebuilt), None)
 
 
 def _driver(pod: Json, fleet: Fleet, is_proven: bool) -> Finding:
@@ -109,7 +119,7 @@ def _runtime_class(pod: Json, survey: GpuSurvey, is_proven: bool) -> Finding:
 
 
 def _build_gpu(
-    given: BuildSpec | None, fleet: Fleet, survey: GpuSurvey, waiting: list[Json]
+    backend: Backend, given: BuildSpec | None, fleet: Fleet, survey: GpuSurvey, waiting: list[Json]
 ) -> Finding:
     check, build = "GPU for builds", given or BuildSpec()
     if survey.nodes is None or survey.pods is None:
@@ -125,7 +135,7 @@ def _build_gpu(
         if JOB_LABEL not in pod["metadata"].get("labels", {}):
             taken[pod["spec"].get("nodeName", "")] += _takes(pod, resource)
     view = fleet.view()
-    selectors = [build_node(each, view, "tensorrt").node_selector for each in present_targets(view)]
+    selectors = [build_node(each, view, backend).node_selector for each in present_targets(view)]
     for selector in selectors or [{}]:
         labels = {**selector, **template.get("nodeSelector", {})}
         free = [

@@ -5,9 +5,9 @@ from itertools import combinations
 
 from triton_lora.api.model import GROUP, Json
 from triton_lora.api.pool import TritonPool
+from triton_lora.backends.checks import Finding
 from triton_lora.kube.client import Kind
 from triton_lora.plugin.cluster import Cluster
-from triton_lora.plugin.doctor.findings import Finding
 from triton_lora.plugin.installation import Installation
 from triton_lora.plugin.surroundings import OPERATOR_LABEL, if_allowed
 
@@ -65,7 +65,7 @@ def check_running(deployments: list[Json] | None) -> Finding:
             return Finding(check=check, result="fail", message=message, fix=fix)
     for each in running:
         if each.available == 1 < each.wanted:
-            message = f"{each.name} has 1 of {each.wanted} pods available, so none stands by."
+            message = f"{each.name} has 1 of {each.wanted} pods available, so there is no standby."
             fix = "See why the others do not start with `kubectl describe`."
             return Finding(check=check, result="warning", message=message, fix=fix)
     message = f"The Deployment {' and '.join(each.name for each in running)} is available."
@@ -73,7 +73,7 @@ def check_running(deployments: list[Json] | None) -> Finding:
 
 
 def check_scope(installation: Installation, pool: TritonPool) -> list[Finding]:
-    """Has something to say only where the operator is confined to some namespaces."""
+    """Finds what an operator that is confined to some namespaces cannot do for the pool."""
     check = "scope"
     if not installation.serves(pool.namespace):
         message = f"The operator serves only {', '.join(installation.namespaces)}."
@@ -118,7 +118,7 @@ async def check_rights(cluster: Cluster, deployment: Json | None, namespaces: se
         return bool((await cluster.kube.create(_REVIEWS, None, review))["status"]["allowed"])
 
     async def denied_in(group: str, path: str, verb: str) -> list[str]:
-        """The namespaces, or an empty name for the cluster."""
+        """Returns the namespaces that lack the right. An empty name is the whole cluster."""
         if path == "leases":
             places = [home] if installation.lease else []
         elif path in ("nodes", "namespaces") and installation.cluster_reads:

@@ -6,10 +6,9 @@ from urllib.parse import urlsplit
 from triton_lora.api.containers import triton_container
 from triton_lora.api.model import Json
 from triton_lora.api.pool import PoolSpec, StoreSpec
+from triton_lora.backends.checks import CommandLine, Finding, hidden
 from triton_lora.identity.names import READINESS_MODEL
 from triton_lora.plugin.doctor.access_checks import check_access
-from triton_lora.plugin.doctor.command_line import CommandLine, hidden
-from triton_lora.plugin.doctor.findings import Finding
 from triton_lora.plugin.doctor.sidecar_checks import check_local_repository, check_sidecar
 
 _PROBE_PATH = f"/v2/models/{READINESS_MODEL}/ready"

@@ -1,29 +1,30 @@
-"""A pool's checks. What needs the pods' network is taken from the operator's report."""
+"""Checks a pool. Whatever needs the pods' network is taken from the operator's report."""
 
 from collections.abc import Iterator, Sequence
 
 from triton_lora.api.adapter import LoraAdapter
 from triton_lora.api.base_model import BaseModel
-from triton_lora.api.build import BuildSpec
 from triton_lora.api.conditions import READY, Condition
 from triton_lora.api.memory import format_size
 from triton_lora.api.model import Json
 from triton_lora.api.pool import PoolReplica, PoolSpec, TritonPool
-from triton_lora.backends.registry import Defaults
-from triton_lora.backends.tensorrt_llm.doctor import check_llm_pool
-from triton_lora.backends.tensorrt_llm.rules import uses_llmapi
+from triton_lora.api.recipe import Backend
+from triton_lora.backends.checks import BackendPool, Finding, Result, by_kind_of_pod, check_backend
+from triton_lora.backends.registry import Defaults, rules_of
 from triton_lora.decide.build.targets import awaits_label, present_targets
+from triton_lora.decide.capacity.gpus import SERVING_ON_CPU
 from triton_lora.decide.observation import PoolView, ReplicaView
 from triton_lora.decide.ownership import STORE_TAKEN, TAKEN
-from triton_lora.plugin.doctor.findings import Finding, Result, by_kind_of_pod
-from triton_lora.plugin.doctor.gpu_checks import check_builder_release, check_gpus, reports_cpu
+from triton_lora.plugin.doctor.gpu_checks import check_gpus, prebuilt_engine
 from triton_lora.plugin.doctor.pod_checks import check_pod
-from triton_lora.plugin.surroundings import Fleet, prebuilt_engine
+from triton_lora.plugin.surroundings import Fleet
 from triton_lora.plugin.text import counted
 
 _POD_CHECKS = ("control mode", "strict readiness", "model repository", "readiness probe")
-# Ready names the first problem of a pool, and a store that fails comes before these.
+# The Ready condition names a pool's first problem, and a failing store would come before these.
 _STORE_IS_FINE = ("Serving", "Filling", "NoReplicas")
+# What the operator's report shows of a pod's control mode.
+_CONTROL = {"Ready": "Ready", SERVING_ON_CPU: "Ready", "WrongControlMode": "Misconfigured"}
 
 
 def check_pool(
@@ -40,9 +41,8 @@ def check_pool(
     ours = [each for each in bases if each.spec.pool == pool.name]
     backends = {each.spec.engine.backend or defaults.backend for each in ours}
     findings = [_report(pool, is_current), *_pods(fleet, reports)]
-    if llms := [e for e in ours if (e.spec.engine.backend or defaults.backend) == "tensorrt-llm"]:
-        ranks = max(_ranks(each, adapters) for each in llms)
-        findings += check_llm_pool(pool.spec, fleet.pods or (), ranks, defaults.llm_stand_in)
+    for backend in sorted(backends):
+        findings += _check_backend(fleet, backend, ours, defaults, adapters)
     if is_reported:
         findings += by_kind_of_pod((pod, _reach(each, pool)) for pod, each in reports.items())
         findings.append(_store(pool))
@@ -52,37 +52,29 @@ def check_pool(
             Finding(check=check, result="unknown", message=message)
             for check in ("reachability", "store")
         ]
-    builds_engines = "tensorrt" in backends or (bool(llms) and not defaults.llm_stand_in)
-    if "tensorrt" in backends and not defaults.tensorrt_rtx:
-        findings += check_builder_release(fleet)
-    builds = _gpu_builds(fleet, ours, defaults, adapters)
-    return findings + _gpus(fleet, builds_engines) + check_gpus(fleet, builds, adapters)
+    builds_engines = any(
+        rules_of(each).needs_gpu and defaults.runtime_for(each) != "stand-in" for each in backends
+    )
+    findings += _gpus(fleet, builds_engines)
+    return findings + check_gpus(fleet, ours, defaults.backend, adapters)
 
 
-def _gpu_builds(
-    fleet: Fleet, bases: Sequence[BaseModel], defaults: Defaults, adapters: Sequence[LoraAdapter]
-) -> list[BuildSpec | None]:
-    """The settings of the builds that take a GPU. None stands for those of a base to come."""
-    if not bases:
-        return [None] if defaults.backend == "tensorrt" else []
-    images = (each.image for each in present_targets(fleet.view()))
-    on_gpu = {"tensorrt"}
-    if not all(uses_llmapi(image, fleet.pool.spec) for image in images):
-        on_gpu.add("tensorrt-llm")
-    revisions = [revision for each in adapters for revision in each.status.revisions]
-    return [
-        base.spec.build
+def _check_backend(
+    fleet: Fleet,
+    backend: Backend,
+    bases: Sequence[BaseModel],
+    defaults: Defaults,
+    adapters: Sequence[LoraAdapter],
+) -> list[Finding]:
+    spec, revisions = fleet.pool.spec, [e for each in adapters for e in each.status.revisions]
+    images = dict.fromkeys([*(e.image for e in present_targets(fleet.view())), *spec.prebuild_for])
+    ranks = max(
+        (prebuilt_engine(base, revisions) or base.spec.engine).tensor_parallelism or 1
         for base in bases
-        if (base.spec.engine.backend or defaults.backend) in on_gpu
-        and not any(prebuilt_engine(each.digest, revisions) for each in base.status.snapshots[:1])
-    ]
-
-
-def _ranks(base: BaseModel, adapters: Sequence[LoraAdapter]) -> int:
-    revisions = (revision for each in adapters for revision in each.status.revisions)
-    snapshots = base.status.snapshots
-    prebuilt = prebuilt_engine(snapshots[0].digest, revisions) if snapshots else None
-    return (prebuilt or base.spec.engine).tensor_parallelism or 1
+        if (base.spec.engine.backend or defaults.backend) == backend
+    )
+    pool = BackendPool(spec, fleet.pods or (), [*images], ranks, defaults.runtime_for(backend))
+    return check_backend(backend, pool)
 
 
 def _report(pool: TritonPool, is_current: bool) -> Finding:
@@ -117,8 +109,7 @@ def _pods(fleet: Fleet, reports: dict[str, PoolReplica]) -> Iterator[Finding]:
         return
     message = f"'{selector}' matches {counted(len(fleet.pods), 'pod')}."
     yield Finding(check="pods", result="pass", message=message)
-    states = {pod: each.state for pod, each in reports.items() if not _is_locked_out(each)}
-    states |= {pod: "Ready" for pod, each in reports.items() if reports_cpu(pod, each.message)}
+    states = {pod: _CONTROL.get(_cause(each, pool)) for pod, each in reports.items()}
     pods = {pod["metadata"]["name"]: pod for pod in fleet.pods}
     by_check: dict[str, list[tuple[str, Finding]]] = {}
     for name, pod in pods.items():
@@ -128,12 +119,10 @@ def _pods(fleet: Fleet, reports: dict[str, PoolReplica]) -> Iterator[Finding]:
         yield from by_kind_of_pod(one_check)
 
 
-def _is_locked_out(report: PoolReplica) -> bool:
-    """A wrong key and a failed handshake share their state with a wrong control mode."""
-    about_access = ("spec.tls", "spec.restrictedApi")
-    return report.state == "Misconfigured" and any(
-        e in (report.message or "") for e in about_access
-    )
+def _cause(report: PoolReplica, pool: TritonPool) -> str:
+    """Returns the pod's state, or for a misconfigured pod the reason that the pool gives."""
+    ready = pool.status.condition(READY)
+    return ready.reason if ready and report.state == "Misconfigured" else report.state
 
 
 def _reach(report: PoolReplica, pool: TritonPool) -> Finding:
@@ -144,7 +133,7 @@ def _reach(report: PoolReplica, pool: TritonPool) -> Finding:
     if report.state == TAKEN:
         fix = "Change spec.selector, or delete one of the pools."
         return Finding(check=check, result="fail", message=report.message or TAKEN, fix=fix)
-    if _is_locked_out(report):
+    if _cause(report, pool) in ("AccessRefused", "TlsFailed"):
         fix = "Make the pool's spec.tls and spec.restrictedApi fit Triton's flags."
         return Finding(check=check, result="fail", message=report.message or "", fix=fix)
     if report.state == "Unreachable":
@@ -182,10 +171,9 @@ def _store(pool: TritonPool) -> Finding:
 
 
 def _is_about_the_store(ready: Condition, pool: PoolSpec) -> bool:
+    # A missing Secret has the same reason whichever of the pool's Secrets it is.
     has_other_secrets = pool.sidecar or pool.restricted_api or pool.tls
-    if ready.reason.startswith("Credentials"):
-        return not has_other_secrets or "AWS_ACCESS_KEY_ID" in ready.message
-    return ready.reason.startswith("Store")
+    return ready.reason.startswith("Store" if has_other_secrets else ("Store", "Credentials"))
 
 
 def _gpus(fleet: Fleet, builds_engines: bool) -> list[Finding]:

@@ -5,15 +5,13 @@ from pathlib import PurePosixPath
 from triton_lora.api.containers import is_sidecar
 from triton_lora.api.model import Json
 from triton_lora.api.pool import PoolSpec, SidecarSpec
-from triton_lora.plugin.doctor.command_line import CommandLine, hidden
-from triton_lora.plugin.doctor.findings import Finding
+from triton_lora.backends.checks import CommandLine, Finding, hidden
 
 _CHECK = "sidecar"
 _DEFAULT_PORT = str(SidecarSpec.model_fields["port"].default)
 
 
 def check_sidecar(pod: Json, pool: PoolSpec) -> list[Finding]:
-    """Has nothing to say where neither the pod nor the pool has one."""
     sidecar = _sidecar_of(pod)
     if sidecar and pool.sidecar:
         return [_fit(pod, sidecar, pool, pool.sidecar)]
@@ -60,7 +58,7 @@ def _fit(pod: Json, sidecar: Json, pool: PoolSpec, spec: SidecarSpec) -> Finding
         return _failed(message, f"Set spec.sidecar.port to {port}.")
     origins = (each.get("valueFrom", {}).get("fieldRef", {}) for each in sidecar.get("env", []))
     if not any(each.get("fieldPath") == "metadata.uid" for each in origins):
-        message = "It is not told the pod's uid, for which each order is signed."
+        message = "It is not told the pod's uid, for which each pull request is signed."
         return _failed(message, "Set its variable POD_UID from the field metadata.uid.")
     if (secret := _token_secret(pod, sidecar, line)) not in (None, spec.secret_ref.name):
         message = f"Its token is that of the Secret {secret}, and the pool names another."
@@ -75,7 +73,7 @@ def _fit(pod: Json, sidecar: Json, pool: PoolSpec, spec: SidecarSpec) -> Finding
 
 
 def _token_secret(pod: Json, sidecar: Json, line: CommandLine) -> str | None:
-    """None where the spec does not show it."""
+    """Returns the name of the token's Secret, if the pod's spec shows it."""
     if file := _last(line, "--token-file"):
         place = _place(sidecar, PurePosixPath(file))
         volumes = {each["name"]: each for each in pod["spec"].get("volumes", [])}
@@ -93,7 +91,7 @@ def _sidecar_of(pod: Json) -> Json | None:
 
 
 def _place(container: Json, path: PurePosixPath) -> tuple[str, PurePosixPath] | None:
-    """The volume, and the path within it."""
+    """Returns the volume that holds a path, and the path within it."""
     mounts = [e for e in container.get("volumeMounts", []) if path.is_relative_to(e["mountPath"])]
     if not mounts:
         return None

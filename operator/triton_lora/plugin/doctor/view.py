@@ -1,15 +1,10 @@
-"""What a check found."""
-
-from collections.abc import Iterable
-from typing import Literal
+"""Prints what the checks found."""
 
 from rich.text import Text
 
-from triton_lora.api.model import Model
+from triton_lora.backends.checks import Finding, Result
 from triton_lora.decide.state import some
 from triton_lora.plugin.text import columns, plain, section
-
-Result = Literal["pass", "warning", "fail", "unknown"]
 
 _LABELS: dict[Result, tuple[str, str]] = {
     "pass": ("ok", "green"),
@@ -17,24 +12,6 @@ _LABELS: dict[Result, tuple[str, str]] = {
     "fail": ("FAILED", "bold red"),
     "unknown": ("not checked", "cyan"),
 }
-
-
-class Finding(Model):
-    check: str
-    result: Result
-    message: str
-    fix: str | None = None
-    pods: list[str] | None = None
-    subject: str = ""
-    """The operator, or a pool."""
-
-
-def by_kind_of_pod(findings: Iterable[tuple[str, Finding]]) -> list[Finding]:
-    """Forty pods of one Deployment make one finding."""
-    pods: dict[Finding, list[str]] = {}
-    for pod, finding in findings:
-        pods.setdefault(finding, []).append(pod)
-    return [finding.replace(pods=names) for finding, names in pods.items()]
 
 
 def report(findings: list[Finding]) -> list[Text]:

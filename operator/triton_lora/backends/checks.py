@@ -1,0 +1,111 @@
+"""What `doctor` and a backend's own checks share.
+
+A backend may have a `doctor.py` with `check_pool(pool: BackendPool) -> list[Finding]`. `doctor`
+calls it for each pool that has a base of that backend.
+"""
+
+import re
+import shlex
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Literal
+
+from triton_lora.api.model import Json, Model
+from triton_lora.api.pool import PoolSpec
+from triton_lora.api.recipe import Backend, Runtime
+
+Result = Literal["pass", "warning", "fail", "unknown"]
+
+_BOOLEANS = {"true": True, "on": True, "1": True, "false": False, "off": False, "0": False}
+
+
+class Finding(Model):
+    check: str
+    result: Result
+    message: str
+    fix: str | None = None
+    pods: list[str] | None = None
+    subject: str = ""
+    """The operator, or a pool."""
+
+
+@dataclass(frozen=True)
+class BackendPool:
+    """A pool, as the checks of one backend see it."""
+
+    spec: PoolSpec
+    pods: Sequence[Json]
+    images: Sequence[str]
+    """Those of its pods and of `prebuildFor`."""
+    ranks: int
+    """The most GPUs that one of the backend's bases takes."""
+    runtime: Runtime | None
+    """What the operator uses in place of the backend's own runtime, if anything."""
+
+
+def check_backend(backend: Backend, pool: BackendPool) -> list[Finding]:
+    """Runs the backend's own checks, if it has any."""
+    name = f"{__package__}.{backend.replace('-', '_')}.doctor"
+    return list(import_module(name).check_pool(pool)) if find_spec(name) else []
+
+
+def by_kind_of_pod(findings: Iterable[tuple[str, Finding]]) -> list[Finding]:
+    """Merges equal findings, so that forty pods of one Deployment make one."""
+    pods: dict[Finding, list[str]] = {}
+    for pod, finding in findings:
+        pods.setdefault(finding, []).append(pod)
+    return [finding.replace(pods=names) for finding, names in pods.items()]
+
+
+@dataclass(frozen=True)
+class CommandLine:
+    """A container's flags, as far as its spec shows them."""
+
+    words: list[str]
+
+    @classmethod
+    def of(cls, container: Json) -> "CommandLine":
+        variables = {e["name"]: e["value"] for e in container.get("env", []) if "value" in e}
+        words = []
+        for part in (*container.get("command", []), *container.get("args", [])):
+            text = re.sub(r"\$[({]?(\w+)[)}]?", lambda m: variables.get(m[1], m[0]), part)
+            lexer = shlex.shlex(text.replace("\\\n", " "), posix=True, punctuation_chars=";&|")
+            lexer.whitespace_split = True
+            try:
+                words += list(lexer)
+            except ValueError:
+                words += text.split()
+        return cls(words)
+
+    def given(self, *flags: str) -> list[str]:
+        """Returns the flags' values as written, including variables that could not be expanded."""
+        found = []
+        for word, following in zip(self.words, [*self.words[1:], ""], strict=False):
+            name, equals, value = word.partition("=")
+            if name in flags:
+                found.append(value if equals else following)
+        return found
+
+    def values(self, *flags: str) -> list[str] | None:
+        """Returns the flags' values, or None if a script or a variable may supply them."""
+        if found := self.given(*flags):
+            return None if any("$" in each for each in found) else found
+        return [] if self.is_whole else None
+
+    def is_on(self, flag: str, default: bool = False) -> bool:
+        """Reads a boolean flag as Triton does. An unexpanded variable counts as the default."""
+        values = self.given(flag)
+        return _BOOLEANS.get(values[-1].lower(), default) if values else default
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether the spec shows every flag, because it starts `tritonserver` directly."""
+        is_direct = any(word.rpartition("/")[2] == "tritonserver" for word in self.words)
+        return is_direct and not any(word.startswith("$") for word in self.words)
+
+
+def hidden(check: str, flag: str) -> Finding:
+    message = f"A script or a variable starts Triton, so look for {flag} in it."
+    return Finding(check=check, result="unknown", message=message)
