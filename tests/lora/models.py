@@ -20,6 +20,7 @@ _DECODER = {**_TEXT, **_TOKENS, "num_key_value_heads": 1, "head_dim": 8}
 _VISION = {**_LAYERS, "intermediate_size": 24, "image_size": 16, "patch_size": 4}
 _SEQ2SEQ = {"vocab_size": VOCABULARY, "d_model": 16, "decoder_start_token_id": 0}
 _EXPERTS = {**_DECODER, "num_local_experts": 3, "num_experts_per_tok": 2}
+_XLM = {"vocab_size": VOCABULARY, "emb_dim": 16, "n_layers": 1, "n_heads": 2}
 CONFIGS = {
     "albert": {**_TEXT, "embedding_size": 8},
     "bart": {
@@ -37,6 +38,11 @@ CONFIGS = {
     "deit": _VISION,
     "dinov2": _VISION,
     "distilbert": {**_LAYERS, "vocab_size": VOCABULARY, "hidden_dim": 24},
+    "flaubert": _XLM,
+    "funnel": {
+        **{"vocab_size": VOCABULARY, "block_sizes": [1, 1], "d_model": 16},
+        **{"n_head": 2, "d_head": 8, "d_inner": 24},
+    },
     "gemma2": _DECODER,
     "gemma3": {"text_config": _DECODER, "vision_config": _VISION, "mm_tokens_per_image": 4},
     "gemma3_text": _DECODER,
@@ -65,6 +71,10 @@ CONFIGS = {
     "modernbert": {**_TEXT, **_TOKENS, "cls_token_id": 1, "sep_token_id": 2},
     "nemotron": _DECODER,
     "opt": {**_LAYERS, "vocab_size": VOCABULARY, "ffn_dim": 24, "word_embed_proj_dim": 16},
+    "perceiver": {
+        **{"vocab_size": VOCABULARY, "num_latents": 4, "d_latents": 16, "d_model": 16},
+        **{"num_self_attends_per_block": 1, "max_position_embeddings": 64},
+    },
     "phi3": _DECODER,
     "qwen2": _DECODER,
     "qwen2_moe": {
@@ -88,7 +98,10 @@ CONFIGS = {
         "window_size": 2,
     },
     "t5": {**_SEQ2SEQ, "d_kv": 8, "d_ff": 24, "num_layers": 2, "num_heads": 2},
+    "t5gemma": {"encoder": _DECODER, "decoder": _DECODER, "vocab_size": VOCABULARY},
     "vit": _VISION,
+    "xlm": _XLM,
+    "xlnet": {"vocab_size": VOCABULARY, "d_model": 16, "n_layer": 1, "n_head": 2, "d_inner": 24},
 }
 
 

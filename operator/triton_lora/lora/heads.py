@@ -1,6 +1,7 @@
 """The tensors whose size an adapter may change: classification heads and the vocabulary."""
 
 import re
+from collections.abc import Collection
 
 from triton_lora.errors import Refusal
 from triton_lora.lora.base.checkpoint import BaseIndex
@@ -8,11 +9,25 @@ from triton_lora.lora.formats.tensors import Shape
 from triton_lora.lora.names import NameResolver
 from triton_lora.lora.updates import WeightUpdate
 
-_HEAD = re.compile(r"(classifier|classification_head|score|qa_outputs|logits_proj|pooler)\.")
-_ONE_ROW_PER_LABEL = re.compile(
-    r"((\w+_)?(?<!pre_)classifier(\.[0-9]+|\.out_proj)?|classification_head\.out_proj|score"
-    r"|logits_proj)\.(weight|bias)"
+_HEAD = re.compile(
+    r"(classifier|classification_head|score|qa_outputs|logits_proj|pooler|sequence_summary)\."
 )
+_LABEL_LAYER = re.compile(
+    r"((\w+_)?(?<!pre_)classifier(\.[0-9]+|\.out_proj|\.linear_out)?|classification_head\.out_proj"
+    r"|score(\.out_proj)?|logits_proj)\.(weight|bias)"
+)
+# Sequence classifiers whose label layer PEFT does not save by default. The name alone does not
+# identify such a layer: in XLNet, sequence_summary.summary is a hidden layer.
+_SEQUENCE_LABEL_LAYER = {
+    **dict.fromkeys(
+        ("bart", "bigbird_pegasus", "mbart", "mt5", "mvp", "plbart", "t5", "umt5"),
+        "classification_head.out_proj",
+    ),
+    "flaubert": "sequence_summary.summary",
+    "perceiver": "perceiver.decoder.decoder.final_layer",
+    "xlm": "sequence_summary.summary",
+    "xlnet": "logits_proj",
+}
 _VOCABULARY = re.compile(r"embed|wte|head|shared|predictions|vocab|output")
 _NOT_VOCABULARY = re.compile(r"\.[0-9]+\.|position|norm|dense|transform\b", re.IGNORECASE)
 
@@ -40,7 +55,19 @@ def is_head(name: str) -> bool:
 def may_resize(name: str, shape: Shape, new_shape: Shape, base: BaseIndex) -> bool:
     if not shape or not new_shape or shape[1:] != new_shape[1:]:
         return False
-    return bool(_ONE_ROW_PER_LABEL.fullmatch(name)) or _has_row_per_token(name, shape, base)
+    return bool(label_tensors([name], base, None)) or _has_row_per_token(name, shape, base)
+
+
+def label_tensors(names: Collection[str], base: BaseIndex, task: str | None) -> list[str]:
+    """Returns those of `names` that have one row for each label of the task."""
+    layer = _sequence_label_layer(base, task)
+    own = [name for name in names if name.rpartition(".")[0] == layer]
+    return own or list(filter(_LABEL_LAYER.fullmatch, names))
+
+
+def _sequence_label_layer(base: BaseIndex, task: str | None) -> str | None:
+    model_type = str(base.config.get("model_type"))
+    return _SEQUENCE_LABEL_LAYER.get(model_type) if task in ("SEQ_CLS", None) else None
 
 
 def _has_row_per_token(name: str, shape: Shape, base: BaseIndex) -> bool:
@@ -56,7 +83,9 @@ def size_changes(
 ) -> dict[str, int]:
     """Checks that no head tensor is missing or left at its old size."""
     shapes = {name: tensor.shape for name, tensor in base.tensors.items()}
-    labels = [name for name in shapes | updates if _ONE_ROW_PER_LABEL.fullmatch(name)]
+    # Without a task type, only the adapter's own head tells which kind of classifier it is.
+    is_tagger = task is None and "classifier.weight" in updates
+    labels = label_tensors(shapes | updates, base, "TOKEN_CLS" if is_tagger else task)
     tokens = [name for name, shape in shapes.items() if _has_row_per_token(name, shape, base)]
     if task in _TASKS_WITHOUT_LM_HEAD:
         tokens = [name for name in tokens if name in updates]
@@ -97,15 +126,15 @@ def _require_head(
 ) -> None:
     missing = None
     if task in _TASKS_WITH_LABELS and not labels:
-        missing = "classifier.weight"
+        missing = f"{_sequence_label_layer(base, task) or 'classifier'}.weight"
     elif task == "SEQ_CLS":
         needed = _BEFORE_SEQUENCE_CLASSIFIER.get(str(base.config.get("model_type")))
         if needed and NameResolver(shapes, base.config).resolve(needed) is None:
             missing = needed
     if missing:
+        module = "final_layer" if "final_layer" in missing else missing.partition(".")[0]
         raise Refusal(
             "AdapterMismatch",
             f"The {task} head needs {missing}, and neither the base nor the adapter has it. "
-            f"Train with {missing.partition('.')[0]} in modules_to_save, "
-            "or use the base that has this head.",
+            f"Train with {module} in modules_to_save, or use the base that has this head.",
         )
