@@ -114,15 +114,19 @@ def _merged_config(base: BaseIndex, plan: MergePlan) -> Json:
     config |= changes
     if base.text_config is not base.config:
         config["text_config"] |= changes
-    if plan.fingerprint:
-        config[merged_before.RECORD] = [*merged_before.recorded(config), plan.fingerprint]
+    # DoRA rescales the weights, so a negative scale does not undo it.
+    if plan.fingerprint and (plan.scale > 0 or not any(each.magnitude for each in plan.updates)):
+        merged_before.update_record(config, plan.fingerprint, plan.scale)
     head = _HEAD_OF_TASK.get(plan.task_type or "")
     kind = _CLASSIFIER.search(plan.model_class or head or "")
     if any(update.name not in base.tensors for update in plan.updates):
         if plan.model_class:
             config["architectures"] = [plan.model_class]
         elif head:
-            stems = (re.sub(r"For[A-Z].*|(LMHead)?Model$", "", name) for name in base.architectures)
+            stems = (
+                re.sub(r"For[A-Z].*|((With)?LMHead|Base)?Model$", "", name)
+                for name in base.architectures
+            )
             config["architectures"] = [stem + head for stem in stems]
     elif labels and kind and base.architectures:
         # The two kinds of classifier have the same tensors, so one replaces the other in place.

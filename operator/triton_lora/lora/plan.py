@@ -52,6 +52,7 @@ class MergePlan:
     """To append to the tokenizer. They have the last rows of the embedding, in this order."""
     fingerprint: str | None = None
     """Identifies the low-rank weights, for the record in the merged config."""
+    scale: float = 1.0
 
     def companion(self, name: str) -> Path | None:
         """A file beside the weights, if it is there and is the adapter's."""
@@ -171,7 +172,8 @@ def _plan_part(adapter: Adapter, part: Part, base: BaseIndex, options: MergeOpti
         owns_folder=adapter.owns_folder,
         settings=settings,
         new_tokens=part.new_tokens,
-        fingerprint=identity if options.scale > 0 else None,
+        fingerprint=identity,
+        scale=options.scale,
     )
 
 

@@ -1,13 +1,14 @@
 """An adapter is not applied to a base that holds it already."""
 
 import shutil
+from contextlib import nullcontext
 
 import peft
 import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.lora.models import TOLERANCE, answer, error_of, load, merge, tiny, train
+from tests.lora.models import TOLERANCE, answer, error_of, load, merge, merge_error, tiny, train
 from tests.sources.samples import fails
 from triton_lora.api.recipe import MergeOptions
 from triton_lora.lora.base.checkpoint import BaseIndex, read_base_index
@@ -50,6 +51,30 @@ def test_a_negative_scale_takes_an_adapter_out_again(llama, tmp_path):
 
     restored = load(type(model), tmp_path / "out")
     assert error_of(answer(restored), answer(model), answer(adapted)) < TOLERANCE
+    use_result_as_base(tmp_path)
+    assert merge_error(tmp_path, model, adapted) < TOLERANCE
+
+
+@pytest.mark.parametrize(
+    ("scales", "is_held"), [((0.5, -0.5), False), ((1, -0.5), True), ((1, -0.7, -0.3), False)]
+)
+def test_the_record_stays_while_some_of_the_adapter_does(scales, is_held, llama, tmp_path):
+    for scale in scales:
+        merge(tmp_path, scale=scale)
+        use_result_as_base(tmp_path)
+
+    with fails("AlreadyMerged") if is_held else nullcontext():
+        merge(tmp_path)
+
+
+def test_a_negative_scale_does_not_take_dora_out(llama, tmp_path):
+    train(llama[0], use_dora=True).save_pretrained(tmp_path / "adapter")
+    for scale in (1, -1):
+        merge(tmp_path, scale=scale)
+        use_result_as_base(tmp_path)
+
+    with fails("AlreadyMerged"):
+        merge(tmp_path)
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")

@@ -17,6 +17,8 @@ from triton_lora.lora.layouts.file_names import PEFT_WEIGHTS
 
 RECORD = "_merged_adapters"
 """The key in config.json. diffusers warns of an unknown key unless it starts with an underscore."""
+_SCALES = "_merged_adapter_scales"
+"""The scale of each recorded adapter, where it is not 1."""
 
 
 def fingerprint(part: Part) -> str | None:
@@ -29,9 +31,25 @@ def fingerprint(part: Part) -> str | None:
     return hashlib.sha256(b"".join(digests)).hexdigest()[:32] if digests else None
 
 
-def recorded(config: Json) -> list[str]:
+def _recorded(config: Json) -> list[str]:
     record = config.get(RECORD)
     return list(map(str, record)) if isinstance(record, list) else []
+
+
+def update_record(config: Json, adapter: str, scale: float) -> None:
+    """Records a merge in the config. An adapter that is taken out in full leaves the record."""
+    saved = config.pop(_SCALES, None)
+    saved = saved if isinstance(saved, dict) else {}
+    scales = {name: saved.get(name, 1) for name in _recorded(config)}
+    before = scales.get(adapter, 0)
+    scales[adapter] = round((before if isinstance(before, int | float) else 1) + scale, 9)
+    if scales[adapter] <= 0:
+        del scales[adapter]
+    config.pop(RECORD, None)
+    if scales:
+        config[RECORD] = list(scales)
+    if others := {name: each for name, each in scales.items() if each != 1}:
+        config[_SCALES] = others
 
 
 def adapters_in(folder: Path) -> list[str] | None:
@@ -46,7 +64,7 @@ def adapters_in(folder: Path) -> list[str] | None:
 
 
 def require_not_merged(adapter: str | None, config: Json, in_folder: list[str] | None) -> None:
-    if adapter in recorded(config):
+    if adapter in _recorded(config):
         raise Refusal(
             "AlreadyMerged",
             f"The base holds this adapter already, as {RECORD} in its config.json records, so it "
