@@ -15,6 +15,7 @@ from tests.sources.samples import (
     zipped,
 )
 from tests.sources.servers import Reply, Server, closed_port, redirect, write_certificate
+from triton_lora.api import addresses
 from triton_lora.errors import Outage, Refusal
 from triton_lora.sources import local_copy
 
@@ -146,3 +147,35 @@ def test_only_the_command_line_reads_netrc(get, site, tmp_path, monkeypatch):
     get(f"{site.url}/a")
     with local_copy(f"{site.url}/a", kind="adapter"):
         assert [request.authorization for request in site.requests] == [None, "Basic bWU6cHc="]
+
+
+@pytest.fixture
+def hub(site, monkeypatch, tmp_path):
+    """The loopback server, taken for Hugging Face's web site."""
+    monkeypatch.setattr(addresses, "_HUB_HOSTS", (site.url.removeprefix("https://"),))
+    monkeypatch.setenv("NETRC", str(tmp_path / "none"))
+    return site
+
+
+@pytest.mark.parametrize(
+    ("page", "meant"),
+    [
+        ("org/repo", "hf://org/repo"),
+        ("org/resolve", "hf://org/resolve"),
+        ("org/repo/tree/v2/unet", "hf://org/repo@v2/unet"),
+        ("org/repo/blob/main/resolve/a/b.safetensors", "hf://org/repo/resolve/a/b.safetensors"),
+    ],
+)
+def test_a_page_of_the_hub_is_refused_with_the_address_to_write(get, hub, page, meant):
+    with fails("InvalidSource", f"Write it as {meant}."):
+        get(f"{hub.url}/{page}", "base")
+    with fails("InvalidSource", meant), local_copy(f"{hub.url}/{page}", kind="adapter"):
+        pass
+    assert not hub.requests
+
+
+@pytest.mark.parametrize("repository", ["org/repo", "gpt2"])
+def test_a_download_link_of_the_hub_is_fetched(get, hub, repository):
+    path = f"/{repository}/resolve/main/style.safetensors"
+    hub.routes[path] = WEIGHTS
+    assert read(get(hub.url + path).path) == ALONE

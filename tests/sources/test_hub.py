@@ -105,7 +105,7 @@ def test_a_job_uses_no_token_but_the_one_it_is_given(get, hub, monkeypatch, tmp_
 
 
 LOCAL_COPY = """
-from triton_lora.builder.sources import local_copy
+from triton_lora.sources import local_copy
 with local_copy("hf://acme/lora@v1", kind="adapter") as fetched:
     print(fetched.digest)
 """

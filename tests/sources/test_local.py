@@ -10,7 +10,7 @@ from triton_lora.sources import Access, local_copy
 
 SCRIPT = """
 import sys
-from triton_lora.builder.sources import local_copy
+from triton_lora.sources import local_copy
 with local_copy(sys.argv[1], kind="adapter") as fetched:
     print(fetched.path, *sys.modules)
 """

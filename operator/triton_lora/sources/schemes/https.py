@@ -1,10 +1,11 @@
 """https://: one file or archive, since the web has no listings."""
 
+import re
 from dataclasses import replace
 from pathlib import Path
 from urllib.parse import unquote
 
-from triton_lora.api.addresses import Address
+from triton_lora.api.addresses import Address, hub_address_of
 from triton_lora.errors import Refusal
 from triton_lora.lora.beside.rope_settings import ROPE_KEYS
 from triton_lora.lora.beside.sentence_modules import MODULES, SETTINGS
@@ -17,9 +18,14 @@ from triton_lora.sources.schemes import web
 from triton_lora.sources.selection import ADAPTER_CONFIG, module_neighbours, stands_for_folder
 
 _CONFIG = "config.json"
+_HUB_DOWNLOAD = re.compile(r"([^/]+/){1,2}resolve/[^/]+/.+")
 
 
 def download_file(address: Address, transfer: Transfer) -> Origin:
+    if (meant := hub_address_of(address)) and not _HUB_DOWNLOAD.fullmatch(address.path):
+        raise Refusal(
+            "InvalidSource", f"{address} is a web page of Hugging Face. Write it as {meant}."
+        )
     folder, slash, name = address.path.rpartition("/")
     name = unquote(name)
     is_pefts = stands_for_folder(name, transfer.kind)
