@@ -84,9 +84,9 @@ def test_a_rollout_from_plan_to_undo(cluster, run, kubectl):
     cluster.kubectl.apply(second)
     status = until_paused()
     old, new = status["serving"], status["target"]
-    story = run("status", "steered", "-o", "json")
-    assert (story.code, story.json["state"]) == (3, "Paused")
-    assert sorted(each["revision"] for each in story.json["replicas"]) == sorted([old, new])
+    summary = run("status", "steered", "-o", "json")
+    assert (summary.code, summary.json["state"]) == (3, "Paused")
+    assert sorted(each["revision"] for each in summary.json["replicas"]) == sorted([old, new])
     assert run("status", "steered", "--timeout=1s").code == 3
     assert completions(kubectl, "prom") == ["promote", ":4"]
     assert completions(kubectl, "-n", "default", "abort", "lora/st") == ["lora/steered", ":4"]

@@ -126,7 +126,7 @@ def suspended(world):
 
 def pool(*replicas, **problems):
     decision = decide_pool(PoolView(POOL, list(replicas), **problems), [], Defaults(), START)
-    return POOL.model_copy(update={"status": decision.status})
+    return POOL.replace(status=decision.status)
 
 
 def misconfigured_pool():
@@ -136,8 +136,8 @@ def misconfigured_pool():
 
 def new_base(uri="hf://acme/bert", pool=POOL):
     base = stored_base()
-    source = base.spec.source.model_copy(update={"uri": uri})
-    spec = base.spec.model_copy(update={"source": source})
-    base = base.model_copy(update={"spec": spec, "status": BaseModelStatus()})
+    source = base.spec.source.replace(uri=uri)
+    spec = base.spec.replace(source=source)
+    base = base.replace(spec=spec, status=BaseModelStatus())
     decision = decide_base(BaseObservation(base, pool and PoolView(pool)), START)
-    return base.model_copy(update={"status": decision.status})
+    return base.replace(status=decision.status)

@@ -11,7 +11,7 @@ from tests.decide.world import BROKEN, POOL, START, World
 from tests.plugin.commands import run
 from tests.plugin.test_connection import listing, server  # noqa: F401
 from tests.plugin.test_doctor import LABELS, pod
-from tests.plugin.test_plan import EmptyStore, applied, base
+from tests.plugin.test_plan import applied, base
 from tests.plugin.test_runtime_adapters import on_an_engine
 from tests.plugin.test_status import edit_base_unseen
 from triton_lora.api.addresses import parse_address
@@ -55,7 +55,7 @@ def operator(**settings):
 
 def use_store(monkeypatch, module, store):
     async def open_store(*_):
-        return store
+        return store, None
 
     monkeypatch.setattr(module, "open_store", open_store)
 
@@ -152,7 +152,7 @@ def test_nodes_count_only_where_the_operator_reads_them(world, show, monkeypatch
         nodes=[{"metadata": {"name": "n", "labels": LABELS}}],
         deployments=[operator(CLUSTER_READS=json.dumps(reads_nodes))],
     )
-    use_store(monkeypatch, survey, EmptyStore())
+    use_store(monkeypatch, survey, SimpleNamespace(find=lambda *_: None))
 
     planned = run("plan", "-f-", "-ojson", stdin=json.dumps(base(serving={"instances": 2}))).json
     status, found = run("status", "support", "-ojson").out, doctor()
@@ -190,7 +190,7 @@ def test_the_log_of_a_failed_snapshot_outlasts_its_job(show, monkeypatch):
     (job,) = decide_base(seen, START).jobs
     failed = {job.name: JobView(job.name, "", JobResult(failure=BROKEN))}
     status = decide_base(BaseObservation(seen.base, seen.pool, failed), START).status
-    world.base = seen.base.model_copy(update={"status": status})
+    world.base = seen.base.replace(status=status)
     world.apply("v1")
     show(world, jobs=[], pods=[])
     log = SimpleNamespace(key=f"{parse_address(log_uri(POOL.spec.store.uri, job.name)).path}/1")

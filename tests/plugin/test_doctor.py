@@ -26,8 +26,8 @@ CLOSED = [
     f"{flag}=model-repository:admin-key=$(KEY)"
     for flag in ("--http-restricted-api", "--grpc-restricted-protocol")
 ]
-KEYED = {"restricted_api": RestrictedApiSpec(secretRef={"name": "triton-api-key"})}
-POOL = OPEN_POOL.model_copy(update={"spec": OPEN_POOL.spec.model_copy(update=KEYED)})
+KEY = RestrictedApiSpec(secretRef={"name": "triton-api-key"})
+POOL = OPEN_POOL.replace(spec=OPEN_POOL.spec.replace(restricted_api=KEY))
 FLAGS = ("control mode", "strict readiness", "model repository")
 LABELS = {"nvidia.com/gpu.product": "L4", "nvidia.com/gpu.memory": "23034"}
 
@@ -103,10 +103,10 @@ def test_a_pod_is_judged_by_its_spec(container, expected):
     ],
 )
 def test_the_repository_is_compared_with_the_store(endpoint, repository, expected):
-    store = POOL.spec.store.model_copy(update={"endpoint": endpoint})
+    store = POOL.spec.store.replace(endpoint=endpoint)
     triton = pod(command=["tritonserver", MODE, LENIENT, f"--model-repository={repository}"])
 
-    findings = check_pod(triton, POOL.spec.model_copy(update={"store": store}), None)
+    findings = check_pod(triton, POOL.spec.replace(store=store), None)
 
     assert unwell(findings).get("model repository") == expected
 
@@ -135,7 +135,7 @@ def examined(reason="Serving", replica="Ready", is_down=False, generation=1, **f
         conditions=conditions_for(POOL, state, START),
         replicas=[PoolReplica(pod="a", state=replica, target={"image": "t", "gpu": "L4"})],
     )
-    pool = POOL.model_copy(update={"status": status})
+    pool = POOL.replace(status=status)
     fleet = Fleet(**{"pool": pool, "pods": [pod()], "node_labels": {"n": LABELS}} | fleet)
     return unwell(check_pool(fleet, [stored_base()], Defaults(), is_down))
 

@@ -112,6 +112,7 @@ def test_an_unreadable_file_is_refused_with_its_cause(cause):
         ("scale: 0.05", "rollout: {steps: [{pause: }]}", "exactly one of replicas, pause"),
         ("scale: 0.05", "rollout: {steps: [{replicas: 0%}]}", "steps.0.replicas: give a count"),
         ("scale: 0.05", "rollout: {steps: [{replicas: 0}]}", "steps.0.replicas: give a count"),
+        ("scale: 0.05", "rollout: {steps: [{pause: {duration: 5min}}]}", "such as 5m or 1h30m"),
         ("name: support", "name: a--b", "metadata.name: an adapter's name"),
         ("name: support", "generateName: a", "metadata.name: Field required"),
         ("name: support", "name: a\n  namespace: ../b", "metadata.namespace"),

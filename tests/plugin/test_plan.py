@@ -1,4 +1,4 @@
-"""What a plan foretells, for adapters that the operator's own decisions have rolled out."""
+"""What a plan predicts, for adapters that the operator's own decisions have rolled out."""
 
 import json
 from dataclasses import replace
@@ -11,23 +11,15 @@ from triton_lora.api.base_model import BaseModel
 from triton_lora.api.pool import TritonPool
 from triton_lora.api.recipe import Target
 from triton_lora.backends.registry import Defaults
-from triton_lora.plugin.plan.builds import Stock
+from triton_lora.decide.prediction.namespace import predict
 from triton_lora.plugin.plan.manifests import Document
-from triton_lora.plugin.plan.planner import Findings, Namespace, plan_namespace
-from triton_lora.plugin.plan.proposal import pick_manifests, propose
-from triton_lora.plugin.plan.survey import plan_from
-from triton_lora.plugin.plan.view import plan_lines
+from triton_lora.plugin.plan.proposal import Namespace, pick_manifests, propose
+from triton_lora.plugin.plan.report import Report
+from triton_lora.plugin.plan.view import plan_lines, plan_markdown
 from triton_lora.sandbox.session import manifest
 
 GI = 2**30
 DIGEST = "sha256:" + "1" * 64
-
-
-class EmptyStore:
-    """A stand-in."""
-
-    def find(self, *_):
-        return None
 
 
 def adapter(version, name="support", digest=None, **spec):
@@ -48,18 +40,26 @@ def applied(resource, but=()):
     return [found]
 
 
-def plan(world, *objects, store_problem=None, unapplied=(), store=None):
+def proposed(world, objects, unapplied=()):
     manifests, problems = pick_manifests([Document("f", e) for e in objects], "default", False)
     assert problems == []
-    space = Namespace(
+    return Namespace(
         propose(TritonPool, applied(world.pool), manifests),
         propose(BaseModel, applied(world.base), manifests),
         propose(LoraAdapter, applied(world.adapter, but=unapplied), manifests),
     )
-    fleet = replace(world.pool_view, resource=space.pools["triton"].after)
-    stock, findings = Stock(space.revisions(), store or EmptyStore(), store_problem), Findings()
-    plan_namespace(space, {"triton": fleet}, {"triton": stock}, Defaults(), findings)
-    result = plan_from(findings)
+
+
+def plan(world, *objects, unapplied=(), store=()):
+    """`store` has the uploads by key. With None, it cannot be read."""
+    space, report = proposed(world, objects, unapplied), Report()
+    view = replace(world.pool_view, resource=space.pools["triton"].after)
+    seen = space.observation({"triton": view}, Defaults())
+    if store is not None:
+        keys = predict(seen, world.now).questions.get("triton", {})
+        seen = replace(seen, uploads={"triton": {key: dict(store).get(key) for key in keys}})
+    report.add_prediction(space, predict(seen, world.now))
+    result = report.plan()
     assert "unseen:" not in json.dumps(result.to_json()) + str(plan_lines(result))
     return result
 
@@ -110,7 +110,7 @@ def test_a_new_scale_gives_the_revision_that_the_operator_then_makes(world):
     world.serve("v1")
 
     result = plan(world, adapter("v1", scale=0.5))
-    unsearched = plan(world, adapter("v1", scale=0.5), store_problem="It is down.")
+    unsearched = plan(world, adapter("v1", scale=0.5), store=None)
 
     world.serve("v1", scale=0.5)
     assert result.objects[0].revision == world.status.serving
@@ -192,7 +192,8 @@ def test_adapters_that_fit_only_one_by_one_do_not_fit(world):
     assert plan(world, adapter("v2", "a")).ok
     result = plan(world, adapter("v2", "a"), adapter("v3", "b"))
     assert reasons(result) == {"NoRoom"}
-    assert "12Gi of a budget of 10Gi" in result.problems[-1].message
+    assert "Revision (new) needs 4Gi" in result.problems[0].message
+    assert "other adapters take 8Gi" in result.problems[0].message
 
 
 def test_placed_adapters_spread_into_the_room_that_there_is(world):
@@ -235,7 +236,7 @@ def notes_on_the_adapter(result):
     return " ".join(next(each.notes for each in result.objects if each.name == "support"))
 
 
-def test_only_going_back_is_foretold_as_a_rollback(world):
+def test_only_going_back_is_predicted_as_a_rollback(world):
     rollout = {"steps": [{"pause": {}}]}
     world.serve("v1")
     world.serve("v2")
@@ -252,8 +253,77 @@ def test_only_going_back_is_foretold_as_a_rollback(world):
         {"source": {"uri": "hf://acme/bert@2"}},
     ],
 )
-def test_an_abort_is_foretold_to_outlast_an_edit_of_the_base(world, edit):
+def test_an_abort_is_predicted_to_outlast_an_edit_of_the_base(world, edit):
     world.serve("v1")
     world.build("v2")
     world.command("abort")
     assert "stay stalled (Aborted)" in notes_on_the_adapter(plan(world, base(**edit)))
+
+
+def memory(result):
+    (figures,) = {(each.now, each.after, each.peak) for each in result.memory}
+    return figures
+
+
+def test_a_model_of_unknown_size_frees_no_memory(world):
+    world.serve("v1")
+
+    result = plan(world, base(engine={"maxBatchSize": 64}))
+
+    assert memory(result) == (150, 150, 150)
+    assert result.memory[0].unknown == ["support"]
+
+
+def test_new_samples_need_no_build_and_no_second_copy(world):
+    world.serve("v1")
+
+    result = plan(world, adapter("v1", samples={"uri": "s3://adapters/samples.json"}))
+
+    (planned,) = result.objects
+    assert (planned.jobs, planned.builds, memory(result)) == (["inspect"], [], (150, 150, 150))
+    assert "already loaded" in planned.notes[0]
+
+
+def test_steps_are_printed_in_words(world):
+    world.serve("v1")
+    steps = [{"replicas": 1}, {"analysis": {"duration": "5m", "minRequests": 20}}, {"pause": {}}]
+
+    (change,) = plan(world, adapter("v1", rollout={"steps": steps})).objects[0].changes
+
+    assert (
+        change.new == "[switch 1 replica; analyse for 5m (minRequests: 20); pause until promoted]"
+    )
+
+
+@pytest.mark.parametrize(
+    ("change", "hint"),
+    [
+        ({"baseModel": "berrt"}, "Did you mean bert?"),
+        (
+            {"source": {"uri": "https://huggingface.co/acme/a/tree/main"}},
+            "Write it as hf://acme/a.",
+        ),
+    ],
+)
+def test_a_slip_gets_the_operators_help(world, change, hint):
+    world.serve("v1")
+
+    (problem,) = plan(world, adapter("v1", **change)).problems
+
+    assert hint in problem.message
+
+
+def test_a_space_after_an_address_changes_nothing(world):
+    world.serve("v1")
+
+    assert plan(world, adapter("v1 ")).objects[0].action == "unchanged"
+
+
+def test_markdown_shows_a_users_text_as_text(world):
+    world.serve("v1")
+
+    text = plan_markdown(plan(world, adapter("a|b<img>[c](d)@all#1`e`")))
+
+    assert text.startswith("### Plan: 0 to 1 builds, 0 cache hits.")
+    (row,) = (line for line in text.splitlines() if line.startswith("| source.uri"))
+    assert row.endswith(r"a\|b\<img\>\[c\](d)@&#8203;all\#&#8203;1\`e\` |")

@@ -1,19 +1,14 @@
 """What plan, status and undo make of adapters that share an engine."""
 
-from types import SimpleNamespace
-
 import pytest
 
 from tests.decide import world as worlds
 from tests.decide.build.test_engines import ENGINE_MEMORY as ENGINE
 from tests.decide.build.test_engines import LLM, SIDECAR, jobs_until_built, llm_world
-from tests.plugin.test_plan import GI, adapter, base, needs, plan, reasons
+from tests.plugin.test_plan import DIGEST, GI, adapter, base, memory, needs, plan, reasons
 from tests.plugin.test_status import shown
 from tests.plugin.test_undo import undo
 from triton_lora.api.recipe import Fit, PrebuiltEngine, Target
-from triton_lora.backends.registry import Defaults
-from triton_lora.decide.observation import Stored
-from triton_lora.plugin.plan.builds import Stock
 from triton_lora.sandbox.session import manifest
 
 LLMAPI = {"serverImage": "tritonserver:26.08-trtllm-python-py3", "llmapi": True}
@@ -33,17 +28,6 @@ def on_an_engine(monkeypatch):
     world = llm_world()
     assert world.work().reason == "ReloadUnsupported"
     return world
-
-
-def store_of(world, monkeypatch):
-    """A stand-in, which has what the world's Jobs have stored."""
-    monkeypatch.setattr(Stored, "of", lambda found: found)
-    return SimpleNamespace(find=lambda kind, key, model: world.store.get(key))
-
-
-def memory(result):
-    (figures,) = {(each.now, each.after, each.peak) for each in result.memory}
-    return figures
 
 
 def messages(result):
@@ -90,7 +74,7 @@ def test_new_cache_settings_load_a_second_engine_beside_the_first():
     ("release", "engine", "reason"),
     [("26.08", {}, "RuntimeUnsupported"), ("26.07", {"tensorParallelism": 2}, "ReloadUnsupported")],
 )
-def test_what_the_pods_cannot_serve_is_foretold(release, engine, reason):
+def test_what_the_pods_cannot_serve_is_predicted(release, engine, reason):
     world = llm_world(**engine)
     world.edit_pool(sidecar=SIDECAR, builders=[LLMAPI])
     for pod in "ab":
@@ -101,15 +85,15 @@ def test_what_the_pods_cannot_serve_is_foretold(release, engine, reason):
 
 
 @pytest.mark.parametrize("newcomers", [[], NEWCOMERS])
-def test_another_kv_cache_is_sized_by_the_store_or_not_at_all(newcomers, monkeypatch):
+def test_another_kv_cache_is_sized_by_the_store_or_not_at_all(newcomers):
     world, change = (
         serving(budget=ENGINE + 1000),
         base(engine=LLM, serving={"kvCacheTokens": 100_000}),
     )
     names = {"support", *(each["metadata"]["name"] for each in newcomers)}
 
-    blind = plan(world, change, *newcomers, store_problem="It is unreachable.")
-    seeing = plan(world, change, *newcomers, store=store_of(world, monkeypatch))
+    blind = plan(world, change, *newcomers, store=None)
+    seeing = plan(world, change, *newcomers, store=world.store)
 
     assert set(blind.memory[0].unknown) == names
     assert reasons(seeing) == {"NoRoom"}
@@ -148,19 +132,24 @@ def test_new_engine_limits_pack_nothing_again():
     assert len(jobs_until_built(world)) == 1
 
 
-def test_adapters_that_are_packed_already_share_the_one_build(monkeypatch):
+def test_adapters_that_are_packed_already_share_the_one_build():
     world = serving()
+    world.digests["s3://adapters/v2"] = DIGEST
     world.serve("v2", mode="Runtime")
-    world.edit_base(engine=LLM | {"maxBatchSize": 16})
-    world.finish_jobs()
-    second = world.status.candidate
-    recipe = second.recipe.model_copy(update={"adapter": world.status.history[1].recipe.adapter})
-    revisions = {"a": second.model_copy(update={"recipe": recipe}), "b": second}
-    stock = Stock([], store_of(world, monkeypatch))
+    copy = adapter("copy", "a", DIGEST, mode="Runtime")
 
-    provided = [stock.provide(*each, world.pool_view, Defaults()) for each in revisions.items()]
+    result = plan(world, base(engine=LLM | {"maxBatchSize": 16}), copy)
 
-    assert [each.builds[0].need for each in provided] == ["build", "shared"]
+    assert needs(result) == {"bert": [], "a": ["build"], "support": ["shared"]}
+
+
+def test_new_samples_need_no_second_engine_even_if_the_store_is_down():
+    change = adapter("v1", mode="Runtime", samples={"uri": "s3://adapters/samples.json"})
+
+    result = plan(serving(budget=ENGINE), change, store=None)
+
+    assert (result.ok, needs(result)) == (True, {"support": []})
+    assert memory(result) == (ENGINE, ENGINE, ENGINE)
 
 
 def test_one_packing_is_for_all_targets():

@@ -15,26 +15,28 @@ from triton_lora.backends.registry import Defaults
 from triton_lora.decide.observation import AdapterObservation
 from triton_lora.errors import Refusal
 from triton_lora.plugin.history import entries_of
+from triton_lora.plugin.rollout_state import rollout_state
 from triton_lora.plugin.screen import screen
-from triton_lora.plugin.standing import standing_of
-from triton_lora.plugin.steering import Order, annotation_for
-from triton_lora.plugin.story import story_of
+from triton_lora.plugin.steering import Request, annotation_for
+from triton_lora.plugin.summary import summary_of
 from triton_lora.plugin.text import span
 
 MISFIT = Failure(reason="Misfit", message="It does not fit.")
 
 
 def edited(resource, **metadata):
-    return resource.model_copy(update={"metadata": resource.metadata.model_copy(update=metadata)})
+    return resource.replace(metadata=resource.metadata.replace(**metadata))
 
 
 def verdict(world):
-    return standing_of(world.adapter, world.base, world.pool).verdict
+    return rollout_state(world.adapter, world.base, world.pool).verdict
 
 
 def shown(world):
-    story = story_of(world.adapter, standing_of(world.adapter), budgets={"a": 2**30})
-    return "\n".join(line.plain for line in screen(story, world.now, "t", " -n ml"))
+    summary = summary_of(
+        world.adapter, rollout_state(world.adapter), world.base, budgets={"a": 2**30}
+    )
+    return "\n".join(line.plain for line in screen(summary, world.now, "t", " -n ml"))
 
 
 def reach(world, step):
@@ -45,7 +47,7 @@ def reach(world, step):
 
 
 def give(world, command, **options):
-    value = annotation_for(world.adapter, Order(command, **options))
+    value = annotation_for(world.adapter, Request(command, **options))
     annotations = world.adapter.metadata.annotations | {f"triton-lora.dev/{command}": value}
     world.adapter = edited(world.adapter, annotations=annotations)
 
@@ -64,7 +66,7 @@ def test_a_status_that_is_behind_the_base_is_not_trusted(world, has_snapshot):
     world.serve("v1")
     base = edited(stored_base(source={"uri": "hf://acme/other"}), generation=2)
 
-    world.base = base if has_snapshot else base.model_copy(update={"status": world.base.status})
+    world.base = base if has_snapshot else base.replace(status=world.base.status)
 
     assert verdict(world) == "Pending"
     world.decide()
@@ -157,11 +159,84 @@ def test_a_pause_shows_the_steps_the_canary_and_what_to_do(world):
 def test_an_analysis_shows_its_figures(world):
     reach(world, {"analysis": {}})
     new = Traffic(succeeded=30, failed=10, microseconds=90_000)
-    progress = world.status.progress.model_copy(update={"measurement": Measurement(new=new)})
-    status = world.status.model_copy(update={"progress": progress})
-    world.adapter = world.adapter.model_copy(update={"status": status})
+    progress = world.status.progress.replace(measurement=Measurement(new=new))
+    status = world.status.replace(progress=progress)
+    world.adapter = world.adapter.replace(status=status)
 
     assert "new 40 25.00% 3.0ms old 0 - - limit >= 100" in " ".join(shown(world).split())
+
+
+def test_a_passed_analysis_keeps_its_figures(world):
+    world.serve("v1")
+    analysis = {"analysis": {"duration": "5s", "minRequests": 10}}
+    world.build("v2", rollout={"steps": [{"replicas": 1}, analysis, {"pause": {}}]})
+    world.work()
+    for pod in "ab":
+        world.call(pod, succeeded=20)
+    assert world.wait(10).reason == "Paused"
+
+    assert "Analysis of step 2 REQUESTS ERRORS MEAN LATENCY new 20" in " ".join(
+        shown(world).split()
+    )
+
+
+def test_the_models_are_named_as_in_tritons_metrics(world):
+    reach(world, {"pause": {}})
+
+    words = " ".join(shown(world).split())
+
+    old, new = (world.loaded_models[pod].alias for pod in "ba")
+    assert f'serving model="{old}" candidate model="{new}"' in words
+
+
+def suggested(world):
+    summary = summary_of(world.adapter, rollout_state(world.adapter), world.base)
+    return [each.command.split()[0] for each in summary.next]
+
+
+@pytest.mark.parametrize(
+    ("reason", "commands"),
+    [
+        ("AdapterMismatch", ["logs", "undo"]),
+        ("SourceNotFound", ["logs", "retry", "undo"]),
+        ("Evicted", ["logs", "retry", "undo"]),
+    ],
+)
+def test_retry_is_suggested_only_where_the_cause_can_go_away(world, reason, commands):
+    world.serve("v1")
+    world.apply("v2")
+    world.finish_jobs(Failure(reason=reason, message="It failed."))
+
+    assert suggested(world) == commands
+
+
+def test_an_abort_can_be_retried_or_undone(world):
+    reach(world, {"pause": {}})
+    world.command("abort")
+
+    assert suggested(world) == ["retry", "undo"]
+
+
+def test_undo_is_not_suggested_for_a_stall_that_the_pool_or_the_base_has_caused(world):
+    world.serve("v1")
+    assert world.edit_pool(allowedSources=[]).reason == "SourceNotAllowed"
+    assert suggested(world) == []
+
+    world.edit_pool()
+    world.edit_base(engine={"maxBatchSize": 2})
+    world.apply("v2")
+    assert world.work().reason == "InterfaceChanged"
+    assert suggested(world) == ["abort"]
+
+
+def test_only_a_pod_that_has_failed_is_shown_as_failed(world):
+    world.build("v1")
+    world.fail_step("a", "artifact")
+
+    summary = summary_of(world.adapter, rollout_state(world.adapter))
+
+    assert [each.state for each in world.status.replicas] == ["Failed", "Failed"]
+    assert [each.state for each in summary.replicas] == ["Failed", "NotLoaded"]
 
 
 def test_text_from_the_cluster_stays_text(world):

@@ -1,6 +1,6 @@
 """`triton-lora logs`, `plan` and `doctor`."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -17,7 +17,7 @@ StoreEndpoint = Annotated[
 def logs(
     name: flags.AdapterName,
     follow: Annotated[
-        bool, typer.Option("--follow", "-f", help="Go on from Job to Job, until none is left.")
+        bool, typer.Option("--follow", "-f", help="Follow each Job in turn, until none is left.")
     ] = False,
     revision: Annotated[
         str | None,
@@ -49,12 +49,15 @@ def plan(
     namespace: Namespace = None,
     context: Context = None,
     kubeconfig: Kubeconfig = None,
-    output: Output = None,
+    output: Annotated[
+        Literal["json", "yaml", "markdown"] | None,
+        typer.Option("--output", "-o", help="For programs, or markdown for a pull request."),
+    ] = None,
 ) -> None:
     """Show the builds and memory that manifests would need. Exits with 1 if they would stall."""
     from triton_lora.plugin.plan.manifests import read_documents
     from triton_lora.plugin.plan.survey import make_plan
-    from triton_lora.plugin.plan.view import plan_lines
+    from triton_lora.plugin.plan.view import plan_lines, plan_markdown
     from triton_lora.plugin.text import show
 
     with flags.failure_printed_as(output):
@@ -63,7 +66,9 @@ def plan(
             lambda cluster: make_plan(cluster, documents, bool(namespace), endpoint),
             *(kubeconfig, context, namespace),
         )
-    if output:
+    if output == "markdown":
+        print(plan_markdown(result))
+    elif output:
         flags.print_as(output, result.to_json())
     else:
         show(plan_lines(result))

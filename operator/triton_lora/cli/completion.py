@@ -1,4 +1,4 @@
-"""What the Tab key offers. A cluster that is slow, or that refuses, gives nothing and no noise."""
+"""Shell completion. If the cluster is slow or refuses, it offers nothing and prints no error."""
 
 import os
 import shlex
@@ -77,7 +77,7 @@ def _listed(ctx: typer.Context, plural: str) -> list[dict[str, Any]]:
 
 
 def answer_kubectl(app: Callable[..., object], words: Sequence[str]) -> None:
-    """kubectl passes the words so far, and reads a line for each choice and then a directive."""
+    """Completes kubectl's words so far. It prints a line for each choice, and then a directive."""
     *before, last = words or [""]
     line = f"{shlex.join(['triton-lora', *before])} {last and shlex.quote(last)}"
     # Typer's answer for fish has the form that kubectl reads: the value, a tab and the help.

@@ -94,7 +94,7 @@ def refuse_name_with_all(name: str | None, all_namespaces: bool) -> None:
 
 
 def seconds_in(timeout: str) -> float | None:
-    """None for no limit, which is written as 0."""
+    """Parses --timeout. Returns None for 0, which means no limit."""
     from pydantic import TypeAdapter, ValidationError
 
     from triton_lora.api.model import Duration, parse_duration
@@ -108,13 +108,13 @@ def seconds_in(timeout: str) -> float | None:
 
 
 def repeated(kubeconfig: Path | None, context: str | None, namespace: str | None) -> str:
-    """The same flags again, for the end of a suggested command."""
+    """Returns the flags that were given, to append to a suggested command."""
     given = {"-n": namespace, "--context": context, "--kubeconfig": kubeconfig}
     return "".join(f" {flag} {shlex.quote(str(each))}" for flag, each in given.items() if each)
 
 
 def command_first(words: list[str]) -> list[str]:
-    """kubectl takes these flags before the command as well."""
+    """Moves the command before kubectl's flags, which kubectl accepts on either side of it."""
     valued, at = ("-n", "--namespace", "--context", "--kubeconfig"), 0
     while at < len(words) and (words[at].startswith(valued) or words[at] in _ALL):
         at += 2 if words[at] in valued else 1
@@ -122,12 +122,16 @@ def command_first(words: list[str]) -> list[str]:
 
 
 @contextmanager
-def failure_printed_as(output: Format | None) -> Iterator[None]:
-    """So that a program which reads the output always finds a verdict in it."""
+def failure_printed_as(output: Format | Literal["markdown"] | None) -> Iterator[None]:
+    """Prints an error in the output's format too, so that its reader always finds a verdict."""
     try:
         yield
     except TritonLoraError as error:
-        if output:
+        if output == "markdown":
+            from triton_lora.plugin.text import escaped
+
+            print(f"### Failed\n\n{error.reason}: {escaped(error.message)}")
+        elif output:
             print_as(output, {"ok": False, "reason": error.reason, "message": error.message})
         raise
 

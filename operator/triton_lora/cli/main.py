@@ -67,7 +67,7 @@ refuse_repeats(app)
 
 
 def _narrowed_to(names: list[str]) -> typer.Typer:
-    """Typer reads every command's signature at the start, which takes a millisecond each."""
+    """Returns the app with only the named command, since Typer takes a millisecond for each."""
     narrow, commands = copy.copy(app), app.registered_commands
     named = [each for each in commands if each.callback and each.callback.__name__ in names]
     narrow.registered_commands = named or commands

@@ -1,11 +1,11 @@
-"""Makes a second adapter, base or strength a usage error. Typer would keep the last in silence."""
+"""Makes a second adapter, base or strength a usage error. Typer would silently keep the last."""
 
 from typing import Any
 
 import typer
 from typer.core import TyperCommand
 
-# Twice, these read as a stack. Of any other option the last counts, as aliases and scripts expect.
+# Repeating one of these looks like a stack. For other options the last counts, as scripts expect.
 _ONLY_ONCE = {"--adapter", "--base", "--scale", "--alpha"}
 _FIXES = {"--adapter": "Adapters cannot be stacked: merge one, and use the result as the base."}
 
@@ -23,7 +23,7 @@ class NoRepeats(TyperCommand):
 
 
 def refuse_repeats(app: typer.Typer) -> None:
-    """In all its commands, and those of its groups."""
+    """Applies NoRepeats to all commands of the app and of its groups."""
     for command in app.registered_commands:
         command.cls = NoRepeats
     for group in app.registered_groups:

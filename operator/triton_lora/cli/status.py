@@ -16,9 +16,9 @@ if TYPE_CHECKING:
     from rich.text import Text
 
     from triton_lora.plugin.cluster import Cluster
-    from triton_lora.plugin.story import Story
+    from triton_lora.plugin.summary import Summary
 
-Show = Callable[[list["Story"]], None]
+Show = Callable[[list["Summary"]], None]
 
 
 def status(
@@ -39,48 +39,50 @@ def status(
     kubeconfig: Kubeconfig = None,
     output: Output = None,
 ) -> None:
-    """Show how a rollout stands. Exits with 0 if rolled out, 1 if stalled, 3 if under way."""
+    """Show the state of a rollout. Exits with 0 if rolled out, 1 if stalled, 3 if under way."""
+    from triton_lora.plugin.rollout_state import EXIT_UNFINISHED
     from triton_lora.plugin.screen import listing, screen
-    from triton_lora.plugin.standing import EXIT_UNFINISHED
-    from triton_lora.plugin.status import Teller, exit_code
+    from triton_lora.plugin.status import StatusReader, exit_code
     from triton_lora.plugin.text import program, show, tell
 
     flags.refuse_name_with_all(name, all_namespaces)
     adapter, seconds = name and flags.adapter_name(name), flags.seconds_in(timeout or "0")
     again = flags.repeated(kubeconfig, context, namespace)
 
-    def lines(stories: list["Story"]) -> list["Text"]:
+    def lines(summaries: list["Summary"]) -> list["Text"]:
         if adapter:
-            return screen(stories[0], datetime.now(UTC), program(), again)
-        return listing(stories, all_namespaces) if stories else []
+            return screen(summaries[0], datetime.now(UTC), program(), again)
+        return listing(summaries, all_namespaces) if summaries else []
 
-    def data(stories: list["Story"]) -> object:
-        return stories[0].to_json() if adapter else {"items": [each.to_json() for each in stories]}
+    def data(summaries: list["Summary"]) -> object:
+        return (
+            summaries[0].to_json() if adapter else {"items": [each.to_json() for each in summaries]}
+        )
 
     async def work(cluster: "Cluster") -> int:
-        teller = Teller(cluster, adapter, all_namespaces)
+        reader = StatusReader(cluster, adapter, all_namespaces)
         place = "any namespace" if all_namespaces else f"the namespace {cluster.namespace}"
         none = f"There is no LoraAdapter in {place}."
         if watch or timeout:
             with _display(output, lines, data) as display:
 
-                def update(stories: list["Story"]) -> None:
-                    display(stories)
-                    if not stories:
+                def update(summaries: list["Summary"]) -> None:
+                    display(summaries)
+                    if not summaries:
                         tell(none)
 
-                code = await teller.watch(update, seconds)
+                code = await reader.watch(update, seconds)
             if code == EXIT_UNFINISHED:
                 tell(f"The rollout has not ended within {timeout}, and goes on.")
             return code
-        stories = await teller.once()
+        summaries = await reader.once()
         if output:
-            flags.print_as(output, data(stories))
-        elif stories:
-            show(lines(stories))
+            flags.print_as(output, data(summaries))
+        elif summaries:
+            show(lines(summaries))
         else:
             tell(none)
-        return exit_code(stories) if adapter else 0
+        return exit_code(summaries) if adapter else 0
 
     raise typer.Exit(flags.run(work, kubeconfig, context, namespace))
 
@@ -88,8 +90,8 @@ def status(
 @contextmanager
 def _display(
     output: flags.Format | None,
-    lines: Callable[[list["Story"]], list["Text"]],
-    data: Callable[[list["Story"]], object],
+    lines: Callable[[list["Summary"]], list["Text"]],
+    data: Callable[[list["Summary"]], object],
 ) -> Iterator[Show]:
     from rich.console import Console, Group
     from rich.live import Live
@@ -97,25 +99,25 @@ def _display(
     from triton_lora.plugin.screen import headline
     from triton_lora.plugin.text import plain
 
-    latest: list[list[Story]] = []
+    latest: list[list[Summary]] = []
     said: dict[str, str] = {}
 
-    def print_data(stories: list["Story"]) -> None:
-        if output and [stories] != latest:
+    def print_data(summaries: list["Summary"]) -> None:
+        if output and [summaries] != latest:
             if output == "yaml":
                 print("---")
-            flags.print_as(output, data(stories))
-        latest[:] = [stories]
+            flags.print_as(output, data(summaries))
+        latest[:] = [summaries]
 
-    def print_news(stories: list["Story"]) -> None:
-        for story in stories:
-            name, line = f"{story.namespace}/{story.name}", headline(story)
+    def print_news(summaries: list["Summary"]) -> None:
+        for summary in summaries:
+            name, line = f"{summary.namespace}/{summary.name}", headline(summary)
             if said.get(name) != line:
                 print(plain(f"{datetime.now():%H:%M:%S} {name} {line}").plain, flush=True)
             said[name] = line
 
-    def keep(stories: list["Story"]) -> None:
-        latest[:] = [stories]
+    def keep(summaries: list["Summary"]) -> None:
+        latest[:] = [summaries]
 
     console = Console()
     if output:

@@ -15,11 +15,13 @@ if TYPE_CHECKING:
 Guard = Annotated[
     str | None,
     typer.Option(
-        "--revision", help="Refuse unless it is about this revision.", autocompletion=revision_ids
+        "--revision",
+        help="Refuse unless the rollout is of this revision.",
+        autocompletion=revision_ids,
     ),
 ]
 Timeout = Annotated[
-    str, typer.Option(metavar="TIME", help="How long to wait for the operator. 0 is for ever.")
+    str, typer.Option(metavar="TIME", help="How long to wait for the operator. 0 means no limit.")
 ]
 Where = tuple[Path | None, str | None, str | None]
 
@@ -73,20 +75,27 @@ def _give(
     output: flags.Format | None,
     full: bool = False,
 ) -> None:
-    from triton_lora.plugin.standing import EXIT_UNFINISHED
-    from triton_lora.plugin.steering import Order, give
-    from triton_lora.plugin.text import tell
+    from triton_lora.plugin.rollout_state import EXIT_UNFINISHED
+    from triton_lora.plugin.screen import analysis_lines
+    from triton_lora.plugin.steering import Request, give
+    from triton_lora.plugin.summary import analysis_of
+    from triton_lora.plugin.text import show, tell
 
-    name, seconds, order = (
+    name, seconds, request = (
         flags.adapter_name(name),
         flags.seconds_in(timeout),
-        Order(command, guard, full),
+        Request(command, guard, full),
     )
-    receipt = flags.run(lambda cluster: give(cluster, name, order, seconds), *where)
+    outcome = flags.run(lambda cluster: give(cluster, name, request, seconds), *where)
+    analysis = analysis_of(outcome.progress) if command == "promote" else None
     if output:
-        result = {"revision": receipt.revision, "acknowledged": receipt.is_acknowledged}
+        result: dict[str, object] = {
+            "revision": outcome.revision,
+            "acknowledged": outcome.is_acknowledged,
+        }
+        result |= {"analysis": analysis.to_json()} if analysis else {}
         flags.print_as(output, {"name": name, "command": command} | result)
-    if not receipt.is_acknowledged:
+    if not outcome.is_acknowledged:
         tell(
             f"The request to {command} is recorded, but the operator has not acted on it within "
             f"{timeout}. It will when it runs, which `doctor` checks."
@@ -94,8 +103,10 @@ def _give(
         raise typer.Exit(EXIT_UNFINISHED)
     if not output:
         done = {"promote": "promoted", "abort": "aborted", "retry": "is tried again"}[command]
-        what = f"revision {receipt.revision}" if receipt.revision else "the source"
+        what = f"revision {outcome.revision}" if outcome.revision else "the source"
         print(f"lora/{name}: {what} {done}{' past all steps' if full else ''}")
+        if analysis:
+            show(analysis_lines(analysis))
 
 
 def suspend(
@@ -105,7 +116,7 @@ def suspend(
     kubeconfig: Kubeconfig = None,
     output: Output = None,
 ) -> None:
-    """Hold the rollout under way, and start no other. What serves goes on serving."""
+    """Hold the rollout under way, and start no other. The current revision keeps serving."""
     _set_suspended(name, True, (kubeconfig, context, namespace), output)
 
 
@@ -177,7 +188,7 @@ def undo(
         tell(f"note: {note}")
     if result.owner and result.changes and not dry_run:
         tell(
-            f"warning: {result.owner} owns this object, and its next sync will take this back. "
+            f"warning: {result.owner} owns this object, and its next sync will revert this. "
             f"Commit what this prints: {command} undo {name} --to {result.revision} --dry-run"
             f"{'' if result.is_exact else ' --keep-base'}{again}"
         )

@@ -47,7 +47,7 @@ class Cluster:
         return parsed(kind, found) if found else None
 
     async def patch(self, resource: R, change: Json) -> R:
-        """Raises Conflict where the object is no longer as it was read."""
+        """Patches the object. Raises Conflict if it has changed since it was read."""
         version = {"resourceVersion": resource.metadata.resource_version}
         found = await self.kube.call(
             "PATCH",
@@ -90,7 +90,7 @@ def parsed(kind: type[R], found: Json) -> R:
 
 
 def name_in(argument: str, kind: type[Resource]) -> str:
-    """`support`, `lora/support`, or what `kubectl get -o name` prints."""
+    """Returns the name in `support`, `lora/support`, or what `kubectl get -o name` prints."""
     prefix, slash, name = argument.rpartition("/")
     spellings = (kind.kind.lower(), kind.plural, *kind.short_names)
     if not name or (slash and prefix.lower().removesuffix(f".{GROUP}") not in spellings):

@@ -29,10 +29,10 @@ _CONFLICTS = 10
 async def detach(
     cluster: Cluster, name: str, namespaces: list[str], say: Callable[[str], None]
 ) -> None:
-    """`namespaces` are for an operator that is gone already, and can no longer say which it had."""
+    """`namespaces` are needed if the operator's Deployment, which lists them, is already gone."""
     kube, places = cluster.kube, list[str | None](namespaces)
     if deployment := await kube.get(DEPLOYMENTS, cluster.namespace, name):
-        # First, or it would put each finalizer back.
+        # Stop it first, or it would put each finalizer back.
         await _stop(kube, deployment)
         say(f"The Deployment {cluster.namespace}/{name} is scaled to 0.")
         places = places or [*Installation(deployment).namespaces] or [None]

@@ -1,4 +1,4 @@
-"""Who else writes an object's spec, read from the marks that they leave on it."""
+"""Finds out who else writes an object's spec, from its labels, annotations and field managers."""
 
 import json
 from contextlib import suppress
@@ -64,7 +64,7 @@ def authored_metadata(found: Json) -> Json:
 
 
 def applied_fields(found: Json) -> Json:
-    """The tree of the spec's fields that the last apply set. Only those can an apply remove."""
+    """Returns the spec's fields that the last apply set. An apply can remove only those."""
     metadata = found["metadata"]
     applies = [
         _field_tree(each.get("fieldsV1", {}).get("f:spec", {}))
@@ -80,7 +80,7 @@ def applied_fields(found: Json) -> Json:
 
 
 def spec_after_apply(live: Json, applied_before: Json, manifest: Json) -> Json:
-    """What `kubectl scale` or a patch has set outlasts a manifest that does not mention it."""
+    """Merges as an apply does, which keeps the fields that `kubectl scale` or a patch has set."""
     merged = {key: value for key, value in live.items() if key not in applied_before}
     for key, value in manifest.items():
         if isinstance(value, dict):

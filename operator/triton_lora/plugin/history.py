@@ -29,7 +29,7 @@ class Entry(Model):
 
 
 def entries_of(adapter: LoraAdapter) -> list[Entry]:
-    """Newest first. A revision can outlast its rollout's entry, which failures push out."""
+    """Lists the rollouts, newest first, and then kept revisions that the log has dropped."""
     status = completed(adapter.status)
     entries = [Entry(**dict(rollout)) for rollout in status.rollouts]
     logged = {each.revision for each in entries if each.outcome == "Succeeded"}

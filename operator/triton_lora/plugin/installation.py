@@ -31,7 +31,7 @@ class Installation:
 
     @property
     def namespaces(self) -> list[str]:
-        """None listed stands for all."""
+        """Empty if it serves all of them."""
         return list(json.loads(self._setting("NAMESPACES") or "[]"))
 
     @property
@@ -41,7 +41,9 @@ class Installation:
     @property
     def defaults(self) -> Defaults:
         named = self._setting("DEFAULT_BACKEND")
-        backend: Backend = next((each for each in get_args(Backend) if each == named), "tensorrt")
+        backend: Backend = next(
+            (each for each in get_args(Backend) if each == named), Defaults.backend
+        )
         switches = map(self._setting, ("TENSORRT_RTX", "LLM_STAND_IN"))
         return Defaults(backend, *(each.lower() in ("1", "true") for each in switches))
 
@@ -63,7 +65,7 @@ class Installation:
 
 
 def deployment_for(deployments: list[Json] | None, namespace: str) -> Json | None:
-    """The one that serves the namespace, or else any."""
+    """Returns the Deployment that serves the namespace, or else any."""
 
     def fitness(deployment: Json) -> tuple[bool, bool]:
         installation = Installation(deployment)

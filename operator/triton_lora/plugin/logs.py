@@ -19,7 +19,7 @@ from triton_lora.identity.labels import owner_label
 from triton_lora.identity.layout import log_uri
 from triton_lora.kube.client import PODS, ApiError
 from triton_lora.plugin.cluster import Cluster
-from triton_lora.plugin.standing import standing_of
+from triton_lora.plugin.rollout_state import rollout_state
 from triton_lora.plugin.surroundings import base_and_pool, if_allowed, jobs_of, open_store
 from triton_lora.plugin.text import tell
 from triton_lora.plugin.way_back import revision_named
@@ -58,12 +58,12 @@ class Logs:
         return None
 
     async def _follow(self) -> LoraAdapter:
-        """From Job to Job, until the rollout needs no more."""
+        """Follows each Job in turn, until the rollout needs no more."""
         jobs: list[Json] = []
         while True:
             adapter = await self.cluster.get(LoraAdapter, self.name)
             before, jobs = jobs, await self._jobs(adapter)
-            # One that is no longer the adapter's concern may have had a last word.
+            # A Job that has left the list may have written more since the last poll.
             for name in [_name(job) for job in before if _name(job) not in map(_name, jobs)]:
                 for pod in (await self._pods(name))[-1:]:
                     await self._show_pod(name, pod, follow=False)
@@ -72,13 +72,13 @@ class Logs:
             if all(map(job_end, jobs)) and not _expects_a_job(adapter):
                 return adapter
             if not jobs:
-                self._tell_once(standing_of(adapter).message)
+                self._tell_once(rollout_state(adapter).message)
             await asyncio.sleep(_POLL_SECONDS)
 
     async def _jobs(self, adapter: LoraAdapter) -> list[Json]:
-        """Of the attempt under way. While the adapter waits for its base, the base's."""
+        """Returns the Jobs of the current attempt, or the base's while the adapter waits for it."""
         base = None
-        if standing_of(adapter).reason in ("WaitingForBase", "BaseModelStalled"):
+        if rollout_state(adapter).reason in ("WaitingForBase", "BaseModelStalled"):
             base, _ = await base_and_pool(self.cluster, adapter)
         owner = base or adapter
         jobs = await if_allowed(jobs_of(self.cluster, owner)) or []
@@ -92,14 +92,14 @@ class Logs:
         if jobs := await self._jobs(adapter):
             return await self._show_ended(adapter, _name(jobs[-1]))
         if status.failure:
-            # Only the Job knew its name, and a failed inspection is the only kind that is kept.
+            # Status lacks the Job's name. Only failed inspections leave a log, so take the newest.
             return await self._show_stored(adapter, f"{adapter.name}-inspect-", newest_only=True)
-        if standing_of(adapter).reason == "BaseModelStalled":
+        if rollout_state(adapter).reason == "BaseModelStalled":
             base = await self.cluster.get(BaseModel, adapter.spec.base_model)
             if base.status.failure:
                 job = job_name(base.name, "snapshot", base.status.attempt)
                 return await self._show_ended(adapter, job)
-        raise Refusal("NoLog", f"No Job has run for this spec. {standing_of(adapter).message}")
+        raise Refusal("NoLog", f"No Job has run for this spec. {rollout_state(adapter).message}")
 
     async def _show_builds(self, adapter: LoraAdapter, revision: Revision) -> None:
         folders = dict.fromkeys(build.log for build in revision.builds if build.log)
@@ -131,7 +131,7 @@ class Logs:
         return _by_age(filter(_has_started, await if_allowed(listing) or []))
 
     async def _show_pod(self, job: str, pod: Json, follow: bool, must: bool = False) -> bool:
-        """False where the log has gone with its pod or node, or the user may not read it."""
+        """Prints a pod's log. Returns False if the log is gone, or the user may not read it."""
         name, uid, received = _name(pod), pod["metadata"]["uid"], 0
         path = PODS.path(self.cluster.namespace, name, "log")
         query = {"container": "job", "follow": str(follow).lower()}
@@ -161,7 +161,7 @@ class Logs:
         prefix = parse_address(folder).path
         pattern = re.compile(re.escape(prefix) + ("[0-9a-f]{12}" if newest_only else "") + "/[^/]+")
         try:
-            bucket = (await open_store(self.cluster, pool, self.endpoint)).bucket
+            bucket = (await open_store(self.cluster, pool, self.endpoint))[0].bucket
             keys = [each.key for each in bucket.objects(prefix) if pattern.fullmatch(each.key)]
             # A log is named after the time at which its try began.
             keys.sort(key=lambda key: key.rpartition("/")[2])
@@ -186,10 +186,10 @@ class Logs:
 
 
 def _expects_a_job(adapter: LoraAdapter) -> bool:
-    standing, status = standing_of(adapter), adapter.status
-    if standing.verdict != "Progressing":
-        return standing.verdict == "Pending"
-    between_jobs = standing.reason in ("Preparing", "Exporting", "Building", "Queued")
+    rollout, status = rollout_state(adapter), adapter.status
+    if rollout.verdict != "Progressing":
+        return rollout.verdict == "Pending"
+    between_jobs = rollout.reason in ("Preparing", "Exporting", "Building", "Queued")
     return status.target is None or between_jobs
 
 

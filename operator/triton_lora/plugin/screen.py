@@ -1,4 +1,4 @@
-"""Stories, for people: one adapter on one screen, many in a table, or one line for each change."""
+"""Prints summaries: one adapter on one screen, many in a table, or one line for each change."""
 
 from collections.abc import Sequence
 from datetime import datetime
@@ -6,8 +6,8 @@ from datetime import datetime
 from rich.text import Text
 
 from triton_lora.api.memory import format_size
-from triton_lora.plugin.standing import Verdict
-from triton_lora.plugin.story import AnalysisSummary, Figures, RevisionSummary, StepState, Story
+from triton_lora.plugin.rollout_state import Verdict
+from triton_lora.plugin.summary import AnalysisSummary, Figures, RevisionSummary, StepState, Summary
 from triton_lora.plugin.text import Cell, columns, plain, section, short_digest, span, target_name
 
 _COLOURS: dict[Verdict, str] = {
@@ -26,25 +26,26 @@ _STEP_COLOURS: dict[StepState, str] = {
 }
 
 
-def screen(story: Story, now: datetime, program: str, flags: str) -> list[Text]:
-    """A suggested command gets `flags`, so that it goes to the same cluster."""
-    jobs = [(each.name, span(now - each.since)) for each in story.jobs]
-    builds = [(e.revision, target_name(e.target), e.state, _size(e.size)) for e in story.builds]
-    commands = [(f"{program} {each.command}{flags}", f"# {each.effect}") for each in story.next]
+def screen(summary: Summary, now: datetime, program: str, flags: str) -> list[Text]:
+    """Shows one adapter. Suggested commands get `flags`, so that they go to the same cluster."""
+    jobs = [(each.name, span(now - each.since)) for each in summary.jobs]
+    builds = [(e.revision, target_name(e.target), e.state, _size(e.size)) for e in summary.builds]
+    commands = [(f"{program} {each.command}{flags}", f"# {each.effect}") for each in summary.next]
     return [
-        *columns(_facts(story, now)),
-        *section("Steps", columns(_steps(story, now))),
-        *section("Analysis", _analysis(story.analysis) if story.analysis else []),
+        *columns(_facts(summary, now)),
+        *section("Steps", columns(_steps(summary, now))),
+        *(analysis_lines(summary.analysis) if summary.analysis else []),
+        *section("Triton's metrics have each revision under this label", _metrics(summary)),
         *section("Jobs", _table(jobs, "NAME", "AGE")),
         *section("Builds", _table(builds, "REVISION", "TARGET", "STATE", "SIZE")),
-        *section("Shared engines", _shared_engines(story)),
-        *section("Replicas", _replicas(story)),
-        *section("Notes", [plain(each) for each in story.notes]),
+        *section("Shared engines", _shared_engines(summary)),
+        *section("Replicas", _replicas(summary)),
+        *section("Notes", [plain(each) for each in summary.notes]),
         *section("Next", columns(commands)),
     ]
 
 
-def listing(stories: Sequence[Story], with_namespace: bool) -> list[Text]:
+def listing(summaries: Sequence[Summary], with_namespace: bool) -> list[Text]:
     header = (
         "NAMESPACE",
         "NAME",
@@ -64,46 +65,48 @@ def listing(stories: Sequence[Story], with_namespace: bool) -> list[Text]:
             *(revision.id if revision else None for revision in (each.serving, each.candidate)),
             each.pods,
         ]
-        for each in stories
+        for each in summaries
     ]
     start = 0 if with_namespace else 1
     return columns([row[start:] for row in rows], header[start:])
 
 
-def headline(story: Story) -> str:
-    parts = [f"step {step}"] if (step := _step(story)) else []
-    if story.candidate and story.replicas:
-        switched = sum(each.revision == story.candidate.id for each in story.replicas)
-        parts.append(f"{switched}/{len(story.replicas)} replicas on {story.candidate.id}")
+def headline(summary: Summary) -> str:
+    parts = [f"step {step}"] if (step := _step(summary)) else []
+    if summary.candidate and summary.replicas:
+        switched = sum(each.revision == summary.candidate.id for each in summary.replicas)
+        parts.append(f"{switched}/{len(summary.replicas)} replicas on {summary.candidate.id}")
     progress = f" [{', '.join(parts)}]" if parts else ""
-    return f"{_state(story)}{progress}: {story.message}"
+    return f"{_state(summary)}{progress}: {summary.message}"
 
 
-def _state(story: Story) -> str:
-    return story.state if story.reason == story.state else f"{story.state} ({story.reason})"
+def _state(summary: Summary) -> str:
+    return (
+        summary.state if summary.reason == summary.state else f"{summary.state} ({summary.reason})"
+    )
 
 
-def _step(story: Story) -> str | None:
-    """The switch of all replicas at the end is none of the spec's steps."""
-    states = [each.state for each in story.steps[:-1]]
+def _step(summary: Summary) -> str | None:
+    """Returns the step as `2/3`. The final switch of all replicas is not counted."""
+    states = [each.state for each in summary.steps[:-1]]
     at = next((i for i, each in enumerate(states) if each in ("Current", "Failed")), None)
     return None if at is None else f"{at + 1}/{len(states)}"
 
 
-def _facts(story: Story, now: datetime) -> list[tuple[str, Cell]]:
-    state = _state(story) + (", suspended" if story.suspended else "")
+def _facts(summary: Summary, now: datetime) -> list[tuple[str, Cell]]:
+    state = _state(summary) + (", suspended" if summary.suspended else "")
     facts: dict[str, Cell] = {
-        "Name:": story.name,
-        "Namespace:": story.namespace,
-        "Status:": plain(state, f"bold {_COLOURS[story.state]}"),
-        "Message:": story.message,
-        "Available:": "yes" if story.available else plain("no", "red"),
-        "Base:": story.base_model + (f", on the pool {story.pool}" if story.pool else ""),
-        "Mode:": None if story.mode == "Merged" else story.mode,
-        "Source:": story.source,
-        "Serving:": _revision(story.serving, now) or "nothing",
-        "Candidate:": _revision(story.candidate, None),
-        "Service:": story.service,
+        "Name:": summary.name,
+        "Namespace:": summary.namespace,
+        "Status:": plain(state, f"bold {_COLOURS[summary.state]}"),
+        "Message:": summary.message,
+        "Available:": "yes" if summary.available else plain("no", "red"),
+        "Base:": summary.base_model + (f", on the pool {summary.pool}" if summary.pool else ""),
+        "Mode:": None if summary.mode == "Merged" else summary.mode,
+        "Source:": summary.source,
+        "Serving:": _revision(summary.serving, now) or "nothing",
+        "Candidate:": _revision(summary.candidate, None),
+        "Service:": summary.service,
     }
     return [(label, value) for label, value in facts.items() if value]
 
@@ -115,19 +118,19 @@ def _revision(revision: RevisionSummary | None, now: datetime | None) -> str | N
     return f"{revision.id} from {revision.source} ({short_digest(revision.digest)}){age}"
 
 
-def _steps(story: Story, now: datetime) -> list[list[Cell]]:
+def _steps(summary: Summary, now: datetime) -> list[list[Cell]]:
     return [
         [
-            str(number) if number < len(story.steps) else "",
+            str(number) if number < len(summary.steps) else "",
             plain(step.state, _STEP_COLOURS[step.state]),
             step.description,
             span(now - step.since) if step.since else "",
         ]
-        for number, step in enumerate(story.steps, 1)
+        for number, step in enumerate(summary.steps, 1)
     ]
 
 
-def _analysis(analysis: AnalysisSummary) -> list[Text]:
+def analysis_lines(analysis: AnalysisSummary) -> list[Text]:
     def row(label: str, figures: Figures) -> list[Cell]:
         rate = f"{figures.error_rate:.2%}" if figures.requests else None
         has_answers = figures.requests > figures.failed
@@ -142,20 +145,30 @@ def _analysis(analysis: AnalysisSummary) -> list[Text]:
         f"<= old x {limits.max_latency_ratio:g}",
     ]
     rows = [row("new", analysis.new), row("old", analysis.old), allowed]
-    return _table(rows, "", "REQUESTS", "ERRORS", "MEAN LATENCY")
+    table = _table(rows, "", "REQUESTS", "ERRORS", "MEAN LATENCY")
+    return section(f"Analysis of step {analysis.step}", table)
 
 
-def _shared_engines(story: Story) -> list[Text]:
-    """Their memory is in each pod's total, and in no adapter's own."""
+def _metrics(summary: Summary) -> list[Text]:
+    revisions = {"serving": summary.serving, "candidate": summary.candidate}
+    return columns(
+        (role, f'model="{model}"')
+        for role, revision in revisions.items()
+        for model in (revision.models if revision else ())
+    )
+
+
+def _shared_engines(summary: Summary) -> list[Text]:
+    """Lists the engines, whose memory counts in each pod's total and in no adapter's own."""
     rows = [
         (each.revision, each.engine.model, _size(each.engine.memory), str(each.task_id))
-        for each in story.builds
+        for each in summary.builds
         if each.engine and each.task_id is not None
     ]
     return _table(rows, "REVISION", "ENGINE", "MEMORY", "TASK ID")
 
 
-def _replicas(story: Story) -> list[Text]:
+def _replicas(summary: Summary) -> list[Text]:
     rows = [
         [
             each.pod,
@@ -164,7 +177,7 @@ def _replicas(story: Story) -> list[Text]:
             "yes" if each.routed else "no",
             *map(_size, (each.memory, each.peak_memory, each.pod_memory, each.budget)),
         ]
-        for each in story.replicas
+        for each in summary.replicas
     ]
     return _table(
         rows, "POD", "STATE", "REVISION", "ROUTED", "MEMORY", "PEAK", "POD TOTAL", "BUDGET"

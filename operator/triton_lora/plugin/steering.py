@@ -1,4 +1,4 @@
-"""Promote, abort and retry, bound to the revision that the user sees. And suspend."""
+"""Promotes, aborts, retries and suspends. A request names the revision that the user has seen."""
 
 import asyncio
 import secrets
@@ -8,19 +8,20 @@ from dataclasses import dataclass
 from triton_lora.api.adapter import LoraAdapter
 from triton_lora.api.commands import Command, annotation_of
 from triton_lora.api.conditions import STALLED
-from triton_lora.decide.revision.commands import apply_commands
+from triton_lora.api.rollout import Progress
+from triton_lora.decide.revision.commands import _objection as operators_objection
 from triton_lora.errors import Refusal
 from triton_lora.kube.client import Conflict
 from triton_lora.plugin.cluster import Cluster, parsed
 from triton_lora.plugin.gitops import Owner, applied_fields, gitops_owner
-from triton_lora.plugin.standing import standing_of, unseen_change
+from triton_lora.plugin.rollout_state import rollout_state, unseen_change
 from triton_lora.plugin.watching import until
 
 _TRIES = 10
 
 
 @dataclass(frozen=True)
-class Order:
+class Request:
     command: Command
     guard: str | None = None
     """The revision that it is meant for, or the start of its id."""
@@ -28,40 +29,44 @@ class Order:
 
 
 @dataclass(frozen=True)
-class Receipt:
+class Outcome:
     revision: str | None
     is_acknowledged: bool
+    progress: Progress | None
+    """How far the rollout had come when the request was made."""
 
 
-def revision_at_stake(adapter: LoraAdapter) -> str | None:
-    """None where the source was refused, or has yet to be inspected."""
+def affected_revision(adapter: LoraAdapter) -> str | None:
+    """Returns the revision that a request is about. A source that is not inspected has none."""
     status = adapter.status
     return status.candidate.id if status.candidate else status.target
 
 
-def annotation_for(adapter: LoraAdapter, order: Order) -> str:
-    """Raises where the operator would ignore it, or where it would do nothing."""
-    revision = revision_at_stake(adapter)
-    # No revision's id looks like this.
+def annotation_for(adapter: LoraAdapter, request: Request) -> str:
+    """Returns the annotation's value. Refuses a request that would be ignored or do nothing."""
+    revision = affected_revision(adapter)
+    # The n keeps it from being read as a revision's id.
     nonce = f"n{secrets.token_hex(4)}"
-    value = "/".join(filter(None, (revision, "full" if order.full else None, nonce)))
-    if objection := _objection(adapter, order, value):
-        standing = standing_of(adapter)
+    value = "/".join(filter(None, (revision, "full" if request.full else None, nonce)))
+    if objection := _objection(adapter, request, value):
+        rollout = rollout_state(adapter)
         raise Refusal(
             "CommandRefused",
-            f"Cannot {order.command} {adapter.name}: {objection} "
-            f"It is {standing.reason}: {standing.message}",
+            f"Cannot {request.command} {adapter.name}: {objection} "
+            f"It is {rollout.reason}: {rollout.message}",
         )
     return value
 
 
-def _objection(adapter: LoraAdapter, order: Order, value: str) -> str | None:
-    revision, status = revision_at_stake(adapter), adapter.status
+def _objection(adapter: LoraAdapter, request: Request, value: str) -> str | None:
+    revision, status = affected_revision(adapter), adapter.status
     if adapter.metadata.deletion_timestamp:
         return "it is being deleted."
-    if order.guard is not None and not (order.guard and (revision or "").startswith(order.guard)):
-        return f"its revision is {revision or 'not known'}, and not {order.guard!r}."
-    if order.command == "retry":
+    if request.guard is not None and not (
+        request.guard and (revision or "").startswith(request.guard)
+    ):
+        return f"its revision is {revision or 'not known'}, and not {request.guard!r}."
+    if request.command == "retry":
         if adapter.spec.suspend:
             return "it is suspended, so resume it first."
         builds = (build for each in status.history[:1] for build in each.builds)
@@ -74,32 +79,38 @@ def _objection(adapter: LoraAdapter, order: Order, value: str) -> str | None:
         if not any(failures):
             has_stalled = status.condition(STALLED) is not None
             return "another try would change nothing." if has_stalled else "nothing has failed."
-    if order.command == "abort" and not status.under_way and status.history and not status.failure:
+    if (
+        request.command == "abort"
+        and not status.under_way
+        and status.history
+        and not status.failure
+    ):
         return "no revision is on its way. To go back, use undo."
-    metadata = adapter.metadata.replace(annotations={annotation_of(order.command): value})
-    ignored = apply_commands(adapter.replace(metadata=metadata)).ignored
-    return ignored[0].partition(": ")[2] if ignored else None
+    objection = operators_objection(adapter, request.command, value)
+    return objection and f"{objection}."
 
 
-async def give(cluster: Cluster, name: str, order: Order, seconds: float | None) -> Receipt:
+async def give(cluster: Cluster, name: str, request: Request, seconds: float | None) -> Outcome:
     adapter = await _caught_up(cluster, await cluster.get(LoraAdapter, name), seconds)
-    revision, key = revision_at_stake(adapter), annotation_of(order.command)
-    place = _place_in_rollout(adapter, order)
+    revision, key = affected_revision(adapter), annotation_of(request.command)
+    place = _place_in_rollout(adapter, request)
     for _ in range(_TRIES):
-        value = annotation_for(adapter, order)
+        value = annotation_for(adapter, request)
         with suppress(Conflict):
             adapter = await cluster.patch(adapter, {"metadata": {"annotations": {key: value}}})
-            return await _receipt(cluster, adapter, order.command, revision, seconds)
+            return await _outcome(cluster, adapter, request.command, revision, seconds)
         adapter = await _caught_up(cluster, await cluster.get(LoraAdapter, name), seconds)
-        if _place_in_rollout(adapter, order) != place:
+        if _place_in_rollout(adapter, request) != place:
             break
-    raise Refusal("Conflict", f"{name} has moved on in the meantime: look at it, and try again.")
+    raise Refusal(
+        "Conflict", f"{name} has changed in the meantime: check its status, and try again."
+    )
 
 
-def _place_in_rollout(adapter: LoraAdapter, order: Order) -> tuple[str | None, int | None]:
-    """Two people who promote at once must not pass two pauses."""
-    progress, is_step = adapter.status.progress, order.command == "promote" and not order.full
-    return revision_at_stake(adapter), progress.passed if progress and is_step else None
+def _place_in_rollout(adapter: LoraAdapter, request: Request) -> tuple[str | None, int | None]:
+    """Returns the revision and the step, so that two promotions at once cannot pass two pauses."""
+    progress, is_step = adapter.status.progress, request.command == "promote" and not request.full
+    return affected_revision(adapter), progress.passed if progress and is_step else None
 
 
 async def _caught_up(cluster: Cluster, adapter: LoraAdapter, seconds: float | None) -> LoraAdapter:
@@ -116,13 +127,13 @@ async def _caught_up(cluster: Cluster, adapter: LoraAdapter, seconds: float | No
         ) from error
 
 
-async def _receipt(
+async def _outcome(
     cluster: Cluster,
     asked: LoraAdapter,
     command: Command,
     revision: str | None,
     seconds: float | None,
-) -> Receipt:
+) -> Outcome:
     key = annotation_of(command)
 
     def is_dealt_with(adapter: LoraAdapter) -> bool:
@@ -134,15 +145,15 @@ async def _receipt(
         async with asyncio.timeout(seconds):
             adapter = await until(cluster, asked.name, is_dealt_with)
     except TimeoutError:
-        return Receipt(revision, is_acknowledged=False)
+        return Outcome(revision, False, asked.status.progress)
     if not _took_effect(asked, adapter, command, revision):
-        standing = standing_of(adapter)
+        rollout = rollout_state(adapter)
         raise Refusal(
             "CommandIgnored",
             f"The request to {command} came too late. "
-            f"{adapter.name} is {standing.reason}: {standing.message}",
+            f"{adapter.name} is {rollout.reason}: {rollout.message}",
         )
-    return Receipt(revision, is_acknowledged=True)
+    return Outcome(revision, True, asked.status.progress)
 
 
 def _took_effect(
@@ -157,7 +168,7 @@ def _took_effect(
 
 
 async def set_suspended(cluster: Cluster, name: str, suspended: bool) -> tuple[bool, Owner | None]:
-    """Whether that changed anything, and who would change it back."""
+    """Returns whether that changed anything, and the GitOps tool that would change it back."""
     for _ in range(_TRIES):
         found = await cluster.get_json(LoraAdapter, name)
         adapter = parsed(LoraAdapter, found)

@@ -1,18 +1,17 @@
-"""What lies around an adapter. A user may lack the right to read any of it."""
+"""Reads an adapter's base, pool, pods, Jobs and store. A user may lack the right to any of them."""
 
 import asyncio
-from collections.abc import Awaitable, Iterable
+from collections.abc import Awaitable
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, TypeVar
 
-from triton_lora.api.adapter import LoraAdapter, Revision
+from triton_lora.api.adapter import LoraAdapter
 from triton_lora.api.base_model import BaseModel
 from triton_lora.api.containers import gpus_of
 from triton_lora.api.model import Json
 from triton_lora.api.pool import PoolReplica, TritonPool
-from triton_lora.api.recipe import Backend, PrebuiltEngine
+from triton_lora.api.recipe import Backend
 from triton_lora.api.resource import Resource
-from triton_lora.backends.registry import Defaults
 from triton_lora.decide.observation import PoolView, ReplicaView
 from triton_lora.decide.replicas import is_replica, read_pod
 from triton_lora.errors import Refusal
@@ -23,6 +22,7 @@ from triton_lora.plugin.installation import Installation
 
 if TYPE_CHECKING:
     from triton_lora.store.model_store import ModelStore
+    from triton_lora.store.s3 import Connection
 
 T = TypeVar("T")
 
@@ -50,7 +50,7 @@ async def base_and_pool(
 
 
 async def jobs_of(cluster: Cluster, owner: Resource) -> list[Json]:
-    """Oldest first."""
+    """Returns the owner's Jobs, oldest first."""
     jobs = await cluster.kube.list(JOBS, owner.namespace, owner_label(owner))
     live = (job for job in jobs if not job["metadata"].get("deletionTimestamp"))
     return sorted(live, key=lambda job: job["metadata"]["creationTimestamp"])
@@ -64,23 +64,13 @@ async def operator_deployments(cluster: Cluster) -> list[Json] | None:
     return await if_allowed(nearby) or None
 
 
-def defaults_in(deployment: Json) -> Defaults:
-    return Installation(deployment).defaults
-
-
 def default_backend_shown_by(adapter: LoraAdapter, base: BaseModel) -> Backend | None:
-    """For a user who may not read the operator's Deployment."""
+    """Infers the default backend from status, for a user who may not read the Deployment."""
     newest = adapter.status.candidate or adapter.status.current
     is_left_open = base.name == adapter.spec.base_model and base.spec.engine.backend is None
     if is_left_open and newest and newest.id == adapter.status.target:
         return newest.recipe.engine.backend
     return None
-
-
-def prebuilt_engine(base_digest: str, revisions: Iterable[Revision]) -> PrebuiltEngine | None:
-    """That a base is an engine shows only in what an inspection has found."""
-    fits = (each.recipe.fit for each in revisions if each.recipe.base == base_digest)
-    return next((each.prebuilt for each in fits if each.prebuilt), None)
 
 
 @dataclass(frozen=True)
@@ -125,7 +115,6 @@ class Fleet:
             "spec": {"containers": [container], "nodeName": replica.pod},
         }
         view = read_pod(pod, self.pool.spec, self._reported_labels(replica.pod))
-        # How Triton was started is not reported, and what is not known is no fault.
         return replace(view, pod_ready=replica.state == "Ready")
 
     def _reported_labels(self, pod: str) -> dict[str, str]:
@@ -136,7 +125,7 @@ class Fleet:
 async def read_fleet(
     cluster: Cluster, pool: TritonPool, operator: Json | None = None, *, with_gpus: bool = True
 ) -> Fleet:
-    """As `operator`, which is its Deployment, sees it."""
+    """Reads the pool's pods as the operator sees them. `operator` is its Deployment."""
     fleet = await _read_pods(cluster, pool, operator)
     return await _with_gpu_survey(cluster, fleet) if with_gpus else fleet
 
@@ -158,7 +147,7 @@ async def _read_pods(cluster: Cluster, pool: TritonPool, operator: Json | None) 
 
 
 async def _with_gpu_survey(cluster: Cluster, fleet: Fleet) -> Fleet:
-    """It lists every pod of the cluster, so it is made only for a pool that asks for GPUs."""
+    """Adds the survey only for a pool that asks for GPUs, because it lists every pod there is."""
     if not any(gpus_of(each) for pod in fleet.pods or () for each in pod["spec"]["containers"]):
         return fleet
     live = "status.phase!=Succeeded,status.phase!=Failed"
@@ -171,8 +160,10 @@ async def _with_gpu_survey(cluster: Cluster, fleet: Fleet) -> Fleet:
     return replace(fleet, gpus=GpuSurvey(nodes, pods, names))
 
 
-async def open_store(cluster: Cluster, pool: TritonPool, endpoint: str | None) -> "ModelStore":
-    """With the pool's keys where the user may read them, and else with the user's own."""
+async def open_store(
+    cluster: Cluster, pool: TritonPool, endpoint: str | None
+) -> tuple["ModelStore", "Connection"]:
+    """Opens the store with the pool's keys if the user may read them, else with the user's own."""
     from botocore.exceptions import BotoCoreError
 
     from triton_lora.store.credentials import connection_for
@@ -183,6 +174,6 @@ async def open_store(cluster: Cluster, pool: TritonPool, endpoint: str | None) -
     keyed = await if_allowed(connection_for(cluster.kube, pool.namespace, spec))
     connection = keyed or Connection(spec.endpoint, spec.region)
     try:
-        return ModelStore(spec.uri, connection, _STORE_SECONDS)
+        return ModelStore(spec.uri, connection, _STORE_SECONDS), connection
     except (BotoCoreError, ValueError) as error:
         raise Refusal("StoreUnreachable", f"Cannot open {spec.uri}: {error}") from error

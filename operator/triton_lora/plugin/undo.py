@@ -11,18 +11,17 @@ from triton_lora.errors import Refusal
 from triton_lora.kube.client import Conflict
 from triton_lora.plugin.cluster import Cluster, parsed
 from triton_lora.plugin.gitops import Owner, applied_fields, authored_metadata, gitops_owner
-from triton_lora.plugin.installation import deployment_for
-from triton_lora.plugin.standing import standing_of
+from triton_lora.plugin.installation import Installation, deployment_for
+from triton_lora.plugin.rollout_state import rollout_state
 from triton_lora.plugin.surroundings import (
     base_and_pool,
     default_backend_shown_by,
-    defaults_in,
     if_allowed,
     operator_deployments,
 )
+from triton_lora.plugin.text import changes
 from triton_lora.plugin.way_back import (
     base_differences,
-    changes,
     origin_of,
     revision_to_restore,
     way_back,
@@ -55,9 +54,11 @@ async def undo(cluster: Cluster, name: str, to: str | None, keep_base: bool, dry
                 await cluster.patch(adapter, {"spec": patch})
             return result
         except Conflict:
-            # Mostly the status has moved. The goal must not move with it.
+            # Usually only the status has changed. The next try keeps the same revision.
             generation, to = adapter.metadata.generation, result.revision
-    raise Refusal("Conflict", f"{name} was changed in the meantime: look at it, and try again.")
+    raise Refusal(
+        "Conflict", f"{name} was changed in the meantime: check its status, and try again."
+    )
 
 
 async def _prepare(
@@ -85,10 +86,10 @@ async def _prepare(
     if base is None:
         notes.append(
             f"The BaseModel {base_name} is gone or cannot be read. "
-            f"Only if it is as it was does this lead to revision {revision.id}."
+            f"This leads to revision {revision.id} only if the BaseModel is unchanged."
         )
     spec = way.spec.model_dump(mode="json", by_alias=True, exclude_defaults=True)
-    # Committed, a suspension by hand would come back with each sync.
+    # A manual suspension must not get into Git, or each sync would bring it back.
     if applied_fields(found).get("suspend", False) is False:
         spec.pop("suspend", None)
     manifest = {
@@ -108,12 +109,12 @@ async def _default_backend(
     cluster: Cluster, adapter: LoraAdapter, base: BaseModel
 ) -> Backend | None:
     if operator := deployment_for(await operator_deployments(cluster), cluster.namespace):
-        return defaults_in(operator).backend
+        return Installation(operator).defaults.backend
     return default_backend_shown_by(adapter, base)
 
 
 async def _require_target(cluster: Cluster, adapter: LoraAdapter, revision: Revision) -> None:
-    """Not every change of a base can be seen in it: a task that was removed, for one."""
+    """Refuses if the unchanged spec leads to another revision, as when a task was removed."""
     target = adapter.status.target
     # A suspended adapter keeps its target, whatever the spec asks for.
     if target in (None, revision.id) or adapter.spec.suspend:
@@ -126,7 +127,7 @@ async def _require_target(cluster: Cluster, adapter: LoraAdapter, revision: Revi
             f"{revision.id} answers, and from no change of the spec. Abort it to keep "
             f"{revision.id} serving, or retry it.",
         )
-    if standing_of(adapter, *await base_and_pool(cluster, adapter)).verdict != "Pending":
+    if rollout_state(adapter, *await base_and_pool(cluster, adapter)).verdict != "Pending":
         raise Refusal(
             "BaseModelDiffers",
             f"The spec is as it was for revision {revision.id}, and now leads to revision "

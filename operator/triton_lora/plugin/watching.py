@@ -12,16 +12,16 @@ from triton_lora.kube.client import ApiError, Kind
 from triton_lora.plugin.cluster import Cluster, explained, parsed
 from triton_lora.plugin.text import tell
 
-# A connection that has died in silence is noticed after this long.
+# A connection that has silently died is noticed after this long.
 _WATCH_SECONDS = 60
 _PAUSE_SECONDS = 1.0
-_PASSING = (0, 408, 410, 429, 500, 502, 503, 504)
+_TRANSIENT = (0, 408, 410, 429, 500, 502, 503, 504)
 
 
 async def versions(
     cluster: Cluster, name: str | None, all_namespaces: bool = False
 ) -> AsyncGenerator[list[LoraAdapter], None]:
-    """The named adapter, or all of them: as they are now, and again after each change."""
+    """Yields the named adapter, or all adapters, now and again after each change."""
     path = Kind.of(LoraAdapter).path(None if all_namespaces else cluster.namespace)
     query = {"fieldSelector": f"metadata.name={name}"} if name else {}
     is_lost = False
@@ -45,7 +45,7 @@ async def versions(
                         break
                     yield _sorted(known)
         except ApiError as error:
-            if not is_passing(error):
+            if not is_transient(error):
                 raise
             if not is_lost:
                 tell(f"Lost the watch, and trying again. {explained(error, cluster.server)}")
@@ -63,8 +63,8 @@ async def until(cluster: Cluster, name: str, check: Callable[[LoraAdapter], bool
     raise deleted(name)
 
 
-def is_passing(error: ApiError) -> bool:
-    return error.status in _PASSING
+def is_transient(error: ApiError) -> bool:
+    return error.status in _TRANSIENT
 
 
 def deleted(name: str) -> Refusal:
@@ -72,7 +72,7 @@ def deleted(name: str) -> Refusal:
 
 
 def _take(line: bytes, known: dict[tuple[str, str], LoraAdapter]) -> bool:
-    """False where the watch cannot go on: it has expired, or was cut in the middle of a line."""
+    """Applies one event. Returns False if the watch has expired, or was cut within a line."""
     try:
         event = json.loads(line)
     except ValueError:

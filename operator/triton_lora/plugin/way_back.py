@@ -1,11 +1,9 @@
-"""The spec that leads back to a revision, and what a spec cannot take back."""
+"""Works out the spec for a rollback, and which changes of the base a spec cannot revert."""
 
-import json
 from dataclasses import dataclass
 
 from triton_lora.api.adapter import AdapterSource, AdapterSpec, LoraAdapter, Origin, Revision
 from triton_lora.api.base_model import BaseModel
-from triton_lora.api.model import Json
 from triton_lora.api.recipe import Backend
 from triton_lora.api.sources import Source, has_hidden_query, hide_query
 from triton_lora.backends.registry import Defaults
@@ -13,18 +11,18 @@ from triton_lora.decide.build.targets import engine_settings
 from triton_lora.decide.revision.corrections import corrects
 from triton_lora.decide.revision.migration import completed
 from triton_lora.errors import Refusal
-from triton_lora.plugin.standing import unseen_change
-from triton_lora.plugin.text import public_address, short_digest
+from triton_lora.plugin.rollout_state import unseen_change
+from triton_lora.plugin.text import changes, public_address, short_digest
 
 
 @dataclass(frozen=True)
-class WayBack:
+class RollbackSpec:
     spec: AdapterSpec
     notes: tuple[str, ...] = ()
 
 
 def revision_named(adapter: LoraAdapter, name: str, among: list[Revision]) -> Revision:
-    """By its id, or by the start of it."""
+    """Finds a revision by its id, or by the start of its id."""
     found = {each.id: each for each in among if name and each.id.startswith(name)}
     if len(found) == 1:
         return next(iter(found.values()))
@@ -36,15 +34,16 @@ def revision_named(adapter: LoraAdapter, name: str, among: list[Revision]) -> Re
 def revision_to_restore(
     adapter: LoraAdapter, name: str | None, base: BaseModel | None = None
 ) -> Revision:
-    """By default what serves, if the spec asks for something else, and else what served before."""
+    """Returns the named revision, or else what served before the latest change."""
     status = adapter.status
     if not status.history:
         raise Refusal(
-            "NoHistory", f"No revision of {adapter.name} has served yet, so there is no way back."
+            "NoHistory",
+            f"No revision of {adapter.name} has served yet, so there is nothing to undo.",
         )
     if name is not None:
         named = revision_named(adapter, name, status.history)
-        # The same spec leads to the correction.
+        # If an upgrade has corrected it, the same spec now leads to the corrected revision.
         return next((each for each in status.history if corrects(each, named, base)), named)
     if unseen_change(adapter):
         raise Refusal(
@@ -73,7 +72,7 @@ def origin_of(adapter: LoraAdapter, revision: Revision) -> Origin:
     return Origin(base_model=adapter.spec.base_model, source=source)
 
 
-def way_back(adapter: LoraAdapter, revision: Revision, base_differs: bool = False) -> WayBack:
+def way_back(adapter: LoraAdapter, revision: Revision, base_differs: bool = False) -> RollbackSpec:
     origin, now, notes = origin_of(adapter, revision), adapter.spec, []
     source = AdapterSource(uri=_in_full(origin.source, now.source), digest=origin.source.digest)
     is_followed = now.source.interval is not None and now.source.uri == source.uri
@@ -81,8 +80,8 @@ def way_back(adapter: LoraAdapter, revision: Revision, base_differs: bool = Fals
         source = source.replace(digest=revision.recipe.adapter)
         notes.append(
             f"Status does not keep the query of {public_address(source.uri)}, so source.digest is "
-            "pinned and the store's copy is used. That holds while the revision is kept: for good, "
-            "apply its own manifest, and remove the digest with the next update."
+            "pinned and the store's copy is used. That works while the revision is kept. Later, "
+            "apply its own manifest. Remove the digest with the next update."
         )
     elif source.digest is None and (is_followed or _is_shadowed(adapter, revision, base_differs)):
         source = source.replace(digest=revision.recipe.adapter)
@@ -108,18 +107,18 @@ def way_back(adapter: LoraAdapter, revision: Revision, base_differs: bool = Fals
             f"Status does not keep the query of {public_address(samples.uri)}, from which revision "
             f"{revision.id} has its samples: apply its manifest again.",
         )
-    update = {"base_model": origin.base_model, "source": source, "samples": samples}
-    options = dict(revision.recipe.options, mode=revision.recipe.mode or (now.mode and "Merged"))
-    return WayBack(now.model_copy(update=update | options), tuple(notes))
+    spec = now.replace(base_model=origin.base_model, source=source, samples=samples)
+    spec = spec.replace(mode=revision.recipe.mode or ("Merged" if now.mode else None))
+    return RollbackSpec(spec.replace(**dict(revision.recipe.options)), tuple(notes))
 
 
 def _in_full(recorded: Source, now: Source | None) -> str:
-    """Only the spec has a query."""
+    """Returns the address with its query, which only the spec has."""
     return now.uri if now and hide_query(now.uri) == recorded.uri else recorded.uri
 
 
 def _is_shadowed(adapter: LoraAdapter, revision: Revision, base_differs: bool) -> bool:
-    """The operator takes the newest bytes for a request, and for a new one the address's newest."""
+    """Whether the same spec would now resolve to newer files than the revision's."""
     status = adapter.status
     newest = next(
         each
@@ -132,14 +131,14 @@ def _is_shadowed(adapter: LoraAdapter, revision: Revision, base_differs: bool) -
 def base_differences(
     revision: Revision, base: BaseModel, default_backend: Backend | None = None
 ) -> list[str]:
-    """What the revision was made with, where the BaseModel now says otherwise."""
+    """Lists the BaseModel's settings that have changed since the revision was made."""
     recipe, spec, differences = revision.recipe, base.spec, []
     snapshots = base.status.snapshots
     if snapshots and recipe.base not in (snapshots[0].digest, snapshots[0].completed_from):
         earlier = (each.resolved for each in snapshots if each.digest == recipe.base)
         was = next(earlier, short_digest(recipe.base))
         differences.append(f"source was {was} and is {snapshots[0].resolved}")
-    defaults = Defaults(default_backend or recipe.engine.backend or "tensorrt")
+    defaults = Defaults(default_backend or recipe.engine.backend or Defaults.backend)
     engine = engine_settings(base, recipe.mode is not None, defaults)
     then = {
         "task": recipe.fit.task,
@@ -152,23 +151,3 @@ def base_differences(
         "serving": spec.serving.to_json(),
     }
     return differences + [f"{path} was {a} and is {b}" for path, a, b in changes(then, now)]
-
-
-def changes(before: Json, after: Json, prefix: str = "") -> list[tuple[str, str, str]]:
-    """(path, old, new) for each field that differs."""
-    found = []
-    for key in before | after:
-        old, new = before.get(key), after.get(key)
-        if old == new:
-            continue
-        if isinstance(old, dict | None) and isinstance(new, dict | None) and (old or new):
-            found += changes(old or {}, new or {}, f"{prefix}{key}.")
-        else:
-            found.append((prefix + key, _shown(old), _shown(new)))
-    return found
-
-
-def _shown(value: object) -> str:
-    if isinstance(value, str):
-        return public_address(value)
-    return "unset" if value is None else json.dumps(value)

@@ -49,7 +49,7 @@ def parse_documents(data: bytes, place: str) -> list[Document]:
     if len(data) > MAX_BYTES:
         raise _invalid(place, f"it is larger than {MAX_BYTES // 2**20} MiB. Split it")
     try:
-        # Files that were joined with `cat` each bring their byte order mark.
+        # Decoded as json.loads does. Files that were joined with `cat` each bring their own BOM.
         text = re.sub("(?m)^\ufeff", "", data.decode(json.detect_encoding(data)))
     except UnicodeDecodeError as error:
         raise _invalid(place, f"byte {error.start} is not UTF-8. Save it as UTF-8") from error
@@ -88,7 +88,7 @@ def _read(file: Path | None) -> bytes:
 
 
 def _json_values(text: str) -> list[Any]:
-    """One value or several, as jq prints them. Empty where the text is not JSON."""
+    """Parses one JSON value or several, as jq prints them. Returns none if it is not JSON."""
     values, at, decoder, visible = [], 0, json.JSONDecoder(), re.compile(r"\S")
     try:
         while start := visible.search(text, at):
@@ -145,7 +145,7 @@ def _check_size(text: str, place: str) -> None:
 
 
 def _check_keys(document: yaml.Node | None, place: str) -> None:
-    """Where `---` is missing, the second object would replace the first in silence."""
+    """Refuses a repeated key. Without `---`, a second object would silently replace the first."""
     if not isinstance(document, yaml.MappingNode):
         return
     seen = set()

@@ -5,15 +5,22 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
+from triton_lora.api.adapter import LoraAdapter
+from triton_lora.api.base_model import BaseModel
 from triton_lora.api.crds import KINDS
 from triton_lora.api.model import API_VERSION, GROUP, RETRY_ANNOTATION, Json
+from triton_lora.api.pool import TritonPool
 from triton_lora.api.resource import Resource
+from triton_lora.api.sources import AllowedSource
+from triton_lora.backends.registry import Defaults
+from triton_lora.decide.observation import PoolView
+from triton_lora.decide.prediction.namespace import NamespaceObservation, pool_of
 from triton_lora.plugin.cluster import parsed
 from triton_lora.plugin.gitops import applied_fields, spec_after_apply
 from triton_lora.plugin.plan.manifests import Document
 from triton_lora.plugin.plan.result import Action, Change, PlannedObject, Problem
 from triton_lora.plugin.plan.validation import faults_in
-from triton_lora.plugin.way_back import changes
+from triton_lora.plugin.text import changes
 
 R = TypeVar("R", bound=Resource)
 
@@ -34,7 +41,7 @@ class Proposed(Generic[R]):
     after: R
     before: R | None
     is_listed: bool = False
-    """The files have it."""
+    """Whether it is in the files."""
     notes: tuple[str, ...] = ()
 
     @property
@@ -57,6 +64,51 @@ class Proposed(Generic[R]):
         )
 
 
+@dataclass(frozen=True)
+class Namespace:
+    pools: Mapping[str, Proposed[TritonPool]]
+    bases: Mapping[str, Proposed[BaseModel]]
+    adapters: Mapping[str, Proposed[LoraAdapter]]
+
+    def affected_pools(self) -> list[Proposed[TritonPool]]:
+        names = set(self._affected_adapters().values())
+        names |= {each.after.spec.pool for each in self.bases.values() if each.is_changed}
+        return [pool for name, pool in self.pools.items() if pool.is_changed or name in names]
+
+    def observation(
+        self, views: Mapping[str, PoolView], defaults: Defaults
+    ) -> NamespaceObservation:
+        """`views` are those of the affected pools."""
+        return NamespaceObservation(
+            {name: views.get(name) or PoolView(each.after) for name, each in self.pools.items()},
+            {name: each.after for name, each in self.bases.items()},
+            {name: each.after for name, each in self.adapters.items()},
+            list(self._affected_adapters()),
+            defaults,
+        )
+
+    def approved_sources(self) -> list[AllowedSource]:
+        """Returns the sources that the cluster's resources name before the change."""
+        bases = [each.before.spec for each in self.bases.values() if each.before]
+        pools = [each.before.spec for each in self.pools.values() if each.before]
+        lists = [each.allowed_sources for each in bases] + [each.allowed_sources for each in pools]
+        own = (
+            AllowedSource(prefix=e.source.uri.partition("?")[0], endpoint=e.source.endpoint)
+            for e in bases
+        )
+        return [*own, *(entry for each in lists for entry in each or ())]
+
+    def _affected_adapters(self) -> dict[str, str | None]:
+        """Returns the pool of each adapter that changes, or whose base or pool does."""
+        affected = {}
+        for name, adapter in self.adapters.items():
+            base = self.bases.get(adapter.after.spec.base_model)
+            pool = pool_of(adapter.after, base.after if base else None, self.pools)
+            if any(e and e.is_changed for e in (adapter, base, self.pools.get(pool or ""))):
+                affected[name] = pool
+        return affected
+
+
 def subject_of(kind: str, namespace: str, name: str) -> str:
     return f"{kind} {namespace}/{name}"
 
@@ -64,7 +116,10 @@ def subject_of(kind: str, namespace: str, name: str) -> str:
 def pick_manifests(
     documents: Sequence[Document], namespace: str, is_forced: bool
 ) -> tuple[list[Manifest], list[Problem]]:
-    """Ours, and what is wrong with them. `is_forced`: the namespace was given with -n."""
+    """Returns the valid manifests of our kinds, and what is wrong with the others.
+
+    `is_forced` says that the namespace was given with -n.
+    """
     picked, problems = dict[tuple[str, str, str], Manifest](), []
     for document in filter(_is_ours, documents):
         content = _as_sent(document.content)
@@ -84,7 +139,7 @@ def pick_manifests(
 
 
 def _is_ours(document: Document) -> bool:
-    """Other projects have kinds of the same names, but a slip in our group must not hide one."""
+    """Skips other projects' kinds of the same names, but not a typo in our own API group."""
     version, kind = str(document.content.get("apiVersion") or ""), document.content.get("kind")
     group = version.rpartition("/")[0]
     return group == GROUP or (str(kind) in _KINDS and (not group or "triton" in group))
@@ -111,7 +166,7 @@ def _faults(content: Json, metadata: Json) -> list[str]:
 def propose(
     kind: type[R], live: Sequence[Json], manifests: Sequence[Manifest]
 ) -> Mapping[str, Proposed[R]]:
-    """By name, for one namespace."""
+    """Applies the manifests to one namespace's live objects, and returns the result by name."""
     found = {each["metadata"]["name"]: each for each in live}
     proposed = {name: Proposed(now := parsed(kind, each), now) for name, each in found.items()}
     for manifest in manifests:
@@ -134,7 +189,7 @@ def _applied(kind: type[R], live: Json | None, manifest: Manifest) -> Proposed[R
         metadata["annotations"] = before.metadata.annotations | {RETRY_ANNOTATION: retry}
     after = parsed(kind, live | {"metadata": metadata, "spec": merged})
     notes = tuple(
-        f"{field} stays {kept}: no apply has set it, so none removes it."
+        f"{field} stays {kept}, because an apply removes only what an earlier apply has set."
         for field, _, kept in changes(_spec(alone), _spec(after))
     )
     return Proposed(after, before, True, notes)
@@ -145,7 +200,7 @@ def _spec(resource: Resource) -> Json:
 
 
 def _as_sent(value: Any) -> Any:
-    """Kubernetes drops nulls, and takes 2.0 for 2."""
+    """Drops nulls and turns 2.0 into 2, as Kubernetes does."""
     if isinstance(value, float) and value.is_integer():
         return int(value)
     if isinstance(value, dict):

@@ -3,10 +3,10 @@
 from typing import Literal
 
 from triton_lora.api.model import Model
-from triton_lora.api.recipe import Target
+from triton_lora.decide.prediction.builds import PlannedBuild
+from triton_lora.decide.prediction.namespace import PodMemory
 
 Action = Literal["create", "update", "affected", "unchanged"]
-Need = Literal["build", "history", "store", "shared", "unknown"]
 
 
 class Problem(Model):
@@ -21,12 +21,6 @@ class Change(Model):
     new: str
 
 
-class PlannedBuild(Model):
-    target: Target
-    need: Need
-    message: str
-
-
 class PlannedObject(Model):
     kind: str
     namespace: str
@@ -39,23 +33,6 @@ class PlannedObject(Model):
     """The snapshot, inspect and export Jobs that are sure to run."""
     builds: list[PlannedBuild] = []
     notes: list[str] = []
-
-
-class PodMemory(Model):
-    """In bytes."""
-
-    namespace: str
-    pool: str
-    pod: str
-    budget: int | None
-    now: int
-    after: int
-    peak: int
-    """With the old revision of every adapter that changes still loaded."""
-    estimated: list[str] = []
-    """Adapters that are counted at the size of another model of the same base and engine."""
-    unknown: list[str] = []
-    """Adapters that are not counted."""
 
 
 class Totals(Model):

@@ -1,4 +1,4 @@
-"""Judges a manifest as the API server would, so that a token that may only read is enough."""
+"""Validates a manifest as the API server would. A dry run there would need the right to write."""
 
 import json
 import re
@@ -9,8 +9,9 @@ from typing import Any
 
 import celpy
 from pydantic import ValidationError
+from pydantic_core import ErrorDetails
 
-from triton_lora.api.crds import schema_of
+from triton_lora.api.crds import FORMAT_HINTS, schema_of
 from triton_lora.api.model import Json
 from triton_lora.api.resource import Resource
 
@@ -22,8 +23,12 @@ def faults_in(kind: type[Resource], manifest: Json) -> list[str]:
     try:
         resource = kind.model_validate_json(json.dumps(manifest, default=list), strict=True)
     except ValidationError as error:
-        return [f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors()]
+        return [f"{'.'.join(map(str, each['loc']))}: {_explained(each)}" for each in error.errors()]
     return list(_broken_rules(schema, resource.to_json() | {"status": {}}, ""))
+
+
+def _explained(error: ErrorDetails) -> str:
+    return FORMAT_HINTS.get(error.get("ctx", {}).get("pattern", ""), error["msg"])
 
 
 @cache

@@ -1,14 +1,15 @@
-"""A plan, for people."""
+"""Prints a plan for a terminal, or as Markdown for a pull request."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from rich.text import Text
 
 from triton_lora.api.memory import format_size
+from triton_lora.decide.prediction.namespace import PodMemory
 from triton_lora.decide.state import some
 from triton_lora.plugin.plan.proposal import subject_of
-from triton_lora.plugin.plan.result import Action, Plan, PlannedObject, PodMemory
-from triton_lora.plugin.text import columns, counted, plain, section, target_name
+from triton_lora.plugin.plan.result import Action, Plan, PlannedObject
+from triton_lora.plugin.text import columns, counted, escaped, plain, section, target_name
 
 _MARKS: dict[Action, tuple[str, str]] = {
     "create": ("+", "green"),
@@ -16,46 +17,74 @@ _MARKS: dict[Action, tuple[str, str]] = {
     "affected": ("~", "yellow"),
     "unchanged": ("=", "dim"),
 }
+_MEMORY_HEADER = ("POD", "NOW", "AFTER", "PEAK", "BUDGET", "")
 
 
 def plan_lines(plan: Plan) -> list[Text]:
-    lines = [line for each in plan.objects for line in _object(each)]
-    for pool in dict.fromkeys((each.namespace, each.pool) for each in plan.memory):
-        rows = [_pod(each) for each in plan.memory if (each.namespace, each.pool) == pool]
-        table = columns(rows, ("POD", "NOW", "AFTER", "PEAK", "BUDGET", ""))
-        lines += section(f"Memory of {subject_of('TritonPool', *pool)}", table)
+    lines = []
+    for each in plan.objects:
+        mark, style = _MARKS[each.action]
+        lines.append(plain(f"{mark} {_title(each)}", style))
+        lines += [Text("    ") + line for line in columns(_rows(each))]
+    for title, rows in _memory(plan):
+        lines += section(title, columns(rows, _MEMORY_HEADER))
     lines += section("Notes", [plain(each) for each in plan.notes])
-    problems = [plain(f"{e.subject}: {e.reason}: {e.message}", "red") for e in plan.problems]
-    lines += [*section("Problems", problems), Text(), plain(_summary(plan), "bold")]
+    lines += section("Problems", [plain(each, "red") for each in _problems(plan)])
+    lines += [Text(), plain(_summary(plan), "bold")]
     return lines if plan.objects else lines[1:]
 
 
-def _object(planned: PlannedObject) -> Iterator[Text]:
-    mark, style = _MARKS[planned.action]
-    subject = subject_of(planned.kind, planned.namespace, planned.name)
-    yield plain(f"{mark} {subject} ({planned.action})", style)
-    if planned.action == "unchanged":
-        yield from (plain(f"    {note}") for note in planned.notes)
-        return
+def plan_markdown(plan: Plan) -> str:
+    """Puts the verdict and the problems first, which is what a reviewer looks for."""
+    blocks = [f"### {_summary(plan)}", *_list("Problems", _problems(plan))]
+    for each in plan.objects:
+        blocks += [f"**{escaped(_title(each))}**", *_table(("", ""), _rows(each))]
+    for title, rows in _memory(plan):
+        blocks += [f"**{escaped(title)}**", *_table(_MEMORY_HEADER, rows)]
+    return "\n\n".join(blocks + _list("Notes", plan.notes))
+
+
+def _list(title: str, items: Sequence[str]) -> list[str]:
+    return [f"**{title}**", "\n".join(f"- {escaped(each)}" for each in items)] if items else []
+
+
+def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
+    lines = (header, ["---"] * len(header), *(map(escaped, row) for row in rows))
+    return ["\n".join(f"| {' | '.join(cells)} |" for cells in lines)] if rows else []
+
+
+def _title(planned: PlannedObject) -> str:
+    return f"{subject_of(planned.kind, planned.namespace, planned.name)} ({planned.action})"
+
+
+def _rows(planned: PlannedObject) -> list[tuple[str, str]]:
     rows = [(each.field, f"{each.old} -> {each.new}") for each in planned.changes]
-    if planned.revision:
+    if planned.revision and planned.action != "unchanged":
         rows.append(("Revision", planned.revision))
     if planned.jobs:
         rows.append(("Jobs", ", ".join(planned.jobs)))
     rows += [("Build", f"{target_name(each.target)}: {each.message}") for each in planned.builds]
-    rows += [("Note", note) for note in planned.notes]
-    yield from (Text("    ") + line for line in columns(rows))
+    return rows + [("Note", note) for note in planned.notes]
 
 
-def _pod(pod: PodMemory) -> list[str | None]:
+def _memory(plan: Plan) -> Iterator[tuple[str, list[list[str]]]]:
+    for pool in dict.fromkeys((each.namespace, each.pool) for each in plan.memory):
+        rows = [_pod(each) for each in plan.memory if (each.namespace, each.pool) == pool]
+        yield f"Memory of {subject_of('TritonPool', *pool)}", rows
+
+
+def _pod(pod: PodMemory) -> list[str]:
     remarks = []
     if pod.estimated:
         remarks.append(f"{some(pod.estimated)} estimated from a model of the same base")
     if pod.unknown:
-        remarks.append(f"without {some(pod.unknown)}: unknown until built")
+        remarks.append(f"the new size of {some(pod.unknown)} is unknown until built")
     sizes = (format_size(each) if each else "0" for each in (pod.now, pod.after, pod.peak))
-    budget = format_size(pod.budget) if pod.budget else None
-    return [pod.pod, *sizes, budget, "; ".join(remarks)]
+    return [pod.pod, *sizes, format_size(pod.budget) if pod.budget else "-", "; ".join(remarks)]
+
+
+def _problems(plan: Plan) -> list[str]:
+    return [f"{each.subject}: {each.reason}: {each.message}" for each in plan.problems]
 
 
 def _summary(plan: Plan) -> str:

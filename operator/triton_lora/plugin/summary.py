@@ -1,40 +1,30 @@
-"""All that there is to say about one adapter, as `status -o json` prints it."""
+"""The summary of one adapter, as `status -o json` prints it."""
 
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import Literal
 
 from triton_lora.api.adapter import AdapterStatus, Engine, LoraAdapter, Revision
+from triton_lora.api.base_model import BaseModel
 from triton_lora.api.conditions import AVAILABLE
 from triton_lora.api.model import Json, Model, Time
 from triton_lora.api.recipe import Target
-from triton_lora.api.rollout import Analysis, Progress, RolloutStep, Traffic
+from triton_lora.api.rollout import Analysis, Progress, Traffic
 from triton_lora.decide.build.job_status import job_end
 from triton_lora.decide.capacity.memory import reservations_in, sum_of
-from triton_lora.plugin.standing import Standing, Verdict
-from triton_lora.plugin.text import counted, public_address
+from triton_lora.plugin.rollout_state import RolloutState, Verdict
+from triton_lora.plugin.suggestions import Suggestion, suggestions
+from triton_lora.plugin.text import describe_step, public_address
 
 StepState = Literal["Passed", "Current", "Failed", "Waiting"]
-
-_JOB_REASONS = ("Inspecting", "Exporting", "Building", "WaitingForBase")
-_POOL_REASONS = (
-    "NoReplicas",
-    "PoolNotFound",
-    "ReplicaUnreachable",
-    "StoreUnreachable",
-    "LoadFailed",
-    "ReloadUnsupported",
-    "SidecarMisconfigured",
-    "SidecarNeeded",
-    "SidecarRejected",
-    "SidecarUnreachable",
-)
 
 
 class RevisionSummary(Model):
     id: str
     source: str
     digest: str
+    models: list[str]
+    """Its Triton models, one for each target. Triton's metrics have these as the label `model`."""
     since: Time | None = None
 
 
@@ -52,6 +42,8 @@ class Figures(Model):
 
 
 class AnalysisSummary(Model):
+    step: int
+    """Counted from 1."""
     new: Figures
     old: Figures
     limits: Analysis
@@ -84,12 +76,7 @@ class ReplicaSummary(Model):
     budget: int | None = None
 
 
-class Suggestion(Model):
-    command: str
-    effect: str
-
-
-class Story(Model):
+class Summary(Model):
     namespace: str
     name: str
     state: Verdict
@@ -114,21 +101,22 @@ class Story(Model):
     next: list[Suggestion]
 
 
-def story_of(
+def summary_of(
     adapter: LoraAdapter,
-    standing: Standing,
+    rollout: RolloutState,
+    base: BaseModel | None = None,
     jobs: Sequence[Json] = (),
     budgets: Mapping[str, int | None] | None = None,
     neighbours: Sequence[LoraAdapter] | None = None,
-) -> Story:
+) -> Summary:
     status, available = adapter.status, adapter.status.condition(AVAILABLE)
     running = (job["metadata"] for job in jobs if not job_end(job))
-    return Story(
+    return Summary(
         namespace=adapter.namespace,
         name=adapter.name,
-        state=standing.verdict,
-        reason=standing.reason,
-        message=standing.message,
+        state=rollout.verdict,
+        reason=rollout.reason,
+        message=rollout.message,
         available=available is not None and available.status == "True",
         suspended=bool(adapter.spec.suspend),
         base_model=adapter.spec.base_model,
@@ -140,15 +128,15 @@ def story_of(
         serving=_revision(status.current),
         candidate=_revision(status.candidate),
         steps=_steps(status),
-        analysis=_analysis(status.progress),
+        analysis=analysis_of(status.progress),
         jobs=[
             JobSummary(name=each["name"], since=datetime.fromisoformat(each["creationTimestamp"]))
             for each in running
         ],
         builds=_builds(status),
         replicas=_replicas(adapter, budgets or {}, neighbours),
-        notes=_notes(adapter, standing),
-        next=_suggestions(adapter, standing),
+        notes=_notes(adapter, rollout),
+        next=suggestions(adapter, rollout, base),
     )
 
 
@@ -159,6 +147,7 @@ def _revision(revision: Revision | None) -> RevisionSummary | None:
         id=revision.id,
         source=public_address(revision.resolved),
         digest=revision.recipe.adapter,
+        models=[each.model for each in revision.builds if each.model],
         since=revision.serving_since,
     )
 
@@ -168,7 +157,7 @@ def _steps(status: AdapterStatus) -> list[StepSummary]:
     if not (progress and progress.steps):
         return []
     steps = []
-    for index, text in enumerate([*map(_described, progress.steps), "switch all replicas"]):
+    for index, text in enumerate([*map(describe_step, progress.steps), "switch all replicas"]):
         state: StepState = "Passed" if index < progress.passed else "Waiting"
         if index == progress.passed and (status.failure or progress.since):
             state = "Failed" if status.failure else "Current"
@@ -177,21 +166,15 @@ def _steps(status: AdapterStatus) -> list[StepSummary]:
     return steps
 
 
-def _described(step: RolloutStep) -> str:
-    if step.analysis:
-        return f"analyse for {step.analysis.duration}"
-    if step.pause:
-        return f"pause for {step.pause.duration}" if step.pause.duration else "pause until promoted"
-    if isinstance(step.replicas, int):
-        return f"switch {counted(step.replicas, 'replica')}"
-    return f"switch {step.replicas} of the replicas"
-
-
-def _analysis(progress: Progress | None) -> AnalysisSummary | None:
-    if not (progress and progress.measurement and progress.step and progress.step.analysis):
+def analysis_of(progress: Progress | None) -> AnalysisSummary | None:
+    """Returns the figures of the analysis under way, or else of the latest one."""
+    if not (progress and (measured := progress.measurement)):
         return None
-    new, old = _figures(progress.measurement.new), _figures(progress.measurement.old)
-    return AnalysisSummary(new=new, old=old, limits=progress.step.analysis)
+    for number, step in reversed(list(enumerate(progress.steps[: progress.passed + 1], 1))):
+        if step.analysis:
+            new, old = _figures(measured.new), _figures(measured.old)
+            return AnalysisSummary(step=number, new=new, old=old, limits=step.analysis)
+    return None
 
 
 def _figures(traffic: Traffic) -> Figures:
@@ -227,12 +210,14 @@ def _replicas(
     canaries = (
         {e.pod for e in status.progress.canaries} if status.progress and status.under_way else ()
     )
+    failed = {each.pod for each in status.faults}
     others = (each for each in neighbours or () if each.name != adapter.name)
     taken = sum_of(reservations_in(each.status) for each in (adapter, *others)).by_pod
     return [
         ReplicaSummary(
             pod=each.pod,
-            state=each.state,
+            # Status says Failed on every pod once a first revision has failed anywhere.
+            state="NotLoaded" if each.state == "Failed" and each.pod not in failed else each.state,
             revision=each.revision,
             canary=each.pod in canaries,
             routed=bool(each.routed),
@@ -245,7 +230,7 @@ def _replicas(
     ]
 
 
-def _notes(adapter: LoraAdapter, standing: Standing) -> list[str]:
+def _notes(adapter: LoraAdapter, rollout: RolloutState) -> list[str]:
     status, newest = adapter.status, adapter.status.candidate or adapter.status.current
     builds = (build for revision in status.history[:1] for build in revision.builds)
     failures = (status.background, status.source_failure, *(build.failure for build in builds))
@@ -254,31 +239,4 @@ def _notes(adapter: LoraAdapter, standing: Standing) -> list[str]:
     if adapter.spec.replicas and status.service:
         notes.append(f"It is not on every pod, so call it through the Service {status.service}.")
     notes += newest.notes if newest else []
-    return [each for each in dict.fromkeys(notes) if each not in standing.message]
-
-
-def _suggestions(adapter: LoraAdapter, standing: Standing) -> list[Suggestion]:
-    status, name, options = adapter.status, adapter.name, list[tuple[str, str]]()
-    is_stalled, step = standing.verdict == "Stalled", status.progress and status.progress.step
-    if standing.verdict in ("Pending", "Deleting"):
-        return [Suggestion(command="doctor", effect="if this lasts, see whether the operator runs")]
-    if adapter.spec.suspend:
-        options.append((f"resume {name}", "let rollouts go on"))
-    elif status.under_way and step and step.replicas is None and not is_stalled:
-        options.append((f"promote {name}", "pass this step"))
-        options.append((f"promote {name} --full", "skip all steps"))
-    builds = status.candidate.builds if status.candidate else []
-    job_failed = status.failure and (not status.candidate or any(e.failure for e in builds))
-    if job_failed or standing.reason == "BaseModelStalled":
-        options.append((f"logs {name}", "read the Job's log"))
-    elif standing.reason in _JOB_REASONS:
-        options.append((f"logs {name} -f", "follow the Job's log"))
-    if standing.reason in _POOL_REASONS:
-        options.append(("doctor", "check the pool"))
-    if status.under_way and status.current:
-        options.append((f"abort {name}", f"put every replica back on {status.current.id}"))
-    if status.failure and not adapter.spec.suspend:
-        options.append((f"retry {name}", "try the same spec again"))
-    if is_stalled and status.current and status.target != status.current.id:
-        options.append((f"undo {name}", f"point the spec back at {status.current.id}"))
-    return [Suggestion(command=command, effect=effect) for command, effect in options]
+    return [each for each in dict.fromkeys(notes) if each not in rollout.message]

@@ -1,4 +1,4 @@
-"""Whether a rollout has ended. A status counts only if it is about the latest of everything."""
+"""The state of a rollout. Status counts only once the operator has seen the latest changes."""
 
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -24,31 +24,31 @@ EXIT_UNFINISHED = 3
 
 
 @dataclass(frozen=True)
-class Standing:
+class RolloutState:
     verdict: Verdict
     reason: str
     message: str
 
 
-def standing_of(
+def rollout_state(
     adapter: LoraAdapter,
     base: BaseModel | None = None,
     pool: TritonPool | None = None,
     defaults: Defaults | None = None,
-) -> Standing:
-    """`defaults` are the operator's, where the user may read them."""
+) -> RolloutState:
+    """`defaults` are the operator's settings, if the user may read them."""
     if adapter.metadata.deletion_timestamp:
-        return Standing("Deleting", "Deleting", "The adapter is being deleted.")
+        return RolloutState("Deleting", "Deleting", "The adapter is being deleted.")
     ready, stalled = adapter.status.condition(READY), adapter.status.condition(STALLED)
     news = unseen_change(adapter) or (base and pool and _unseen_base(adapter, base, pool, defaults))
     if news or ready is None:
-        return Standing("Pending", "Pending", f"The operator has not yet seen {news or 'it'}.")
+        return RolloutState("Pending", "Pending", f"The operator has not yet seen {news or 'it'}.")
     if stalled and stalled.status == "True":
-        return Standing("Stalled", stalled.reason, stalled.message)
+        return RolloutState("Stalled", stalled.reason, stalled.message)
     if ready.status == "True":
-        return Standing("RolledOut", ready.reason, ready.message)
+        return RolloutState("RolledOut", ready.reason, ready.message)
     waits = ready.reason in ("Paused", "Suspended")
-    return Standing("Paused" if waits else "Progressing", ready.reason, ready.message)
+    return RolloutState("Paused" if waits else "Progressing", ready.reason, ready.message)
 
 
 def unseen_change(adapter: LoraAdapter) -> str | None:
@@ -64,23 +64,23 @@ def unseen_change(adapter: LoraAdapter) -> str | None:
 def _unseen_base(
     adapter: LoraAdapter, base: BaseModel, pool: TritonPool, defaults: Defaults | None
 ) -> str | None:
-    """An edit of the base starts a rollout too, and leaves the adapter's generation alone."""
+    """Finds an edit of the base or pool, which does not raise the adapter's generation."""
     ready = adapter.status.condition(READY)
     is_ready = ready is not None and ready.status == "True"
     reason = ready.reason if ready else None
-    # Only the operator sees the other pools that claim a store.
+    # Only the operator sees the other pools that use the same store.
     if (adapter.spec.suspend and not is_ready) or reason == STORE_TAKEN:
         return None
 
     def explains_status(backend: Backend) -> bool:
         seen = AdapterObservation(adapter, base, PoolView(pool), defaults=Defaults(backend))
         resolution = resolve(seen, datetime.now(UTC))
-        # All that stops short of an inspection is one attempt, and differs only in its reason.
+        # Every stall before an inspection has the same attempt, so only the reason tells.
         obstacle = None if resolution.jobs else resolution.pending
         has_reason = obstacle is None or obstacle.reason == reason
         return has_reason and resolution.status.attempt == adapter.status.attempt
 
-    # Any default will do where it is unknown, since a wrong guess would wait for ever.
+    # If the default is unknown, any backend counts, because a wrong guess would wait for ever.
     if any(map(explains_status, [defaults.backend] if defaults else get_args(Backend))):
         return None
     return f"the change to the BaseModel {base.name} or its pool"
