@@ -1,26 +1,28 @@
-"""What became of the requests to one model while it was swapped."""
+"""What became of the requests to one model while its revisions were switched."""
 
 import bisect
 import math
 from collections.abc import Sequence
 
 from tests.e2e.cluster import Version
-from triton_lora.sandbox.traffic import NOBODYS, PROTOCOLS, Traffic
+from triton_lora.sandbox.traffic import PROTOCOLS, WRONG_ANSWER, Traffic
 
-HEADER = "| Method | Swaps | Answers, HTTP | Answers, gRPC | Failed | Wrong |\n" + "|---" * 6 + "|"
+HEADER = (
+    "| Method | Switches | Answers, HTTP | Answers, gRPC | Failed | Wrong |\n" + "|---" * 6 + "|"
+)
 
 
 class Tally:
     def __init__(self, traffic: Traffic) -> None:
         self.traffic = traffic
-        self.swaps = 0
+        self.switches = 0
         self._changes: list[tuple[float, float, str]] = []
 
     def confirm(self, version: Version, span: tuple[float, float], replicas: int) -> None:
         """`span` ends when the change was reported done. It counts once each client has seen it."""
         self._changes.append((*span, version.name))
         if self.traffic.await_only(version.name):
-            self.swaps += replicas
+            self.switches += replicas
 
     @property
     def sent(self) -> int:
@@ -28,11 +30,11 @@ class Tally:
 
     @property
     def failed(self) -> int:
-        return sum(NOBODYS not in each for each in self.traffic.failures)
+        return sum(WRONG_ANSWER not in each for each in self.traffic.failures)
 
     @property
     def wrong(self) -> int:
-        """Nobody's answers, and an old revision's between two changes."""
+        """Counts answers of no revision, and those of an old one between two changes."""
         starts, ends = ([each[side] for each in self._changes] for side in (0, 1))
         starts.append(math.inf)
         stale = 0
@@ -46,7 +48,7 @@ class Tally:
     def row(title: str, tallies: Sequence["Tally"]) -> str:
         answers = [(key[0], n) for each in tallies for key, n in each.traffic.answers.items()]
         numbers = [
-            sum(each.swaps for each in tallies),
+            sum(each.switches for each in tallies),
             *(sum(n for used, n in answers if used == protocol) for protocol in PROTOCOLS),
             sum(each.failed for each in tallies),
             sum(each.wrong for each in tallies),

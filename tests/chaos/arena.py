@@ -9,7 +9,7 @@ from tests.e2e.cluster import eventually, message
 from triton_lora.identity.names import trial_alias
 from triton_lora.sandbox.node.container import log_file
 from triton_lora.sandbox.session import holds
-from triton_lora.sandbox.traffic import NOBODYS
+from triton_lora.sandbox.traffic import WRONG_ANSWER
 
 POOL, SUBJECT, BYSTANDER = "chaos", "subject", "bystander"
 OPERATOR = "--selector=app.kubernetes.io/name=triton-lora-operator"
@@ -86,7 +86,7 @@ class Arena:
         for name, each in traffic.items():
             hit = [f" to {self.hosts[pod]}: " for adapter, pod in excused if adapter == name]
             assert [e for e in each.failures if not any(host in e for host in hit)] == []
-            assert [e for e in each.failures if NOBODYS in e] == []
+            assert [e for e in each.failures if WRONG_ANSWER in e] == []
 
     def _traffic(self, name, hosts):
         return self.cluster.traffic_of(name, self._versions[name], hosts)
@@ -122,9 +122,9 @@ class Arena:
         )
 
     def switching_to(self, pod):
-        """Matches what that Triton sends while it reloads the subject's front, from now on.
+        """Matches what that Triton sends while it reloads the subject's alias, from now on.
 
-        It looks at the target's folder for each front, and the scratch front's load comes first.
+        It looks at the target's folder for each alias, and the trial alias's load comes first.
         """
         triton, trial = self.triton(pod), f"successfully loaded '{trial_alias(SUBJECT)}'"
         before = self.triton_log(pod).count(trial)

@@ -57,7 +57,7 @@ def api_server(state: SandboxState) -> list[str]:
         f"--service-cluster-ip-range={SERVICE_RANGE}",
         # Endpoints refuse a loopback address.
         "--endpoint-reconciler-type=none",
-        # Nothing would lift the taint that a new node gets.
+        # No node controller runs that would remove a new node's not-ready taint.
         "--disable-admission-plugins=TaintNodesByCondition",
         "--enable-admission-plugins=OwnerReferencesPermissionEnforcement",
         f"--audit-policy-file={_write_audit_policy(state)}",
@@ -94,7 +94,7 @@ def _client_flags(state: SandboxState, user: str) -> list[str]:
 
 
 def _write_audit_policy(state: SandboxState) -> str:
-    """logs/audit.log then shows every write of the operator's, but for its Lease."""
+    """Writes the policy by which logs/audit.log gets the operator's writes, except its Lease."""
     path = state.data / "audit-policy.yaml"
     path.write_text(
         "apiVersion: audit.k8s.io/v1\n"

@@ -10,7 +10,7 @@ import shutil
 import subprocess
 import tempfile
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -74,37 +74,37 @@ def cache_folder() -> Path:
 
 def install_toolchain() -> Toolchain:
     check_system()
-    cache = cache_folder()
     pins = repr((_CONDA_PACKAGES, _BACKEND_PACKAGES, _TRITON_SHA256)).encode()
-    toolchain = Toolchain(cache / f"sandbox-{hashlib.sha256(pins).hexdigest()[:10]}")
-    cache.mkdir(parents=True, exist_ok=True)
-    with (cache / "sandbox.lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        complete = toolchain.root / "complete"
-        if not complete.exists():
-            console = Console(stderr=True)
-            console.print(f"Installing Kubernetes, MinIO and Triton into {toolchain.root} (once)")
-            shutil.rmtree(toolchain.root, ignore_errors=True)
-            install_from_conda_forge(_CONDA_PACKAGES, toolchain.prefix)
-            columns = (TextColumn("{task.description}"), BarColumn(), DownloadColumn())
-            with Progress(*columns, console=console) as progress:
-                _pip(toolchain, progress, "Python packages", "install", *_BACKEND_PACKAGES)
-                _install_triton(toolchain, progress)
-            complete.touch()
+    toolchain = Toolchain(cache_folder() / f"sandbox-{hashlib.sha256(pins).hexdigest()[:10]}")
+
+    def install() -> None:
+        console = Console(stderr=True)
+        console.print(f"Installing Kubernetes, MinIO and Triton into {toolchain.root} (once)")
+        install_from_conda_forge(_CONDA_PACKAGES, toolchain.prefix)
+        columns = (TextColumn("{task.description}"), BarColumn(), DownloadColumn())
+        with Progress(*columns, console=console) as progress:
+            _pip(toolchain, progress, "Python packages", "install", *_BACKEND_PACKAGES)
+            _install_triton(toolchain, progress)
+
+    _fill_once(toolchain.root, install)
     return toolchain
 
 
 def install_control_plane(version: str) -> Path:
-    """The folder with the programs of another Kubernetes release than the toolchain's."""
+    """Installs another release of Kubernetes. Returns the folder with its programs."""
     prefix = cache_folder() / f"kubernetes-{version}"
-    prefix.parent.mkdir(parents=True, exist_ok=True)
-    with (prefix.parent / "sandbox.lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        if not (prefix / "complete").exists():
-            shutil.rmtree(prefix, ignore_errors=True)
-            install_from_conda_forge([f"kubernetes-server={version}"], prefix)
-            (prefix / "complete").touch()
+    _fill_once(prefix, lambda: install_from_conda_forge([f"kubernetes-server={version}"], prefix))
     return prefix / "bin"
+
+
+def _fill_once(folder: Path, install: Callable[[], None]) -> None:
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with (folder.parent / "sandbox.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not (folder / "complete").exists():
+            shutil.rmtree(folder, ignore_errors=True)
+            install()
+            (folder / "complete").touch()
 
 
 def install_from_conda_forge(packages: Sequence[str], prefix: Path) -> None:
@@ -146,7 +146,7 @@ def _install_triton(toolchain: Toolchain, progress: Progress) -> None:
 
 
 def _pip(toolchain: Toolchain, progress: Progress, title: str, *arguments: str) -> None:
-    """Through pip, so that the user's mirror and proxy settings hold."""
+    """Runs pip with a progress bar. pip applies the user's mirror and proxy settings."""
     task = progress.add_task(title, total=None)
     command = [str(toolchain.bin / "python"), "-I", "-m", "pip", *arguments, "--progress-bar=raw"]
     output = []

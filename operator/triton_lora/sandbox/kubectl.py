@@ -14,11 +14,12 @@ _TIMEOUT_SECONDS = 300
 
 class Kubectl:
     def __init__(self, state: SandboxState | None) -> None:
-        """Without a sandbox, the programs on PATH and the cluster of KUBECONFIG."""
+        """Without a sandbox, it uses the programs on PATH and the cluster in KUBECONFIG."""
         self._bin = state.toolchain.bin if state else Path()
         # HELM_* would send helm to whichever cluster the user last worked on.
         inherited = {k: v for k, v in os.environ.items() if not k.startswith("HELM_")}
-        self._environment = inherited | (state.environment() if state else {})
+        # They end too soon for Go's garbage collector to be worth its time.
+        self._environment = {"GOGC": "800"} | inherited | (state.environment() if state else {})
 
     def __call__(self, *arguments: str, text: str = "", program: str = "kubectl") -> str:
         done = subprocess.run(

@@ -28,7 +28,7 @@ _STOP_SECONDS = 5
 def running(
     folder: Path, gpus: Sequence[str] = (), kubernetes: str | None = None
 ) -> Iterator[SandboxState]:
-    """A sandbox that ends with this block, or with this process."""
+    """Starts a sandbox that ends with this block, or with this process."""
     with _started(folder.resolve(), gpus, kubernetes) as (state, _):
         yield state
 
@@ -47,10 +47,12 @@ def start_detached(folder: Path, gpus: Sequence[str] = ()) -> SandboxState:
 
 
 def stop(folder: Path) -> bool:
-    """False where none was running."""
+    """Stops the sandbox and deletes its data. Returns whether one was running."""
     if not (folder / STATE_FILE).exists():
         return False
-    state = SandboxState.load(folder).model_copy(update={"folder": folder})
+    state = SandboxState.load(folder)
+    # The folder may have been moved or copied since the start.
+    state.folder = folder
     if session := _session(folder):
         _end(session, state)
     state.env_file.unlink(missing_ok=True)
@@ -101,7 +103,7 @@ def _prepare(folder: Path, gpus: Sequence[str], kubernetes: str | None) -> Sandb
     is_sandbox = (folder / STATE_FILE).exists()
     if not is_sandbox and folder.exists() and (folder.is_file() or any(folder.iterdir())):
         raise Refusal("FolderInUse", f"{folder} holds other files: name an empty or a new folder.")
-    state = SandboxState.draw(folder, install_toolchain(), gpus)
+    state = SandboxState.create(folder, install_toolchain(), gpus)
     if kubernetes:
         state.control_plane = install_control_plane(kubernetes)
     stop(folder)
@@ -131,7 +133,7 @@ def _follow_start(state: SandboxState, supervisor: "subprocess.Popen[str]") -> N
 
 
 def _session(folder: Path) -> int | None:
-    """By the lock and not the number alone, which another process may have been given since."""
+    """Returns the supervisor's process id if it holds the lock. An id alone may be reused."""
     if not (folder / LOCK_FILE).exists():
         return None
     with (folder / LOCK_FILE).open() as lock:

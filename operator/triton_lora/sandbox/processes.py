@@ -34,7 +34,7 @@ async def start_process(
             stdout=output,
             stderr=output,
             process_group=0,
-            # For the case that the janitor is killed along with the supervisor.
+            # The kernel kills it with its parent, in case the janitor is killed too.
             preexec_fn=lambda: _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),
         )
 
@@ -71,7 +71,7 @@ def end_own_session(shared_memory_prefix: str) -> NoReturn:
 
 
 def remove_shared_memory(prefix: str) -> None:
-    """A killed Triton leaves its python backend's regions behind."""
+    """Deletes the regions that a killed Triton's python backend leaves behind."""
     for region in Path("/dev/shm").glob(f"{prefix}*"):
         region.unlink(missing_ok=True)
 

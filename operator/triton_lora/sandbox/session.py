@@ -17,7 +17,7 @@ def manifest(kind: str, name: str, **spec: object) -> Json:
 
 
 def condition(resource: Json, type: str) -> Json:
-    """Empty where it is absent, or about an earlier spec."""
+    """Returns the condition, or {} if it is absent or describes an earlier generation."""
     generation = resource["metadata"]["generation"]
     conditions = resource["status"].get("conditions", [])
     current = (c for c in conditions if (c["type"], c["observedGeneration"]) == (type, generation))
@@ -44,7 +44,7 @@ class ClusterSession:
         return f"s3://{self.adapters.name}/{prefix}"
 
     def claim(self, name: str, folder: Path) -> None:
-        """A PersistentVolumeClaim that stands for a local folder."""
+        """Creates a PersistentVolumeClaim that is bound to a local folder."""
         size = {"accessModes": ["ReadWriteMany"], "storageClassName": ""}
         volume = size | {"capacity": {"storage": "1Gi"}, "hostPath": {"path": str(folder)}}
         claim = size | {"resources": {"requests": {"storage": "1Gi"}}, "volumeName": name}
@@ -54,7 +54,7 @@ class ClusterSession:
             )
 
     def ready_replicas(self, app: str = "triton") -> dict[str, str]:
-        """Addresses by pod: what a Service would send traffic to."""
+        """Returns the addresses that a Service would send traffic to, by pod name."""
         return {
             pod["metadata"]["name"]: pod["status"]["podIP"]
             for pod in self.kubectl.get("pods", f"--selector=app={app}")["items"]
@@ -66,7 +66,7 @@ class ClusterSession:
         }
 
     def watch(self, target: str, seconds: float = 240) -> Iterator[Json]:
-        """Each version of `kind/name`. Raises TimeoutError where the caller still wants more."""
+        """Yields each version of `kind/name`. Raises TimeoutError after `seconds`."""
         latest = None
         kind, _, name = target.partition("/")
         # Given a name, kubectl drops the watch's first event, and with it a change since its GET.

@@ -1,4 +1,4 @@
-"""A sandbox's folder, and the addresses and keys that were drawn for it."""
+"""A sandbox's folder, and the random addresses and keys that it was given."""
 
 import errno
 import hashlib
@@ -35,12 +35,12 @@ class SandboxState(BaseModel):
     ports: dict[str, int]
     s3_secret: str
     gpus: list[str] = []
-    """Each is a further node, which pretends to have GPUs of this type."""
+    """GPU types. Each gets a further node that pretends to have such GPUs."""
     control_plane: Path | None = None
     """The folder with Kubernetes' programs, where they are not the toolchain's."""
 
     @classmethod
-    def draw(cls, folder: Path, toolchain: Toolchain, gpus: Sequence[str]) -> Self:
+    def create(cls, folder: Path, toolchain: Toolchain, gpus: Sequence[str]) -> Self:
         network = f"127.{secrets.randbelow(200) + 20}.{secrets.randbelow(256)}"
         with ExitStack() as sockets:
 
@@ -74,7 +74,7 @@ class SandboxState(BaseModel):
         try:
             return cls.model_validate_json((folder / STATE_FILE).read_bytes())
         except (ValidationError, PermissionError, IsADirectoryError) as error:
-            # It may be another program's, so nothing beside it is deleted.
+            # The file may belong to another program, so nothing in the folder is deleted.
             raise Refusal(
                 "FolderInUse",
                 f"Cannot read {folder / STATE_FILE} as a sandbox's state: if the folder was a "
@@ -120,12 +120,12 @@ class SandboxState(BaseModel):
         return Connection(self.url("s3"), REGION, "sandbox", self.s3_secret)
 
     def secret_for(self, use: str) -> str:
-        """The same each time, so that applying it again changes nothing."""
+        """Derives a secret. It is the same on every call, so a second apply changes nothing."""
         return hashlib.sha256(f"{use} {self.s3_secret}".encode()).hexdigest()
 
     @property
     def api_key(self) -> str:
-        """Of Triton's restricted API."""
+        """The key of Triton's restricted API."""
         return self.secret_for("api")
 
     @property
@@ -136,7 +136,7 @@ class SandboxState(BaseModel):
         return ",".join([theirs, *ours] if theirs else ours)
 
     def environment(self) -> dict[str, str]:
-        """What a user's shell needs, but for PATH."""
+        """Returns the variables that a user's shell needs, except PATH."""
         variables = {
             "KUBECONFIG": str(self.kubeconfig),
             "KUBECACHEDIR": str(self.data / "kubectl-cache"),

@@ -1,7 +1,7 @@
-"""The process that is a running sandbox.
+"""The parent of all of a sandbox's processes.
 
-It tells its starter of each stage on standard output, as JSON lines. It ends when standard input
-closes, unless the starter has first written `detach` there.
+It reports each stage of the start on standard output, as JSON lines. It ends when standard input
+closes, unless it has first read `detach` there.
 """
 
 import asyncio
@@ -52,8 +52,7 @@ class Supervisor:
         self._keep(control_plane.controller_manager(state))
         self._keep(control_plane.scheduler(state))
         agent = NodeAgent(await Kube.connect(str(state.kubeconfig)), state)
-        # A build asks for a GPU also where a stand-in does the work.
-        await agent.register(pretend_gpus=2)
+        await agent.register()
         self._tasks.create_task(agent.run())
 
         _tell(stage="Starting MinIO")
@@ -96,7 +95,7 @@ class Supervisor:
             own = state.control_plane if name.startswith("kube-") else None
             program = [str((own or state.toolchain.bin) / name), *command[1:]]
             code = -signal.SIGKILL
-            # One that was killed comes back, as a static pod would. One that gives up would again.
+            # Restarted after a kill, as a static pod is. After any other end it would fail again.
             while code == -signal.SIGKILL:
                 code = await (await processes.start_process(program, {}, log, state.data)).wait()
             raise Outage("SandboxFailed", f"{name} has ended:\n{processes.log_tail(log)}")
@@ -150,7 +149,7 @@ def main(folder: Path) -> None:
         fcntl.flock(lock, fcntl.LOCK_EX)
         lock.truncate()
         print(os.getpid(), file=lock, flush=True)
-        # The janitor shares the lock, so that it is free only once every process is gone.
+        # The janitor shares the lock, which is therefore held until every process is gone.
         janitor = [sys.executable, "-m", processes.__name__, state.shared_memory_prefix]
         with subprocess.Popen(
             janitor, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, pass_fds=[lock.fileno()]

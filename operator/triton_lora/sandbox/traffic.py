@@ -18,9 +18,9 @@ from triton_lora.verification.probes import Tensors
 
 _HTTP_PORT, _GRPC_PORT, _ = TRITON_PORTS
 TIMEOUT_SECONDS = 30
-NOBODYS = "an answer that is no revision's"
+WRONG_ANSWER = "the answer matches no revision"
 _PAUSE_SECONDS = 0.03
-# Traffic stops by itself, whatever becomes of its owner.
+# Senders stop after this long, even if nothing tells them to.
 _LONGEST_SECONDS = 900
 
 
@@ -99,7 +99,7 @@ class Exchange(NamedTuple):
 
 
 class Traffic:
-    """No request is ever sent twice, so no failure is hidden."""
+    """Sends requests from one thread for each host and protocol. None is retried."""
 
     def __init__(
         self,
@@ -111,7 +111,7 @@ class Traffic:
         protocols: Mapping[str, type[Client]] = PROTOCOLS,
         pause_seconds: float = _PAUSE_SECONDS,
     ) -> None:
-        """`recognise` names the revision that gave an answer, or None where it is nobody's.
+        """`recognise` names the revision that gave an answer, or returns None for a wrong one.
 
         A connection older than `connection_seconds` is replaced before the next request.
         """
@@ -121,7 +121,6 @@ class Traffic:
         self.failures: list[str] = []
         self.latest: dict[tuple[str, str], str] = {}
         """By protocol and host."""
-        self._hosts = hosts
         self._protocols = protocols
         self._model = model
         self._inputs = inputs
@@ -130,11 +129,15 @@ class Traffic:
         self._pause_seconds = pause_seconds
         self._stopped = threading.Event()
         self._counted = threading.Condition()
-        self._senders: list[threading.Thread] = []
+        self._senders = [
+            threading.Thread(target=self._send, args=(protocol, host), daemon=True)
+            for host in hosts
+            for protocol in protocols
+        ]
 
     def __enter__(self) -> Self:
-        for host in self._hosts:
-            self.add(host)
+        for sender in self._senders:
+            sender.start()
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -142,18 +145,12 @@ class Traffic:
         for sender in self._senders:
             sender.join()
 
-    def add(self, host: str) -> None:
-        for protocol in self._protocols:
-            sender = threading.Thread(target=self._send, args=(protocol, host), daemon=True)
-            self._senders.append(sender)
-            sender.start()
-
     def totals(self) -> Counter[str]:
         with self._counted:
             return Counter(revision for _, revision in self.answers.elements())
 
     def await_only(self, revision: str) -> bool:
-        """Waits until every sender has had a new answer, and its latest is this revision's."""
+        """Waits until this revision has answered each sender anew. Returns False on a timeout."""
         with self._counted:
             self.latest.clear()
             wanted = [revision] * len(self._senders)
@@ -173,7 +170,7 @@ class Traffic:
                 answer = client.infer(self._model, self._inputs)
                 seconds, revision = time.monotonic() - sent_at, self._recognise(answer)
                 if revision is None:
-                    raise ValueError(NOBODYS)
+                    raise ValueError(WRONG_ANSWER)
             except Exception as error:
                 self.failures.append(f"{protocol} to {host}: {error}")
                 client.close()

@@ -1,7 +1,5 @@
 """What runs in a new sandbox: MinIO, two Triton replicas and their TritonPool."""
 
-from collections.abc import Mapping, Sequence
-
 from triton_lora.api.model import API_VERSION, Json
 from triton_lora.identity.names import READINESS_MODEL
 from triton_lora.sandbox.state import REGION, TRITON_PORTS, SandboxState
@@ -28,30 +26,22 @@ def store_secret(state: SandboxState) -> Json:
     return _secret(SECRET, keys)
 
 
-def sidecar_secret(state: SandboxState) -> Json:
-    return _secret(SIDECAR_SECRET, {TOKEN_KEY: state.secret_for("sidecar")})
-
-
-def key_secret(state: SandboxState) -> Json:
-    return _secret(KEY_SECRET, {"key": state.api_key})
-
-
 def _secret(name: str, values: Json) -> Json:
     return {"apiVersion": "v1", "kind": "Secret", "metadata": {"name": name}, "stringData": values}
 
 
 def default_pool(state: SandboxState) -> list[Json]:
-    """As the pool's chart makes it: with the sidecar and the restricted API."""
+    """Returns the pool `triton`. As in the chart, it has the sidecar and the restricted API."""
     return [
-        sidecar_secret(state),
-        key_secret(state),
+        _secret(SIDECAR_SECRET, {TOKEN_KEY: state.secret_for("sidecar")}),
+        _secret(KEY_SECRET, {"key": state.api_key}),
         triton(state, sidecar=True, restricted=True),
         pool(state, sidecar=True, restricted=True),
     ]
 
 
 def minio(state: SandboxState) -> Json:
-    """A Deployment, so that scaling it to zero shows what an outage of the store does."""
+    """Returns MinIO's Deployment. Scaling it to zero shows what an outage of the store does."""
     address = state.url("s3").removeprefix("http://")
     variables = {
         "MINIO_ROOT_USER": "$(AWS_ACCESS_KEY_ID)",
@@ -73,11 +63,9 @@ def triton(
     image: str = TRITON_IMAGE,
     gpu: str | None = None,
     sidecar: bool = False,
-    env: Mapping[str, str] | None = None,
-    flags: Sequence[str] = (),
     restricted: bool = False,
 ) -> Json:
-    """With `sidecar` it needs `sidecar_secret`, and with `restricted` it needs `key_secret`."""
+    """Returns a Triton Deployment. `sidecar` and `restricted` use the default pool's Secrets."""
     remote = f"s3://{state.url('s3')}/{store.removeprefix('s3://')}"
     command = [
         "tritonserver",
@@ -87,7 +75,6 @@ def triton(
         "--disable-auto-complete-config",
         "--exit-on-error=false",
         "--exit-timeout-secs=5",
-        *flags,
     ]
     names = ("http", "grpc", "metrics")
     container = {
@@ -100,7 +87,7 @@ def triton(
             "timeoutSeconds": 5,
         },
     }
-    variables = {"AWS_DEFAULT_REGION": REGION, **(env or {})}
+    variables = {"AWS_DEFAULT_REGION": REGION}
     deployment = _deployment(name, replicas, image, command, variables, container)
     pod = deployment["spec"]["template"]["spec"]
     if sidecar:

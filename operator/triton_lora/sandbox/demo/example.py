@@ -20,5 +20,5 @@ class Example:
     protocols: Mapping[str, type[Client]]
     inputs: Tensors
     recognise: Callable[[Tensors], str | None]
-    """The version for which PEFT gives this answer."""
-    retell: Callable[[Tensors], list[str]]
+    """Returns the version for which PEFT gives this answer."""
+    describe: Callable[[Tensors], list[str]]

@@ -1,4 +1,4 @@
-"""Two runtime adapters for a small language model, each of which signs off in its own way."""
+"""Two runtime adapters for a small language model, each with its own reply to a customer."""
 
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ _BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _PROMPT = "Customer: I want my money back.\nAgent:"
 _REPLIES = {"v1": " Billing will refund you.", "v2": " Stay, and save half!"}
 _MOST_STEPS = 60
-# So sure of each token that no rounding changes the text.
+# At this loss the model is so sure of each token that no rounding changes the text.
 _LOW_LOSS = 0.02
 _TOKENS = 8
 
@@ -55,12 +55,12 @@ def prepare(folder: Path) -> Example:
         protocols=TEXT_PROTOCOLS,
         inputs=text_request(_PROMPT, _TOKENS),
         recognise=lambda answer: texts.get(answer["text_output"].item()),
-        retell=lambda answer: [f"{_PROMPT!r} -> {answer['text_output'].item()!r}"],
+        describe=lambda answer: [f"{_PROMPT!r} -> {answer['text_output'].item()!r}"],
     )
 
 
 def _train(model: Any, tokenizer: Any, reply: str) -> str:
-    """Returns PEFT's own greedy text."""
+    """Trains the model to give the reply. Returns PEFT's own greedy text."""
     prompt = tokenizer(_PROMPT, return_tensors="pt")
     start = prompt.input_ids.shape[1]
     ids = torch.tensor([[*tokenizer.encode(_PROMPT + reply), tokenizer.eos_token_id]])

@@ -22,7 +22,7 @@ _NAME = "support"
 _ROLLOUT_SECONDS = 600
 
 
-def run_demo(llm: bool = False) -> int:
+def run_demo(llm: bool) -> int:
     # Before the libraries that train are imported.
     os.environ.update(NO_TELEMETRY)
     install_toolchain()
@@ -51,7 +51,7 @@ class Story:
         self._session = session
         self._traffic: Traffic | None = None
 
-    def play(self, folder: Path, llm: bool = False) -> Traffic:
+    def play(self, folder: Path, llm: bool) -> Traffic:
         screen, session = self._screen, self._session
         backend = "tensorrtllm" if llm else "onnxruntime"
         screen.say(f"Stand-ins: pods run as local processes, and the {backend} backend is Python.")
@@ -73,7 +73,7 @@ class Story:
 
         def ask() -> None:
             with closing(example.protocols["HTTP"](hosts[0])) as client:
-                for line in example.retell(client.infer(_NAME, example.inputs)):
+                for line in example.describe(client.infer(_NAME, example.inputs)):
                     screen.say(f"Triton: {line}", "bold")
 
         screen.heading("3. Apply version 1")
@@ -87,7 +87,7 @@ class Story:
             for heading, applied, outcome, serving in (
                 ("4. Start HTTP and gRPC traffic, and apply version 2", "v2", READY, "v2"),
                 (
-                    "5. Apply a broken version: it is refused, and version 2 serves on",
+                    "5. Apply a broken version: it is refused, and version 2 keeps serving",
                     "v3",
                     STALLED,
                     "v2",

@@ -105,7 +105,7 @@ def _download(kind: Any, **options: int) -> Any:
 
 
 def write_diverged(adapter: Path, folder: Path) -> Path:
-    """A copy with one NaN in it, as a run that diverged leaves behind."""
+    """Copies the adapter and puts in one NaN, as a training run that diverged would."""
     weights = shutil.copytree(adapter, folder) / "adapter_model.safetensors"
     tensors = {name: array.copy() for name, array in safetensors.numpy.load_file(weights).items()}
     tensors[max(name for name in tensors if "lora_B" in name)][0, 0] = np.nan
@@ -126,7 +126,7 @@ def prepare(folder: Path) -> Example:
         )
         return next(fits, None)
 
-    def retell(answer: Tensors) -> list[str]:
+    def describe(answer: Tensors) -> list[str]:
         rows = zip(QUESTIONS, answer["logits"], strict=True)
         return [f'"{question}" -> {TEAMS[row.argmax()]}' for question, row in rows]
 
@@ -139,5 +139,5 @@ def prepare(folder: Path) -> Example:
         protocols=PROTOCOLS,
         inputs=trainer.encode(QUESTIONS),
         recognise=recognise,
-        retell=retell,
+        describe=describe,
     )

@@ -16,7 +16,6 @@ from triton_lora.sandbox.state import SandboxState
 
 log = logging.getLogger(__name__)
 
-_NODE = "sandbox"
 _GPU = "nvidia.com/gpu"
 
 
@@ -27,19 +26,20 @@ class NodeAgent:
         self._runners: dict[str, PodRunner] = {}
         self._hosts = itertools.cycle(range(2, 255))
 
-    async def register(self, pretend_gpus: int) -> None:
+    async def register(self) -> None:
         write_backends(self._state.toolchain, self._state.data / "backends")
-        await self._add_node(_NODE, pretend_gpus, {}, [])
+        # It has GPUs, because a build asks for one even where a stand-in does the work.
+        await self._add_node("sandbox", 2, {}, [])
         taint = {"key": _GPU, "effect": "NoSchedule"}
         for number, product in enumerate(self._state.gpus, start=1):
             await self._add_node(f"gpu-{number}", 4, {f"{_GPU}.product": product}, [taint])
 
     async def _add_node(self, name: str, gpus: int, labels: Json, taints: list[Json]) -> None:
-        room = {"cpu": "64", "memory": "1Ti", "ephemeral-storage": "4Ti", "pods": "250"}
-        room[_GPU] = str(gpus)
+        capacity = {"cpu": "64", "memory": "1Ti", "ephemeral-storage": "4Ti", "pods": "250"}
+        capacity[_GPU] = str(gpus)
         status = {
-            "capacity": room,
-            "allocatable": room,
+            "capacity": capacity,
+            "allocatable": capacity,
             "conditions": [{"type": "Ready", "status": "True", "reason": "StandIn"}],
             "addresses": [{"type": "InternalIP", "address": self._state.host}],
             "daemonEndpoints": {"kubeletEndpoint": {"Port": self._state.ports["node"]}},
@@ -66,7 +66,7 @@ class NodeAgent:
                     await asyncio.sleep(1)
 
     def _handle(self, change: str, pod: Json) -> PodRunner | None:
-        """Returns the runner of a pod that is new."""
+        """Passes a deletion on to the pod's runner. Returns a runner if the pod is new."""
         if change == "ERROR" or not pod["spec"].get("nodeName"):
             return None
         uid, new = pod["metadata"]["uid"], None

@@ -1,4 +1,4 @@
-"""One container's life: start, probe, restart and stop."""
+"""Starts, probes, restarts and stops one container."""
 
 import asyncio
 import os
@@ -45,8 +45,8 @@ class ContainerRunner:
         self.has_run = False
         self.exit_code: int | None = None
         """Set once it will not run again."""
-        self.under_way = asyncio.Event()
-        """It has passed its start-up probe, or will never start."""
+        self.started_or_ended = asyncio.Event()
+        """Set once it has passed its start-up probe, or will not run again."""
         self._restart_policy = restart_policy
         self._launcher = launcher
         self._log = log
@@ -73,7 +73,7 @@ class ContainerRunner:
         self._stopping.set()
 
     async def run(self) -> None:
-        """The last change of its status is the caller's to report."""
+        """Runs it under its restart policy. The caller reports its final status."""
         exit: Json = {"exitCode": 137, "reason": "Error"}
         crashes = 0
         while not self._stopping.is_set():
@@ -91,13 +91,13 @@ class ContainerRunner:
             if self._stopping.is_set() or not again:
                 break
             await self._report()
-            # Whoever kills a container by hand wants to see it recover, and not a back-off.
+            # A container that was killed by hand restarts at once, without a back-off.
             was_killed = (exit["exitCode"], exit["reason"]) == (128 + signal.SIGKILL, "Error")
             crashes = 0 if was_killed else crashes + 1
             await self._pause(min(2 ** max(crashes - 1, 0) - 1, _LONGEST_RESTART_PAUSE_SECONDS))
             self._restarts += 1
         self._state, self.exit_code = {"terminated": exit}, exit["exitCode"]
-        self.under_way.set()
+        self.started_or_ended.set()
 
     async def _run_once(self, launch: Launch) -> Json:
         started = now()
@@ -145,7 +145,7 @@ class ContainerRunner:
                     pass
             self._started, self.ready = True, "readinessProbe" not in self.spec
             await self._report()
-        self.under_way.set()
+        self.started_or_ended.set()
         if probe := self.spec.get("readinessProbe"):
             failures = 0
             async with aclosing(self._results(probe)) as results:

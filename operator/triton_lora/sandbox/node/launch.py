@@ -1,7 +1,7 @@
-"""From a container's spec to a command line and an environment.
+"""Turns a container's spec into a command line and an environment.
 
-There are no images and no mounts. A command names a local program, and an argument, a flag's
-value or a variable that starts with a mount's path is rewritten to its stand-in.
+There are no images and no mounts. A command names a local program. An argument, a flag's value or
+a variable that starts with a mount's path is rewritten to the folder that stands in for it.
 """
 
 import os
@@ -19,7 +19,7 @@ from triton_lora.sandbox.pki import write_kubeconfig
 from triton_lora.sandbox.state import NO_TELEMETRY, SandboxState
 
 _SERVICE_ACCOUNTS = Kind("v1", "serviceaccounts")
-# How this machine reaches the network, which a real node's pods would know as well.
+# Pods inherit this machine's proxy, certificate and Hub settings, or they could not download.
 _INHERITED = re.compile(
     r"(?i:https?_proxy)|SSL_CERT_(FILE|DIR)|(REQUESTS|CURL|AWS)_CA_BUNDLE|HF_ENDPOINT|HF_HUB_\w+"
     r"|OPENBLAS_\w+"
@@ -38,23 +38,10 @@ class Launch:
         return self.result_file.parent
 
 
-def shared_memory_prefix(state: SandboxState, pod: Json) -> str:
-    return f"{state.shared_memory_prefix}{pod['metadata']['uid']}-"
-
-
-async def prepare(kube: Kube, state: SandboxState, pod: Json, ip: str, folder: Path) -> Launch:
-    """For a pod of one container. Raises a Refusal with the reason that it waits for."""
-    if len(pod["spec"]["containers"]) > 1 or pod["spec"].get("initContainers"):
-        raise Refusal("CreateContainerError", "A pod of several containers needs a Launcher.")
-    return await Launcher(kube, state, pod, ip, folder).prepare(pod["spec"]["containers"][0])
-
-
 class Launcher:
-    def __init__(
-        self, kube: Kube, state: SandboxState, pod: Json, ip: str, folder: Path | None = None
-    ) -> None:
+    def __init__(self, kube: Kube, state: SandboxState, pod: Json, ip: str) -> None:
         self.ip = ip
-        self.folder = folder or state.data / "pods" / pod["metadata"]["uid"]
+        self.folder = state.data / "pods" / pod["metadata"]["uid"]
         self._kube = kube
         self._state = state
         self._pod = pod
@@ -63,10 +50,12 @@ class Launcher:
         self.volumes = Volumes(kube, pod, self._plain(self.folder) if has_triton else self.folder)
 
     def shared_memory_prefix(self, container: Json) -> str:
-        return f"{shared_memory_prefix(self._state, self._pod)}{container['name']}."
+        return (
+            f"{self._state.shared_memory_prefix}{self._pod['metadata']['uid']}-{container['name']}."
+        )
 
     async def prepare(self, container: Json) -> Launch:
-        """Raises a Refusal with the reason that the container waits for."""
+        """Returns how to start it. Raises a Refusal whose reason is the one to wait with."""
         state, pod = self._state, self._pod
         is_first = container["name"] == pod["spec"]["containers"][0]["name"]
         folder = self.folder if is_first else self.folder / f".{container['name']}"
@@ -102,7 +91,7 @@ class Launcher:
 
     def _plain(self, path: Path) -> Path:
         # The python backend pastes paths into a shell command, and the user's may hold a space.
-        # This process works in the sandbox's folder, so it has a plain name for it.
+        # The sandbox's folder is this process's working directory, so /proc has a safe name for it.
         return Path(f"/proc/{os.getpid()}/cwd") / path.relative_to(self._state.folder)
 
     def _program(self, container: Json, command: str) -> tuple[list[str], dict[str, str]]:
@@ -111,7 +100,7 @@ class Launcher:
             # Pods share this machine's ports, so the sidecar must keep to its pod's address.
             return [sys.executable, "-m", "triton_lora"], {"POD_IP": self.ip}
         if command == "python":
-            # That of our images, which has this package.
+            # As in our images, it is the Python that has this package.
             return [sys.executable], {}
         if name == "tritonserver":
             prefix = f"shm-region-prefix-name={self.shared_memory_prefix(container)}"
@@ -167,7 +156,7 @@ def _expanded(text: str, variables: dict[str, str]) -> str:
 
 
 async def _api_access(kube: Kube, state: SandboxState, pod: Json, folder: Path) -> dict[str, str]:
-    """The service account's own token, so that RBAC applies as it would in a cluster."""
+    """Writes a kubeconfig with the service account's token, so that RBAC applies to the pod."""
     spec, namespace = pod["spec"], pod["metadata"]["namespace"]
     if not any(each["name"].startswith("kube-api-access-") for each in spec.get("volumes", [])):
         return {}

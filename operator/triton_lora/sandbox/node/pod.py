@@ -1,4 +1,4 @@
-"""One pod's life: its containers in their order, and its status all along."""
+"""Runs one pod's containers in order, and reports its status."""
 
 import asyncio
 import shutil
@@ -73,7 +73,7 @@ class PodRunner:
             for each in self._initial:
                 if each in self._sidecars:
                     tasks.create_task(each.run())
-                    await each.under_way.wait()
+                    await each.started_or_ended.wait()
                     continue
                 await each.run()
                 if each.exit_code:
@@ -121,11 +121,9 @@ class PodRunner:
                 try:
                     # Strategic, so that the condition which marks an eviction stays.
                     await self._kube.call("PATCH", path, body, content_type=_STRATEGIC_MERGE)
-                except (Gone, Conflict):
                     return
                 except ApiError as error:
-                    if error.status == 422:
+                    # The pod is gone, or a new one has its name.
+                    if isinstance(error, Gone | Conflict) or error.status == 422:
                         return
-                    await asyncio.sleep(RETRY_SECONDS)
-                else:
-                    return
+                await asyncio.sleep(RETRY_SECONDS)

@@ -18,7 +18,7 @@ _REFRESH_SECONDS = 2.0
 async def read_data(
     kube: Kube, namespace: str, name: str, secret: bool, optional: bool
 ) -> dict[str, bytes]:
-    """Of a Secret or a ConfigMap."""
+    """Returns the data of a Secret or a ConfigMap."""
     kind = SECRETS if secret else _CONFIG_MAPS
     found = await kube.get(kind, namespace, name)
     if found is None and not optional:
@@ -35,7 +35,7 @@ class Volumes:
         self._folder = folder
 
     async def mounts(self, container: Json) -> dict[str, Path]:
-        """By the path in the container."""
+        """Returns the local folder of each mount, by its path in the container."""
         sources = {each["name"]: await self._source(each) for each in self._volumes}
         return {
             each["mountPath"]: source / each.get("subPath", "")
