@@ -53,7 +53,7 @@ def main() -> None:
             for adapter, version in versions.items():
                 for answer in cluster.answers(adapter, hosts=hosts):
                     if abs(answer["logits"] - version.logits).max() > 1e-2:
-                        sys.exit(f"{adapter} answers otherwise than PEFT")
+                        sys.exit(f"{adapter} does not answer as PEFT does")
             if (jobs["export"], jobs["build"]) != least:
                 sys.exit(f"There should have been {least[0]} exports and {least[1]} builds.")
             cluster.kubectl("delete", "lora,basemodel,jobs", "--all")

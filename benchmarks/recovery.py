@@ -1,4 +1,4 @@
-"""How soon the operator refills a Triton that has restarted, and how soon it notices drift.
+"""How soon the operator reloads a Triton that has restarted, and how soon it notices drift.
 
     python -m benchmarks.recovery [--rounds 5]
 
@@ -32,7 +32,7 @@ from triton_lora.triton.config import ALIAS_FILES, reloadable
 
 _NAME = "timed"
 _STAMP = re.compile(r"^I(\d{4} [\d:.]+) ", re.M)
-# As long as the operator's round of reads, so that a fault meets any phase of it.
+# The operator polls this often, so a random wait puts a fault anywhere between two polls.
 _PHASE_SECONDS = 2.0
 
 Figures = defaultdict[str, list[float]]
@@ -49,10 +49,10 @@ def restart(cluster: Cluster, version: Version, pod: str, figures: Figures) -> N
 
     time.sleep(random.uniform(0, _PHASE_SECONDS))
     process.kill()
-    filled = eventually(lambda: moment(f"successfully loaded '{READINESS_MODEL}'"))
+    ready = eventually(lambda: moment(f"successfully loaded '{READINESS_MODEL}'"))
     answering, loading = moment("Started GRPCInferenceService"), moment(f'"loading: {_NAME}--')
     figures["A restarted replica starts loading"].append((loading - answering).total_seconds())
-    figures["and may take traffic"].append((filled - answering).total_seconds())
+    figures["and may take traffic"].append((ready - answering).total_seconds())
     _require(cluster, version)
 
 
@@ -66,8 +66,8 @@ async def drift(cluster: Cluster, versions: list[Version], host: str, figures: F
 
     faults: dict[str, Callable[[InferenceServerClient], None]] = {
         "An unloaded revision": lambda triton: triton.unload_model(current),
-        "An unloaded front": lambda triton: triton.unload_model(_NAME),
-        "A front that leads to the old revision": point_back,
+        "An unloaded alias": lambda triton: triton.unload_model(_NAME),
+        "An alias that points at the old revision": point_back,
     }
     async with changes_on(cluster) as changes:
         for title, fault in faults.items():
@@ -81,13 +81,13 @@ async def drift(cluster: Cluster, versions: list[Version], host: str, figures: F
                 )
             figures[f"{title} is noticed"].append(time.monotonic() - start)
             await changes.until(_NAME, lambda each: holds(each, "Ready"))
-            figures[f"{title} is put right"].append(time.monotonic() - start)
+            figures[f"{title} serves again"].append(time.monotonic() - start)
             _require(cluster, versions[-1])
 
 
 def _require(cluster: Cluster, version: Version) -> None:
     if not cluster.answers_as(_NAME, version):
-        raise SystemExit("A replica that counts as recovered answers otherwise than PEFT.")
+        raise SystemExit("A replica that counts as recovered does not answer as PEFT does.")
 
 
 def main() -> None:

@@ -72,7 +72,7 @@ def measure_memory(server, served, texts, weights):
     for name, text in texts.items():
         server.client.load_model(name)
         if server.generate(name, PROMPT, tiny.TOKENS)["text_output"] != text:
-            sys.exit(f"{name} answers otherwise than PEFT")
+            sys.exit(f"{name} does not answer as PEFT does")
     added = (memory(server) - before - weights) / MIB
     print(f"| Memory of {len(served)} adapters beyond their weights | {added:.0f} MiB | 300 MiB |")
     print(f"| Their weights | {weights / MIB:.1f} MiB | |")

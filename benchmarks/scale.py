@@ -40,12 +40,12 @@ _QUIET_SECONDS = 9
 class Benchmark:
     def __init__(self, kube: Kube, fleet: Fleet, operator: Operator) -> None:
         self.starts = [
-            "| Start | Adapters | Seconds | Operator's CPU seconds | Passes | API writes "
+            "| Start | Adapters | Seconds | Operator's CPU seconds | Reconciles | API writes "
             "| Store requests | Triton calls | Peak MiB |",
             9 * "|---" + "|",
         ]
         self.rests = [
-            "| Adapters at rest | Seconds | Passes | API writes | Store requests "
+            "| Adapters at rest | Seconds | Reconciles | API writes | Store requests "
             "| Triton calls a second | Share of a core | MiB |",
             8 * "|---" + "|",
         ]
@@ -78,7 +78,7 @@ class Benchmark:
             self.rests,
             self._fleet.size,
             f"{seconds:.0f}",
-            used.passes,
+            used.reconciles,
             used.api_writes,
             used.store_requests,
             f"{used.triton_calls / seconds:.1f}",
@@ -119,7 +119,7 @@ class Benchmark:
             self._fleet.size,
             f"{seconds:.1f}",
             f"{used.cpu_seconds:.1f}",
-            used.passes,
+            used.reconciles,
             used.api_writes,
             used.store_requests,
             used.triton_calls,
@@ -140,7 +140,7 @@ class Benchmark:
         await self._until(serves, self._fleet.size, resourceVersion="0")
 
     async def _until(self, check: Callable[[Json], bool], count: int, **query: str) -> None:
-        """Until so many adapters pass the check at the same time."""
+        """Waits until so many adapters pass the check at the same time."""
         passed: set[str] = set()
         path, query = ADAPTERS.path(NAMESPACE), query | {"watch": "true"}
         async with aclosing(self._kube.stream(path, query, _LONGEST_SECONDS)) as lines:
@@ -152,7 +152,7 @@ class Benchmark:
         raise SystemExit("The API server has ended the watch.")
 
     async def _until_all_seen(self) -> None:
-        """An adapter shows in the metrics after its first pass."""
+        """An adapter shows in the metrics after its first reconcile."""
         async with asyncio.timeout(_LONGEST_SECONDS):
             while True:
                 await asyncio.sleep(0.5)

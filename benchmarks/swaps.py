@@ -1,12 +1,12 @@
-"""Counts the requests that swaps lose: the operator's, and the two ways of doing it by hand.
+"""Counts the requests that switches lose: the operator's, and two ways of switching by hand.
 
-    python -m benchmarks.swaps [--swaps 1000] [--requests 100000] [--by-hand 20] [--flips 20]
+    python -m benchmarks.swaps [--switches 1000] [--requests 100000] [--by-hand 20] [--timed 20]
 
-A swap is one replica changing from one revision of one adapter to the other, as its HTTP and its
-gRPC client both see. So a change of a spec is two swaps. Four tiny adapters change at once. Two
-keep their old revision loaded, and two unload it first, so each of their swaps has a whole load.
-No request is retried. An answer is wrong unless it is PEFT's for the revision that was Ready when
-it was sent, or for one asked for since. It fails if the operator loses a request.
+A switch is one replica changing one adapter's revision, as its HTTP and gRPC clients both see. So
+a change of a spec is two switches. Four tiny adapters change at once. Two keep their old revision
+loaded. The other two unload it first, so each of their switches includes a load.
+No request is retried. An answer is right if it is PEFT's for the revision that was Ready when it
+was sent, or for one requested since. The benchmark fails if the operator loses a request.
 """
 
 import argparse
@@ -30,11 +30,16 @@ _KEEP, _UNLOAD = "1h", "0s"
 _WINDOWS = {"kept-a": _KEEP, "kept-b": _KEEP, "unloaded-a": _UNLOAD, "unloaded-b": _UNLOAD}
 
 
-async def swap(cluster: Cluster, versions: list[Version], swaps: int, requests: int) -> list[Tally]:
+async def switch(
+    cluster: Cluster, versions: list[Version], switches: int, requests: int
+) -> list[Tally]:
     hosts = cluster.hosts()
 
     def is_enough() -> bool:
-        return sum(e.swaps for e in tallies) >= swaps and sum(e.sent for e in tallies) >= requests
+        return (
+            sum(e.switches for e in tallies) >= switches
+            and sum(e.sent for e in tallies) >= requests
+        )
 
     async def keep_changing(changes: Changes, name: str, tally: Tally) -> None:
         def has_unloaded() -> bool:
@@ -58,12 +63,12 @@ def count(cluster: Cluster, versions: list[Version], arguments: argparse.Namespa
     """Returns the requests that the operator lost."""
     introduce(cluster, _WINDOWS, versions, "bert")
     loads, start = _loads(cluster), time.monotonic()
-    tallies = asyncio.run(swap(cluster, versions, arguments.swaps, arguments.requests))
+    tallies = asyncio.run(switch(cluster, versions, arguments.switches, arguments.requests))
     seconds, loads = time.monotonic() - start, _loads(cluster) - loads
     print(HEADER, Tally.row(f"The operator, {loads} of them with a load", tallies), sep="\n")
     for title, tally in swaps_by_hand.compare(cluster, versions, arguments.by_hand):
         print(Tally.row(title, [tally]), flush=True)
-    print(f"\nThe operator's swaps took {seconds:.0f} s.\n")
+    print(f"\nThe operator's switches took {seconds:.0f} s.\n")
     for failure in itertools.islice((f for e in tallies for f in e.traffic.failures), 10):
         print(failure, file=sys.stderr)
     cluster.kubectl("delete", "lora", *_WINDOWS)
@@ -77,21 +82,21 @@ def _loads(cluster: Cluster) -> int:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--swaps", type=int, default=1000, help="0 measures only the latency")
-    parser.add_argument("--requests", type=int, default=100_000, help="swaps go on until these")
-    parser.add_argument("--by-hand", type=int, default=20, help="swaps of each other method")
-    parser.add_argument("--flips", type=int, default=20, help="for each row of latencies")
+    parser.add_argument("--switches", type=int, default=1000, help="0 measures only the latency")
+    parser.add_argument("--requests", type=int, default=100_000, help="the fewest requests to send")
+    parser.add_argument("--by-hand", type=int, default=20, help="switches of each other method")
+    parser.add_argument("--timed", type=int, default=20, help="switches for each row of latencies")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as name, running(Path(name, "sandbox")) as state:
         cluster = Cluster(state, Path(name))
         use_s3_reader(cluster)
         cluster.kubectl.apply(cluster.base())
         versions = [cluster.train(), cluster.train()]
-        lost = count(cluster, versions, arguments) if arguments.swaps else 0
-        if arguments.flips:
-            swaps_latency.report(cluster, versions, arguments.flips)
+        lost = count(cluster, versions, arguments) if arguments.switches else 0
+        if arguments.timed:
+            swaps_latency.report(cluster, versions, arguments.timed)
     if lost:
-        sys.exit(f"The operator's swaps lost {lost} requests.")
+        sys.exit(f"The operator's switches lost {lost} requests.")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The clients' latency while an adapter flips, against that in the pauses between the flips."""
+"""The clients' latency while an adapter is switched, and in the pauses in between."""
 
 import asyncio
 import itertools
@@ -21,8 +21,8 @@ _PAUSE_SECONDS = 0.005
 _SETTLE_SECONDS = 0.2
 _REST_SECONDS = 0.7
 _HEADER = (
-    "| Repository | Cores | Requests | Steady p50, ms | p99 | In flips, p50 | p99 | Ratio "
-    "| Triton's cores busy, steady | In flips |\n" + "|---" * 10 + "|"
+    "| Repository | Cores | Requests | Steady p50, ms | p99 | Switching, p50 | p99 | Ratio "
+    "| Triton's cores busy, steady | Switching |\n" + "|---" * 10 + "|"
 )
 
 
@@ -40,7 +40,7 @@ class Moment(NamedTuple):
 Span = tuple[Moment, Moment]
 
 
-def report(cluster: Cluster, versions: list[Version], flips: int) -> None:
+def report(cluster: Cluster, versions: list[Version], switches: int) -> None:
     cluster.warm_up()
     pool = cluster.start_triton("local", sidecar=True)
     cluster.kubectl.apply(pool, cluster.base("local", pool="local"))
@@ -54,7 +54,7 @@ def report(cluster: Cluster, versions: list[Version], flips: int) -> None:
             hosts = cluster.hosts(app)
             traffic = cluster.traffic_of(base, versions, hosts, pause_seconds=_PAUSE_SECONDS)
             with placing(cluster), traffic:
-                rests, changes = asyncio.run(_flip(cluster, base, coming[base], flips))
+                rests, changes = asyncio.run(_switch(cluster, base, coming[base], switches))
             if traffic.failures:
                 raise SystemExit(traffic.failures[0])
             steady, switching_to = (_milliseconds(traffic.exchanges, e) for e in (rests, changes))
@@ -68,12 +68,12 @@ def report(cluster: Cluster, versions: list[Version], flips: int) -> None:
             )
 
 
-async def _flip(
-    cluster: Cluster, name: str, coming: Iterator[Version], flips: int
+async def _switch(
+    cluster: Cluster, name: str, coming: Iterator[Version], switches: int
 ) -> tuple[list[Span], list[Span]]:
     rests, spans = [], []
     async with changes_on(cluster) as changes:
-        for version in itertools.islice(coming, flips):
+        for version in itertools.islice(coming, switches):
             await asyncio.sleep(_SETTLE_SECONDS)
             start = Moment.now()
             await asyncio.sleep(_REST_SECONDS)

@@ -41,7 +41,7 @@ def main() -> None:
         cluster = Cluster(state, Path(name))
         operator = Operator(cluster)
         operator.install(replicas=2)
-        print("| The leader is | To the Lease, median s | Worst | To a pass, median s | Worst |")
+        print("| The leader is | Leads, median s | Worst | Has reconciled, median s | Worst |")
         print("|---|---|---|---|---|")
         for title, killed in (("Stopped", False), ("Killed", True)):
             times = [time_takeover(cluster, operator, killed) for _ in range(rounds)]

@@ -29,7 +29,7 @@ class Timeline:
     jobs: float
     """From each Job's creation until its pod has ended."""
     loads: float
-    """While any Triton is loading a revision, by its own log. Fronts count as the operator's."""
+    """While any Triton is loading a revision, by its own log. Aliases count as the operator's."""
 
     @property
     def operator(self) -> float:

@@ -22,7 +22,7 @@ _NAME = "triton-lora-operator"
 @dataclass(frozen=True)
 class Usage:
     cpu_seconds: float
-    passes: int
+    reconciles: int
     api_writes: int
     """All but the Lease's renewals."""
     store_requests: int
@@ -71,10 +71,10 @@ class Operator:
             {"Authorization": f"Bearer {_metrics_token(self._state)}"},
         )
         audit = self._state.logs.glob("audit*.log")
-        passes = (await self.metrics())["triton_lora_passes_total"] if self._process else 0
+        reconciles = (await self.metrics())["triton_lora_passes_total"] if self._process else 0
         return Usage(
             cpu_seconds=sum(self._process.cpu_times()[:2]) if self._process else 0,
-            passes=int(passes),
+            reconciles=int(reconciles),
             api_writes=sum(path.read_bytes().count(b"\n") for path in audit),
             store_requests=int(store["minio_api_requests_total"]),
             triton_calls=sum(service.calls for service in self._fleet.services.values()),

@@ -1,4 +1,4 @@
-"""Swaps without the operator, of the same files on the same replicas, with calls over gRPC."""
+"""Switches the same files on the same replicas by gRPC calls, without the operator."""
 
 import itertools
 import time
@@ -17,7 +17,9 @@ _NAME = "manual"
 _PAUSE_SECONDS = 1.0
 
 
-def compare(cluster: Cluster, versions: list[Version], swaps: int) -> Iterator[tuple[str, Tally]]:
+def compare(
+    cluster: Cluster, versions: list[Version], switches: int
+) -> Iterator[tuple[str, Tally]]:
     """Each method overwrites the model's files in the store, then goes from replica to replica."""
     hosts, artifacts = cluster.hosts(), _artifacts(cluster, versions)
 
@@ -37,7 +39,7 @@ def compare(cluster: Cluster, versions: list[Version], swaps: int) -> Iterator[t
         for title, unloads in (("Unload, then load", True), ("Triton's plain reload", False)):
             with cluster.traffic(_NAME, *versions) as traffic:
                 tally = Tally(traffic)
-                for version in itertools.islice(coming, swaps // len(hosts)):
+                for version in itertools.islice(coming, switches // len(hosts)):
                     time.sleep(_PAUSE_SECONDS)
                     start = time.monotonic()
                     overwrite(version)
@@ -52,7 +54,7 @@ def compare(cluster: Cluster, versions: list[Version], swaps: int) -> Iterator[t
 
 
 def _artifacts(cluster: Cluster, versions: list[Version]) -> dict[str, Artifact]:
-    """By version, from an adapter that has served them all."""
+    """Returns each version's artifact, from an adapter that has served them all."""
     history = cluster.kubectl.get("lora")["items"][0]["status"]["history"]
     stored = {each["upload"]: each for each in cluster.artifacts().values()}
     uploads = {each["source"]: each["builds"][0]["upload"] for each in history}
