@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-# Each of the two workers has a sandbox of its own.
+# tests/scheduling.py shares the tests out between the two workers.
 PYTEST := $(BIN)/pytest --numprocesses=2 --dist=loadgroup
 CHART := charts/triton-lora-operator
 
@@ -18,7 +18,7 @@ setup: .venv/.installed ## Make .venv with everything for development
 	$(BIN)/pip install -c requirements-dev.txt -e '.[sandbox]'
 	@touch $@
 
-# NVIDIA's bindings, whose names the tests hold our calls to. They exist for Linux only.
+# The tests check our TensorRT calls against NVIDIA's bindings. They exist for Linux only.
 BINDINGS := $(if $(filter Linux,$(shell uname)),.venv/tensorrt-bindings/10 .venv/tensorrt-bindings/11)
 .venv/tensorrt-bindings/10: RELEASE = 10.16.1.11
 .venv/tensorrt-bindings/11: RELEASE = 11.4.0.106
@@ -31,7 +31,7 @@ demo: setup ## Roll out, update, break and revert an adapter under traffic
 test: setup $(BINDINGS) ## Unit tests, and rollouts on the sandbox
 	$(PYTEST) -m 'not slow and not release and not gpu'
 
-test-slow: setup ## The longer stories on the sandbox
+test-slow: setup ## The longer stories on the sandbox, and the tests of the test rig
 	$(PYTEST) -m slow
 
 test-release: setup ## The longest stories, every task, and the demo from a wheel and from a git URL

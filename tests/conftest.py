@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 import random
@@ -9,24 +10,43 @@ import pytest
 
 # Before any library is imported, since it switches their usage reports off.
 import triton_lora  # noqa: F401
+from tests.scheduling import SANDBOX_GROUPS, SandboxOnFirstWorker
 
 # On models this small, threads spend their time waiting for each other.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+# The libraries make millions of objects that never become garbage. By default, Python would
+# search them again and again.
+gc.set_threshold(50_000)
+
+
+def pytest_collection_finish():
+    gc.freeze()
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """A file's tests stay on one worker. So do all the builder's, which share their exports."""
+    """Keeps each file's tests on one worker, and all tests that share the builder's exports."""
+    with_sandbox = {item.path for item in items if "sandbox" in item.fixturenames}
     for item in items:
-        group = "builder" if item.nodeid.startswith("tests/builder/") else item.path.stem
+        if item.path in with_sandbox:
+            group = f"{SANDBOX_GROUPS}{item.path.stem}"
+        elif item.nodeid.startswith(("tests/builder/", "tests/backends/")):
+            group = "builder"
+        else:
+            group = item.path.stem
         item.add_marker(pytest.mark.xdist_group(group))
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_make_scheduler(config, log):
+    return SandboxOnFirstWorker(config, log) if config.getvalue("dist") == "loadgroup" else None
 
 
 @pytest.fixture(autouse=True)
 def same_random_numbers():
-    """Or a test's random tensors would depend on which tests have drawn some before it."""
+    """Seeds every generator, so that a test's random tensors do not depend on earlier tests."""
     random.seed(0)
     # Tests that need neither should not wait for their import.
     if numpy := sys.modules.get("numpy"):
@@ -37,7 +57,7 @@ def same_random_numbers():
 
 @pytest.fixture(autouse=True)
 def restored_process():
-    """Commands that tests run in this process set it up as their own."""
+    """Restores the environment, signal handler and loggers, which commands run in tests change."""
     environment, on_sigterm = dict(os.environ), signal.getsignal(signal.SIGTERM)
     loggers = (logging.getLogger(), logging.getLogger("triton_lora"))
     settings = [(each, each.level, list(each.handlers)) for each in loggers]
@@ -54,7 +74,7 @@ def restored_process():
 
 @pytest.fixture(scope="session")
 def sandbox(tmp_path_factory):
-    """One for each worker, whichever folders its tests are in."""
+    """The worker's sandbox, which all its tests share."""
     # They import torch, for which most tests should not wait.
     from tests.e2e.cluster import GPUS, Cluster
     from tests.sources.servers import write_certificate

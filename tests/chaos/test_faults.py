@@ -80,31 +80,31 @@ def test_triton_is_killed_during_a_load_that_has_held_up_no_other_adapter(arena,
             assert reason(arena.adapter()) == "Verifying"
             excused |= both_adapters_on(victim)
             arena.triton(victim).kill()
-        await_refill(arena, victim)
+        await_reload(arena, victim)
 
 
-def test_triton_is_killed_during_a_flip(arena, chance):
+def test_triton_is_killed_during_a_switch(arena, chance):
     victim = chance.choice(sorted(arena.hosts))
     old = model_of(arena.adapter())
     with arena.under_traffic() as excused:
         with arena.relay.holding(nth(chance.randint(1, 15), arena.switching_to(victim))) as hold:
             arena.update()
             hold.next()
-            assert arena.cluster.front(arena.hosts[victim], SUBJECT) == old
+            assert arena.cluster.alias_target(arena.hosts[victim], SUBJECT) == old
             assert reason(arena.adapter()) == "Switching"
             excused |= both_adapters_on(victim)
             arena.triton(victim).kill()
-        await_refill(arena, victim)
+        await_reload(arena, victim)
 
 
-def await_refill(arena, pod):
+def await_reload(arena, pod):
     """It has both adapters from the moment that its readiness probe would pass."""
 
-    def is_marked():
+    def has_readiness_model():
         with triton_at(arena.hosts[pod]) as triton, suppress(Exception):
             return triton.is_model_ready(READINESS_MODEL, client_timeout=5)
 
-    eventually(is_marked, longest_pause=0.05)
+    eventually(has_readiness_model, longest_pause=0.05)
     for name in (SUBJECT, BYSTANDER):
         assert arena.cluster.answers(name, hosts=[arena.hosts[pod]])
 
@@ -223,7 +223,7 @@ def test_models_are_unloaded_behind_the_operators_back(arena, chance):
             eventually(lambda n=loads, line=loaded: arena.triton_log(pod).count(line) > n)
             eventually(lambda: arena.answers_rightly(SUBJECT))
             arena.await_ready()
-        assert cluster.front(arena.hosts[pod], SUBJECT) == models[0]
+        assert cluster.alias_target(arena.hosts[pod], SUBJECT) == models[0]
 
 
 def test_a_replica_freezes_during_a_load_and_holds_up_no_other(arena, seed):

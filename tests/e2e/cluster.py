@@ -4,6 +4,7 @@ import hashlib
 import itertools
 import json
 import time
+from collections import defaultdict
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 
@@ -37,12 +38,12 @@ class Version:
 
 
 def eventually(check, seconds=90, longest_pause=0.4):
-    """For what has no watch. Returns the first true result."""
+    """Polls what cannot be watched. Returns the first true result."""
     deadline, pause = time.monotonic() + seconds, 0.05
     while not (result := check()):
         assert time.monotonic() < deadline, f"not within {seconds} s"
         time.sleep(pause)
-        # Most checks start a kubectl, which takes its processor time from what is waited for.
+        # Most checks start a kubectl, which slows down what they wait for.
         pause = min(pause * 1.3, longest_pause)
     return result
 
@@ -61,7 +62,7 @@ def triton_at(host):
 
 
 def admin_headers(state):
-    """For a gRPC call to the restricted API of the pool `triton`."""
+    """Returns the headers of a gRPC call to the restricted API of the pool `triton`."""
     return {f"triton-grpc-protocol-{workloads.KEY_HEADER}": state.api_key}
 
 
@@ -72,12 +73,13 @@ class Cluster(Session):
         self.store = Bucket("models", state.s3)
         self._is_warm = False
         self._seeds = itertools.count(1)
+        self._shared = defaultdict(self.train)
         self.base_folder = folder / "bert"
         CLASSIFIER.write_base(self.base_folder)
         self.base_uri = self.upload(self.base_folder, "bases/bert")
 
     def train(self):
-        """An adapter that no other test has, with the answer of PEFT's own unmerged model."""
+        """Returns a new adapter, with the answer of PEFT's own unmerged model."""
         seed = next(self._seeds)
         folder = self.folder / f"adapter-{seed}"
         CLASSIFIER.write_adapter(self.base_folder, folder, seed)
@@ -85,6 +87,13 @@ class Cluster(Session):
         with torch.no_grad():
             logits = model(**{name: torch.tensor(each) for name, each in INPUTS.items()}).logits
         return Version(folder.name, self.upload(folder, folder.name), folder, logits.numpy())
+
+    def shared(self, number=0):
+        """Returns an adapter that other tests use too, so that its build is usually stored.
+
+        A test that needs a build Job, or changes the adapter's files or artifact, calls `train`.
+        """
+        return self._shared[number]
 
     def base(self, name="bert", pool="triton", **spec):
         return manifest(
@@ -104,6 +113,7 @@ class Cluster(Session):
     def serve(self, name, uri, **spec):
         adapter = self.settle(name, uri, **spec)
         assert holds(adapter, "Ready"), message(adapter)
+        self._is_warm |= adapter["spec"]["baseModel"] == "bert"
         return adapter
 
     def retry(self, target):
@@ -117,7 +127,7 @@ class Cluster(Session):
         return eventually(ready)
 
     def answers(self, name, inputs=INPUTS, hosts=None):
-        """One from each replica over each protocol."""
+        """Returns an answer from each replica over each protocol."""
         answers = []
         for host, protocol in itertools.product(hosts or self.hosts(), PROTOCOLS.values()):
             with closing(protocol(host)) as client:
@@ -131,7 +141,7 @@ class Cluster(Session):
         return self.traffic_of(name, versions, hosts)
 
     def traffic_of(self, name, versions, hosts=None, **options):
-        """The list may grow meanwhile."""
+        """Returns traffic that accepts these versions' answers. The list may grow as it runs."""
 
         def recognise(answer):
             return next((each.name for each in versions if each.gave(answer)), None)
@@ -163,7 +173,7 @@ class Cluster(Session):
         return sum("-build-" in name for name in self.jobs_created())
 
     def next_pod(self, step):
-        """The pod of such a Job, as soon as there is one that has not ended."""
+        """Waits for a Job's pod of this step that has not ended, and returns it."""
 
         def find():
             pods = self.kubectl.get("pods", f"--selector=triton-lora.dev/step={step}")["items"]
@@ -176,22 +186,21 @@ class Cluster(Session):
         found = self.store.objects(build["log"].removeprefix("s3://models/"))
         return "".join(self.store.read(each.key).decode() for each in found)
 
-    def front(self, host, name):
+    def alias_target(self, host, name):
         with triton_at(host) as triton:
             return triton.get_model_config(name).config.ensemble_scheduling.step[0].model_name
 
     def warm_up(self):
-        """So that the store, and every copy of it, has the export of `bert`."""
+        """Makes sure that the store has the export of `bert`, which `start_triton` copies."""
         if not self._is_warm:
-            self.serve("warm", self.train().uri)
+            self.serve("warm", self.shared().uri)
             self.kubectl("delete", "lora/warm")
-            self._is_warm = True
 
     def triton_logs(self):
         return "".join(self.kubectl("logs", pod) for pod in self.ready_replicas())
 
     def restart_operator(self):
-        """Returns once the new one has been through what was there before."""
+        """Returns once the new operator has reconciled a resource created after all others."""
         self.kubectl("delete", "pod", "--selector=app.kubernetes.io/name=triton-lora-operator")
         self.kubectl.apply(self.base("sentinel", pool="triton", source={"uri": "s3://./"}))
         self.until("basemodel/sentinel", has_settled)
@@ -252,7 +261,7 @@ class Cluster(Session):
         return found
 
     def spoil(self, adapter, files, pool="triton"):
-        """Puts these bytes in its artifact as if the build had made them, so no digest differs."""
+        """Replaces files of the adapter's artifact, and their digests, as a faulty build would."""
         key, artifact = self.artifact_of(adapter, pool)
         for name, data in files.items():
             file = artifact["files"][name]
@@ -261,9 +270,9 @@ class Cluster(Session):
         self.store.write(key, json.dumps(artifact).encode())
 
     def start_triton(self, name, replicas=2, state=None, **options):
-        """Replicas with a store of their own, which starts as a copy of the exports.
+        """Starts replicas with their own store, copies the exports to it, and returns their pool.
 
-        Unless told otherwise, they use Triton's own S3 reader and have an open API.
+        By default they use Triton's own S3 reader and have an open API.
         """
         state = state or self.state
         for each in self.store.objects("triton/.triton-lora/"):

@@ -93,7 +93,7 @@ def test_the_plain_crds_are_accepted(sandbox):
 
 def test_kubectl_explains_the_fields_and_shows_the_state(cluster):
     assert "strength" in cluster.kubectl("explain", "lora.spec.scale")
-    revision = cluster.serve("shown", cluster.train().uri)["status"]["serving"]
+    revision = cluster.serve("shown", cluster.shared().uri)["status"]["serving"]
     header, row = (line.split() for line in cluster.kubectl("get", "lora").splitlines())
     assert header == ["NAME", "BASE", "READY", "PHASE", "SERVING", "TARGET", "PODS", "AGE"]
     assert row[:-1] == ["shown", "bert", "True", "Serving", revision, revision, "2/2"]

@@ -25,7 +25,7 @@ def operator(cluster):
 
 
 def test_the_standby_takes_over_and_nothing_is_loaded_or_built_again(cluster, operator):
-    version = cluster.train()
+    version = cluster.shared()
     cluster.serve("steady", version.uri)
     before = work_done(cluster)
     with cluster.traffic("steady", version) as traffic:
@@ -71,7 +71,7 @@ def test_the_standby_takes_over_and_nothing_is_loaded_or_built_again(cluster, op
 
 
 def test_roles_alone_suffice_and_an_uninstall_leaves_all_serving(cluster, operator):
-    kubectl, first, second = cluster.kubectl, cluster.train(), cluster.train()
+    kubectl, first, second = cluster.kubectl, cluster.shared(), cluster.train()
     cluster.serve("kept", first.uri)
     for namespace in ("listed", "unlisted", "revoked"):
         kubectl("create", "namespace", namespace)

@@ -20,6 +20,8 @@ from triton_lora.sandbox.processes import session_members
 from triton_lora.sandbox.session import Session
 from triton_lora.sandbox.state import SandboxState
 
+pytestmark = pytest.mark.slow
+
 COMMAND = [sys.executable, "-m", "triton_lora", "sandbox"]
 
 

@@ -1,4 +1,4 @@
-"""What must hold at every moment. It is judged by what Triton would answer a client."""
+"""Checks what must hold at every moment, by what Triton would answer a client."""
 
 from collections import defaultdict
 from typing import NamedTuple
@@ -14,7 +14,7 @@ from triton_lora.identity.names import ENGINE_PREFIX, READINESS_MODEL, adapter_o
 
 # What happens behind the operator's back must show in status within this time.
 _NOTICE_SECONDS = 10
-# After an outage, a pass that kept failing may first wait this long.
+# After an outage, a reconcile that kept failing may first wait this long.
 _BACKOFF_SECONDS = 30
 # Requests under way, and kube-proxy's lag.
 _TAIL_SECONDS = 2
@@ -26,7 +26,7 @@ class Violation(AssertionError):
         self.kind = kind
 
 
-class Front(NamedTuple):
+class AliasState(NamedTuple):
     target: str
     answer: int | None
 
@@ -74,46 +74,46 @@ class Invariants:
         ]
 
     def answer(self, pod, name):
-        return self.aliases[pod.name].get(name, Front("", None)).answer
+        return self.aliases[pod.name].get(name, AliasState("", None)).answer
 
     def replica_changed(self, pod):
         models = pod.triton.models if pod.triton else {}
         before, held = self.aliases[pod.name], self._held[pod.name]
         self.aliases[pod.name] = aliases = {
-            name: Front(models[name].target, _ask(pod.triton, name))
+            name: AliasState(models[name].target, _ask(pod.triton, name))
             for name in self._world.names
             if name in models
         }
         self._held[pod.name] = set(models)
         if self.is_meddling or not pod.triton:
             return
-        for name, front in aliases.items():
-            if front != before.get(name):
-                self._check_verified(pod, front, models[front.target])
-                self._check_not_aborted(pod, name, front)
-        for name, front in before.items():
-            self._pointed_at[pod.name, front.target] = seconds()
-            if front.answer and not self.answer(pod, name):
+        for name, alias in aliases.items():
+            if alias != before.get(name):
+                self._check_verified(pod, alias, models[alias.target])
+                self._check_not_aborted(pod, name, alias)
+        for name, alias in before.items():
+            self._pointed_at[pod.name, alias.target] = seconds()
+            if alias.answer and not self.answer(pod, name):
                 self._check_unused(pod, name)
         for model in held - models.keys():
             left = self._pointed_at.get((pod.name, model), -_TAIL_SECONDS)
             if seconds() - left < _TAIL_SECONDS and adapter_of(model) in aliases:
                 self._fail("in use", f"{model} left {pod.name} with requests under way")
         if READINESS_MODEL in models.keys() - held:
-            self._check_filled(pod)
+            self._check_loaded_before_ready(pod)
         self._check_memory(pod, models)
 
-    def _check_verified(self, pod, front, model):
+    def _check_verified(self, pod, alias, model):
         if model.config.name not in model.callers:
-            self._fail("unverified", f"{pod.name} switched to {front.target} without a probe")
-        if front.answer is not None and front.answer < 0:
-            self._fail("unverified", f"{pod.name} switched to {front.target}, which is wrong")
+            self._fail("unverified", f"{pod.name} switched to {alias.target} without a probe")
+        if alias.answer is not None and alias.answer < 0:
+            self._fail("unverified", f"{pod.name} switched to {alias.target}, which is wrong")
 
-    def _check_not_aborted(self, pod, name, front):
-        """A flip that was under way may still land, but no later model of those files may."""
+    def _check_not_aborted(self, pod, name, alias):
+        """A switch that was under way may still land, but no later model of those files may."""
         source, known = self._aborted.get(name, (None, ()))
-        if front.answer and front.target not in known and source_of(front.answer) == source:
-            self._fail("stopped", f"{pod.name} switched to {front.target}, of an aborted source")
+        if alias.answer and alias.target not in known and source_of(alias.answer) == source:
+            self._fail("stopped", f"{pod.name} switched to {alias.target}, of an aborted source")
 
     def _note_abort(self, adapter):
         name, status = name_of(adapter), adapter.get("status", {})
@@ -138,13 +138,13 @@ class Invariants:
             if pod in self.called(adapter) or seconds() - last < _TAIL_SECONDS:
                 self._fail("in use", f"{pod.name} stopped answering to {name} under traffic")
 
-    def _check_filled(self, pod):
+    def _check_loaded_before_ready(self, pod):
         for adapter in self._world.api.list("loraadapters"):
             name, since = name_of(adapter), self._needed_since.get(adapter["metadata"]["uid"])
             is_old = since is not None and seconds() - since > _NOTICE_SECONDS
             elsewhere = any(self.answer(each, name) for each in self.called(adapter))
             if is_old and elsewhere and not self.answer(pod, name):
-                self._fail("lie", f"{pod.name} is marked as ready without {name}")
+                self._fail("lie", f"{pod.name} has the readiness model without {name}")
 
     def _check_memory(self, pod, models):
         is_llm, room = self._world.base.is_llm, self._world.room

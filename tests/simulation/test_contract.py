@@ -20,6 +20,8 @@ from triton_lora.triton import config as configs
 from triton_lora.triton.client import Triton
 from triton_lora.triton.errors import TritonError
 
+pytestmark = pytest.mark.slow
+
 MODEL = f"""
 import json, numpy, triton_python_backend_utils as triton
 class TritonPythonModel:
@@ -57,18 +59,18 @@ class Subject:
     async def unload(self, name):
         return await _outcome(self.triton.unload(self.prefix + name))
 
-    async def flip(self, target, signature=SIGNATURE, front="front"):
-        front = self.prefix + front
-        config = configs.alias_config(front, self.prefix + target, signature, "0")
-        return await _outcome(self.triton.load_inline(front, config, configs.ALIAS_FILES))
+    async def switch(self, target, signature=SIGNATURE, alias="alias"):
+        alias = self.prefix + alias
+        config = configs.alias_config(alias, self.prefix + target, signature, "0")
+        return await _outcome(self.triton.load_inline(alias, config, configs.ALIAS_FILES))
 
-    async def ask(self, name="front"):
+    async def ask(self, name="alias"):
         try:
             return (await self.triton.infer(self.prefix + name, REQUEST))["y"].item()
         except TritonError:
             return None
 
-    async def target(self, name="front"):
+    async def target(self, name="alias"):
         config = await self.triton.config(self.prefix + name)
         return config and configs.alias_target(config).removeprefix(self.prefix)
 
@@ -146,60 +148,60 @@ def contract(story):
 
 
 @contract
-async def test_a_flip_loads_its_target_leaves_the_old_one_and_starts_its_count_again(triton):
+async def test_a_switch_loads_its_target_leaves_the_old_one_and_starts_its_count_again(triton):
     assert (await triton.target(), await triton.ask()) == (None, None)
-    assert await triton.flip("one") == "ok"
+    assert await triton.switch("one") == "ok"
     assert (await triton.target(), await triton.ask(), await triton.ask("one")) == ("one", 1, 1)
-    await triton.comes_to_count({"front": (1, 0), "one": (2, 0)})
+    await triton.comes_to_count({"alias": (1, 0), "one": (2, 0)})
     assert await triton.load("one") == "ok"
-    await triton.comes_to_count({"front": (1, 0), "one": (2, 0)})
-    assert await triton.flip("failing") == "ok"
-    await triton.comes_to_count({"front": (0, 0), "one": (2, 0), "failing": (0, 0)})
+    await triton.comes_to_count({"alias": (1, 0), "one": (2, 0)})
+    assert await triton.switch("failing") == "ok"
+    await triton.comes_to_count({"alias": (0, 0), "one": (2, 0), "failing": (0, 0)})
     assert await triton.ask() is None
-    await triton.comes_to_count({"front": (0, 2), "one": (2, 0), "failing": (0, 1)})
+    await triton.comes_to_count({"alias": (0, 2), "one": (2, 0), "failing": (0, 1)})
 
 
 @contract
-async def test_a_failed_flip_takes_the_front_down_and_no_other(triton):
-    await triton.flip("one", front="other")
+async def test_a_failed_switch_takes_the_alias_down_and_no_other(triton):
+    await triton.switch("one", alias="other")
     for target, signature in (("absent", SIGNATURE), ("broken", SIGNATURE), ("one", WIDER)):
-        assert await triton.flip("one") == "ok"
-        assert await triton.flip(target, signature) != "ok"
+        assert await triton.switch("one") == "ok"
+        assert await triton.switch(target, signature) != "ok"
         assert (await triton.target(), await triton.ask()) == (None, None)
         assert await triton.ask("other") == 1
 
 
 @contract
-async def test_a_front_goes_and_comes_with_its_target(triton):
-    await triton.flip("one")
+async def test_an_alias_goes_and_comes_with_its_target(triton):
+    await triton.switch("one")
     assert await triton.unload("one") == "ok"
     assert (await triton.is_loaded("one"), await triton.ask("one")) == (False, None)
     assert (await triton.counts(), await triton.ask()) == ({}, None)
     assert await triton.load("one") == "ok"
     assert await triton.ask() == 1
-    assert await triton.unload("front") == "ok"
+    assert await triton.unload("alias") == "ok"
     assert list(await triton.counts()) == ["one"]
     assert await triton.unload("unknown") == "ok"
 
 
 @contract
-async def test_a_flip_reads_the_folder_of_its_target_again(triton):
-    await triton.flip("one")
+async def test_a_switch_reads_the_folder_of_its_target_again(triton):
+    await triton.switch("one")
     triton.put("one", weights(3))
     assert await triton.ask() == 1
-    assert await triton.flip("one", front="trial") == "ok"
+    assert await triton.switch("one", alias="trial") == "ok"
     assert await triton.ask() == 3
     triton.put("one", b"?")
     assert (await triton.load("one"), await triton.ask()) == ("TritonError", 3)
 
     await triton.load("two")
     triton.remove("two")
-    assert await triton.flip("two") == "not found"
+    assert await triton.switch("two") == "not found"
     assert (await triton.target(), await triton.ask()) == ("two", 2)
 
 
 @contract
-async def test_the_marker_loads_without_a_folder(triton):
+async def test_the_readiness_model_loads_without_a_folder(triton):
     client = triton.triton
     assert await triton.load("absent") == "not found"
     await client.load_inline(
@@ -213,15 +215,15 @@ async def test_the_marker_loads_without_a_folder(triton):
 @pytest.mark.parametrize("seed", range(SOAK))
 def test_both_end_alike_after_each_of_many_calls(seed, real, tmp_path):
     chance = random.Random(seed)
-    aliases, models = ("front", "trial"), ("one", "two", "broken", "absent")
+    aliases, models = ("alias", "trial"), ("one", "two", "broken", "absent")
 
-    async def step(triton, verb, model, front):
+    async def step(triton, verb, model, alias):
         calls = {
             "load": lambda: triton.load(model),
             "unload": lambda: triton.unload(model),
-            "withdraw": lambda: triton.unload(front),
-            "flip": lambda: triton.flip(model, front=front),
-            "misfit": lambda: triton.flip(model, WIDER, front),
+            "withdraw": lambda: triton.unload(alias),
+            "switch": lambda: triton.switch(model, alias=alias),
+            "misfit": lambda: triton.switch(model, WIDER, alias),
         }
         succeeded = await calls[verb]() == "ok"
         answers = [(await triton.target(each), await triton.ask(each)) for each in aliases]
@@ -234,7 +236,7 @@ def test_both_end_alike_after_each_of_many_calls(seed, real, tmp_path):
                     each.put(name, data)
             calls = []
             for _ in range(20):
-                verb = chance.choice(("load", "unload", "withdraw", "flip", "flip", "misfit"))
+                verb = chance.choice(("load", "unload", "withdraw", "switch", "switch", "misfit"))
                 call = (verb, *chance.choices(models, (4, 4, 1, 1)), chance.choice(aliases))
                 calls.append(call)
                 assert await step(ours, *call) == await step(theirs, *call), calls

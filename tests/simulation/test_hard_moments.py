@@ -15,14 +15,14 @@ from triton_lora.errors import StoreError
 from triton_lora.kube.client import ApiError
 
 
-def front_of(pod):
+def alias_target(pod):
     return pod.triton.models["support"].target
 
 
-def test_a_revision_that_was_unloaded_is_probed_before_its_front_comes_back():
+def test_a_revision_that_was_unloaded_is_probed_before_its_alias_comes_back():
     async def story(world):
         await serve(world)
-        world.unload(world.pods[0], front_of(world.pods[0]))
+        world.unload(world.pods[0], alias_target(world.pods[0]))
 
     endure(story, is_llm=True)
 
@@ -37,7 +37,7 @@ def test_a_first_revision_that_is_superseded_during_its_switch_serves_everywhere
         world.add_pod()
 
     world = endure(story)
-    assert len({front_of(each) for each in world.pods}) == 1
+    assert len({alias_target(each) for each in world.pods}) == 1
 
 
 def test_a_replica_that_slept_through_a_deletion_is_emptied_before_its_room_is_used():
@@ -66,7 +66,7 @@ def test_a_replica_that_slept_through_a_deletion_and_a_new_apply_keeps_answering
 
     world = endure(story, room=room)
     assert any("UnloadSkipped" in line for line in world.network.trace)
-    assert len({front_of(each) for each in world.pods}) == 1
+    assert len({alias_target(each) for each in world.pods}) == 1
 
 
 def test_a_deletion_unloads_a_superseded_revision_that_was_still_loading():
@@ -120,7 +120,7 @@ def test_a_damaged_copy_in_a_store_that_takes_no_writes_is_loaded_once(monkeypat
 
     async def story(world):
         await serve(world)
-        model = front_of(world.pods[0])
+        model = alias_target(world.pods[0])
         world.bucket.data[f"{PREFIX}{model}/1/{WEIGHTS}"] = b"damaged"
         monkeypatch.setattr(world.bucket, "copy", refuse)
         world.add_pod()

@@ -35,11 +35,9 @@ def test_any_history_ends_as_a_fresh_apply_does(history):
 
 @pytest.mark.parametrize("spell", SPELLS)
 def test_the_stories_end_well_during(spell):
-    stories = list(STORIES.values())
-    chosen = (
-        stories if SOAK > 1 else [STORIES["update"], stories[SPELLS.index(spell) % len(stories)]]
-    )
-    for story in chosen:
+    names = list(STORIES)
+    chosen = names if SOAK > 1 else sorted({"update", names[SPELLS.index(spell) % len(names)]})
+    for story in map(STORIES.get, chosen):
 
         async def when(world, story=story):
             world.begin(spell, 40)

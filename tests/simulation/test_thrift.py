@@ -27,7 +27,7 @@ def calls(monkeypatch):
 
 
 @pytest.fixture
-def passes(monkeypatch):
+def reconciles(monkeypatch):
     counted, reconcile = Counter(), AdapterReconciler.__call__
 
     def counting(self, key):
@@ -38,7 +38,7 @@ def passes(monkeypatch):
     return counted
 
 
-def test_a_cold_start_goes_by_the_listings_and_reports_no_switch(calls, passes):
+def test_a_cold_start_goes_by_the_listings_and_reports_no_switch(calls, reconciles):
     async def story(world):
         for name in NAMES:
             world.apply(name, replicas=2)
@@ -58,10 +58,10 @@ def test_a_cold_start_goes_by_the_listings_and_reports_no_switch(calls, passes):
     trace = simulate(story)
     assert trace.count("event Switched") == 2 * len(NAMES)
     assert "event Switching" not in trace
-    assert passes.keys() == set(NAMES)
+    assert reconciles.keys() == set(NAMES)
     reads = Counter({path: count for (method, path), count in calls.items() if method == "GET"})
     assert sum(count for path, count in reads.items() if path.endswith("/jobs")) < len(NAMES) / 4
-    # Each has three objects. Only a pass that comes before their listing reads them, and how
+    # Each has three objects. Only a reconcile that comes before their listing reads them, and how
     # many do is a race between the watches. Without the listings it would be three for each.
     assert sum(count for path, count in reads.items() if "adapter-" in path) < 2 * len(NAMES)
 
@@ -90,15 +90,15 @@ def test_a_new_operator_takes_a_jobs_result_before_its_watch_has_told_of_it(monk
     assert not [line for line in world.network.trace if "operator > api: DELETE jobs" in line]
 
 
-def test_an_adapter_with_nothing_to_unload_gets_no_pass_until_its_resync(passes):
+def test_an_adapter_with_nothing_to_unload_gets_no_reconcile_until_its_resync(reconciles):
     async def story(world):
         world.apply("support")
         await world.until(lambda: world.status("support").get("pods") == "3/3")
         await asyncio.sleep(4)
-        passes.clear()
+        reconciles.clear()
         await asyncio.sleep(400)
-        resting = passes["support"]
+        resting = reconciles["support"]
         await asyncio.sleep(400)
-        return resting, passes["support"]
+        return resting, reconciles["support"]
 
     assert simulate(story) == (0, 1)

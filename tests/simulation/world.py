@@ -35,7 +35,7 @@ class World:
     def __init__(self, seed, pods, room, is_llm):
         self.base, self.desired = DesiredBase(is_llm=is_llm), {}
         self.names = set()
-        """Of all adapters that there have been."""
+        """Of every adapter that was ever applied."""
         self.fallbacks = {}
         """What may serve if the spec cannot: the last one that was Ready, or a valid one since."""
         self.has_sidecars, self.room = is_llm, room
@@ -197,7 +197,7 @@ class World:
             self.operator = Process("operator")
 
     def _restart_what_was_given_up(self):
-        """As the Event advises. Only the process that gave up knew what it still owed a pod."""
+        """Restarts those pods, as the Event advises: pending unloads die with the operator."""
         events = "\n".join(line for line in self.network.trace if "UnloadSkipped" in line)
         for pod in self.live_pods:
             if pod.name in events and pod.triton:

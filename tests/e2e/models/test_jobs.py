@@ -107,11 +107,11 @@ def test_a_build_whose_artifact_is_seen_before_it_exits_runs_to_its_end(cluster,
     cluster.kubectl.apply(cluster.adapter("lingering", cluster.train().uri, base="lingering"))
     job = f"job/{cluster.next_pod('build')['metadata']['labels']['job-name']}"
 
-    def is_ready_after_a_pass():
+    def is_ready_after_a_reconcile():
         cluster.kubectl("label", "--overwrite", "lora/lingering", f"woken={time.time_ns()}")
         return holds(cluster.kubectl.get("lora/lingering"), "Ready")
 
-    eventually(is_ready_after_a_pass)
+    eventually(is_ready_after_a_reconcile)
     gate.touch()
     cluster.kubectl("wait", job, "--for=condition=Complete", "--timeout=60s")
     assert "JobCancelled" not in cluster.events("lingering")

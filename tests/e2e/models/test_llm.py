@@ -136,7 +136,7 @@ def test_runtime_adapters_answer_by_name_after_an_update_an_eviction_and_a_resta
         if each.name().startswith("triton_python")
         and any(survivor["metadata"]["uid"] in w and ROUTER in w for w in each.cmdline())
     )
-    # It dies with the probes of a flip in its hands, and Triton never answers those.
+    # It is killed while it holds a switch's probes, which Triton then never answers.
     for name in ("chat", "other"):
         cluster.until(f"lora/{name}", lambda adapter: holds(adapter, "Ready"))
     (hold := llm.repository(survivor) / engine / "hold").touch()

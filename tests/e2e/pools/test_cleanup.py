@@ -94,7 +94,7 @@ def shared(sandbox):
     tidy = Tidy(sandbox)
     sandbox.kubectl.apply(tidy.pool, sandbox.base(NAME, pool=NAME))
     # Its history keeps the export, which would take long to make again.
-    tidy.version, tidy.spare = sandbox.train(), sandbox.train()
+    tidy.version, tidy.spare = sandbox.shared(), sandbox.shared(1)
     tidy.serve("anchor", tidy.version)
     yield tidy
     tidy.delete("anchor")

@@ -123,7 +123,7 @@ def test_an_open_pool_serves_through_every_stage_of_its_upgrade(cluster, helm, r
         helm("upgrade", CHART, reset, "--timeout=3s", nodeSelector={"no": "node"})
     assert [each["spec"] for each in kubectl.get(*targets)["items"]] == before
 
-    # No prefix is allowed, and the new pod waits as if for a GPU. The old one is still refilled.
+    # No prefix is allowed, and the new pod waits as if for a GPU. The old one still reloads.
     waiting = {"limits": {"nvidia.com/gpu": 99}}
     helm("upgrade", CHART, reset, resources=waiting, pool={"spec": {"allowedSources": None}})
     assert "sidecar" in kubectl.get(f"tritonpool/{NAME}")["spec"]

@@ -10,14 +10,25 @@ from triton_lora.sandbox.session import holds
 NAME, NEXT = "fleet", "sandbox/tritonserver:26.01"
 
 
+@pytest.fixture(scope="module")
+def fleet(sandbox):
+    sandbox.warm_up()
+    pool = sandbox.start_triton(NAME, replicas=1, gpu=GPUS[0])
+    sandbox.kubectl.apply(pool, sandbox.base(NAME, pool=NAME))
+    sandbox.serve(NAME, sandbox.shared().uri, base=NAME)
+    yield
+    sandbox.kubectl("delete", "lora,basemodel,tritonpool", NAME, "--timeout=60s")
+    sandbox.kubectl("delete", "deployment", f"--selector=app={NAME}")
+
+
 @pytest.fixture
-def version(cluster):
-    version = cluster.train()
-    cluster.warm_up()
-    pool = cluster.start_triton(NAME, replicas=1, gpu=GPUS[0])
-    cluster.kubectl.apply(pool, cluster.base(NAME, pool=NAME))
-    cluster.serve(NAME, version.uri, base=NAME)
-    return version
+def version(fleet, cluster):
+    """The adapter serves on one replica of the first type, whatever an earlier test has left."""
+    edit_pool(cluster)
+    deploy(cluster, GPUS[0])
+    cluster.hosts(NAME, count=1)
+    cluster.serve(NAME, cluster.shared().uri, base=NAME)
+    return cluster.shared()
 
 
 def deploy(cluster, gpu, **options):
@@ -32,11 +43,11 @@ def edit_pool(cluster, **spec):
 
 
 def served_models(cluster):
-    return {cluster.front(host, NAME) for host in cluster.ready_replicas(NAME).values()}
+    return {cluster.alias_target(host, NAME) for host in cluster.ready_replicas(NAME).values()}
 
 
 def test_one_onnxruntime_build_serves_every_gpu_type_and_image(cluster, version):
-    builds, update = cluster.builds_started(), cluster.train()
+    builds, update = cluster.builds_started(), cluster.shared(1)
     edit_pool(cluster, prebuildFor=[NEXT])
     cluster.until(f"tritonpool/{NAME}", lambda pool: holds(pool, "Prebuilt"))
     deploy(cluster, GPUS[1], image=NEXT)

@@ -12,7 +12,7 @@ from triton_lora.sandbox.session import condition, has_settled, holds
 
 @pytest.fixture(scope="module")
 def good(sandbox):
-    return sandbox.train()
+    return sandbox.shared()
 
 
 def missing_source(cluster, folder):
@@ -20,7 +20,7 @@ def missing_source(cluster, folder):
 
 
 def corrupt_file(cluster, folder):
-    shutil.copytree(cluster.train().folder, folder / "cut")
+    shutil.copytree(cluster.shared().folder, folder / "cut")
     weights = folder / "cut" / "adapter_model.safetensors"
     weights.write_bytes(weights.read_bytes()[:-100])
     return cluster.upload(folder / "cut", "cut-off")
@@ -42,7 +42,7 @@ def artifact_that_does_not_load(cluster, folder):
 def artifact_with_other_weights(cluster, folder):
     version = cluster.train()
     adapter = cluster.serve("donor", version.uri)
-    _, other = cluster.artifact_of(cluster.serve("donor", cluster.train().uri))
+    _, other = cluster.artifact_of(cluster.serve("guarded", cluster.shared().uri))
     own = {name: file for name, file in other["files"].items() if "/artifacts/" in file["key"]}
     cluster.spoil(adapter, {n: cluster.store.read(f"triton/{e['key']}") for n, e in own.items()})
     return version.uri
@@ -51,7 +51,13 @@ def artifact_with_other_weights(cluster, folder):
 @pytest.mark.parametrize(
     ("make_fault", "expected_reason", "cause"),
     [
-        (missing_source, "SourceNotFound", "s3://adapters/never-uploaded"),
+        # In CI, test_rollouts.py has this stall under traffic, and across a restart.
+        pytest.param(
+            missing_source,
+            "SourceNotFound",
+            "s3://adapters/never-uploaded",
+            marks=pytest.mark.release,
+        ),
         pytest.param(
             corrupt_file, "CorruptAdapter", "adapter_model.safetensors", marks=pytest.mark.slow
         ),
@@ -75,7 +81,7 @@ def test_a_bad_revision_stalls(cluster, good, tmp_path, make_fault, expected_rea
         assert holds(stalled, "Available")
         assert stalled["status"]["serving"] == serving
 
-        # It is not tried again, not even by an operator that remembers nothing.
+        # It is not tried again, not even by a restarted operator.
         def tries():
             return cluster.jobs_created(), cluster.triton_logs().count(' "loading: guarded--')
 
@@ -90,7 +96,7 @@ def test_a_bad_revision_stalls(cluster, good, tmp_path, make_fault, expected_rea
         )
     assert traffic.failures == []
 
-    corrected = cluster.train()
+    corrected = cluster.shared(1)
     assert not condition(cluster.serve("guarded", corrected.uri), "Stalled")
     assert cluster.answers_as("guarded", corrected)
 

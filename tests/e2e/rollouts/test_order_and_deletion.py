@@ -9,7 +9,7 @@ from triton_lora.sandbox.session import holds
 @pytest.fixture(scope="module")
 def version(sandbox):
     sandbox.warm_up()
-    return sandbox.train()
+    return sandbox.shared()
 
 
 def three_resources(cluster, name, version):
@@ -52,7 +52,7 @@ def test_every_order_of_applying_converges_and_of_deleting_unloads(cluster, vers
 def test_deleting_unloads_every_revision_and_no_other_adapter(cluster, version):
     cluster.serve("stays", version.uri)
     cluster.serve("stays-not", version.uri)
-    cluster.serve("stays-not", cluster.train().uri)
+    cluster.serve("stays-not", cluster.shared(1).uri)
     hosts = cluster.hosts()
     assert [len(cluster.loaded(host, "stays-not")) for host in hosts] == [3, 3]
 

@@ -25,7 +25,7 @@ def routed(cluster, name):
 
 @contextmanager
 def calls_to(find_hosts, name, *versions):
-    """Yields the failures. Each round asks where to go, and sends on new connections."""
+    """Sends requests that must all succeed. Each round looks up the hosts and connects anew."""
     failures, rounds, stopped = [], [], threading.Event()
 
     def send():
@@ -82,7 +82,7 @@ def budget(cluster):
 
 @pytest.mark.release
 def test_scaling_and_moving_fail_no_request(cluster):
-    version = cluster.train()
+    version = cluster.shared()
     cluster.serve("placed", version.uri, rollout=QUICK)
     with calls_to(lambda: routed(cluster, "placed").values(), "placed", version):
         scale(cluster, "placed", 1)
@@ -111,7 +111,7 @@ def test_scaling_and_moving_fail_no_request(cluster):
 
 def test_adapters_share_the_budget_and_one_without_room_waits_with_the_numbers(cluster, budget):
     budget("10Gi")
-    uri, names = cluster.train().uri, ("red", "green", "blue")
+    uri, names = cluster.shared().uri, ("red", "green", "blue")
     cluster.kubectl.apply(*(cluster.adapter(name, uri, "sized", replicas=1) for name in names))
     found = {name: cluster.until(f"lora/{name}", has_settled) for name in names}
     (left_out,) = (name for name in names if not holds(found[name], "Ready"))
@@ -129,9 +129,13 @@ def test_adapters_share_the_budget_and_one_without_room_waits_with_the_numbers(c
 
 @pytest.mark.parametrize("replicas", [{"replicas": 2}, {}], ids=["own Service", "pool's Service"])
 @pytest.mark.release
-def test_without_room_for_two_copies_replicas_swap_in_turn(cluster, budget, replicas):
+def test_without_room_for_two_copies_replicas_switch_in_turn(cluster, budget, replicas):
     budget("10Gi")
-    v1, v2, spec = cluster.train(), cluster.train(), {"base": "sized", "rollout": QUICK} | replicas
+    v1, v2, spec = (
+        cluster.shared(),
+        cluster.shared(1),
+        {"base": "sized", "rollout": QUICK} | replicas,
+    )
     cluster.serve("tight", v1.uri, **spec)
     every_host, held = cluster.hosts(), []
 
@@ -147,7 +151,7 @@ def test_without_room_for_two_copies_replicas_swap_in_turn(cluster, budget, repl
 
 def test_a_service_that_is_someone_elses_is_left_alone(cluster):
     cluster.kubectl("create", "service", "clusterip", "lora-rival", "--tcp=80")
-    before, uri = cluster.kubectl.get("service/lora-rival"), cluster.train().uri
+    before, uri = cluster.kubectl.get("service/lora-rival"), cluster.shared().uri
     assert "no Service of its own" in message(cluster.serve("rival", uri))
     assert reason(cluster.settle("rival", uri, replicas=2), "Stalled") == "ServiceTaken"
     assert cluster.kubectl.get("service/lora-rival") == before

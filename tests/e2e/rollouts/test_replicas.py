@@ -10,10 +10,10 @@ from triton_lora.triton.config import READINESS_FILES, readiness_config
 
 @pytest.fixture(scope="module")
 def version(sandbox):
-    return sandbox.train()
+    return sandbox.shared()
 
 
-def is_marked(host):
+def has_readiness_model(host):
     with triton_at(host) as triton:
         try:
             return triton.is_model_ready("triton-lora-ready", client_timeout=5)
@@ -21,7 +21,7 @@ def is_marked(host):
             return False
 
 
-def test_a_new_replica_is_filled_before_it_is_ready(cluster, version):
+def test_a_new_replica_loads_every_adapter_before_it_is_ready(cluster, version):
     ready_since = [cluster.serve(name, version.uri)["status"]["conditions"] for name in ("a", "b")]
     old = set(cluster.hosts())
     try:
@@ -32,7 +32,7 @@ def test_a_new_replica_is_filled_before_it_is_ready(cluster, version):
             return {pod["status"].get("podIP") for pod in pods} - old - {None}
 
         (host,) = eventually(new_host)
-        eventually(lambda: is_marked(host))
+        eventually(lambda: has_readiness_model(host))
         assert cluster.answers_as("a", version, [host])
         assert cluster.answers_as("b", version, [host])
         assert host in cluster.hosts(count=3)
@@ -45,7 +45,7 @@ def test_a_new_replica_is_filled_before_it_is_ready(cluster, version):
 
 
 @pytest.mark.slow
-def test_a_restarted_replica_stays_unready_for_as_long_as_it_cannot_be_filled(cluster, version):
+def test_a_restarted_replica_stays_unready_for_as_long_as_it_lacks_an_adapter(cluster, version):
     cluster.serve("phoenix", version.uri)
     (victim, host), (_, survivor) = cluster.ready_replicas().items()
     operator = "deployment/triton-lora-operator"
@@ -60,11 +60,13 @@ def test_a_restarted_replica_stays_unready_for_as_long_as_it_cannot_be_filled(cl
             assert victim not in cluster.ready_replicas()
         finally:
             cluster.kubectl("scale", operator, "--replicas=1")
-        eventually(lambda: is_marked(host))
+        eventually(lambda: has_readiness_model(host))
         assert cluster.answers_as("phoenix", version, [host])
     assert traffic.failures == []
 
 
+# In CI, tests/decide/test_readiness.py has the rule.
+@pytest.mark.release
 def test_a_replica_that_cannot_load_is_held_back_only_while_another_serves(cluster):
     # With Triton's own S3 reader, which downloads everything again after a restart.
     cluster.warm_up()

@@ -11,7 +11,7 @@ from triton_lora.sandbox.session import holds
 
 
 def test_an_update_a_bad_update_and_a_revert_fail_no_request(cluster):
-    v1, v2 = cluster.train(), cluster.train()
+    v1, v2 = cluster.shared(), cluster.train()
     assert not np.allclose(v1.logits, v2.logits, atol=1e-2)
     first = cluster.serve("support", v1.uri)
     assert cluster.answers_as("support", v1)
@@ -44,7 +44,7 @@ def test_an_update_a_bad_update_and_a_revert_fail_no_request(cluster):
 
 
 @pytest.mark.release
-def test_many_swaps_with_unloads_between_them_fail_no_request(cluster):
+def test_many_switches_with_unloads_between_them_fail_no_request(cluster):
     versions = [cluster.train(), cluster.train()]
     rollout = {"rollbackWindow": "0s"}
     for version in versions:
@@ -104,6 +104,8 @@ def test_a_new_scale_uses_the_pinned_bytes_though_the_prefix_has_moved(cluster):
         np.testing.assert_allclose(answer["logits"], expected, atol=1e-4)
 
 
+# In CI, tests/simulation/test_job_ends.py has this story.
+@pytest.mark.release
 def test_a_newer_spec_supersedes_a_running_build(cluster):
     old, abandoned, new = cluster.train(), cluster.train(), cluster.train()
     cluster.serve("hasty", old.uri)
@@ -124,7 +126,7 @@ def test_a_newer_spec_supersedes_a_running_build(cluster):
 
 
 def test_once_converged_the_operator_writes_nothing_even_after_a_restart(cluster):
-    version = cluster.train()
+    version = cluster.shared()
     cluster.serve("calm", version.uri)
     cluster.settle("stuck", "s3://adapters/nothing-here")
     hosts = cluster.hosts()
@@ -138,7 +140,7 @@ def test_once_converged_the_operator_writes_nothing_even_after_a_restart(cluster
     before = snapshot()
     with cluster.traffic("calm", version, hosts=hosts) as traffic:
         cluster.restart_operator()
-        # Each of these asks for a pass. The wait spans three polls of every replica.
+        # This queues a reconcile of everything. The wait spans three polls of every replica.
         cluster.kubectl("annotate", "--overwrite", "triton-lora", "--all", "touched=yes")
         time.sleep(6)
     assert snapshot() == before

@@ -10,7 +10,7 @@ from triton_lora.sandbox.session import has_settled, holds
 
 
 def test_serving_settings_roll_out_with_no_job(cluster):
-    version = cluster.train()
+    version = cluster.shared()
     cluster.kubectl.apply(cluster.base("tunable"))
     first = cluster.serve("tunable", version.uri, base="tunable")["status"]["serving"]
     jobs = cluster.jobs_created()
@@ -28,7 +28,7 @@ def test_serving_settings_roll_out_with_no_job(cluster):
     assert cluster.jobs_created() == jobs
     for host in cluster.hosts():
         with triton_at(host) as triton:
-            config = triton.get_model_config(cluster.front(host, "tunable")).config
+            config = triton.get_model_config(cluster.alias_target(host, "tunable")).config
         assert [group.count for group in config.instance_group] == [2]
         assert config.dynamic_batching.max_queue_delay_microseconds == 500
         assert config.dynamic_batching.preferred_batch_size == [6]

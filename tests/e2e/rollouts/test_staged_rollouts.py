@@ -1,8 +1,7 @@
+import onnx
 import pytest
-import transformers
 
-from tests.builder.tiny_models import TEXT
-from tests.e2e.cluster import CLASSIFIER, eventually, message, reason
+from tests.e2e.cluster import INPUTS, eventually, message, reason
 from triton_lora.sandbox.session import holds
 
 CANARY, PAUSE = {"replicas": 1}, {"pause": {}}
@@ -21,7 +20,7 @@ def reaches(cluster, name, phase):
 
 
 def test_an_abort_a_retry_and_a_promotion_fail_no_request(cluster):
-    v1, v2, rollout = cluster.train(), cluster.train(), {"steps": [CANARY, PAUSE, ANALYSIS]}
+    v1, v2, rollout = cluster.shared(), cluster.shared(1), {"steps": [CANARY, PAUSE, ANALYSIS]}
     spec = {"base": "staged", "rollout": rollout}
     cluster.kubectl.apply(cluster.base("staged"))
     cluster.serve("staged", v1.uri, **spec)
@@ -70,7 +69,7 @@ def test_an_abort_a_retry_and_a_promotion_fail_no_request(cluster):
 
 @pytest.mark.release
 def test_an_abort_needs_no_store_though_the_operator_has_restarted(cluster):
-    v1, v2, rollout = cluster.train(), cluster.train(), {"steps": [CANARY, PAUSE]}
+    v1, v2, rollout = cluster.shared(), cluster.shared(1), {"steps": [CANARY, PAUSE]}
     cluster.serve("cut-off", v1.uri)
 
     with cluster.traffic("cut-off", v1, v2) as traffic:
@@ -85,20 +84,41 @@ def test_an_abort_needs_no_store_though_the_operator_has_restarted(cluster):
     assert traffic.failures == []
 
 
-def test_a_revision_that_passes_its_probes_but_fails_real_requests_stays_on_the_canary(
-    cluster, tmp_path
-):
-    # Its base takes 8 tokens, which the probes respect. Clients send 11.
-    config = transformers.BertConfig(**TEXT | {"max_position_embeddings": 8})
-    config.num_labels = CLASSIFIER.load(cluster.base_folder).config.num_labels
-    transformers.BertForSequenceClassification(config).save_pretrained(tmp_path)
-    cluster.kubectl.apply(cluster.base("short", source={"uri": cluster.upload(tmp_path, "short")}))
-    version, rollout = cluster.train(), {"steps": [CANARY, ANALYSIS]}
+def failing_on_our_requests(cluster):
+    """Returns an adapter whose artifact fails on the first text of INPUTS, and on no probe."""
+    version = cluster.train()
+    adapter = cluster.serve("donor", version.uri, replicas=1)
+    file = cluster.artifact_of(adapter)[1]["files"]["model.onnx"]
+    model = onnx.load_from_string(cluster.store.read(f"triton/{file['key']}"))
+    (last,) = (node for node in model.graph.node if "logits" in node.output)
+    last.output[:] = ["trap_logits"]
+    trap = onnx.parser.parse_graph(f"""
+        trap () => () <
+            int64[1] trap_axis = {{1}},
+            int64 trap_key = {{{(INPUTS["input_ids"][0] ** 2).sum()}}},
+            float[1] trap_table = {{0}}
+        > {{
+            trap_squares = Mul(input_ids, input_ids)
+            trap_sums = ReduceSum(trap_squares, trap_axis)
+            trap_found = Equal(trap_sums, trap_key)
+            trap_index = Cast<to = {onnx.TensorProto.INT64}>(trap_found)
+            trap_zero = Gather(trap_table, trap_index)
+            logits = Add(trap_logits, trap_zero)
+        }}
+    """)
+    model.graph.node.extend(trap.node)
+    model.graph.initializer.extend(trap.initializer)
+    cluster.spoil(adapter, {"model.onnx": model.SerializeToString()})
+    return version
+
+
+def test_a_revision_that_passes_its_probes_but_fails_real_requests_stays_on_the_canary(cluster):
+    version, faulty = cluster.shared(), failing_on_our_requests(cluster)
     cluster.serve("guarded", version.uri)
     pods = cluster.ready_replicas()
 
     with cluster.traffic("guarded", version) as traffic:
-        failed = cluster.settle("guarded", version.uri, base="short", rollout=rollout)
+        failed = cluster.settle("guarded", faulty.uri, rollout={"steps": [CANARY, ANALYSIS]})
         assert reason(failed, "Stalled") == "AnalysisFailed", message(failed)
         assert traffic.await_only(version.name)
 
@@ -110,13 +130,13 @@ def test_a_revision_that_passes_its_probes_but_fails_real_requests_stays_on_the_
     assert (measured["new"]["succeeded"], measured["old"]["failed"]) == (0, 0)
     assert 20 <= measured["new"]["failed"] <= len(traffic.failures)
     assert len(cluster.loaded(*pods.values(), "guarded")) == 2
-    assert failed["spec"]["baseModel"] == "short"
+    assert failed["spec"]["source"]["uri"] == faulty.uri
     assert cluster.answers_as("guarded", version)
 
 
 @pytest.mark.slow
 def test_no_traffic_is_inconclusive_until_the_deadline_puts_the_canary_back(cluster):
-    v1, v2 = cluster.train(), cluster.train()
+    v1, v2 = cluster.shared(), cluster.shared(1)
     cluster.serve("idle", v1.uri)
     cluster.kubectl.apply(cluster.adapter("idle", v2.uri, rollout={"steps": [ANALYSIS]}))
     reaches(cluster, "idle", "Inconclusive")
@@ -127,7 +147,7 @@ def test_no_traffic_is_inconclusive_until_the_deadline_puts_the_canary_back(clus
 
 @pytest.mark.slow
 def test_a_revision_that_would_break_clients_waits_for_consent(cluster):
-    version = cluster.train()
+    version = cluster.shared()
     cluster.serve("shaped", version.uri)
     cluster.kubectl.apply(cluster.base("smaller", engine={"maxBatchSize": 4}))
     held = cluster.settle("shaped", version.uri, base="smaller")

@@ -23,7 +23,7 @@ NAME = "by-the-test"
 
 
 def test_a_switch_counts_by_what_is_read_back_and_a_wrong_one_is_undone(cluster, monkeypatch):
-    versions = [cluster.train(), cluster.train()]
+    versions = [cluster.shared(), cluster.shared(1)]
     for version in versions:
         adapter = LoraAdapter.model_validate(cluster.serve("donor", version.uri))
     new, old = (ModelRef(e.builds[0].model, e, e.builds[0]) for e in adapter.status.history)

@@ -22,7 +22,7 @@ def room_for_one_copy(cluster):
     ],
     ids=["placed", "through the pool's Service"],
 )
-def test_a_swap_without_room_for_two_copies_fails_no_request(
+def test_a_rollout_without_room_for_two_copies_fails_no_request(
     cluster, old, new, name, service, spec
 ):
     cluster.serve(name, old, **spec)

@@ -1,8 +1,10 @@
 """What the operator relies on in the API server: versions, finalizers, owners and selectors."""
 
 import json
+import marshal
 import re
 from collections import defaultdict
+from functools import cache
 from hashlib import blake2b
 
 from tests.simulation.stand_ins.clock import seconds, stamp
@@ -120,8 +122,14 @@ def name_of(found):
     return found["metadata"]["name"]
 
 
+def as_sent(body):
+    """Returns what the server would parse, and fails on what JSON cannot hold."""
+    return json.loads(json.dumps(body))
+
+
 def copied(value):
-    return json.loads(json.dumps(value))
+    """A deep copy, several times faster than by `copy` or `json`."""
+    return marshal.loads(marshal.dumps(value))
 
 
 def merged(old, change):
@@ -135,10 +143,15 @@ def merged(old, change):
 
 def matches(found, selector):
     labels = found["metadata"].get("labels", {})
+    for key, allowed, is_negated in _requirements(selector):
+        if (labels.get(key) in allowed if allowed else key in labels) == is_negated:
+            return False
+    return True
 
-    def holds(negated, key, value, operator, values):
-        allowed = values.split(",") if operator else [value] if value else None
-        is_found = labels.get(key) in allowed if allowed else key in labels
-        return is_found != (bool(negated) or operator == "notin")
 
-    return all(holds(*each) for each in _REQUIREMENT.findall(selector))
+@cache
+def _requirements(selector):
+    return [
+        (key, (value or values) and (value or values).split(","), bool(bang) or verb == "notin")
+        for bang, key, value, verb, values in _REQUIREMENT.findall(selector)
+    ]

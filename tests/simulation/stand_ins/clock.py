@@ -75,7 +75,9 @@ def block_on(awaitable):
     return getcurrent().parent.switch(awaitable)
 
 
-_OPERATOR = ("controller", "kube", "store", "triton", "sidecar")
+_OPERATOR = tuple(
+    f"triton_lora.{each}." for each in ("controller", "kube", "store", "triton", "sidecar")
+)
 
 
 class _Datetime(datetime):
@@ -90,7 +92,7 @@ def use_virtual_time(patch):
         monotonic=seconds, perf_counter=seconds, time=lambda: START.timestamp() + seconds()
     )
     for name, module in list(sys.modules.items()):
-        if name.startswith(tuple(f"triton_lora.{each}." for each in _OPERATOR)):
+        if name.startswith(_OPERATOR):
             if vars(module).get("datetime") is datetime:
                 patch.setattr(module, "datetime", _Datetime)
             if vars(module).get("time") is time:

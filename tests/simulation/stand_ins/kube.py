@@ -4,7 +4,7 @@ import asyncio
 import re
 from urllib.parse import unquote
 
-from tests.simulation.stand_ins.api_server import copied, matches
+from tests.simulation.stand_ins.api_server import as_sent, copied, matches
 from tests.simulation.stand_ins.clock import seconds
 from tests.simulation.stand_ins.network import Unreachable
 from triton_lora.api.crds import KINDS
@@ -28,7 +28,7 @@ class SimulatedKube(ScopedKube):
         if plural == "events":
             self.network.note(f"  event {body['reason']}: {body['message']}")
             return body
-        body, query = copied(body), query or {}
+        body, query = as_sent(body), query or {}
 
         def perform():
             if method == "GET":

@@ -99,7 +99,7 @@ class SimulatedTriton:
             if model.target:
                 self._load(model.target)
         finally:
-            # So a flip can return an error and still take effect.
+            # So a switch can return an error and still take effect.
             if given or model is not self.models.get(name):
                 self._start(name, model)
 
