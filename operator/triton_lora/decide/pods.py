@@ -49,7 +49,7 @@ _NOTHING_LOADED, _NOTHING_RESERVED = LoadedModels(), Reservation()
 
 class _Entry(NamedTuple):
     revision: Revision
-    """Keeps its identity, which is the entry's key, from being reused."""
+    """Held so that Python cannot reuse its `id()`, which is the cache's key."""
     target: Target | None
     build: Build | None
     model: ModelRef | None
@@ -156,7 +156,8 @@ class AdapterPod:
             return False
         # A restarted operator probes again, but the probes are in the store, and a failed canary
         # must not keep its traffic until that is back.
-        has_new_samples = model.name in self.catalog.reused and self._is_candidate(revision)
+        is_new = all(each.id != revision.id for each in self.catalog.status.history)
+        has_new_samples = is_new and model.name in self.catalog.reused
         is_trusted = self.catalog.is_store_down and not has_new_samples
         is_probed = (model.name, revision.id) in self.models.verified
         return is_probed or (is_trusted and self.can_go_back_to(revision))
@@ -179,14 +180,8 @@ class AdapterPod:
         return shared_engine(revision, build) if revision and build else None
 
     def fault(self, revision: Revision | None) -> Fault | None:
-        if (model := self.model(revision)) is None:
-            return None
-        # A model that fails the candidate's samples is still right for the revision that serves.
-        is_reused = model.name in self.catalog.reused and self.models.alias == model.name
-        candidate = self.model(self.catalog.status.candidate) if is_reused else None
-        if candidate and candidate.name == model.name and not self._is_candidate(model.revision):
-            return None
-        return next((each for each in self.faults if each.model == model.name), None)
+        model = self.model(revision)
+        return next((each for each in self.faults if model and each.model == model.name), None)
 
     @property
     def is_out_of_memory(self) -> bool:
@@ -225,10 +220,6 @@ class AdapterPod:
         """Triton does not know that a revision needs it, and lets anyone unload it."""
         engine = model.build.engine
         return engine is None or engine.model in self.replica.serves
-
-    def _is_candidate(self, revision: Revision) -> bool:
-        candidate = self.catalog.status.candidate
-        return candidate is not None and candidate.id == revision.id
 
 
 def with_role(pods: Sequence[AdapterPod], *roles: Role) -> list[AdapterPod]:

@@ -120,8 +120,7 @@ class Alias:
 
 
 def _leads_to(config: Json, model: ModelRef) -> bool:
-    is_named = alias_revision(config) in (None, model.revision.id)
-    return is_named and alias_target(config) == model.name
+    return (alias_target(config), alias_revision(config)) == (model.name, model.revision.id)
 
 
 def _require_switched(config: Json | None, model: ModelRef, error: TritonError | None) -> None:

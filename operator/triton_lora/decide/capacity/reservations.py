@@ -40,7 +40,8 @@ def room_for(pod: AdapterPod, revision: Revision | None) -> Room:
 
 def fit_together(pod: AdapterPod, one: Revision | None, other: Revision | None) -> bool:
     budget = pod.replica.budget
-    return budget is None or pod.others.steady + need(pod, one) + need(pod, other) <= budget
+    sizes = {model.name: need(pod, e) for e in (one, other) if (model := pod.model(e))}
+    return budget is None or pod.others.steady + sum(sizes.values()) <= budget
 
 
 def is_cramped(pod: AdapterPod, revision: Revision | None) -> bool:
@@ -62,7 +63,7 @@ def may_load(pod: AdapterPod, revision: Revision) -> bool:
 
 
 def reserve(
-    pods: Sequence[AdapterPod], status: AdapterStatus, admitted: bool
+    pods: Sequence[AdapterPod], status: AdapterStatus, is_open: bool
 ) -> dict[str, Reservation]:
     """Returns reservations by pod. A rollout gets all pods or none, so two cannot deadlock."""
     candidate, fits = (
@@ -78,7 +79,7 @@ def reserve(
         coming = [status.current] if pod.role != "unchosen" else []
         if pod.role == "active" and not is_hopeless:
             short = room_for(pod, candidate) == "later"
-            if admitted:
+            if is_open:
                 coming.append(candidate)
             elif status.current is None and not pod.shared_engine(candidate):
                 steady = max(steady, need(pod, candidate))

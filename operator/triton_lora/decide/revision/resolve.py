@@ -105,32 +105,56 @@ def resolve(seen: AdapterObservation, now: datetime) -> Resolution:
         DesiredRevision(request, base.spec.serving, origin),
     )
     status = _start_attempt(adapter.status, attempt, desired, pool).replace(wave=wave)
-    known = status.candidate or status.failure or desired.is_met_by(status.current)
-    if withheld and not known:
+    if withheld and not _is_resolved(status, desired):
         return _unresolved(seen, State.stalled_by(withheld))
     # A correction needs only the stored files, and so no credentials.
     if withheld and not is_correction_due(status):
         return Resolution(status.replace(source_failure=failure_of(withheld)))
+    return _inspect(seen, base, pool, status, step, desired, now)
 
+
+def _is_resolved(status: AdapterStatus, desired: DesiredRevision) -> bool:
+    """Whether this attempt knows already what the spec leads to."""
+    return bool(status.candidate or status.failure or desired.is_met_by(status.current))
+
+
+def _inspect(
+    seen: AdapterObservation,
+    base: BaseModel,
+    pool: PoolView,
+    status: AdapterStatus,
+    step: InspectStep,
+    desired: DesiredRevision,
+    now: datetime,
+) -> Resolution:
+    """Runs an inspect Job where one is due, and takes its result.
+
+    It is due for a new spec, for a followed source at its interval, and for a correction.
+    """
+    adapter, store, is_resolved = (
+        seen.adapter,
+        pool.resource.spec.store,
+        _is_resolved(status, desired),
+    )
     interval = adapter.spec.source.interval
     due = status.resolved_at + parse_duration(interval) if interval and status.resolved_at else None
-    corrected = status.current if known and is_correction_due(status) else None
-    if known and not corrected and (due is None or now < due):
+    corrected = status.current if is_resolved and is_correction_due(status) else None
+    if is_resolved and not corrected and (due is None or now < due):
         return Resolution(status, wake_at=due)
     if is_being_completed(base, store):
-        return Resolution(status, None if known else _base_state(base))
+        return Resolution(status, None if is_resolved else _base_state(base))
     if corrected:
         step = correction_step(step, corrected)
-    elif not known:
+    elif not is_resolved:
         step = step.replace(pinned=_pinned_digest(seen, status))
     step = with_completion(step, status)
 
     checked = status.resolved_at.isoformat() if status.resolved_at else None
-    name = job_name(adapter.name, "inspect", attempt, checked, INSPECTION_RULES)
+    name = job_name(adapter.name, "inspect", status.attempt, checked, INSPECTION_RULES)
     job = seen.jobs.get(name)
     if job and job.result:
         # If a followed source is unreachable, what it gave last time goes on serving.
-        unreached = job.result.failure if known and not corrected and job.gave_up else None
+        unreached = job.result.failure if is_resolved and not corrected and job.gave_up else None
         if not unreached:
             status = _take_result(status, job.result, step, desired)
         status = status.replace(resolved_at=now, source_failure=unreached)
@@ -142,7 +166,7 @@ def resolve(seen: AdapterObservation, now: datetime) -> Resolution:
         run = RunJob(name, JobRequest(store=store, step=step), base)
         resolution = Resolution(status, job_state(name, "inspect", job), (run,))
     # Checking a followed source again leaves the adapter Ready, unless the bytes differ.
-    return replace(resolution, pending=None) if known else resolution
+    return replace(resolution, pending=None) if is_resolved else resolution
 
 
 def _attempt(seen: AdapterObservation, *more: str | int) -> str:

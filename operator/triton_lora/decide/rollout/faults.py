@@ -34,11 +34,17 @@ def record_results(
     faults = {(fault.pod, fault.model): fault for fault in status.faults}
     for result in filter(_counts, seen.results):
         pod, model = result.action.pod, model_name(result.action)
+        borrower = _borrower(result, status)
+        if borrower and (status.under_way is None or borrower != status.under_way.id):
+            continue
         before = faults.pop((pod, model), None)
         if result.blame == "stale":
             status = _forget_model(status, model)
         elif fault := _fault(result, before, now):
-            faults[pod, model] = fault
+            if borrower and is_spent(fault) and not is_for_memory(fault):
+                status = status.replace(failure=result.failure)
+            else:
+                faults[pod, model] = fault
 
     revisions = status.revisions
     models = {build.model for revision in revisions for build in revision.builds}
@@ -62,6 +68,20 @@ def _counts(result: ActionResult) -> bool:
     """Only a switch clears a fault, or each new load would renew a failing switch's budget."""
     action = result.action
     return isinstance(action, Switch) or (isinstance(action, Stage) and not result.succeeded)
+
+
+def _borrower(result: ActionResult, status: AdapterStatus) -> str | None:
+    """Returns the revision's id if it failed verification on a model that another one needs.
+
+    Faults are kept by model. Failed samples must not count against the other revision.
+    """
+    action = result.action
+    if not (isinstance(action, Stage) and result.failure):
+        return None
+    id = action.model.revision.id
+    others = [each for each in (status.under_way, status.current) if each and each.id != id]
+    is_shared = any(build.model == action.model.name for each in others for build in each.builds)
+    return id if is_shared and not (status.current and status.current.id == id) else None
 
 
 def _until_room_frees(fault: Fault, replica: ReplicaView) -> list[Fault]:

@@ -54,17 +54,17 @@ def roll_out(
     is_built = bool(active) and all(pod.model(status.under_way) for pod in active)
     is_open = is_built and gate is None and not adapter.spec.suspend
     if adapter.spec.suspend:
-        stage = Advance(status)
+        advanced = Advance(status)
     else:
-        stage = advance(pods, status, policy, promotion, is_open, now)
+        advanced = advance(pods, status, policy, promotion, is_open, now)
 
-    wanted = assign(pods, stage.status, stage.targets)
+    wanted = assign(pods, advanced.status, advanced.due_pods)
     drains = plan_drains(seen, pods, wanted, policy, now)
-    status = stage.status.replace(drains=drains)
+    status = advanced.status.replace(drains=drains)
     lacking = shortfall(adapter.spec.replicas, pods, status)
     is_stuck = any(e.is_out_of_memory or room_for(e, wanted[e.name]) != "now" for e in pods)
     reservations = Reservations(
-        reserve(pods, status, admitted=is_open),
+        reserve(pods, status, is_open),
         waiting=bool(gate or lacking or is_stuck),
         unreadies=bool(drains) and placement is None,
     )
@@ -73,11 +73,11 @@ def roll_out(
         status=status,
         pods=pods,
         wanted=wanted,
-        actions=tuple(next_actions(pods, status, stage.targets, wanted, policy, now)),
+        actions=tuple(next_actions(pods, status, advanced.due_pods, wanted, policy, now)),
         routes=routes_of(pods, status, wanted),
         reservations=reservations,
-        wake_times=(stage.wake_at, *wake_times(pods, status, policy, now)),
-        waiting=stage.waiting or (gate if status.under_way else None),
+        wake_times=(advanced.wake_at, *wake_times(pods, status, policy, now)),
+        waiting=advanced.waiting or (gate if status.under_way else None),
         shortfall=lacking,
         new_pod_shortage=shortage(new_pods, status.current) if status.current else None,
     )

@@ -25,7 +25,7 @@ _MEASURE_EVERY = timedelta(seconds=2)
 @dataclass(frozen=True)
 class Advance:
     status: AdapterStatus
-    targets: frozenset[str] = frozenset()
+    due_pods: frozenset[str] = frozenset()
     """The pods that may take the candidate now."""
     waiting: State | None = None
     """The pause or the analysis under way."""
@@ -164,7 +164,7 @@ def _analyse(
     if is_due:
         message = f"{title}: too few requests to judge it. Send more, or promote it."
         state = State("progressing", "Inconclusive", message)
-    return Advance(status, going.targets, state, now + _MEASURE_EVERY)
+    return Advance(status, going.due_pods, state, now + _MEASURE_EVERY)
 
 
 def _planned_end(progress: Progress) -> datetime:

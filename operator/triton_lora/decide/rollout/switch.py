@@ -27,15 +27,15 @@ def is_cleared(pods: Sequence[AdapterPod], candidate: Revision) -> bool:
     return all(pod.has_staged(candidate) for pod in roomy)
 
 
-def assign(pods: Sequence[AdapterPod], status: AdapterStatus, targets: Collection[str]) -> Wanted:
+def assign(pods: Sequence[AdapterPod], status: AdapterStatus, due_pods: Collection[str]) -> Wanted:
     candidate, current = status.under_way, status.current
-    cleared = candidate and is_cleared([e for e in pods if e.name in targets], candidate)
+    cleared = candidate and is_cleared([e for e in pods if e.name in due_pods], candidate)
 
     def wanted(pod: AdapterPod) -> Revision | None:
         # An empty pod with room for one revision would only have to unload the old one again.
         skips_old = pod.models.alias is None and not fit_together(pod, current, candidate)
         is_due = (
-            pod.name in targets and pod.role == "active" and (cleared or pod.drain or skips_old)
+            pod.name in due_pods and pod.role == "active" and (cleared or pod.drain or skips_old)
         )
         if pod.points_at(candidate) or is_due:
             return candidate
@@ -50,13 +50,13 @@ def assign(pods: Sequence[AdapterPod], status: AdapterStatus, targets: Collectio
 def next_actions(
     pods: Sequence[AdapterPod],
     status: AdapterStatus,
-    targets: Collection[str],
+    due_pods: Collection[str],
     wanted: Wanted,
     policy: Policy,
     now: datetime,
 ) -> Iterator[ReplicaAction]:
     draining = {each.pod for each in status.drains}
-    in_step = [pod for pod in pods if pod.name in targets]
+    in_step = [pod for pod in pods if pod.name in due_pods]
     for pod in pods:
         if not pod.replica.controllable or pod.models.alias_state == "foreign":
             continue
@@ -68,7 +68,7 @@ def next_actions(
         ):
             yield action
             continue
-        coming = status.under_way if pod.name in targets else None
+        coming = status.under_way if pod.name in due_pods else None
         peers = [pod] if policy.load_all_at_once else in_step
         if coming and coming is not own and (action := _preload(pod, peers, coming, now)):
             yield action
@@ -183,6 +183,7 @@ def _retiring(
     wanted: Revision | None,
     now: datetime,
 ) -> Iterator[ReplicaAction]:
+    """Unloads the models that are not kept. After a restart it first switches once, to be sure."""
     models = pod.models
     needed = {model.name for revision in kept if (model := pod.model(revision))}
     spare = models.loaded - needed - models.busy - {models.alias}
