@@ -2,10 +2,10 @@
 
 import json
 import os
-from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 from urllib.parse import quote
 
 import aiohttp
@@ -152,12 +152,8 @@ class Kube:
         """Yields every object as an ADDED event, then the changes, until the server hangs up."""
         # Without a version, the server waits for its cache, which on an old etcd never catches up.
         query = {"watch": "true", "resourceVersion": "0", "timeoutSeconds": str(_WATCH_SECONDS)}
-        with _translated("GET", kind.plural):
-            response = await self._send(
-                "GET", kind.path(None), None, query, _JSON, _WATCH_SECONDS + 5
-            )
-            response.response.raise_for_status()
-            async for line in response.response.content:
+        async with self._request("GET", kind.path(None), query, _WATCH_SECONDS + 5) as response:
+            async for line in response.content:
                 yield json.loads(line)
 
     async def call(
@@ -168,47 +164,47 @@ class Kube:
         query: dict[str, str] | None = None,
         content_type: str = _JSON,
     ) -> Json:
-        with _translated(method, path):
-            response = await self._send(method, path, body, query, content_type, _TIMEOUT_SECONDS)
-            data = await response.read()
-            if response.status >= 400:
-                raise _refused(response.status, data, path)
-            answer: Json = json.loads(data)
+        request = self._request(method, path, query, _TIMEOUT_SECONDS, body, content_type)
+        async with request as response:
+            answer: Json = json.loads(await response.read())
         return answer
 
     async def stream(
         self, path: str, query: dict[str, str], seconds: float, *, lines: bool = True
     ) -> AsyncGenerator[bytes, None]:
         """Yields an answer as it arrives: a watch line by line, or a log in pieces of any size."""
-        with _translated("GET", path):
-            response = await self._send("GET", path, None, query, _JSON, seconds)
-            try:
-                if response.status >= 400:
-                    raise _refused(response.status, await response.read(), path)
-                content = response.response.content
-                async for piece in content if lines else content.iter_any():
-                    yield piece
-            finally:
-                response.response.close()
+        async with self._request("GET", path, query, seconds) as response:
+            async for piece in response.content if lines else response.content.iter_any():
+                yield piece
 
-    async def _send(
+    @asynccontextmanager
+    async def _request(
         self,
         method: str,
         path: str,
-        body: Json | None,
         query: dict[str, str] | None,
-        content_type: str,
         seconds: float,
-    ) -> Any:
-        request = await self._api.param_serialize(
-            method,
-            path,
-            query_params=list((query or {}).items()),
-            header_params={"Accept": _JSON, "Content-Type": content_type},
-            body=body,
-            auth_settings=["BearerToken"],
-        )
-        return await self._api.call_api(*request, _request_timeout=float(seconds))
+        body: Json | None = None,
+        content_type: str = _JSON,
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        """Yields a successful response. Any failure, also while reading, becomes an ApiError."""
+        try:
+            request = await self._api.param_serialize(
+                method,
+                path,
+                query_params=list((query or {}).items()),
+                header_params={"Accept": _JSON, "Content-Type": content_type},
+                body=body,
+                auth_settings=["BearerToken"],
+            )
+            answer = await self._api.call_api(*request, _request_timeout=float(seconds))
+            async with answer.response as response:
+                if response.status >= 400:
+                    raise _refused(response.status, await response.read(), path)
+                yield response
+        except (aiohttp.ClientError, TimeoutError, ValueError) as error:
+            message = f"The API server did not answer {method} {path}: {error!r}"
+            raise ApiError(0, message) from error
 
 
 def _refused(status: int, data: bytes, path: str) -> ApiError:
@@ -221,11 +217,3 @@ def _refused(status: int, data: bytes, path: str) -> ApiError:
         message = f"The API server answered {path} with {status}: {text}"
         return (NotServed if status == 404 else ApiError)(status, message)
     return {404: Gone, 409: Conflict}.get(status, ApiError)(status, message)
-
-
-@contextmanager
-def _translated(method: str, path: str) -> Iterator[None]:
-    try:
-        yield
-    except (aiohttp.ClientError, TimeoutError, ValueError) as error:
-        raise ApiError(0, f"The API server did not answer {method} {path}: {error!r}") from error

@@ -110,29 +110,23 @@ class Bucket(ObjectStore):
             self._s3.create_bucket(Bucket=self.name)
 
     def read(self, key: str) -> bytes | None:
-        with self._translated(key):
-            try:
-                return self._s3.get_object(Bucket=self.name, Key=key)["Body"].read()
-            except self._s3.exceptions.NoSuchKey:
-                return None
+        with self._translated(key), suppress(self._s3.exceptions.NoSuchKey):
+            return self._s3.get_object(Bucket=self.name, Key=key)["Body"].read()
+        return None
 
     def sha256(self, key: str) -> str | None:
-        digest = hashlib.sha256()
-        with self._translated(key):
-            try:
-                body = self._s3.get_object(Bucket=self.name, Key=key)["Body"]
-            except self._s3.exceptions.NoSuchKey:
-                return None
-            while piece := body.read(_MIB):
+        with self._translated(key), suppress(self._s3.exceptions.NoSuchKey):
+            digest = hashlib.sha256()
+            for piece in self._s3.get_object(Bucket=self.name, Key=key)["Body"].iter_chunks(_MIB):
                 digest.update(piece)
-        return digest.hexdigest()
+            return digest.hexdigest()
+        return None
 
     def read_range(self, key: str, start: int, count: int) -> Iterator[bytes]:
         with self._translated(key):
             wanted = f"bytes={start}-{start + count - 1}"
             body = self._s3.get_object(Bucket=self.name, Key=key, Range=wanted)["Body"]
-            while piece := body.read(_MIB):
-                yield piece
+            yield from body.iter_chunks(_MIB)
 
     def stat(self, key: str) -> StoredObject:
         with self._translated(key):

@@ -42,7 +42,7 @@ def model_config_text(
 
     `revision` is for a model that clients call without an alias.
     """
-    config, batching = bare_config(name, signature), serving.dynamic_batching
+    config, batching = _bare_config(name, signature), serving.dynamic_batching
     config.backend = backend
     if revision:
         config.parameters[_REVISION_PARAMETER].string_value = revision
@@ -51,7 +51,7 @@ def model_config_text(
         config.dynamic_batching.SetInParent()
         config.dynamic_batching.max_queue_delay_microseconds = batching.max_queue_delay_microseconds
         config.dynamic_batching.preferred_batch_size.extend(batching.preferred_batch_sizes)
-    return text_format.MessageToString(config)
+    return as_text(config)
 
 
 def alias_config(name: str, target: str, signature: Signature, revision: str) -> str:
@@ -60,7 +60,7 @@ def alias_config(name: str, target: str, signature: Signature, revision: str) ->
 
 
 def alias_config_text(name: str, target: str, signature: Signature, revision: str) -> str:
-    return text_format.MessageToString(_alias(name, target, signature, revision))
+    return as_text(_alias(name, target, signature, revision))
 
 
 def _alias(name: str, target: str, signature: Signature, revision: str) -> Any:
@@ -71,7 +71,7 @@ def _alias(name: str, target: str, signature: Signature, revision: str) -> Any:
 
 
 def passing_on(name: str, target: str, signature: Signature) -> Any:
-    config = bare_config(name, signature)
+    config = _bare_config(name, signature)
     config.platform = "ensemble"
     step = config.ensemble_scheduling.step.add(model_name=target, model_version=-1)
     step.input_map.update({tensor.name: tensor.name for tensor in signature.inputs})
@@ -129,13 +129,13 @@ def engine_of(config: Json) -> str | None:
 
 def readiness_config(name: str) -> str:
     flag = [TensorSpec(name="unused", datatype="BOOL", dims=[1])]
-    config = bare_config(name, Signature(inputs=flag, outputs=flag, max_batch_size=0))
+    config = _bare_config(name, Signature(inputs=flag, outputs=flag, max_batch_size=0))
     config.backend = "python"
     config.instance_group.add(kind=schema.ModelInstanceGroup.KIND_CPU, count=1)
     return _as_json(config)
 
 
-def bare_config(name: str, signature: Signature) -> Any:
+def _bare_config(name: str, signature: Signature) -> Any:
     config = schema.ModelConfig(name=name, max_batch_size=signature.max_batch_size)
     for tensors, specs in ((config.input, signature.inputs), (config.output, signature.outputs)):
         for spec in specs:
@@ -161,7 +161,7 @@ def optional_inputs(datatypes: dict[str, str]) -> list[TensorSpec]:
 
 
 def streaming_config(name: str, backend: str, signature: Signature) -> Any:
-    config = bare_config(name, signature)
+    config = _bare_config(name, signature)
     config.backend = backend
     config.model_transaction_policy.decoupled = True
     config.instance_group.add(kind="KIND_CPU", count=1)

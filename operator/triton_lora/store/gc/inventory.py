@@ -25,6 +25,8 @@ from triton_lora.identity.names import DIGEST_LENGTH
 from triton_lora.store.objects import OpenUpload, StoredObject
 
 ItemKind = Literal["models", "logs", "timing"] | BundleKind
+_Records = Mapping[str, Record | Refusal]
+
 _PRIVATE = re.escape(layout.PRIVATE)
 _BUNDLE = rf"{_PRIVATE}/(?P<kind>{'|'.join(get_args(BundleKind))})/(?P<name>[0-9a-f]{{64}})"
 _UPLOAD_NAME = "[0-9a-f]{12}"
@@ -77,9 +79,7 @@ class Inventory:
 
 
 def inventory_of(
-    objects: Sequence[StoredObject],
-    records: Mapping[str, Record | Refusal],
-    open_uploads: Sequence[OpenUpload] = (),
+    objects: Sequence[StoredObject], records: _Records, open_uploads: Sequence[OpenUpload]
 ) -> Inventory:
     """Builds the inventory. `records` has each record by its key, or why it cannot be read."""
     retained = {}
@@ -90,17 +90,16 @@ def inventory_of(
             key == layout.FORMAT_KEY or _RETENTION.fullmatch(key)
         ):
             raise record
-    listing = _Listing(objects, records)
     newer = (
         key.startswith(f"{layout.PRIVATE}/artifacts/") and record.reason == "StoreFormatTooNew"
         for key, record in records.items()
         if isinstance(record, Refusal)
     )
     items = [
-        *listing.models(),
-        *listing.uploads(),
-        *listing.side_files(),
-        *listing.parts(open_uploads),
+        *_models(objects, records),
+        *_uploads(objects, records),
+        *_logs_and_caches(objects),
+        *_multiparts(open_uploads, records),
     ]
     return Inventory(items, retained, any(newer))
 
@@ -115,85 +114,81 @@ def record_type(key: str) -> type[Record] | None:
     return Record if key == layout.FORMAT_KEY else None
 
 
-@dataclass(frozen=True)
-class _Listing:
-    objects: Sequence[StoredObject]
-    records: Mapping[str, Record | Refusal]
+def _models(objects: Sequence[StoredObject], records: _Records) -> Iterator[Item]:
+    folders = defaultdict(list)
+    for entry in objects:
+        if match := _MODEL_RECORD.fullmatch(entry.key) or _MODEL_FILE.fullmatch(entry.key):
+            folders[match["name"]].append(entry)
+    for model, entries in folders.items():
+        if (copy := _copy_of(records, model)) is None:
+            continue
+        keys = {layout.config_key(model), *(layout.model_file_key(model, n) for n in copy.files)}
+        record = layout.publication_key(model)
+        ours = [each for each in entries if each.key in keys or each.key in records]
+        item = _item("models", model, f"{model}/", ours)
+        yield replace(
+            item,
+            keys=tuple(key for key in item.keys if key in keys),
+            record=record if record in records else None,
+            copy=copy,
+        )
 
-    def models(self) -> Iterator[Item]:
-        folders = defaultdict(list)
-        for entry in self.objects:
-            if match := _MODEL_RECORD.fullmatch(entry.key) or _MODEL_FILE.fullmatch(entry.key):
-                folders[match["name"]].append(entry)
-        for model, entries in folders.items():
-            if (copy := self._copy_of(model)) is None:
-                continue
-            keys = {
-                layout.config_key(model),
-                *(layout.model_file_key(model, n) for n in copy.files),
-            }
-            record = layout.publication_key(model)
-            ours = [each for each in entries if each.key in keys or each.key in self.records]
-            item = _item("models", model, f"{model}/", ours)
-            yield replace(
-                item,
-                keys=tuple(key for key in item.keys if key in keys),
-                record=record if record in self.records else None,
-                copy=copy,
-            )
 
-    def uploads(self) -> Iterator[Item]:
-        folders = defaultdict(list)
-        for entry in self.objects:
-            if match := _UPLOADED.fullmatch(entry.key):
-                folders[match["kind"], match["name"], match["upload"]].append(entry)
-            elif match := _MANIFEST.fullmatch(entry.key):
-                bundle = self.records.get(entry.key)
-                if isinstance(bundle, Bundle) and re.fullmatch(_UPLOAD_NAME, bundle.upload):
-                    folders[match["kind"], match["name"], bundle.upload].append(entry)
-        for (text, name, upload), entries in folders.items():
-            kind = cast(BundleKind, text)
-            manifest = layout.manifest_key(kind, name)
-            bundle = self.records.get(manifest)
-            if isinstance(bundle, Refusal):
-                continue
-            item = _item(kind, name, f"{layout.upload_folder(kind, name, upload)}/", entries)
-            complete = manifest in item.keys
-            yield replace(
-                item,
-                keys=tuple(key for key in item.keys if key != manifest),
-                record=manifest if complete else None,
-                upload=upload,
-                artifact=bundle if complete and isinstance(bundle, Artifact) else None,
-            )
+def _uploads(objects: Sequence[StoredObject], records: _Records) -> Iterator[Item]:
+    folders = defaultdict(list)
+    for entry in objects:
+        if match := _UPLOADED.fullmatch(entry.key):
+            folders[match["kind"], match["name"], match["upload"]].append(entry)
+        elif match := _MANIFEST.fullmatch(entry.key):
+            bundle = records.get(entry.key)
+            if isinstance(bundle, Bundle) and re.fullmatch(_UPLOAD_NAME, bundle.upload):
+                folders[match["kind"], match["name"], bundle.upload].append(entry)
+    for (text, name, upload), entries in folders.items():
+        kind = cast(BundleKind, text)
+        manifest = layout.manifest_key(kind, name)
+        bundle = records.get(manifest)
+        if isinstance(bundle, Refusal):
+            continue
+        item = _item(kind, name, f"{layout.upload_folder(kind, name, upload)}/", entries)
+        complete = manifest in item.keys
+        yield replace(
+            item,
+            keys=tuple(key for key in item.keys if key != manifest),
+            record=manifest if complete else None,
+            upload=upload,
+            artifact=bundle if complete and isinstance(bundle, Artifact) else None,
+        )
 
-    def side_files(self) -> Iterator[Item]:
-        logs = defaultdict(list)
-        for entry in self.objects:
-            if match := _LOG.fullmatch(entry.key):
-                logs[match["name"]].append(entry)
-            elif match := _TIMING.fullmatch(entry.key):
-                yield _item("timing", match["name"], entry.key, [entry])
-        for job, entries in logs.items():
-            yield _item("logs", job, f"{entries[0].key.rpartition('/')[0]}/", entries)
 
-    def parts(self, open_uploads: Sequence[OpenUpload]) -> Iterator[Item]:
-        for each in open_uploads:
-            if match := _UPLOADED.fullmatch(each.key):
-                kind, name = cast(BundleKind, match["kind"]), match["name"]
-                if not isinstance(self.records.get(layout.manifest_key(kind, name)), Refusal):
-                    yield Item(kind, name, each.key, each.started, multipart=each.id)
-            elif match := _MODEL_FILE.fullmatch(each.key):
-                copy = self._copy_of(match["name"])
-                if copy and match["file"] in copy.files:
-                    name = match["name"]
-                    yield Item("models", name, each.key, each.started, multipart=each.id, copy=copy)
+def _logs_and_caches(objects: Sequence[StoredObject]) -> Iterator[Item]:
+    logs = defaultdict(list)
+    for entry in objects:
+        if match := _LOG.fullmatch(entry.key):
+            logs[match["name"]].append(entry)
+        elif match := _TIMING.fullmatch(entry.key):
+            yield _item("timing", match["name"], entry.key, [entry])
+    for job, entries in logs.items():
+        yield _item("logs", job, f"{entries[0].key.rpartition('/')[0]}/", entries)
 
-    def _copy_of(self, model: str) -> Copy | None:
-        """Returns the record of a model's folder, unless either of its records cannot be read."""
-        copy = self.records.get(layout.copy_key(model))
-        publication = self.records.get(layout.publication_key(model))
-        return copy if isinstance(copy, Copy) and not isinstance(publication, Refusal) else None
+
+def _multiparts(open_uploads: Sequence[OpenUpload], records: _Records) -> Iterator[Item]:
+    for each in open_uploads:
+        if match := _UPLOADED.fullmatch(each.key):
+            kind, name = cast(BundleKind, match["kind"]), match["name"]
+            if not isinstance(records.get(layout.manifest_key(kind, name)), Refusal):
+                yield Item(kind, name, each.key, each.started, multipart=each.id)
+        elif match := _MODEL_FILE.fullmatch(each.key):
+            copy = _copy_of(records, match["name"])
+            if copy and match["file"] in copy.files:
+                name = match["name"]
+                yield Item("models", name, each.key, each.started, multipart=each.id, copy=copy)
+
+
+def _copy_of(records: _Records, model: str) -> Copy | None:
+    """Returns the record of a model's folder, unless either of its records cannot be read."""
+    copy = records.get(layout.copy_key(model))
+    publication = records.get(layout.publication_key(model))
+    return copy if isinstance(copy, Copy) and not isinstance(publication, Refusal) else None
 
 
 def _item(kind: ItemKind, name: str, path: str, entries: Sequence[StoredObject]) -> Item:
