@@ -48,12 +48,14 @@ def sound(tmp_path_factory):
         (targets.duration_or_size, 2000),
     ],
 )
-def test_every_input_is_accepted_or_refused(sound, target, count):
-    outcomes = fuzz(target, sound, count * SOAK)
+@pytest.mark.parametrize("share", [0.25, pytest.param(SOAK, marks=pytest.mark.slow)])
+def test_every_input_is_accepted_or_refused(sound, target, count, share):
+    outcomes = fuzz(target, sound, int(count * share))
     # Or the changes would be too coarse to get past the first check, or too fine to matter.
     assert 0 < outcomes["accepted"] < outcomes.total()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("target", "sign"),
     [

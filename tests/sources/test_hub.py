@@ -166,6 +166,7 @@ def test_too_much_is_refused_before_any_download(get, hub, small_limits):
     assert len(hub.requests) == 1
 
 
+@pytest.mark.slow
 def test_a_public_model_comes_without_its_duplicates(get):
     fetched = get("hf://sentence-transformers/all-MiniLM-L6-v2", "base")
     assert re.fullmatch(r"hf://sentence-transformers/all-MiniLM-L6-v2@\w{40}", fetched.resolved)

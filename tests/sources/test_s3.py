@@ -3,8 +3,10 @@
 import itertools
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partialmethod
 
 import pytest
+from botocore.paginate import Paginator
 
 from tests.sources.samples import (
     ADAPTER,
@@ -61,8 +63,10 @@ def test_a_key_can_be_an_archive_or_the_weights(get, minio, bucket):
     assert read(alone.path) == {"adapter_model.safetensors": WEIGHTS}
 
 
-def test_the_adapter_is_found_on_the_second_page(get, minio, bucket):
-    root = upload(bucket, ADAPTER | {f"{n}.png": b"" for n in range(1000)})
+def test_the_adapter_is_found_on_the_second_page(get, minio, bucket, monkeypatch):
+    small_pages = partialmethod(Paginator.paginate, PaginationConfig={"PageSize": 5})
+    monkeypatch.setattr(Paginator, "paginate", small_pages)
+    root = upload(bucket, ADAPTER | {f"{n}.png": b"" for n in range(5)})
     assert get(root, s3=minio).digest == ADAPTER_DIGEST
 
 
