@@ -8,7 +8,7 @@ import tokenizers
 import transformers
 
 from tests.lora.models import merge, tiny, train
-from triton_lora.sources.selection import companions
+from triton_lora.sources.selection import stands_for_folder
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -46,7 +46,7 @@ def test_named_file_brings_its_neighbours_only_where_an_address_does(name, tmp_p
 
     notes = merge(tmp_path, f"downloads/{name}", alpha=7).notes
 
-    brings = bool(companions(name, "adapter"))
+    brings = stands_for_folder(name, "adapter")
     assert ("beside" in merged_tokenizer(tmp_path).get_vocab()) == brings
     assert (merged_config(tmp_path).id2label[1] == "yes") == brings
     assert any(note.startswith("Left out the tokenizer") for note in notes) != brings

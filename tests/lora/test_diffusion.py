@@ -16,8 +16,8 @@ from tests.lora.models import TOLERANCE, answer, error_of, load, merge, merge_er
 from triton_lora.api.recipe import MergeOptions
 from triton_lora.errors import Refusal
 from triton_lora.lora.formats import tensors
-from triton_lora.lora.layouts import sgm
 from triton_lora.lora.merge import prepare_merge
+from triton_lora.lora.translation.target import sgm_to_diffusers
 
 FILE = "style.safetensors"
 ATTENTION = ["to_q", "to_k", "to_v", "to_out.0"]
@@ -199,7 +199,7 @@ def test_sgm_names_agree_with_diffusers_checkpoint_converter(layers):
     converted = convert_ldm_unet_checkpoint(checkpoint, unet.config)
 
     expected = {path: name.rpartition(".")[0].replace(".", "_") for name, path in converted.items()}
-    assert {p: sgm.to_diffusers(p.replace(".", "_"), unet.config) for p in paths} == expected
+    assert {p: sgm_to_diffusers(p.replace(".", "_"), unet.config) for p in paths} == expected
 
 
 @pytest.mark.parametrize(

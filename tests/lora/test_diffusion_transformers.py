@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from tests.lora.diffusion import kohya_keys, tiny_unet, with_kohya
 from tests.lora.models import TOLERANCE, VOCABULARY, answer, error_of, load, merge, tiny
 from triton_lora.errors import Refusal
-from triton_lora.lora.layouts.embeddings import add_tokens
+from triton_lora.lora.companions import add_tokens
 from triton_lora.lora.translation.diffusion import ORIGINAL_NAMES
 
 _HEADS = {"attention_head_dim": 8, "num_attention_heads": 2, "in_channels": 4}

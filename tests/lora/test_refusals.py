@@ -186,7 +186,7 @@ def test_stored_index_is_enough_to_plan(llama, tmp_path):
 
     plan = plan_merge(tmp_path / "adapter", BaseIndex.model_validate_json(stored), MergeOptions())
 
-    assert (plan.layout, plan.ranks, len(plan.updates)) == ("peft", [3], 4)
+    assert [update.delta.rank for update in plan.updates] == [3] * 4
 
 
 def test_a_pattern_that_backtracks_for_ever_is_refused(llama, tmp_path):

@@ -4,7 +4,7 @@ import pytest
 
 from tests.sources.servers import Server, write_certificate
 from triton_lora.sources import Access, fetch
-from triton_lora.sources.limits import LIMITS, Limits
+from triton_lora.sources.origin import LIMITS, Limits
 
 
 @pytest.fixture

@@ -13,7 +13,8 @@ from tests.sources.samples import (
     write,
     zipped,
 )
-from triton_lora.sources import Access, digest_folder, fetch, local_copy
+from triton_lora.sources import Access, fetch, local_copy
+from triton_lora.sources.digest import digest_folder
 
 SAME_ADAPTER = {
     "plain": (ADAPTER, ""),

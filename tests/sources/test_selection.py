@@ -97,7 +97,7 @@ def test_an_engine_is_not_passed_over_for_an_archive_beside_it(get, tmp_path):
         ("base", ["unet/config.json", "vae/config.json"], "SourceAmbiguous", "'unet/', 'vae/'"),
         ("base", ["config.json", "tf_model.h5"], "SourceIncomplete", "tf_model.h5"),
         ("base", ["model.safetensors"], "SourceIncomplete", "no config.json"),
-        ("base", ["model_index.json"], "CorruptSource", "not a JSON object"),
+        ("base", ["model_index.json"], "CorruptSource", "not valid JSON"),
     ],
 )
 def test_a_refusal_says_what_was_found(chosen, kind, names, reason, message):

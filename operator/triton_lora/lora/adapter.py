@@ -12,30 +12,39 @@ from triton_lora.errors import Refusal
 from triton_lora.lora.deltas import Delta, Dense, LowRank
 from triton_lora.lora.formats.dtypes import FLOAT_TYPES
 from triton_lora.lora.formats.files import open_weights
-from triton_lora.lora.formats.tensors import NEMO_CONFIG, StoredTensor, TensorFile, row_ranges
-from triton_lora.lora.layouts.configs import config_in_header, config_of_file
+from triton_lora.lora.formats.tensors import NEMO_CONFIG, StoredTensor, TensorFile
 from triton_lora.lora.layouts.embeddings import (
     TOKEN_EMBEDDING,
     Embedding,
     new_rows,
     split_embeddings,
 )
-from triton_lora.lora.layouts.factors import corrupt, disagrees, merged_parts, read_delta
+from triton_lora.lora.layouts.factors import (
+    corrupt,
+    disagrees,
+    merged_parts,
+    read_delta,
+    read_mlx_delta,
+)
 from triton_lora.lora.layouts.file_names import PEFT_WEIGHTS
-from triton_lora.lora.layouts.folders import AdapterFile, find_adapter
+from triton_lora.lora.layouts.folders import (
+    AdapterFile,
+    config_in_header,
+    config_of_file,
+    find_adapter,
+)
 from triton_lora.lora.layouts.keys import Key, parse_key
-from triton_lora.lora.layouts.mlx import read_mlx_delta
 from triton_lora.lora.layouts.peft_config import PeftConfig
 
-# Layouts whose factors or names mean something else than PEFT's.
-_OWN_ARITHMETIC = ("cloneofsimo", "loralib", "mlx", "nemo", "torchtune")
-# A file with keys of several is named for the first.
-_LAYOUTS = (*_OWN_ARITHMETIC, "lycoris", "kohya", "xlabs", "diffusers-early", "peft", "diffusers")
+# Layouts whose factors or names have another meaning than in PEFT.
+_UNLIKE_PEFT = ("cloneofsimo", "loralib", "mlx", "nemo", "torchtune")
+# A file that mixes layouts is reported as the first of them in this order.
+_LAYOUTS = (*_UNLIKE_PEFT, "lycoris", "kohya", "xlabs", "diffusers-early", "peft", "diffusers")
 _TRANSFORMER_BLOCK = re.compile(
     r"((double|single|joint|vace|(single_)?transformer)_)?blocks[._][0-9]"
 )
 _SAVED_COPY = re.compile(r"\.modules_to_save\.[^.]+\.")
-# In these layouts, an alpha that equals the rank is rare, so it is not assumed.
+# Why the alpha can be missing. In these layouts it rarely equals the rank, so we do not guess.
 _ALPHA_FROM = {
     "loralib": "loralib does not save it",
     "mlx": "mlx-lm's adapter_config.json is missing, whose scale times the rank is the alpha",
@@ -51,22 +60,22 @@ class AdaptedModule:
     path: str
     flat: bool
     key: str
-    """One of its tensors, to name in a message."""
+    """The key of one of its tensors, for messages."""
     delta: Delta
     rank: int | None = None
     alpha: float | None = None
-    """None where it was never saved."""
+    """None if the trainer did not save it."""
     bias: StoredTensor | None = None
     magnitude: StoredTensor | None = None
     dora_scale: StoredTensor | None = None
     parameter: str = "weight"
     """Which of the module's tensors changes."""
     magnitude_axis: int | None = None
-    """Where it is not the axis of the outputs, as it is in PEFT."""
+    """The axis that DoRA normalises, if it is not the output axis as in PEFT."""
     nesting: int = 0
-    """How many of PEFT's wrappers of the module's other parameters lie around this one."""
+    """The depth of PEFT's wrapper. PEFT nests one wrapper for each adapted parameter."""
     parts: int = 1
-    """In a MergedLinear, how many pairs its factors stack. Until parted, they do not multiply."""
+    """The number of factor pairs that a MergedLinear stacks. They are split before use."""
 
 
 @dataclass(frozen=True)
@@ -74,7 +83,7 @@ class WholeTensor:
     name: str
     tensor: StoredTensor
     own_copy: bool
-    """PEFT trained a copy of the module, so a tensor that is tied to it did not change."""
+    """Whether PEFT trained a copy of the module, which leaves any tied tensor unchanged."""
 
 
 @dataclass(frozen=True)
@@ -88,7 +97,7 @@ class Part:
     whole_tensors: list[WholeTensor] = field(default_factory=list)
     token_rows: dict[str, StoredTensor] = field(default_factory=dict)
     new_tokens: list[str] = field(default_factory=list)
-    """To append to the component's tokenizer. `token_rows` then has their rows, in this order."""
+    """Tokens to append to the component's tokenizer. `token_rows` has their rows in order."""
 
     @property
     def first_key(self) -> str:
@@ -100,9 +109,13 @@ class Part:
     def ranks(self) -> list[int]:
         return sorted({module.rank for module in self.modules if module.rank})
 
+    @property
+    def without_alpha(self) -> list[AdaptedModule]:
+        return [module for module in self.modules if module.rank and module.alpha is None]
+
     def require_alpha(self, given: float | None) -> None:
-        unsaved = [module for module in self.modules if module.rank and module.alpha is None]
-        if unsaved and given is None and (why := _ALPHA_FROM.get(self.layout)):
+        if (unsaved := self.without_alpha) and given is None and self.layout in _ALPHA_FROM:
+            why = _ALPHA_FROM[self.layout]
             raise Refusal(
                 "CorruptAdapter",
                 f"The alpha of {unsaved[0].key} is unknown: {why}. Give the alpha of training, "
@@ -113,16 +126,18 @@ class Part:
 @dataclass(frozen=True)
 class Adapter:
     layout: str
-    """As docs/reference/layouts.md names it."""
+    """The layout's name in docs/reference/layouts.md."""
     files: list[Path]
     parts: list[Part]
     notes: list[str]
     owns_folder: bool = True
-    """False for a file that was named alone: its neighbours may be anything, as in Downloads."""
+    """Whether the other files in its folder belong to it. In Downloads, for one, they do not."""
+    kept_files: list[Path] = field(default_factory=list)
+    """Side files with trained weights that have no place in any base, such as a value head."""
 
 
 def read_adapter(path: Path, skip: Collection[str] = ()) -> Adapter:
-    """Parts for the components in `skip` are left out unread, so they may be of any kind."""
+    """Reads a file or a folder. Components in `skip` are not read, and so not checked."""
     files = find_adapter(path)
     parts, notes, layouts = [], [], set()
     owns_folder = files[0].weights != path or path.name in PEFT_WEIGHTS
@@ -147,16 +162,16 @@ def read_adapter(path: Path, skip: Collection[str] = ()) -> Adapter:
             part_config = config or config_in_header(contents, component)
             parts.append(_read_part(component, part_config, entries))
             if bundled:
-                notes.append(_add_embeddings(parts[-1], bundled))
+                notes.append(add_new_tokens(parts[-1], bundled))
     unknown = {name for part in parts if part.config for name in part.config.unknown_fields}
     if unknown:
         notes.append(f"Ignored config fields that are not known: {', '.join(sorted(unknown))}.")
-    notes += [note for part in parts for note in _assumptions(part)]
+    notes += [note for part in parts for note in _loralib_notes(part)]
     weights = [file.weights for file in files]
     return Adapter(_first_layout(layouts), weights, parts, notes, owns_folder)
 
 
-def _assumptions(part: Part) -> Iterator[str]:
+def _loralib_notes(part: Part) -> Iterator[str]:
     if any(m.parts == 2 for m in part.modules) and not (part.config and part.config.enable_lora):
         yield (
             "loralib does not save enable_lora. Assumed that two parts of three are the query and "
@@ -164,12 +179,22 @@ def _assumptions(part: Part) -> Iterator[str]:
         )
 
 
-def _add_embeddings(part: Part, embeddings: list[Embedding]) -> str:
+def add_new_tokens(part: Part, embeddings: list[Embedding]) -> str:
+    """Adds the tokens of textual inversions to the part, and returns a note for the user."""
     for each in embeddings:
-        _check_values(each.rows, any_type=False)
-    tokens, part.token_rows[TOKEN_EMBEDDING] = new_rows(embeddings, part.component)
-    part.new_tokens.extend(tokens)
-    return f"The adapter adds these tokens to {part.component}: {' '.join(tokens)}."
+        check_values(each.rows)
+    tokens, rows = new_rows(embeddings, part.component)
+    if not part.token_rows:
+        part.token_rows[TOKEN_EMBEDDING] = rows
+        part.new_tokens.extend(tokens)
+    # diffusers' scripts can save the same rows both in the adapter's file and next to it.
+    elif not (part.new_tokens and part.token_rows[TOKEN_EMBEDDING].has_values_of(rows)):
+        raise Refusal(
+            "AmbiguousAdapter",
+            f"The adapter has trained tokens of its own, and {rows.name} has others. "
+            "Keep only those that were trained with this adapter.",
+        )
+    return f"The adapter adds these tokens to {part.component}: {' '.join(part.new_tokens)}."
 
 
 def _two_parts(component: str | None, *files: Path) -> Refusal:
@@ -193,23 +218,19 @@ def _by_component(
     file: AdapterFile, contents: TensorFile, from_peft: bool
 ) -> dict[str | None, list[tuple[Key, StoredTensor]]]:
     if not contents.tensors:
-        raise Refusal(
-            "CorruptAdapter",
-            f"{file.weights.name} is empty: it has no tensors. "
-            "With DeepSpeed ZeRO-3 or FSDP, gather the weights before saving them.",
-        )
+        raise _empty(file.weights.name, "it has no tensors")
     entries = defaultdict(list)
     # In a language model, `transformer.` starts a module's path, as it does in GPT-2.
     from_peft |= any(parse_key(name).layout == "loralib" for name in contents.tensors)
     for name, tensor in contents.tensors.items():
-        if _is_pefts_spare(name, contents.tensors):
+        if _is_redundant_copy(name, contents.tensors):
             continue
         key = parse_key(name, from_peft=from_peft)
         entries[key.component or file.component].append((key, tensor))
     # Early diffusers files give the text encoder's keys a prefix, and the UNet's none.
     if None in entries and len(entries) > 1:
         entries["unet"] += entries.pop(None)
-    # kohya calls every denoiser a UNet, and gives Flux's T5 the number that it has in SD3.
+    # kohya calls every denoiser a UNet, and numbers Flux's T5 as the third text encoder, as in SD3.
     if any(_TRANSFORMER_BLOCK.match(key.path) for key, _ in entries.get("unet", [])):
         entries["transformer"] += entries.pop("unet")
     if _has_flux_blocks(entries) and "text_encoder_3" in entries:
@@ -222,23 +243,21 @@ def _has_flux_blocks(entries: Mapping[str | None, list[tuple[Key, StoredTensor]]
     return any(path.startswith(("double_blocks", "single_")) for path in paths)
 
 
-def _is_pefts_spare(name: str, tensors: Mapping[str, StoredTensor]) -> bool:
-    """With bias="all", PEFT also saves a saved module's frozen original, and its copy twice."""
+def _is_redundant_copy(name: str, tensors: Mapping[str, StoredTensor]) -> bool:
+    """Whether it is a frozen original or a duplicate, as PEFT saves them with bias="all"."""
     if ".original_module." in name:
         trained = parse_key(name.replace(".original_module.", ".")).path
         return any(parse_key(other).path == trained for other in tensors)
     # The second copy may or may not have kept the adapter's name.
     twins = {_SAVED_COPY.sub(".", name), name.replace(".modules_to_save.", ".")} - {name}
-    return any(
-        np.array_equal(tensors[e].read(), tensors[name].read()) for e in twins if e in tensors
-    )
+    return any(tensors[twin].has_values_of(tensors[name]) for twin in twins if twin in tensors)
 
 
 def _read_part(
     component: str | None, config: PeftConfig | None, entries: list[tuple[Key, StoredTensor]]
 ) -> Part:
     layouts = {_layout_of(key) for key, _ in entries if key.role not in (None, "alpha")}
-    if len(layouts) > 1 and layouts & set(_OWN_ARITHMETIC):
+    if len(layouts) > 1 and layouts & set(_UNLIKE_PEFT):
         raise Refusal(
             "AmbiguousAdapter",
             f"The adapter mixes the keys of {' and '.join(sorted(layouts))}. "
@@ -260,7 +279,7 @@ def _read_part(
             )
         if key.role is None and key.path.endswith(_COUNTERS):
             continue
-        _check_values(tensor, any_type=key.role == "alpha")
+        check_values(tensor, may_be_integer=key.role == "alpha")
         if key.role == "tokens":
             part.token_rows[key.path] = tensor
         elif key.role == "bias_difference":
@@ -298,24 +317,28 @@ def _not_lora(tensor: StoredTensor) -> Refusal:
     )
 
 
-def _check_values(tensor: StoredTensor, *, any_type: bool) -> None:
-    if tensor.dtype not in FLOAT_TYPES and not (any_type and tensor.dtype.startswith("I")):
-        raise Refusal(
-            "UnsupportedAdapter",
-            f"{tensor.name} is stored as {tensor.dtype}. Save the adapter in fp32, fp16 or bf16.",
-        )
+def check_values(
+    tensor: StoredTensor,
+    fix: str = "Save the adapter in fp32, fp16 or bf16.",
+    *,
+    may_be_integer: bool = False,
+) -> None:
+    """Refuses a tensor that is empty, not finite, or of the wrong type. `fix` is for the last."""
+    if tensor.dtype not in FLOAT_TYPES and not (may_be_integer and tensor.dtype.startswith("I")):
+        raise Refusal("UnsupportedAdapter", f"{tensor.name} is stored as {tensor.dtype}. {fix}")
     if 0 in tensor.shape:
-        raise Refusal(
-            "CorruptAdapter",
-            f"{tensor.name} is empty: its shape is {list(tensor.shape)}. "
-            "With DeepSpeed ZeRO-3 or FSDP, gather the weights before saving them.",
-        )
-    if not all(np.isfinite(tensor.rows(*rows)).all() for rows in row_ranges(tensor.shape)):
+        raise _empty(tensor.name, f"its shape is {list(tensor.shape)}")
+    if not all(np.isfinite(block).all() for block in tensor.blocks()):
         raise Refusal(
             "CorruptAdapter",
             f"{tensor.name} is not finite: it holds NaN or infinity, so training diverged. "
             "Use an earlier checkpoint, or train again with a lower learning rate.",
         )
+
+
+def _empty(name: str, evidence: str) -> Refusal:
+    fix = "With DeepSpeed ZeRO-3 or FSDP, gather the weights before saving them."
+    return Refusal("CorruptAdapter", f"{name} is empty: {evidence}. {fix}")
 
 
 def _read_module(place: Key, tensors: dict[str, StoredTensor], part: Part) -> AdaptedModule:
@@ -339,7 +362,8 @@ def _read_module(place: Key, tensors: dict[str, StoredTensor], part: Part) -> Ad
     # cloneofsimo's trainer has no alpha: it adds the product as it is.
     alpha: float | None = rank if part.layout == "cloneofsimo" else None
     if config and config.parameters_of(place.path):
-        # The factors of all experts are stacked, and only the base tells which parameter's.
+        # The factors of all experts are stacked. Only the base tells which parameter they belong
+        # to.
         alpha, rank = config.lora_alpha, int(config.r or 0) or rank
     elif config and rank:
         alpha = config.alpha_of(place.path)

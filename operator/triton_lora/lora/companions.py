@@ -1,4 +1,4 @@
-"""The files beside the merged weights: the config, the tokenizer and the like."""
+"""Writes all of a merged model but its weights: the config, the tokenizer and the like."""
 
 import copy
 import json
@@ -8,6 +8,7 @@ from pathlib import Path
 
 from triton_lora.api.model import Json
 from triton_lora.api.recipe import Precision
+from triton_lora.errors import Refusal
 from triton_lora.lora.base.checkpoint import BaseIndex, Checkpoint
 from triton_lora.lora.beside import merged_before, sentence_modules
 from triton_lora.lora.formats.dtypes import DTYPE_NAMES
@@ -33,7 +34,7 @@ _HEAD_OF_TASK = {
 def write_companions(
     base: Checkpoint, plan: MergePlan | None, out: Path, precision: Precision | None = None
 ) -> None:
-    """`precision` is that of the weights, where it is not the base's."""
+    """Writes the files to `out`. `precision` is that of the weights, if it is not the base's."""
     files = {path.name: path for path in _small_files(base.folder)}
     trained = {}
     if plan and plan.owns_folder and "model_type" in base.config:
@@ -46,9 +47,7 @@ def write_companions(
                 files[name] = path
     files |= _sentence_files(base.folder, plan)
     files |= {path.name: path for path in plan.kept_files} if plan else {}
-    for name, path in files.items():
-        (out / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(path, out / name)
+    copy_files(files, out)
     _prefer_trained_template(trained, out)
     config = _merged_config(base.index, plan) if plan else base.config
     if precision:
@@ -57,7 +56,7 @@ def write_companions(
 
 
 def _sentence_files(base: Path, plan: MergePlan | None) -> dict[str, Path]:
-    """The modules come from the adapter if it has them, all together, and else from the base."""
+    """Returns the sentence-transformers files of the adapter if it has any, or else the base's."""
     if plan and plan.companion(sentence_modules.MODULES):
         names = sentence_modules.files_of(plan.folder, "CorruptAdapter")
         names += filter(plan.companion, sentence_modules.SETTINGS)
@@ -66,7 +65,7 @@ def _sentence_files(base: Path, plan: MergePlan | None) -> dict[str, Path]:
 
 
 def _with_dtype(config: Json, dtype: str) -> Json:
-    """transformers loads weights in the type that the config states, and would round them again."""
+    """Sets the config's dtype. transformers loads in that type, and would round again."""
     return {
         key: dtype
         if key in ("dtype", "torch_dtype")
@@ -76,7 +75,11 @@ def _with_dtype(config: Json, dtype: str) -> Json:
 
 
 def _prefer_trained_template(trained: dict[str, Path], out: Path) -> None:
-    """A tokenizer prefers the .jinja file to its config, and a processor the .json to that."""
+    """Makes the adapter's chat template the one that loads.
+
+    A tokenizer prefers chat_template.jinja to its config. A processor prefers chat_template.json to
+    both.
+    """
     jinja, legacy = out / "chat_template.jinja", out / "chat_template.json"
     if jinja.name in trained:
         if legacy.name not in trained:
@@ -90,12 +93,11 @@ def _prefer_trained_template(trained: dict[str, Path], out: Path) -> None:
             jinja.unlink()
 
 
-def copy_folder(folder: Path, out: Path) -> None:
-    """Leaves modes behind: a read-only folder could not be removed after a failure."""
-    out.mkdir()
-    for path in folder.iterdir():
-        if path.is_file():
-            shutil.copyfile(path, out / path.name)
+def copy_files(files: dict[str, Path], out: Path) -> None:
+    """Copies contents without modes: a read-only folder could not be removed after a failure."""
+    for name, path in files.items():
+        (out / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(path, out / name)
 
 
 def _small_files(folder: Path) -> list[Path]:
@@ -129,7 +131,7 @@ def _merged_config(base: BaseIndex, plan: MergePlan) -> Json:
             )
             config["architectures"] = [stem + head for stem in stems]
     elif labels and kind and base.architectures:
-        # The two kinds of classifier have the same tensors, so one replaces the other in place.
+        # Sequence and token classifiers have the same tensors, so the head replaces the base's.
         config["architectures"] = [_CLASSIFIER.sub(kind[0], name) for name in base.architectures]
     return config
 
@@ -143,3 +145,63 @@ def _set_labels(config: Json, count: int, plan: MergePlan) -> None:
     padding = trained_config(plan).get("pad_token_id")
     if config.get("pad_token_id") is None and isinstance(padding, int):
         config["pad_token_id"] = padding
+
+
+def add_tokens(tokenizer_folder: Path, tokens: list[str], first_id: int) -> None:
+    """Appends tokens to a saved tokenizer, in each file that some release of transformers reads."""
+    names = ("tokenizer.json", "vocab.json", "added_tokens.json", "tokenizer_config.json")
+    paths = (tokenizer_folder / name for name in names)
+    files = {path.name: read_json(path, "CorruptBase") for path in paths if path.is_file()}
+    _require_free_ids(_known_tokens(files, tokenizer_folder), tokens, first_id, tokenizer_folder)
+
+    ids = {token: first_id + number for number, token in enumerate(tokens)}
+    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "special"), False)
+    entries = {ids[token]: {"content": token, "normalized": True, **flags} for token in tokens}
+    changed = {}
+    if whole := files.get("tokenizer.json"):
+        added = [{"id": number, **entry} for number, entry in entries.items()]
+        changed["tokenizer.json"] = whole | {"added_tokens": whole.get("added_tokens", []) + added}
+    if "vocab.json" in files or "added_tokens.json" in files:
+        changed["added_tokens.json"] = files.get("added_tokens.json", {}) | ids
+    if "added_tokens_decoder" in (settings := files.get("tokenizer_config.json", {})):
+        settings["added_tokens_decoder"] |= {str(number): e for number, e in entries.items()}
+        changed["tokenizer_config.json"] = settings
+    for name, contents in changed.items():
+        text = json.dumps(contents, indent=2, ensure_ascii=False)
+        (tokenizer_folder / name).write_text(text + "\n", encoding="utf-8")
+
+
+def _known_tokens(files: dict[str, Json], folder: Path) -> dict[str, int]:
+    whole, settings = files.get("tokenizer.json", {}), files.get("tokenizer_config.json", {})
+    try:
+        known = files.get("vocab.json", {}) | whole.get("model", {}).get("vocab", {})
+        known |= files.get("added_tokens.json", {})
+        known |= {each["content"]: each["id"] for each in whole.get("added_tokens", [])}
+        known |= {e["content"]: n for n, e in settings.get("added_tokens_decoder", {}).items()}
+        return {token: int(number) for token, number in known.items()}
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise Refusal(
+            "CorruptBase",
+            f"The base's {folder.name} is not a CLIP tokenizer as transformers saves it, so the "
+            "adapter's tokens cannot be added. Download the base again.",
+        ) from error
+
+
+def _require_free_ids(
+    known: dict[str, int], tokens: list[str], first_id: int, folder: Path
+) -> None:
+    if (count := max(known.values(), default=-1) + 1) != first_id:
+        raise Refusal(
+            "AdapterMismatch",
+            f"The adapter's token {tokens[0]!r} needs the id {first_id}, after the last row of the "
+            f"embedding, and the base's {folder.name} has {count} tokens. Use a pipeline whose "
+            "tokenizer and text encoder agree.",
+        )
+    for token in tokens:
+        if token in known:
+            raise Refusal(
+                "AdapterMismatch",
+                f"The adapter brings an embedding for the token {token!r}, which the base's "
+                f"{folder.name} has already. Use the base that it was trained on, or rename the "
+                "token.",
+            )

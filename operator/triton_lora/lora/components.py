@@ -1,15 +1,15 @@
-"""Decides which part of a diffusion adapter goes to which model. No part is dropped in silence."""
+"""Decides which part of a diffusion adapter goes to which model. No part is silently dropped."""
 
 from collections.abc import Mapping
 
 from triton_lora.errors import Refusal
 from triton_lora.lora.adapter import Part
 from triton_lora.lora.base.checkpoint import BaseIndex
-from triton_lora.lora.matching import Placement
+from triton_lora.lora.matching import Matcher
 
 
 def part_for(base: BaseIndex, parts: list[Part]) -> Part:
-    """The one part that was not skipped.
+    """Returns the adapter's part for a single model, and refuses if any other part is left.
 
     Nothing in a CLIP checkpoint says whether it is a pipeline's first or second text encoder.
     Its folder's name tells, and where that is gone, the part that the user did not skip does.
@@ -33,7 +33,7 @@ def part_for(base: BaseIndex, parts: list[Part]) -> Part:
 
 
 def parts_for(pipeline: Mapping[str, BaseIndex], parts: list[Part]) -> dict[str, Part]:
-    chosen = {part.component or _home_of(part, pipeline): part for part in parts}
+    chosen = {part.component or _component_of(part, pipeline): part for part in parts}
     # Wan 2.2 has a transformer for high noise and one for low, and only diffusers' keys choose.
     part = chosen.get("transformer")
     if part and "transformer_2" in pipeline and part.layout in ("kohya", "lycoris"):
@@ -58,20 +58,20 @@ def _may_be(base: BaseIndex, component: str | None) -> bool:
     return component.startswith("text_encoder")
 
 
-def _home_of(part: Part, pipeline: Mapping[str, BaseIndex]) -> str:
-    """For keys with no prefix: the only component that has their modules."""
-    counts = {name: Placement(part, base).count_placed() for name, base in pipeline.items()}
+def _component_of(part: Part, pipeline: Mapping[str, BaseIndex]) -> str:
+    """Returns the component for keys without a prefix: the one that matches most modules."""
+    counts = {name: Matcher(part, base).count_matches() for name, base in pipeline.items()}
     denoisers = [name for name in ("unet", "transformer") if name in pipeline]
     if not any(counts.values()) and len(denoisers) == 1:
-        return denoisers[0]  # Its placement then says what does not fit.
-    homes = [name for name, count in counts.items() if count and count == max(counts.values())]
-    if len(homes) != 1:
+        return denoisers[0]  # Matching then says what does not fit.
+    best = [name for name, count in counts.items() if count and count == max(counts.values())]
+    if len(best) != 1:
         raise Refusal(
             "AdapterMismatch",
-            f"{part.first_key} names no component, and matches {' and '.join(homes) or 'none'} "
+            f"{part.first_key} names no component, and matches {' and '.join(best) or 'none'} "
             "in the pipeline. Use the component that it was trained on as the base.",
         )
-    return homes[0]
+    return best[0]
 
 
 def _names(parts: list[Part]) -> str:

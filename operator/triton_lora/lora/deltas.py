@@ -10,7 +10,7 @@ from typing import Protocol
 import numpy as np
 
 from triton_lora.lora.formats.dtypes import Floats
-from triton_lora.lora.formats.tensors import RowReader, Shape, StoredTensor, row_ranges
+from triton_lora.lora.formats.tensors import RowReader, Shape, StoredTensor
 
 
 class Delta(Protocol):
@@ -18,13 +18,9 @@ class Delta(Protocol):
     def shape(self) -> Shape: ...
 
     def load(self, scale: float) -> RowReader:
-        """Reads the factors. The reader gives new arrays of (rows, all other axes flattened)."""
+        """Reads the factors, and returns a reader of new arrays shaped (rows, all other axes)."""
 
     def is_zero(self) -> bool: ...
-
-
-def _is_zero(tensor: StoredTensor) -> bool:
-    return not any(tensor.rows(start, stop).any() for start, stop in row_ranges(tensor.shape))
 
 
 def _matrix(values: Floats) -> Floats:
@@ -33,7 +29,7 @@ def _matrix(values: Floats) -> Floats:
 
 @dataclass(frozen=True)
 class Dense:
-    """Not factored: a bias, or one side of a Kronecker product."""
+    """A delta that is not factored: a bias, or one side of a Kronecker product."""
 
     values: StoredTensor
 
@@ -45,7 +41,7 @@ class Dense:
         return lambda start, stop: _matrix(self.values.rows(start, stop)) * np.float32(scale)
 
     def is_zero(self) -> bool:
-        return _is_zero(self.values)
+        return self.values.is_zero()
 
 
 @dataclass(frozen=True)
@@ -94,7 +90,7 @@ class LowRank:
         return lambda start, stop: left[start:stop] @ right
 
     def is_zero(self) -> bool:
-        return any(_is_zero(part) for part in (self.up, self.down, self.core) if part)
+        return any(part.is_zero() for part in (self.up, self.down, self.core) if part)
 
 
 @dataclass(frozen=True)
@@ -148,7 +144,7 @@ class Kronecker:
 
 @dataclass(frozen=True)
 class PickedRows:
-    """Some rows of a fused layer's delta, where they cannot be taken from one factor."""
+    """Some rows of a fused layer's delta, for deltas whose factors cannot be sliced."""
 
     whole: Delta
     runs: tuple[range, ...]

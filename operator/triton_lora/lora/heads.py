@@ -81,7 +81,10 @@ def _has_row_per_token(name: str, shape: Shape, base: BaseIndex) -> bool:
 def size_changes(
     updates: dict[str, WeightUpdate], base: BaseIndex, task: str | None
 ) -> dict[str, int]:
-    """Checks that no head tensor is missing or left at its old size."""
+    """Returns `num_labels` and `vocab_size` if the adapter sets them.
+
+    Refuses a head tensor that is missing or left at its old size.
+    """
     shapes = {name: tensor.shape for name, tensor in base.tensors.items()}
     # Without a task type, only the adapter's own head tells which kind of classifier it is.
     is_tagger = task is None and "classifier.weight" in updates
@@ -101,7 +104,7 @@ def size_changes(
 
 
 def padded_buffers(base: BaseIndex, vocab_size: int) -> dict[str, WeightUpdate]:
-    """BART's kin keep a constant for each token, which PEFT does not save. New tokens get 0."""
+    """Resizes BART's final_logits_bias, which PEFT does not save. New tokens get 0."""
     name = "final_logits_bias"
     if name not in base.tensors:
         return {}

@@ -12,22 +12,22 @@ _NUMBER = re.compile(r"-?[0-9]{1,18}")
 
 class Labels(NamedTuple):
     by_number: Json
-    """As `id2label` in config.json."""
+    """The `id2label` of config.json."""
     problem_type: str | None
 
     @property
     def names(self) -> list[str]:
-        """In the order of the logits, whatever the order in the file."""
+        """The names in the order of the logits, whatever their order in the file."""
         return [str(self.by_number[number]) for number in sorted(self.by_number, key=int)]
 
 
 def trained_config(plan: MergePlan) -> Json:
-    beside = plan.companion("config.json")
-    return read_json(beside, "CorruptAdapter") if beside else {}
+    path = plan.companion("config.json")
+    return read_json(path, "CorruptAdapter") if path else {}
 
 
 def labels_of(base: Json, plan: MergePlan, count: int) -> Labels:
-    """From a config.json beside the adapter, or else from the base's, if it has `count` labels."""
+    """Returns the `count` labels of the adapter's config.json, or else those of the base's."""
     labels = Labels({str(index): f"LABEL_{index}" for index in range(count)}, None)
     for source in (base, trained_config(plan)):
         problem_type = source.get("problem_type")

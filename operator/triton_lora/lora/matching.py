@@ -1,4 +1,4 @@
-"""Gives each tensor of an adapter its place in the base, or refuses it."""
+"""Matches each tensor of an adapter to a tensor of the base, or refuses it."""
 
 import math
 import re
@@ -13,9 +13,9 @@ from triton_lora.lora.base.ties import find_ties
 from triton_lora.lora.deltas import Delta, Dense, LowRank
 from triton_lora.lora.formats.dtypes import FLOAT_TYPES
 from triton_lora.lora.formats.tensors import Shape, StoredTensor
-from triton_lora.lora.layouts import peft_versions
+from triton_lora.lora.layouts import peft_config
 from triton_lora.lora.layouts.factors import corrupt
-from triton_lora.lora.translation.modules import modules_for
+from triton_lora.lora.translation import decoders, diffusion, experts, loralib
 from triton_lora.lora.translation.target import Target
 from triton_lora.lora.updates import Magnitude, TokenRows, WeightUpdate
 
@@ -23,7 +23,7 @@ _LAYER_NUMBER = re.compile(r"(?<![^.])[0-9]+(?=\.)")
 _KEYS_OR_VALUES = re.compile(r"(?<!tower\.)layers\.([0-9]{1,9})\.self_attn\.[kv]_proj\.")
 
 
-class Placement:
+class Matcher:
     """Collects one update for each tensor, in the order in which PEFT would apply them."""
 
     def __init__(self, part: Part, base: BaseIndex) -> None:
@@ -34,30 +34,30 @@ class Placement:
         self._target = Target(base, self._tie_of, part.config)
         self._family = self._target.family
 
-    def place_all(self, options: MergeOptions) -> None:
+    def match_all(self, options: MergeOptions) -> None:
         self._part.require_alpha(options.alpha)
-        placed = [(self._replace(whole), whole) for whole in self._part.whole_tensors]
-        for name, whole in placed:
+        replaced = [(self._replace(whole), whole) for whole in self._part.whole_tensors]
+        for name, whole in replaced:
             if not whole.own_copy:
                 for side in self._sides_of(name):
                     self.updates.setdefault(side, replace(self.updates[name], name=side))
         for path, values in self._part.token_rows.items():
             self._replace_tokens(path, values)
-        modules = modules_for(self._part, self._target)
+        modules = _translated_modules(self._part, self._target)
         for module in modules:
             self._add(module, options)
         self._require_every_layer(modules)
 
-    def count_placed(self) -> int:
-        """How many of the part's modules have a weight in this base."""
+    def count_matches(self) -> int:
+        """Returns how many of the part's modules have a weight in this base."""
         try:
-            modules = modules_for(self._part, self._target)
+            modules = _translated_modules(self._part, self._target)
         except Refusal:
             return 0
         return len({module.key for module in modules if self._weight_of(module)})
 
     def missing_prefix(self) -> str:
-        """`bert.` where the adapter was trained under a head and the checkpoint is a bare model."""
+        """Returns a prefix such as `bert.` if the adapter's names have it and the base's do not."""
         for prefix in (f"{name}." for name in self._family.prefixes):
             is_used = any(module.path.startswith(prefix) for module in self._part.modules)
             if is_used and not any(name.startswith(prefix) for name in self._base.tensors):
@@ -91,7 +91,7 @@ class Placement:
             is_extra_layer = _LAYER_NUMBER.sub("", name) in stacks
             in_backbone = name.startswith(tuple(f"{each}." for each in self._family.prefixes))
             if is_extra_layer or not ((whole.own_copy and not in_backbone) or heads.is_head(name)):
-                raise self._target.no_place(tensor.name)
+                raise self._target.no_match(tensor.name)
         elif name in self.updates:
             raise _twice(tensor.name, name)
         elif (shape := self._current(name).shape) != tensor.shape and not heads.may_resize(
@@ -104,7 +104,7 @@ class Placement:
     def _replace_tokens(self, path: str, values: StoredTensor) -> None:
         name = self._find(f"{path}.weight")
         if name is None:
-            raise self._target.no_place(values.name)
+            raise self._target.no_match(values.name)
         shape = self._current(name).shape
         indices = self._part.config.token_indices_of(path) if self._part.config else []
         if self._part.new_tokens and len(shape) == 2:
@@ -134,7 +134,7 @@ class Placement:
             # Earlier releases of transformers built these layers, and never ran them.
             if self._shares_keys_and_values(f"{module.path}.") and module.delta.is_zero():
                 return
-            raise self._target.no_place(module.key)
+            raise self._target.no_match(module.key)
         update, delta = self._current(name), module.delta
         if update.delta is not None:
             raise _twice(module.key, name)
@@ -144,7 +144,9 @@ class Placement:
             self._require_no_pooling(module, update.shape)
             raise self._target.wrong_shape(module.key, delta.shape, name, update.shape)
 
-        scale = self._trained_scale(module, options.alpha) * self._pefts_factor(module, update)
+        scale = self._trained_scale(module, options.alpha) * self._peft_release_factor(
+            module, update
+        )
         magnitude = self._magnitude(module, delta, update, options.scale)
         if module.dora_scale is None:
             scale *= options.scale
@@ -164,11 +166,11 @@ class Placement:
             self._part.config.divisor(module.rank) if self._part.config else module.rank
         )
 
-    def _pefts_factor(self, module: AdaptedModule, update: WeightUpdate) -> float:
-        """What else the update was multiplied by in training, by the release of PEFT."""
+    def _peft_release_factor(self, module: AdaptedModule, update: WeightUpdate) -> float:
+        """Returns the extra factor that the adapter's release of PEFT applied in training."""
         config = self._part.config
         if config and ".base_layer.out_proj.lora_" in module.key:
-            return 2.0 if peft_versions.doubles_attention_output(config, module.key) else 1.0
+            return 2.0 if peft_config.doubles_attention_output(config, module.key) else 1.0
         if ".lora_embedding_" not in module.key:
             return 1.0
         if module.path.rpartition(".")[2] in self._family.normed_embeddings:
@@ -183,12 +185,12 @@ class Placement:
         return 1 / missed
 
     def _missed_scale(self, path: str, key: str, shape: Shape) -> float:
-        """The factor that a scaled embedding has, where PEFT left it out."""
+        """Returns the factor of a scaled embedding if PEFT left it out, or else 1."""
         config, module = self._part.config, path.rpartition(".")[2]
         if not config or module not in self._family.scaled_embeddings:
             return 1.0
-        scale = peft_versions.embedding_scale(module, shape[-1], self._base.config)
-        return 1.0 if scale == 1 or peft_versions.scales_embedding_updates(config, key) else scale
+        scale = peft_config.embedding_scale(module, shape[-1], self._base.config)
+        return 1.0 if scale == 1 or peft_config.scales_embedding_updates(config, key) else scale
 
     def _require_no_pooling(self, module: AdaptedModule, shape: Shape) -> None:
         config, found = self._part.config, module.delta.shape
@@ -240,7 +242,7 @@ class Placement:
         self.updates[name] = replace(update, delta=Dense(bias), scale=scale)
 
     def _require_every_layer(self, modules: list[AdaptedModule]) -> None:
-        """The adapter of a shallower model of the same width passes every other check."""
+        """Refuses the adapter of a shallower model of the same width, which passes all else."""
         config = self._part.config
         if not (config and self._family.known and isinstance(config.target_modules, list)):
             return
@@ -267,7 +269,7 @@ class Placement:
                 )
 
     def _shares_keys_and_values(self, name: str) -> bool:
-        """Gemma 3n's and 4's last layers use the keys and values of earlier ones."""
+        """Whether a layer reuses an earlier one's keys and values, as in Gemma 3n and Gemma 4."""
         config, match = self._base.text_config, _KEYS_OR_VALUES.search(name)
         depth, shared = config.get("num_hidden_layers"), config.get("num_kv_shared_layers")
         if not match or not isinstance(depth, int):
@@ -279,7 +281,7 @@ class Placement:
 
 
 def _fits(delta: Delta, shape: Shape) -> bool:
-    """LyCORIS flattens kernels, and a projection is linear in one UNet and 1x1 in another."""
+    """Whether a delta fits a weight. LyCORIS flattens kernels, and linear equals 1x1."""
     if len(shape) < 2:
         return bool(shape) and delta.shape == shape
     flattened = (shape[0], math.prod(shape[1:]))
@@ -300,3 +302,35 @@ def _twice(key: str, name: str) -> Refusal:
         "AmbiguousAdapter",
         f"{key} is the second tensor for {name}. Save one adapter to a file, under one naming.",
     )
+
+
+def _translated_modules(part: Part, target: Target) -> list[AdaptedModule]:
+    """Translates a part's modules to the base's. Unknown ones are left for matching to refuse."""
+    modules, config = part.modules, part.config
+    match part.layout:
+        case "cloneofsimo":
+            return diffusion.from_ordered_list(modules, target)
+        case "nemo":
+            return [piece for module in modules for piece in decoders.from_nemo(module, target)]
+        case "torchtune":
+            return decoders.from_torchtune(modules, target)
+        case "mlx":
+            modules = [
+                piece for module in modules for piece in loralib.translate_mlx(module, target)
+            ]
+        case "loralib":
+            modules = [loralib.translate(module, target) for module in modules]
+    if part.layout == "loralib" or (config and config.enable_lora):
+        modules = [loralib.merged_linear(module, config, target) for module in modules]
+    if config and config.target_parameters:
+        modules = experts.from_parameters(modules, config, target)
+    modules = diffusion.translate(experts.onto_stacked(modules, target), target)
+    return [_on_input_projection(module, target) for module in modules]
+
+
+def _on_input_projection(module: AdaptedModule, target: Target) -> AdaptedModule:
+    """Points factors on torch's MultiheadAttention itself at its fused q, k and v."""
+    if module.parameter == "weight" and f"{module.path}.".endswith(("attention.", "attn.")):
+        fused = replace(module, parameter="in_proj_weight")
+        return fused if target.weight_of(fused) else module
+    return module

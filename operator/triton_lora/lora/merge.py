@@ -15,28 +15,27 @@ from triton_lora.lora.base.checkpoint import (
     open_checkpoint,
     pipeline_components,
 )
-from triton_lora.lora.beside.sentence_modules import lent_by_base
-from triton_lora.lora.companions import copy_folder, write_companions
+from triton_lora.lora.beside.sentence_modules import files_from_base
+from triton_lora.lora.companions import add_tokens, copy_files, write_companions
 from triton_lora.lora.formats.dtypes import STORED_AS
 from triton_lora.lora.formats.files import read_json
-from triton_lora.lora.layouts.embeddings import add_tokens
 from triton_lora.lora.plan import MergePlan, plan_merge, plan_pipeline_merge
 from triton_lora.lora.precision.survival import Survival
 from triton_lora.lora.writing import MergedWeights
 
 Progress = Callable[[int, int], None]
-"""Is told the bytes that are written so far, and the bytes in all."""
+"""Called with the bytes written so far, and the total."""
 
 
 @dataclass(frozen=True)
 class Merge:
     base: Path
     checkpoints: dict[str, Checkpoint]
-    """By subfolder. That of a base which is not a pipeline is the empty string."""
+    """Keyed by subfolder, which is the empty string for a base that is not a pipeline."""
     plans: dict[str, MergePlan]
-    """For the checkpoints that change."""
-    lent_files: Sequence[str] = ()
-    """Of the base, for sentence-transformers' modules that the adapter lists and does not bring."""
+    """A plan for each checkpoint that changes."""
+    module_files: Sequence[str] = ()
+    """The base's files for sentence-transformers modules that the adapter lists but lacks."""
 
     @property
     def notes(self) -> list[str]:
@@ -48,9 +47,9 @@ class Merge:
         progress: Progress = lambda done, total: None,
         precision: Precision | None = None,
     ) -> dict[str, Survival]:
-        """`out` appears complete or not at all. Without a `precision`, the base's types are kept.
+        """Writes the merged model, and returns for each plan how much survived rounding.
 
-        Gives, for each of the plans, how much of its update the written weights hold.
+        `out` appears complete or not at all. Without a `precision`, the base's types are kept.
         """
         floats = STORED_AS[precision] if precision else None
         weights = {
@@ -68,9 +67,7 @@ class Merge:
             for name, checkpoint in self.checkpoints.items():
                 (folder / name).mkdir(exist_ok=True)
                 write_companions(checkpoint, self.plans.get(name), folder / name, precision)
-            for name in self.lent_files:
-                (folder / name).parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(self.base / name, folder / name)
+            copy_files({name: self.base / name for name in self.module_files}, folder)
             if "" not in weights:
                 self._copy_rest_of_pipeline(folder)
             for name, plan in self.plans.items():
@@ -86,7 +83,9 @@ class Merge:
         named = read_json(self.base / PIPELINE_INDEX, "CorruptBase")
         for folder in self.base.iterdir():
             if folder.is_dir() and folder.name in named and folder.name not in self.checkpoints:
-                copy_folder(folder, out / folder.name)
+                (out / folder.name).mkdir()
+                files = {path.name: path for path in folder.iterdir() if path.is_file()}
+                copy_files(files, out / folder.name)
 
 
 def _add_new_tokens(plan: MergePlan, tokenizer: Path) -> None:
@@ -105,8 +104,8 @@ def prepare_merge(base: Path, adapter: Path, options: MergeOptions) -> Merge:
     if not (base / PIPELINE_INDEX).exists():
         checkpoint = open_checkpoint(base)
         plan = plan_merge(adapter, checkpoint.index, options)
-        lent = lent_by_base(plan.folder, base) if plan.owns_folder else []
-        return Merge(base, {"": checkpoint}, {"": plan}, lent)
+        from_base = files_from_base(plan.folder, base) if plan.owns_folder else []
+        return Merge(base, {"": checkpoint}, {"": plan}, from_base)
     # Components that do not change are rewritten too, so that all load without a `variant`.
     checkpoints = {name: open_checkpoint(base / name) for name in pipeline_components(base)}
     indexes = {name: checkpoint.index for name, checkpoint in checkpoints.items()}
@@ -114,7 +113,7 @@ def prepare_merge(base: Path, adapter: Path, options: MergeOptions) -> Merge:
 
 
 def write_plain(base: Checkpoint, out: Path) -> Checkpoint:
-    """A copy of a base that is not `is_plain`, which its library loads with no other help."""
+    """Writes a copy of a base that is not `is_plain`, which from_pretrained can load."""
     Merge(base.folder, {"": base}, {}).write(out)
     return open_checkpoint(out)
 
@@ -130,7 +129,7 @@ def require_free(out: Path) -> None:
 
 @contextmanager
 def staged(out: Path) -> Iterator[Path]:
-    """A folder to fill, whose contents appear in `out` if nothing is raised."""
+    """Yields a scratch folder, whose contents move to `out` if nothing is raised."""
     require_free(out)
     # An existing folder may be a mount point, which a rename can neither replace nor cross.
     exists = out.exists()
@@ -152,5 +151,5 @@ def staged(out: Path) -> Iterator[Path]:
 
 def _unwritable(out: Path, error: OSError) -> Outage:
     return Outage(
-        "StorageFailed", f"Cannot write {out}: {error}. Check that it is writable and has room."
+        "StorageFailed", f"Cannot write {out}: {error}. Check that it is writable and not full."
     )

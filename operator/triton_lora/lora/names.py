@@ -31,10 +31,10 @@ class NameResolver:
         self._model_type = str(config.get("model_type"))
 
     def resolve(self, name: str, *, converted: bool = False) -> str | None:
-        """None where no tensor has this name, or where it could mean several.
+        """Returns the tensor that `name` means, or None if there is none or there are several.
 
-        A tensor that loading splits, fuses or permutes is found under a rename only with
-        `converted`, by a caller that does the same to it.
+        Set `converted` to also find renamed tensors that loading splits, fuses or permutes. The
+        caller must then convert them in the same way.
         """
         if name in self._names:
             return name
@@ -45,12 +45,12 @@ class NameResolver:
         return None
 
     def spellings(self, name: str) -> set[str]:
-        """The name itself, what transformers renames it to, and those under other prefixes."""
+        """Returns the name, what transformers renames it to, and each under other prefixes."""
         renamed = self._renamed(name)
         return renamed.union(*map(self._with_other_prefixes, renamed))
 
     def _candidates(self, name: str, converted: bool) -> Iterator[frozenset[str]]:
-        """From the closest kind of match to the loosest."""
+        """Yields sets of matches, from the closest kind to the loosest."""
         yield self._names.intersection(self._with_other_prefixes(name))
         if not converted and self.is_converted(name):
             return

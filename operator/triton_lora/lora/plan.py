@@ -1,7 +1,7 @@
 """Checks an adapter against a base's index, and says what a merge would change."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from triton_lora.api.model import Json
@@ -16,71 +16,67 @@ from triton_lora.lora.beside.sentence_modules import trained_modules
 from triton_lora.lora.beside.settings import changed_settings
 from triton_lora.lora.beside.side_weights import with_side_weights
 from triton_lora.lora.formats.files import read_json
-from triton_lora.lora.matching import Placement
-from triton_lora.lora.updates import WeightUpdate
-
-__all__ = ["MergePlan", "WeightUpdate", "plan_merge", "plan_pipeline_merge"]
+from triton_lora.lora.matching import Matcher
+from triton_lora.lora.updates import WeightUpdate as WeightUpdate
 
 
 @dataclass(frozen=True)
 class MergePlan:
     updates: list[WeightUpdate]
-    """They read the adapter's file when they are applied, so it has to stay where it is."""
+    """These read the adapter's file when they are applied, so the file must still exist."""
     config_changes: Json
     """`num_labels` if the adapter brings a head, a new `vocab_size`, `tie_word_embeddings`, and
     the `settings`."""
     task_type: str | None
-    """PEFT's, such as SEQ_CLS."""
+    """PEFT's task type, such as SEQ_CLS."""
     model_class: str | None
-    """The class that PEFT wrapped, which it records where there is no task type."""
+    """The class that PEFT wrapped. PEFT records it only if there is no task type."""
     missing_prefix: str
-    """What the checkpoint's names lack to stand beside a head, such as `bert.`. Mostly empty."""
-    layout: str
-    ranks: list[int]
+    """The prefix, such as `bert.`, that a bare model's names need once it has a head."""
     notes: list[str]
     """Assumptions and choices to show to the user."""
     folder: Path
     """Where the weights are. A trainer leaves its tokenizer there too."""
-    reading_notes: list[str] = field(default_factory=list)
-    """Those of the notes that also hold where the adapter is not merged."""
-    owns_folder: bool = True
-    settings: Json = field(default_factory=dict)
+    reading_notes: list[str]
+    """The notes that also apply if the adapter is loaded at run time, not merged."""
+    owns_folder: bool
+    settings: Json
     """Keys of config.json that training changed, such as rope_scaling. Each replaces the base's."""
-    kept_files: list[Path] = field(default_factory=list)
+    kept_files: list[Path]
     """Trained weights with no place in the base, such as a value head. They cannot be served."""
-    new_tokens: list[str] = field(default_factory=list)
-    """To append to the tokenizer. They have the last rows of the embedding, in this order."""
-    fingerprint: str | None = None
+    new_tokens: list[str]
+    """Tokens to append to the tokenizer. They have the embedding's last rows, in order."""
+    fingerprint: str | None
     """Identifies the low-rank weights, for the record in the merged config."""
-    scale: float = 1.0
+    scale: float
 
     def companion(self, name: str) -> Path | None:
-        """A file beside the weights, if it is there and is the adapter's."""
+        """Returns a file of the adapter's folder, if it exists and belongs to the adapter."""
         path = self.folder / name
         return path if self.owns_folder and path.is_file() else None
 
 
 def plan_merge(adapter: Path, base: BaseIndex, options: MergeOptions) -> MergePlan:
     """Makes every check that needs no base weights."""
-    contents, kept_files = _read(adapter, options)
+    contents = _read(adapter, options)
     plan = _plan_part(contents, components.part_for(base, contents.parts), base, options)
     _require_effect(contents, options)
-    return replace(plan, kept_files=kept_files)
+    return plan
 
 
 def plan_pipeline_merge(
     adapter: Path, pipeline: Mapping[str, BaseIndex], options: MergeOptions
 ) -> dict[str, MergePlan]:
-    """A plan for each component that the adapter changes."""
-    contents, kept_files = _read(adapter, options)
+    """Returns a plan for each component that the adapter changes."""
+    contents = _read(adapter, options)
     parts = components.parts_for(pipeline, contents.parts)
     plans = {name: _plan_part(contents, parts[name], pipeline[name], options) for name in parts}
     _require_effect(contents, options)
-    return {name: replace(plan, kept_files=kept_files) for name, plan in plans.items()}
+    return plans
 
 
 def require_nothing_kept(plan: MergePlan) -> None:
-    """For TensorRT-LLM, which has no place for the files that `merge` keeps apart."""
+    """Refuses a value head or trained sentence modules, which an LLM engine would not run."""
     for path in plan.kept_files:
         raise Refusal(
             "UpdateNotServed",
@@ -96,18 +92,18 @@ def require_nothing_kept(plan: MergePlan) -> None:
 
 
 def notes_without_base(adapter: Adapter, options: MergeOptions) -> tuple[list[str], Refusal | None]:
-    """What a merge into any base would note, and what it would refuse."""
+    """Returns the notes and the refusal that a merge would give with any base."""
     notes = list(adapter.notes)
     try:
         _require_options_fit(adapter, options)
-        notes += [note for part in adapter.parts for note in assumptions(part, options)]
+        notes += [note for part in adapter.parts for note in _assumptions(part, options)]
         _require_effect(adapter, options)
     except Refusal as refusal:
         return notes, refusal
     return notes, None
 
 
-def _read(path: Path, options: MergeOptions) -> tuple[Adapter, list[Path]]:
+def _read(path: Path, options: MergeOptions) -> Adapter:
     skip = options.skip_components or ()
     adapter = read_adapter(path, skip)
     _require_options_fit(adapter, options)
@@ -117,7 +113,7 @@ def _read(path: Path, options: MergeOptions) -> tuple[Adapter, list[Path]]:
 def _require_options_fit(adapter: Adapter, options: MergeOptions) -> None:
     if not adapter.parts:
         raise _no_effect("every component in it is skipped. Skip fewer")
-    unsaved = [m for part in adapter.parts for m in part.modules if m.rank and m.alpha is None]
+    unsaved = [module for part in adapter.parts for module in part.without_alpha]
     if options.alpha is not None and not unsaved:
         raise Refusal(
             "InvalidOptions",
@@ -132,23 +128,22 @@ def _require_options_fit(adapter: Adapter, options: MergeOptions) -> None:
 
 
 def _plan_part(adapter: Adapter, part: Part, base: BaseIndex, options: MergeOptions) -> MergePlan:
-    placement = Placement(part, base)
-    placement.place_all(options)
+    matcher = Matcher(part, base)
+    matcher.match_all(options)
     identity = fingerprint(part)
     # A negative scale takes an adapter out again.
     if options.scale > 0:
         require_not_merged(identity, base.config, base.adapters_in_folder)
     task = part.config.task_type if part.config else None
-    model_class = part.config.auto_mapping.get("base_model_class") if part.config else None
-    changes = heads.size_changes(placement.updates, base, task)
-    reading_notes = [*adapter.notes, *assumptions(part, options)]
+    changes = heads.size_changes(matcher.updates, base, task)
+    reading_notes = [*adapter.notes, *_assumptions(part, options)]
     notes = list(reading_notes)
-    require_known_ties(placement.ties, placement.updates, base, part.config)
-    if untie(placement.ties, placement.updates, base):
+    require_known_ties(matcher.ties, matcher.updates, base, part.config)
+    if untie(matcher.ties, matcher.updates, base):
         changes["tie_word_embeddings"] = False
         notes.append("The output head is no longer tied to the embedding.")
     if "vocab_size" in changes:
-        placement.updates |= heads.padded_buffers(base, changes["vocab_size"])
+        matcher.updates |= heads.padded_buffers(base, changes["vocab_size"])
         notes.append(f"The vocabulary has {changes['vocab_size']} tokens. Use the new tokenizer.")
     weights = adapter.files[0]
     if not adapter.owns_folder and weights.with_name("tokenizer_config.json").exists():
@@ -159,28 +154,27 @@ def _plan_part(adapter: Adapter, part: Part, base: BaseIndex, options: MergeOpti
     if settings:
         notes.append(f"Took {', '.join(settings)} from the config.json beside the adapter.")
     return MergePlan(
-        updates=list(placement.updates.values()),
+        updates=list(matcher.updates.values()),
         config_changes=settings | changes,
         task_type=task,
-        model_class=model_class if isinstance(model_class, str) else None,
-        missing_prefix=placement.missing_prefix(),
-        layout=adapter.layout,
-        ranks=part.ranks,
+        model_class=part.config.model_class if part.config else None,
+        missing_prefix=matcher.missing_prefix(),
         notes=notes,
         folder=weights.parent,
         reading_notes=reading_notes,
         owns_folder=adapter.owns_folder,
         settings=settings,
+        kept_files=adapter.kept_files,
         new_tokens=part.new_tokens,
         fingerprint=identity,
         scale=options.scale,
     )
 
 
-def assumptions(part: Part, options: MergeOptions) -> list[str]:
+def _assumptions(part: Part, options: MergeOptions) -> list[str]:
     notes = []
     of_part = f" of {part.component}" if part.component else ""
-    if unsaved := sum(1 for module in part.modules if module.rank and module.alpha is None):
+    if unsaved := len(part.without_alpha):
         used = (
             "Assumed that it equals the rank; give alpha if training used another."
             if options.alpha is None

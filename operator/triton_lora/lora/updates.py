@@ -25,7 +25,7 @@ class Magnitude:
     lengths: StoredTensor
     axis: int
     strength: float = 1.0
-    """How far to go from the base's weights to the result."""
+    """Interpolates between the base's weights, at 0, and the result, at 1."""
 
 
 @dataclass(frozen=True)
@@ -48,14 +48,10 @@ class WeightUpdate:
     resizes_columns: bool = False
     """The base's rows are cut, or filled up with zeros, to the result's width."""
     source_rows: int | None = None
-    """How many rows the base has, where `tokens` are appended to them."""
-
-    @property
-    def is_replacement(self) -> bool:
-        return self.replacement is not None and self.delta is None and self.tokens is None
+    """The base's number of rows, if `tokens` are appended to them."""
 
     def blocks(self, read_base: RowReader | None) -> Iterator[Floats]:
-        """The merged tensor in consecutive blocks of rows, each shaped (rows, *shape[1:]).
+        """Yields the merged tensor in consecutive blocks of rows, shaped (rows, *shape[1:]).
 
         `read_base` gives rows of the unmerged `source`, and may be asked for a row twice.
         It may be None where `source` is.

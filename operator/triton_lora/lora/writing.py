@@ -47,7 +47,7 @@ class MergedWeights:
         """Complete once the weights are written."""
         updates = {update.name: update for update in plan.updates} if plan else {}
         added = [update for name, update in updates.items() if name not in base.tensors]
-        # transformers 4 ignores a head that is stored beside the names of a bare model.
+        # transformers 4 ignores a head if the other tensors have the names of a bare model.
         prefix = plan.missing_prefix if plan and added else ""
 
         shards: dict[Path, list[_Output]] = defaultdict(list)
@@ -72,7 +72,7 @@ class MergedWeights:
         return sum(output.nbytes for shard in self._shards for output in shard)
 
     def write(self, folder: Path, advance: Callable[[int], None]) -> None:
-        """`advance` is told each number of bytes that has been written."""
+        """Writes the shards, and calls `advance` with the size of each piece written."""
         is_diffusers = "_class_name" in self._base.config
         stem, count = "diffusion_pytorch_model" if is_diffusers else "model", len(self._shards)
         weight_map = {}

@@ -1,12 +1,11 @@
-"""From an address to a folder of the files that matter, and the digest that identifies them.
+"""Fetches the files of an address that a build needs, and computes the digest that names them.
 
 Importing this is cheap: the client of each scheme loads when an address needs it.
 """
 
 from triton_lora.sources.access import Access
-from triton_lora.sources.digest import digest_folder
 from triton_lora.sources.fetching import Fetched, fetch
-from triton_lora.sources.limits import Kind
 from triton_lora.sources.local import local_copy
+from triton_lora.sources.origin import Kind
 
-__all__ = ["Access", "Fetched", "Kind", "digest_folder", "fetch", "local_copy"]
+__all__ = ["Access", "Fetched", "Kind", "fetch", "local_copy"]

@@ -1,10 +1,11 @@
-"""Unpacks zip and tar files that nobody has vouched for.
+"""Unpacks untrusted zip and tar files.
 
 A member's name never becomes a path: its bytes go to a numbered file in our own folder.
 """
 
 import gzip
 import io
+import shutil
 import stat
 import tarfile
 import zipfile
@@ -14,10 +15,9 @@ from pathlib import Path
 from typing import IO
 
 from triton_lora.errors import Refusal
+from triton_lora.lora.layouts.file_names import is_clutter
 from triton_lora.sources.filetypes import file_type
-from triton_lora.sources.limits import MIB
-from triton_lora.sources.origin import Transfer
-from triton_lora.sources.selection import is_clutter
+from triton_lora.sources.origin import MIB, Transfer
 
 # Trained weights shrink by less than half, and deflate reaches 1000 to 1 on zeros.
 _MAX_RATIO = 100
@@ -39,7 +39,7 @@ _DAMAGE = (
 
 
 class Unpacker:
-    """The limits hold for all that one instance unpacks, such as the layers of an image."""
+    """Unpacks archives within limits that apply to their sum, as for the layers of an image."""
 
     def __init__(self, transfer: Transfer, *, skip_links: bool = False) -> None:
         self.skipped: list[str] = []
@@ -114,7 +114,7 @@ class Unpacker:
         return _Metered(stream, _MAX_HEADER_BYTES, refusal)
 
     def _admit(self, name: str, size: int) -> None:
-        """Judged by the declared size, so before any of the member is read."""
+        """Checks a member's name and declared size, before any of it is read."""
         if name.startswith("/") or ".." in name.replace("\\", "/").split("/"):
             raise self._unsafe(f"{name[:120]!r}, which lies outside its folder")
         if size < 0 or len(name) > _MAX_NAME_LENGTH:
@@ -130,8 +130,7 @@ class Unpacker:
         self._saved += 1
         path = self._folder / str(self._saved)
         with path.open("wb") as file:
-            while chunk := content.read(MIB):
-                file.write(chunk)
+            shutil.copyfileobj(content, file, MIB)
         return path
 
     def _special(self, name: str) -> Refusal:
@@ -157,7 +156,7 @@ class Unpacker:
 
 
 class _Metered(io.RawIOBase):
-    """Refuses to read more than its allowance, before the memory for it is taken."""
+    """A stream that refuses a read beyond its allowance, before the memory is allocated."""
 
     def __init__(self, stream: io.BufferedIOBase, allowance: int, refusal: Refusal) -> None:
         self._stream = stream

@@ -10,7 +10,7 @@ from pathlib import Path
 
 
 def digest_folder(folder: Path) -> str:
-    """Covers every file, so it equals `Fetched.digest` for a fetched folder or a copy of one."""
+    """Digests every file. For a fetched folder, this equals `Fetched.digest`."""
     paths = (path for path in folder.rglob("*") if path.is_file())
     return digest_files({path.relative_to(folder).as_posix(): path for path in paths})
 

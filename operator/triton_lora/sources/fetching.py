@@ -3,6 +3,7 @@
 import errno
 import tempfile
 from collections.abc import Callable, Collection
+from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path, PurePosixPath
 
@@ -10,35 +11,28 @@ from triton_lora.api.addresses import Address, parse_address
 from triton_lora.errors import Outage, Refusal
 from triton_lora.sources.access import Access
 from triton_lora.sources.digest import digest_files
-from triton_lora.sources.engines import Content, content_of
+from triton_lora.sources.engines import content_of
 from triton_lora.sources.filetypes import ARCHIVES, file_type
-from triton_lora.sources.folders import Folder, Scratch
-from triton_lora.sources.limits import Kind
-from triton_lora.sources.origin import Origin, Transfer, changed_meanwhile
-from triton_lora.sources.schemes.volume import VolumeFolder
+from triton_lora.sources.folders import Folder, Scratch, VolumeFolder
+from triton_lora.sources.origin import Content, Kind, Origin, Transfer, changed_meanwhile
 from triton_lora.sources.selection import choose, named_by_content, sole_archive
+from triton_lora.sources.tree import Tree
 
 _MAX_NAME_BYTES = 255
 
 
+@dataclass(frozen=True)
 class Fetched:
-    def __init__(
-        self,
-        path: Path,
-        resolved: str,
-        digest: str | Callable[[], str],
-        content: Content = "model",
-    ) -> None:
-        self.path = path
-        self.content = content
-        """For a base, what the source held."""
-        self.resolved = resolved
-        """The address, pinned to a commit or a digest where its scheme has them. No query."""
-        self._digest = digest
+    path: Path
+    resolved: str
+    """The address without its query, pinned to a commit or a digest if its scheme has them."""
+    compute_digest: Callable[[], str]
+    content: Content = "model"
+    """For a base, what the source held."""
 
     @cached_property
     def digest(self) -> str:
-        return self._digest if isinstance(self._digest, str) else self._digest()
+        return self.compute_digest()
 
 
 def fetch(
@@ -50,7 +44,7 @@ def fetch(
     expected_digest: str | None = None,
     room: int | None = None,
 ) -> Fetched:
-    """Fills `into`, which must be new or empty, with the files that matter under stable names.
+    """Fills `into`, which must be new or empty, with the needed files under stable names.
 
     A failure leaves it empty. A local path counts as an address only under unrestricted access.
     """
@@ -60,7 +54,7 @@ def fetch(
         raise FileExistsError(errno.EEXIST, "The folder to fetch into is not empty", str(into))
     with tempfile.TemporaryDirectory(prefix=".", dir=into) as scratch:
         transfer = Transfer(str(source), kind, access, Path(scratch), room=room)
-        files, pinned = gather(source, transfer)
+        files, resolved = gather(source, transfer)
         digest = digest_files(files)
         if expected_digest not in (None, digest):
             raise Refusal(
@@ -69,21 +63,21 @@ def fetch(
                 "restore the files, or correct the digest.",
             )
         arrange(files, into)
-    return Fetched(into, pinned or str(source), digest, transfer.content)
+    return Fetched(into, resolved, lambda: digest, transfer.content)
 
 
-def gather(source: Address | Path, transfer: Transfer) -> tuple[dict[str, Path], str | None]:
-    """The files that matter by stable name, in the transfer's scratch, and the pinned address."""
+def gather(source: Address | Path, transfer: Transfer) -> tuple[dict[str, Path], str]:
+    """Downloads to scratch, and returns the files by stable name and the pinned address."""
     try:
         origin = open_origin(source, transfer)
         files = named_by_content(_download(origin, transfer))
         _require_plain_names(files, transfer.place)
-        return files, origin.pinned
+        return files, origin.pinned or str(source)
     except OSError as error:
         raise Outage(
             "StorageFailed",
             f"Cannot copy {transfer.place} ({error.strerror}): "
-            "check the volumes, and that there is room for it.",
+            "check the volumes, and that they have enough free space.",
         ) from error
 
 
@@ -94,7 +88,7 @@ def arrange(files: dict[str, Path], folder: Path) -> None:
 
 
 def _require_plain_names(names: Collection[str], place: str) -> None:
-    """Side files keep their names, and an archive or a bucket allows more than a disk does."""
+    """Refuses names that an archive or a bucket allows, but a disk does not."""
     for name in names:
         # With a line break, one name could pass for two files in the digest.
         if (
@@ -135,26 +129,20 @@ def _download(origin: Origin, transfer: Transfer) -> dict[str, Path]:
     if single:
         origin.announce([single], transfer)
         if file_type(get(single)) in ARCHIVES:
-            _confirm(origin, [single], transfer)
-            return _unpack(get(single), transfer)
-    choice = choose(origin.sizes, single, transfer.kind, get, transfer.place)
+            from triton_lora.sources.archives import Unpacker
+
+            _require_unchanged(origin, [single], transfer)
+            origin = Scratch(Unpacker(transfer).unpack(get(single)))
+            get(single).unlink()
+            get, single = cache(origin.get), None
+    choice = choose(Tree(origin.sizes, get, transfer.place), single, transfer.kind)
     transfer.content = content_of(origin.sizes, choice)
     origin.announce([name for name in choice.values() if name != single], transfer)
     files = {stable: get(name) for stable, name in choice.items()}
-    _confirm(origin, list(choice.values()), transfer)
+    _require_unchanged(origin, list(choice.values()), transfer)
     return files
 
 
-def _unpack(archive: Path, transfer: Transfer) -> dict[str, Path]:
-    from triton_lora.sources.archives import Unpacker
-
-    members = Scratch(Unpacker(transfer).unpack(archive))
-    archive.unlink()
-    choice = choose(members.sizes, None, transfer.kind, members.get, transfer.place)
-    transfer.content = content_of(members.sizes, choice)
-    return {stable: members.get(name) for stable, name in choice.items()}
-
-
-def _confirm(origin: Origin, names: list[str], transfer: Transfer) -> None:
+def _require_unchanged(origin: Origin, names: list[str], transfer: Transfer) -> None:
     if origin.changed(names):
         raise changed_meanwhile(transfer.place)

@@ -1,4 +1,4 @@
-"""What a file is, by its first bytes: a download link often has no name, or a misleading one."""
+"""Tells a file's type by its first bytes. A download link often has no usable name."""
 
 import re
 from pathlib import Path
@@ -24,9 +24,9 @@ def file_type(path: Path) -> FileType:
     if head.startswith(b"\x1f\x8b"):
         return "gzip"
     if head[257:262] == b"ustar":
-        from triton_lora.lora.layouts.nemo import is_nemo_archive
+        from triton_lora.lora.formats.nemo import is_nemo_archive
 
-        # It is read whole, as an adapter's weights: unpacking would part them from their config.
+        # A NeMo archive counts as one weights file: unpacking would separate it from its config.
         return "nemo" if is_nemo_archive(path) else "tar"
     if head.startswith((b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")):
         return "pickle"

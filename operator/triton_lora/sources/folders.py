@@ -1,17 +1,19 @@
-"""Files that a file system holds: a user's own, or those that a fetch has put in its scratch."""
+"""Sources on a file system: a local path, a pvc:// volume, or files that were just unpacked."""
 
 import os
 import stat
 from collections import deque
 from collections.abc import Callable, Collection
+from dataclasses import replace
 from pathlib import Path
 from typing import BinaryIO
 
+from triton_lora.api.addresses import Address
 from triton_lora.errors import Refusal
 from triton_lora.lora.beside import sentence_modules
-from triton_lora.sources.limits import MIB, Kind, Limits
-from triton_lora.sources.origin import Origin, Transfer
-from triton_lora.sources.selection import is_clutter, neighbours, stands_for_folder
+from triton_lora.lora.layouts.file_names import is_clutter
+from triton_lora.sources.origin import LIMITS, MIB, Kind, Limits, Origin, Transfer
+from triton_lora.sources.selection import neighbours, stands_for_folder
 
 
 class Scratch(Origin):
@@ -26,17 +28,15 @@ class Scratch(Origin):
         return self._files[name]
 
     def announce(self, names: Collection[str], transfer: Transfer) -> None:
-        """They were counted on their way here."""
+        """Counts nothing: the bytes were counted when they were downloaded."""
 
 
 class Folder(Origin):
-    """Files that are not ours, so they are copied and never moved."""
+    """A user's own files, which are copied and never moved."""
 
     def __init__(self, path: Path, transfer: Transfer) -> None:
         self._transfer = transfer
-        self._files, self.named = list_path(
-            path, transfer.kind, transfer.limits, transfer.place, self._may_read
-        )
+        self._files, self.named = list_path(path, transfer.kind, transfer.place, self._may_read)
         self._versions = {name: _version(path) for name, path in self._files.items()}
         self.sizes = {name: version[0] for name, version in self._versions.items()}
 
@@ -70,27 +70,23 @@ class Folder(Origin):
 
 
 def list_path(
-    path: Path,
-    kind: Kind,
-    limits: Limits,
-    place: str,
-    may_read: Callable[[Path], bool] = lambda _: True,
+    path: Path, kind: Kind, place: str, may_read: Callable[[Path], bool] = lambda _: True
 ) -> tuple[dict[str, Path], str | None]:
-    """The files of a folder, or else a file with its companions, and that file's name."""
+    """Lists a folder, or a file with its neighbours. Also returns the name, if it is a file."""
     try:
         if stat.S_ISDIR(path.stat().st_mode):
-            return _walk(path, limits, place, may_read), None
-        beside = [path.parent / name for name in neighbours(path.name, kind)]
+            return _walk(path, LIMITS[kind], place, may_read), None
+        neighbour = [path.parent / name for name in neighbours(path.name, kind)]
         if stands_for_folder(path.name, kind):
-            beside += _beside(path, may_read)
-        files = [path, *(other for other in beside if may_read(other) and other.is_file())]
+            neighbour += _siblings(path, may_read)
+        files = [path, *(other for other in neighbour if may_read(other) and other.is_file())]
     except OSError as error:
         raise unreadable(error, place) from error
     return {file.relative_to(path.parent).as_posix(): file for file in files}, path.name
 
 
-def _beside(path: Path, may_read: Callable[[Path], bool]) -> list[Path]:
-    """The folder's own files and its modules'. Its other subfolders may hold anything."""
+def _siblings(path: Path, may_read: Callable[[Path], bool]) -> list[Path]:
+    """Returns the files of a file's folder and of its modules, but of no other subfolder."""
     found, modules = list(path.parent.glob("*")), path.with_name(sentence_modules.MODULES)
     if may_read(modules) and modules.is_file():
         for name in sentence_modules.module_folders(modules, "CorruptSource"):
@@ -99,7 +95,7 @@ def _beside(path: Path, may_read: Callable[[Path], bool]) -> list[Path]:
 
 
 def real_path(path: Path) -> Path:
-    """Unlike `Path.resolve`, it does not raise on a loop of links."""
+    """Resolves links. Unlike `Path.resolve`, it does not raise on a loop."""
     return Path(os.path.realpath(path))
 
 
@@ -113,7 +109,7 @@ def _walk(
     top: Path, limits: Limits, place: str, may_read: Callable[[Path], bool]
 ) -> dict[str, Path]:
     files: dict[str, Path] = {}
-    # Each folder comes with those above it, because a link to one of them would never end.
+    # Each folder is queued with its ancestors, to detect a link that loops.
     pending = deque([(top, frozenset([real_path(top)]))])
     count = 0
     while pending:
@@ -137,3 +133,47 @@ def _version(path: Path) -> tuple[int, int, int]:
         # A broken link is an error only if the file turns out to matter.
         return (0, 0, 0)
     return (status.st_size, status.st_mtime_ns, status.st_ino)
+
+
+class VolumeFolder(Folder):
+    def __init__(self, address: Address, transfer: Transfer) -> None:
+        if transfer.access.volume is None:
+            raise Refusal(
+                "InvalidSource",
+                f"{address} can be read only in a cluster, where a Job mounts the claim: "
+                "give the path of a local copy.",
+            )
+        self._address = address
+        self._access = transfer.access
+        self._volume = real_path(transfer.access.volume)
+        path = self._volume / address.path
+        self._require(path, str(address))
+        super().__init__(path, transfer)
+
+    def _may_read(self, path: Path) -> bool:
+        real = real_path(path)
+        if not real.is_relative_to(self._volume):
+            return False
+        place = replace(self._address, path="/".join(real.relative_to(self._volume).parts))
+        return self._access.permits(place, self._address)
+
+    def _open(self, name: str) -> BinaryIO:
+        place = f"{name} in {self._address}"
+        self._require(self._files[name], place)
+        file = super()._open(name)
+        try:
+            # Whoever writes to the volume can swap in a link at any moment, so ask the kernel
+            # which file it has really opened.
+            self._require(Path(f"/proc/self/fd/{file.fileno()}"), place)
+        except Refusal:
+            file.close()
+            raise
+        return file
+
+    def _require(self, path: Path, place: str) -> None:
+        if not self._may_read(path):
+            raise Refusal(
+                "SourceNotAllowed",
+                f"{place} is a link that leads outside the allowed path: "
+                "replace it with the files themselves.",
+            )

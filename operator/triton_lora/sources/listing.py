@@ -7,17 +7,17 @@ from tempfile import TemporaryDirectory
 from triton_lora.api.addresses import parse_address
 from triton_lora.sources.access import Access
 from triton_lora.sources.fetching import open_origin
-from triton_lora.sources.limits import Kind
-from triton_lora.sources.origin import Transfer
+from triton_lora.sources.origin import Kind, Transfer
 from triton_lora.sources.selection import choose, sole_archive
+from triton_lora.sources.tree import Tree
 
 
 def stable_names(uri: str, scratch: Path, *, kind: Kind, access: Access) -> set[str] | None:
-    """None for a single file, which may be an archive."""
+    """Returns the stable names that a fetch would give, or None for a single file or archive."""
     address = parse_address(uri)
     with TemporaryDirectory(dir=scratch) as folder:
         transfer = Transfer(str(address), kind, access, Path(folder))
         origin = open_origin(address, transfer)
         if origin.named or sole_archive(origin.sizes, kind):
             return None
-        return set(choose(origin.sizes, None, kind, cache(origin.get), transfer.place))
+        return set(choose(Tree(origin.sizes, cache(origin.get), transfer.place), None, kind))

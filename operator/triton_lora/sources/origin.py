@@ -1,4 +1,4 @@
-"""What every scheme provides: a listing first, and then only the files chosen from it."""
+"""What every scheme provides, a listing and downloads from it, and the limits of one fetch."""
 
 import tempfile
 import threading
@@ -6,11 +6,53 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal
 
-from triton_lora.errors import Outage
+from triton_lora.errors import Outage, Refusal
 from triton_lora.sources.access import Access
-from triton_lora.sources.engines import Content
-from triton_lora.sources.limits import LIMITS, Kind, Limits
+
+Kind = Literal["base", "adapter", "samples"]
+Content = Literal["model", "engine", "repository"]
+
+MIB = 2**20
+GIB = 2**30
+# The shard index of the largest public models is about 15 MiB.
+MAX_JSON_BYTES = 64 * MIB
+
+
+@dataclass(frozen=True)
+class Limits:
+    bytes: int
+    """Applies to the download, and separately to what an archive unpacks to."""
+    files: int
+    """Applies to all entries of a listing or an archive, whether they are fetched or not."""
+
+    def check_bytes(self, count: int, place: str) -> None:
+        if count > self.bytes:
+            size = f"{self.bytes / GIB:g} GiB" if self.bytes >= GIB else f"{self.bytes / MIB:g} MiB"
+            raise Refusal(
+                "SourceTooLarge",
+                f"{place} is larger than the limit of {size}: "
+                "check that the address names the right files.",
+            )
+
+    def check_files(self, count: int, place: str) -> None:
+        if count > self.files:
+            raise Refusal(
+                "SourceTooLarge",
+                f"{place} holds more than the limit of {self.files} files: "
+                "name a folder or an archive that holds less.",
+            )
+
+
+LIMITS: dict[Kind, Limits] = {
+    # A 70B model's rank-64 adapter is 3.1 GiB in fp32, and its two saved embeddings 7.8 GiB.
+    "adapter": Limits(bytes=16 * GIB, files=10_000),
+    # A 405B model is 756 GiB in bf16.
+    "base": Limits(bytes=1024 * GIB, files=50_000),
+    # The operator holds these in memory while it verifies.
+    "samples": Limits(bytes=32 * MIB, files=10_000),
+}
 
 
 class NeedsRoom(Exception):
@@ -30,7 +72,7 @@ class Transfer:
     access: Access
     scratch: Path
     interactive: bool = False
-    """On the user's own machine, where their login and their cache may be used."""
+    """Whether this is a local command, which may use the user's login and cache."""
     on_progress: Callable[[int, int], None] | None = None
     """Called with the bytes received and the bytes expected."""
     content: Content = field(default="model", kw_only=True)
@@ -54,7 +96,7 @@ class Transfer:
             raise NeedsRoom(self._expected)
 
     def advance(self, count: int) -> None:
-        """Counted as well, because a server can send more than it announced."""
+        """Counts received bytes against the limit: a server can send more than it announced."""
         with self._lock:
             self._received += count
             self.limits.check_bytes(self._received, self.place)
@@ -66,13 +108,13 @@ class Origin(ABC):
     sizes: dict[str, int]
     """The files by their relative names."""
     named: str | None = None
-    """Set where the address names one file. Any others are that file's companions."""
+    """The file that the address names, if it names one. Any others are its neighbours."""
     pinned: str | None = None
     """The address with its branch or tag resolved, where the scheme has them."""
 
     @abstractmethod
     def get(self, name: str) -> Path:
-        """A local copy of one file, which the caller may move."""
+        """Returns a local copy of one file, which the caller may move."""
 
     def announce(self, names: Collection[str], transfer: Transfer) -> None:
         transfer.expect(sum(self.sizes[name] for name in names))

@@ -59,7 +59,7 @@ def test_every_weight_has_the_bits_that_bitsandbytes_gives(kind, tmp_path):
     assert {each.dtype for each in found.values()} == {KINDS[kind][2]}
     torch.testing.assert_close({n: t.float() for n, t in found.items()}, expected, rtol=0, atol=0)
     # The first of these rows starts in the middle of a byte.
-    assert torch.equal(torch.tensor(base.read_rows(WEIGHT, 3, 8)), expected[WEIGHT][3:8])
+    assert torch.equal(torch.tensor(base.tensors[WEIGHT].rows(3, 8)), expected[WEIGHT][3:8])
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,6 @@ from pydantic import ConfigDict
 from triton_lora.api.model import Json, Model
 from triton_lora.errors import Refusal
 from triton_lora.lora.beside.merged_before import adapters_in
-from triton_lora.lora.formats.dtypes import Floats
 from triton_lora.lora.formats.files import open_weights, read_json
 from triton_lora.lora.formats.tensors import Shape, StoredTensor
 from triton_lora.lora.precision.four_bit import FourBitTensor, dequantised
@@ -27,14 +26,14 @@ _QUANTISED_TYPES = ("I8", "U8", "F8_E4M3", "F8_E5M2")
 
 
 class _Stored(Model):
-    # Nobody shows this schema, and finding its docstrings would add 5% to a small merge.
+    # This schema is never shown, and parsing its docstrings would add 5% to a small merge.
     model_config = ConfigDict(use_attribute_docstrings=False)
 
 
 class TensorInfo(_Stored):
     shape: Shape
     dtype: str
-    """As safetensors names it: F32, F16, BF16, I64..."""
+    """The safetensors name of the type: F32, F16, BF16, I64..."""
 
 
 class BaseIndex(_Stored):
@@ -43,13 +42,13 @@ class BaseIndex(_Stored):
     config: Json
     """The contents of config.json."""
     tensors: dict[str, TensorInfo]
-    """By checkpoint name."""
+    """Keyed by the name in the checkpoint."""
     component: str | None = None
-    """The subfolder of a pipeline that this is, such as `text_encoder_2`, where that is known."""
+    """Its subfolder in a pipeline, such as `text_encoder_2`, if known."""
     engine: Json | None = None
-    """Where the base is a TensorRT-LLM engine, its config.json. The rest is derived from that."""
+    """The config.json of a base that is a prebuilt engine. The other fields derive from it."""
     adapters_in_folder: list[str] | None = None
-    """The fingerprints of an adapter that lies beside the weights, which may hold it already."""
+    """The fingerprints of an adapter in the base's folder, which may be merged already."""
 
     @property
     def text_config(self) -> Json:
@@ -83,15 +82,12 @@ class Checkpoint:
 
     @property
     def is_plain(self) -> bool:
-        """Whether from_pretrained on the folder gives these tensors. If not, see `write_plain`.
+        """Whether from_pretrained loads exactly these tensors. If not, use `write_plain`.
 
-        It would need bitsandbytes for 4-bit weights, and would apply an adapter that lies there.
+        It would need bitsandbytes for 4-bit weights, and would apply an adapter in the folder.
         """
         is_quantised = any(isinstance(tensor, FourBitTensor) for tensor in self.tensors.values())
         return not is_quantised and not (self.folder / "adapter_config.json").exists()
-
-    def read_rows(self, name: str, start: int, stop: int) -> Floats:
-        return self.tensors[name].rows(start, stop)
 
 
 def read_base_index(folder: Path) -> BaseIndex:
@@ -118,7 +114,7 @@ def open_checkpoint(folder: Path) -> Checkpoint:
 
 
 def pipeline_components(folder: Path) -> list[str]:
-    """The subfolders of a diffusers pipeline that hold a model."""
+    """Returns the subfolders of a diffusers pipeline that hold a model."""
     return sorted(
         config.parent.name
         for config in folder.glob("*/config.json")
@@ -127,7 +123,7 @@ def pipeline_components(folder: Path) -> list[str]:
 
 
 def holds_engine(folder: Path) -> bool:
-    """Whether a fetched base is a TensorRT-LLM engine, which always lies in the same subfolder."""
+    """Whether a fetched base is a prebuilt engine, which fetching always puts in engine/."""
     return (
         (folder / "engine/config.json").is_file()
         and not (folder / PIPELINE_INDEX).exists()
@@ -138,7 +134,7 @@ def holds_engine(folder: Path) -> bool:
 def _require_component(folder: Path) -> None:
     if holds_engine(folder):
         problem = (
-            "The base is a TensorRT-LLM engine, whose weights cannot be read. Name the Hugging "
+            "The base is a prebuilt engine, whose weights cannot be read. Name the Hugging "
             "Face model, or apply the adapter at run time."
         )
     elif (folder / PIPELINE_INDEX).exists():
@@ -185,7 +181,7 @@ def _quantised(evidence: str) -> Refusal:
 
 
 def _entry_point(folder: Path) -> Path | None:
-    """Prefers what from_pretrained does: no variant, then safetensors, then a single file."""
+    """Returns what from_pretrained prefers: no variant, then safetensors, then unsharded."""
     ranked = []
     for path in folder.iterdir():
         if match := _ENTRY_POINT.fullmatch(path.name):

@@ -22,15 +22,15 @@ Renames = list[tuple[str, str]]
 @dataclass(frozen=True)
 class Family:
     known: bool
-    """False for diffusers models and for remote code."""
+    """Whether transformers has this model type. False for diffusers models and remote code."""
     prefixes: tuple[str, ...]
     """Attributes under which a class with a head keeps the bare model, such as `bert`."""
     renames: list[Renames]
     """One list for each class that has any, the classes of nested models included."""
     converted: list[str]
-    """Patterns of tensors that loading also splits, fuses or permutes, so no rename holds."""
+    """Patterns of tensors that loading also splits, fuses or permutes. A rename is not enough."""
     ties: dict[str, dict[str, str]]
-    """For each class, the tensors that follow another while `tie_word_embeddings` is on."""
+    """For each class, maps a tensor to the one it is tied to while `tie_word_embeddings` is on."""
     transposed: frozenset[str]
     """Modules that are a Conv1D, whose weight is [in, out]."""
     scaled_embeddings: frozenset[str] = frozenset()
@@ -38,7 +38,7 @@ class Family:
     normed_embeddings: frozenset[str] = frozenset()
     """Modules that normalise the rows they look up."""
     transposed_experts: bool = False
-    """Its experts have `is_transposed`."""
+    """Whether its expert modules set `is_transposed`."""
 
 
 def family_of(config: Json) -> Family:

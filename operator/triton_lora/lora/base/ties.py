@@ -1,18 +1,15 @@
 """Tensors that are one parameter under several names, such as an embedding and the output head.
 
-An adapter changes each side by itself. Merging into the shared tensor would change both.
+An adapter changes each side separately, but a merge into the shared tensor would change both.
 """
 
 import re
 from collections import defaultdict
 from dataclasses import dataclass, replace
 
-import numpy as np
-
 from triton_lora.errors import Refusal
 from triton_lora.lora.base.checkpoint import BaseIndex
 from triton_lora.lora.base.families import Family, family_of
-from triton_lora.lora.formats.tensors import row_ranges
 from triton_lora.lora.layouts.peft_config import PeftConfig
 from triton_lora.lora.names import NameResolver
 from triton_lora.lora.updates import WeightUpdate
@@ -37,7 +34,7 @@ class TiedGroup:
 
 
 def find_ties(base: BaseIndex, config: PeftConfig | None) -> list[TiedGroup]:
-    """The ties of the class that the adapter was trained in."""
+    """Returns the tied tensors of the class that the adapter was trained in."""
     resolver = NameResolver(base.tensors, base.config)
     # transformers leaves the flag out of config.json where it is true.
     is_on = base.config.get(
@@ -58,11 +55,11 @@ def find_ties(base: BaseIndex, config: PeftConfig | None) -> list[TiedGroup]:
 
 
 def _classes(base: BaseIndex, config: PeftConfig | None) -> list[str]:
-    trained_in = config.auto_mapping.get("base_model_class") if config else None
+    trained_in = config.model_class if config else None
     # A multimodal model's language model has the same ties alone, under names that do not match.
     if "text_config" in base.config and str(trained_in).endswith("ForCausalLM"):
         return base.architectures
-    return [str(trained_in)] if trained_in else base.architectures
+    return [trained_in] if trained_in else base.architectures
 
 
 def _declared_ties(base: BaseIndex, config: PeftConfig | None) -> dict[str, str]:
@@ -77,13 +74,13 @@ def _declared_ties(base: BaseIndex, config: PeftConfig | None) -> dict[str, str]
             return _with_bare_models_ties(family.ties[name], family, base)
     if family.known or not (task == "CAUSAL_LM" or any("LM" in name for name in classes)):
         return {}
-    # Remote code declares its ties where we do not look, and nearly always has this one.
+    # We do not read the ties that remote code declares. It nearly always has this one.
     embedding = next(filter(_EMBEDDING.search, base.tensors), None)
     return {"lm_head.weight": embedding} if embedding else {}
 
 
 def _with_bare_models_ties(ties: dict[str, str], family: Family, base: BaseIndex) -> dict[str, str]:
-    """BART's head class declares only the head, and leaves the shared embedding to `model`."""
+    """Adds the bare model's ties. BART's head class leaves the shared embedding to `model`."""
     bare = next((each for name, each in family.ties.items() if re.search(_BARE_CLASS, name)), {})
     if not base.config.get("is_encoder_decoder") or bare.keys() & ties.keys():
         return ties
@@ -96,7 +93,7 @@ def require_known_ties(
     base: BaseIndex,
     config: PeftConfig | None,
 ) -> None:
-    """A language model that stores no head has it tied, perhaps where the table does not see."""
+    """Refuses a changed embedding if the head must be tied to it, but no such tie is known."""
     task = config.task_type if config else None
     generates = any(re.search(_GENERATIVE_CLASS, name) for name in _classes(base, config))
     has_head = any(_OUTPUT_HEAD.search(name) for name in base.tensors)
@@ -111,12 +108,12 @@ def require_known_ties(
 
 
 def untie(groups: list[TiedGroup], updates: dict[str, WeightUpdate], base: BaseIndex) -> bool:
-    """Gives every side an update of its own if that is needed, and says whether it was."""
+    """Unties all groups if the adapter changes one. Returns whether it did."""
     touched = [group for group in groups if not updates.keys().isdisjoint(group.sides)]
     if not touched:
         return False
     if base.config.get("is_encoder_decoder"):
-        # There the flag also decides how logits are scaled, so it has to stay as it is.
+        # In these models tie_word_embeddings also scales the logits, so it cannot be turned off.
         for group in touched:
             _keep_tied(group, updates, base)
         return False
@@ -146,4 +143,4 @@ def _same_result(one: WeightUpdate, other: WeightUpdate) -> bool:
         return False
     if left is None or right is None:
         return left is right
-    return all(np.array_equal(left.rows(*r), right.rows(*r)) for r in row_ranges(one.shape))
+    return left.has_values_of(right)

@@ -1,1 +1,1 @@
-"""What a trainer leaves beside an adapter: more weights, settings and modules."""
+"""The other files that a trainer saves with an adapter: more weights, settings and modules."""

@@ -1,4 +1,4 @@
-"""Tells that a base holds an adapter already, so that it is not applied a second time.
+"""Detects that a base holds an adapter already, so that it is not applied twice.
 
 The weights cannot tell: a trained update is correlated with its base too. The evidence is the
 record that `merge` leaves in config.json, or the adapter's own file in the base's folder.
@@ -22,7 +22,7 @@ _SCALES = "_merged_adapter_scales"
 
 
 def fingerprint(part: Part) -> str | None:
-    """Of the first row of every factor, so that names, order and file format play no part."""
+    """Hashes the first row of every factor, so names, order and file format do not matter."""
     digests = sorted(
         hashlib.sha256(tensor.rows(0, 1).tobytes()).digest()
         for module in part.modules
@@ -53,7 +53,7 @@ def update_record(config: Json, adapter: str, scale: float) -> None:
 
 
 def adapters_in(folder: Path) -> list[str] | None:
-    """The fingerprints of the PEFT adapter that lies in a base's folder, if one does."""
+    """Returns the fingerprints of the PEFT adapter in a base's folder, if there is one."""
     for name in PEFT_WEIGHTS:
         if (folder / name).is_file():
             try:
@@ -73,7 +73,7 @@ def require_not_merged(adapter: str | None, config: Json, in_folder: list[str] |
     if adapter in (in_folder or ()):
         raise Refusal(
             "AlreadyMerged",
-            "This very adapter lies in the base's folder, as it does where a trainer saves the "
+            "This same adapter lies in the base's folder, as it does where a trainer saves the "
             "merged model, so it would be applied twice. Use the base that it was trained on. If "
             "these weights are not merged, move the adapter's files out of their folder.",
         )

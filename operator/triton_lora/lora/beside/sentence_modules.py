@@ -16,7 +16,7 @@ SETTINGS = ("config_sentence_transformers.json", "sentence_bert_config.json")
 # In the order in which sentence-transformers looks for them.
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 MODULE_FILES = ("config.json", *_WEIGHTS)
-"""The usual ones, to ask for where a folder cannot be listed."""
+"""A module's usual files, to request by name if its folder cannot be listed."""
 _CONFIG = re.compile(r"(\w+_)?config\.json")
 _FOLDER = re.compile(r"\w[\w.-]{0,200}", re.ASCII)
 # A module takes about 130 bytes.
@@ -24,7 +24,7 @@ _MAX_BYTES = 1 << 20
 
 
 def module_folders(modules: Path, reason: str) -> list[str]:
-    """The subfolders that a modules.json names. `reason` is that of the refusal if it is bad."""
+    """Returns the subfolders that a modules.json names. A bad file is refused with `reason`."""
     with modules.open("rb") as file:
         data = file.read(_MAX_BYTES)
     try:
@@ -42,7 +42,7 @@ def module_folders(modules: Path, reason: str) -> list[str]:
 
 
 def module_files(folders: Collection[str], names: Collection[str]) -> list[str]:
-    """Of `names`, each module's config and weights. A Router has modules in folders of its own."""
+    """Picks each module's config and weights from `names`. A Router nests its modules."""
     files = []
     for name in sorted(name for name in names if name.partition("/")[0] in folders):
         folder, _, file = name.rpartition("/")
@@ -53,12 +53,12 @@ def module_files(folders: Collection[str], names: Collection[str]) -> list[str]:
 
 
 def trained_modules(folder: Path) -> list[str]:
-    """The weights files of the modules that an adapter's folder has."""
+    """Returns the weight files of the modules in an adapter's folder."""
     return [name for name in files_of(folder, "CorruptAdapter") if name.endswith(_WEIGHTS)]
 
 
 def files_of(folder: Path, reason: str) -> list[str]:
-    """modules.json and its modules' files, or nothing where the folder has none."""
+    """Returns modules.json and its modules' files, or nothing if there is no modules.json."""
     if not (folder / MODULES).is_file():
         return []
     folders = module_folders(folder / MODULES, reason)
@@ -66,17 +66,17 @@ def files_of(folder: Path, reason: str) -> list[str]:
     return [MODULES, *module_files(folders, {p.relative_to(folder).as_posix() for p in paths})]
 
 
-def lent_by_base(adapter: Path, base: Path) -> list[str]:
-    """The base's files for the modules that the adapter lists and does not bring."""
+def files_from_base(adapter: Path, base: Path) -> list[str]:
+    """Returns the base's files for the modules that the adapter lists but does not include."""
     if not (own := files_of(adapter, "CorruptAdapter")):
         return []
     listed = module_folders(adapter / MODULES, "CorruptAdapter")
-    spare = files_of(base, "CorruptBase")
-    lent = []
+    in_base = files_of(base, "CorruptBase")
+    from_base = []
     for module in listed:
         files = [name for name in own if name.startswith(f"{module}/")]
         if not _is_complete(module, files):
-            more = [name for name in spare if name.startswith(f"{module}/") and name not in files]
+            more = [name for name in in_base if name.startswith(f"{module}/") and name not in files]
             if any(name.endswith(_WEIGHTS) for name in files):
                 more = [name for name in more if not name.endswith(_WEIGHTS)]
             if not _is_complete(module, files + more):
@@ -85,8 +85,8 @@ def lent_by_base(adapter: Path, base: Path) -> list[str]:
                     f"{MODULES} names the module {module}, whose files neither the adapter nor "
                     "the base has. Use all that sentence-transformers saved.",
                 )
-            lent += more
-    return lent
+            from_base += more
+    return from_base
 
 
 def _is_complete(module: str, files: list[str]) -> bool:

@@ -1,4 +1,4 @@
-"""Which weight files around an adapter hold something trained that the adapter's own file lacks.
+"""Chooses an adapter's side files: those with trained weights that its own file lacks.
 
 Jobs fetch these, and local commands read these, so a source's digest covers the answer. All other
 files are a trainer's state, data, another save of the adapter, or a whole model.
@@ -14,7 +14,6 @@ from triton_lora.lora.formats.files import open_weights
 from triton_lora.lora.formats.tensors import StoredTensor
 from triton_lora.lora.layouts.file_names import (
     EMBEDDING,
-    TEXT_ENCODER_ENDING,
     TWIN_ENDINGS,
     USUAL_WEIGHTS,
     WHOLE_MODEL,
@@ -31,7 +30,8 @@ _TRAINERS_FOLDER = re.compile(
     r"(tmp-)?(checkpoints?|ckpts?|epoch|(global_)?step|iter)([-_]?[0-9]+|[-_].*)?|.*[-_]state"
     r"|(pytorch_model_fsdp|optimizer)(_[0-9]+)?|runs|logs?|wandb|eval"
 )
-# No reader here takes these formats, which mostly hold labels or predictions. A head is refused.
+# We cannot read these formats. They mostly hold labels or predictions, so only a name that suggests
+# a head is refused.
 _FOREIGN_HEAD = re.compile(
     r".*(head|classifier|projector|weights).*\.(pkl|pickle|joblib|npy|npz|h5|msgpack)"
 )
@@ -59,9 +59,10 @@ def side_files(
     is_named: bool = False,
     modules: Collection[str] = (),
 ) -> list[str]:
-    """`sizes` lists the folder of `weights`, and `modules` are sentence-transformers' folders.
+    """Returns the side files of `weights`, among the files of its folder in `sizes`.
 
-    `is_named` says that the user chose the file, and with that against any other adapter there.
+    `modules` are sentence-transformers' folders. `is_named` says that the user named this file, so
+    other adapters in the folder are ignored.
     """
     twins = [name for name in twins_of(weights) if name in sizes]
     passed_over = {*modules, *(head for head, tail in map(_split, sizes) if tail in USUAL_WEIGHTS)}
@@ -70,7 +71,7 @@ def side_files(
         for name in sorted(sizes)
         if name not in (weights, *twins)
         and not ("/" in name and (is_named or _split(name)[0] in passed_over))
-        and _is_suspect(name, weights, sizes)
+        and _may_hold_weights(name, weights, sizes)
     ]
     adapter = (_entries(get(weights)) or []) if names else []
     found = []
@@ -83,25 +84,25 @@ def side_files(
         elif is_another_adapter(side, adapter):
             if not (is_named or folder):
                 found.append(name)
-        elif _beyond(side, adapter) and not _is_whole_model(name, side, adapter):
+        elif _has_more_tensors(side, adapter) and not _is_whole_model(name, side, adapter):
             found.append(name)
     return twins + found
 
 
 def twins_of(weights: str) -> list[str]:
-    """The files that belong to an adapter by their name, even in a folder such as Downloads."""
+    """Returns the names of the files that belong to an adapter by name, in any folder."""
     return [name for ending in TWIN_ENDINGS if (name := stem_of(weights) + ending) != weights]
 
 
 def inversions_above(names: Collection[str]) -> list[str]:
-    """Of a folder above the adapter's. Any other weights there would be taken for the adapter."""
+    """Returns the textual inversions among the files of a parent folder of the adapter."""
     files = dict.fromkeys((name for name in names if "/" not in name), 0)
     found = (name for name in sorted(files) if EMBEDDING.search(name) and not is_weights(name))
-    return [name for name in found if _is_suspect(name, "", files)]
+    return [name for name in found if _may_hold_weights(name, "", files)]
 
 
 def is_another_adapter(side: Entries, adapter: Entries) -> bool:
-    """Whether it has factors for other layers. A save in another format has those of the same."""
+    """Whether a side file adapts other layers. The same save in another format does not."""
     if not (sizes := _factor_sizes(side)):
         return False
     ours, theirs = _components(adapter), _components(side)
@@ -116,12 +117,8 @@ def is_factor(key: Key) -> bool:
     return key.role is not None or key.flat or "lora" in key.path.lower()
 
 
-def is_text_encoders_part(name: str, weights: str) -> bool:
-    return name == stem_of(weights) + TEXT_ENCODER_ENDING
-
-
-def _is_suspect(name: str, weights: str, sizes: Mapping[str, int]) -> bool:
-    """False where the name and the size show that it is harmless."""
+def _may_hold_weights(name: str, weights: str, sizes: Mapping[str, int]) -> bool:
+    """Whether a file must be opened, because its name and size do not rule out trained weights."""
     folder, file = _split(name)
     if "/" in folder or _TRAINERS_FOLDER.fullmatch(folder):
         return False
@@ -135,13 +132,13 @@ def _is_suspect(name: str, weights: str, sizes: Mapping[str, int]) -> bool:
         return not any(other.rpartition(".")[0] == earlier[1] for other in sizes)
     if stem_of(name) == stem_of(weights):
         return weights not in USUAL_WEIGHTS
-    # An earlier save of the run, or a twin of another file, which is judged by itself.
+    # Skip an earlier save of the run, and the twin of another file: that file is checked instead.
     is_twin = file.endswith(TWIN_ENDINGS) and not file.endswith("_emb.safetensors")
     return run_of(name) != run_of(weights) and not (is_twin and f"{stem_of(name)}.pt" in sizes)
 
 
 def _entries(path: Path) -> Entries | None:
-    """Empty where the file is known to have no weights, and None where nothing can be known."""
+    """Returns a file's tensors: empty if it has no weights, and None if it cannot be read."""
     try:
         tensors = open_weights(path, "CorruptAdapter").tensors
     except Refusal:
@@ -153,7 +150,7 @@ def _entries(path: Path) -> Entries | None:
 
 
 def _factor_sizes(entries: Entries) -> Counter[int]:
-    """Each factor's longest axis, which neither names, nor a transpose, nor the rank changes."""
+    """Counts the factors by longest axis, which does not depend on names, transposes or rank."""
     factors = (tensor for key, tensor in entries if is_factor(key) and len(tensor.shape) > 1)
     return Counter(max(tensor.shape) for tensor in factors)
 
@@ -163,14 +160,14 @@ def _components(entries: Entries) -> set[str]:
     return {key.component.replace("transformer", "unet") for key, _ in entries if key.component}
 
 
-def _beyond(side: Entries, adapter: Entries) -> bool:
-    """Whether it has whole tensors. Those of another save are in the adapter's file too."""
+def _has_more_tensors(side: Entries, adapter: Entries) -> bool:
+    """Whether a side file has whole tensors, apart from those of another save of the adapter."""
     paths = {key.path for key, _ in side if not is_factor(key)}
     return bool(paths - {key.path for key, _ in adapter} if _factor_sizes(side) else paths)
 
 
 def _is_whole_model(name: str, side: Entries, adapter: Entries) -> bool:
-    """A whole model has the weights of all adapted layers, and more."""
+    """Whether a side file is a whole model, which has all adapted layers' weights and more."""
     matrices = {key.path for key, tensor in side if len(tensor.shape) > 1 and not is_factor(key)}
     adapted = {f"{k.path}.weight" for k, _ in adapter if k.role and _IN_A_LAYER.search(k.path)}
     if held := adapted & matrices:

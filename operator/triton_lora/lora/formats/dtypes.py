@@ -33,7 +33,7 @@ STORAGE: dict[str, np.dtype[Any]] = {
 FLOAT_TYPES = frozenset({"F64", "F32", "F16", "BF16"})
 STORED_AS: dict[Precision, str] = {"fp32": "F32", "fp16": "F16", "bf16": "BF16"}
 DTYPE_NAMES: dict[Precision, str] = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
-"""As torch and config files name them."""
+"""The names of the types in torch and in config files."""
 
 # The smallest magnitudes that round to infinity: half a step above each type's largest value.
 _OVERFLOWS_AT = {
@@ -56,7 +56,7 @@ def decode(stored: NDArray[Any], dtype: str) -> Floats:
 def encode(values: Floats, dtype: str, name: str) -> NDArray[Any]:
     """Rounds to nearest even, as torch does. `dtype` is F32, F16, BF16 or F64.
 
-    The result is contiguous, and `name` is the tensor to blame where it would not be finite.
+    The result is contiguous. A value that would overflow is refused, naming the tensor `name`.
     """
     values = np.ascontiguousarray(values, dtype=np.float32)
     largest = max(float(values.max(initial=0)), -float(values.min(initial=0)))

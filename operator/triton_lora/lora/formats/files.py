@@ -1,4 +1,4 @@
-"""Opens a user's weights and JSON files. The format is told from the bytes, not from the name."""
+"""Opens a user's weights and JSON files. The content decides the format, not the name."""
 
 import json
 from pathlib import Path
@@ -7,7 +7,6 @@ from triton_lora.api.model import Json
 from triton_lora.errors import Refusal
 from triton_lora.lora.formats.safetensors_file import read_safetensors
 from triton_lora.lora.formats.tensors import DamagedFileError, TensorFile
-from triton_lora.lora.layouts.file_names import WEIGHTS_SUFFIXES as WEIGHTS_SUFFIXES
 
 # A shard index of a model with 100,000 tensors has about 10 MB.
 MAX_JSON_BYTES = 32 << 20
@@ -16,10 +15,10 @@ _LFS_POINTER = b"version https://git-lfs"
 
 
 def open_weights(path: Path, reason: str) -> TensorFile:
-    """`reason` is that of the refusal if the file is damaged."""
+    """Reads the index of a weights file. A damaged file is refused with `reason`."""
     head = _head(path, 512, reason)
     try:
-        return _reader_for(path, head)
+        return _read_weights(path, head)
     except DamagedFileError as error:
         raise Refusal(
             reason,
@@ -27,18 +26,18 @@ def open_weights(path: Path, reason: str) -> TensorFile:
         ) from error
 
 
-def _reader_for(path: Path, head: bytes) -> TensorFile:
+def _read_weights(path: Path, head: bytes) -> TensorFile:
     # A safetensors file starts with a length, whose low bytes can look like any other signature.
     if head[4:9] == b"\0\0\0\0{":
         return read_safetensors(path)
     if head.startswith((b"PK\x03\x04", b"\x80")):
         # Imported here because zipfile and pickletools would slow down every other merge.
-        from triton_lora.lora.formats import torch_file
+        from triton_lora.lora.formats.torch_file import read_torch
 
-        zipped = head.startswith(b"PK")
-        return torch_file.read_torch_zip(path) if zipped else torch_file.read_legacy_torch(path)
+        with path.open("rb") as file:
+            return read_torch(file, path)
     if head[257:262] == b"ustar":
-        from triton_lora.lora.layouts.nemo import read_nemo
+        from triton_lora.lora.formats.nemo import read_nemo
 
         return read_nemo(path)
     if not head:

@@ -1,4 +1,4 @@
-"""The safetensors header. The library's NumPy reader has neither bfloat16 nor file offsets."""
+"""Reads and writes safetensors headers. The library's NumPy reader lacks bfloat16 and offsets."""
 
 import json
 import math
@@ -67,7 +67,7 @@ def _tensor(path: Path, data_start: int, name: str, entry: object) -> StoredTens
 
 
 def header_for(tensors: Iterable[tuple[str, str, Shape]]) -> bytes:
-    """The bytes that go before the data of these (name, dtype, shape), in this order."""
+    """Returns the header for tensors given as (name, dtype, shape), in this order."""
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     start = 0
     for name, dtype, shape in tensors:

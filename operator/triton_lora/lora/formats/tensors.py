@@ -14,7 +14,7 @@ from triton_lora.lora.formats.dtypes import STORAGE, Floats, decode
 Shape = tuple[int, ...]
 
 RowReader = Callable[[int, int], Floats]
-"""Gives rows `start` to `stop` of a tensor's first axis. Its result is never written to."""
+"""Returns rows `start` to `stop` of a tensor's first axis. Callers must not modify them."""
 
 # 256 KiB of float32: a block and its temporaries stay in the processor's cache.
 BLOCK_ELEMENTS = 1 << 16
@@ -24,11 +24,11 @@ MAX_HEADER_BYTES = 100_000_000
 MAX_AXES = 16
 
 NEMO_CONFIG = "nemo_lora_config"
-"""The key of a TensorFile's metadata that has a NeMo archive's rank and alpha, in PEFT's words."""
+"""The metadata key under which a NeMo archive's rank and alpha are passed on, as PEFT fields."""
 
 
 class DamagedFileError(Exception):
-    """What is wrong with a weights file. Whoever opened it knows if it is a base or an adapter."""
+    """A damaged weights file. The caller picks the reason: a corrupt base or adapter."""
 
 
 def row_ranges(shape: Shape) -> Iterator[tuple[int, int]]:
@@ -65,6 +65,15 @@ class StoredTensor:
     def rows(self, start: int, stop: int) -> Floats:
         return decode(self.stored_rows(start, stop), self.dtype)
 
+    def blocks(self) -> Iterator[Floats]:
+        return (self.rows(start, stop) for start, stop in row_ranges(self.shape))
+
+    def has_values_of(self, other: "StoredTensor") -> bool:
+        return self.shape == other.shape and all(map(np.array_equal, self.blocks(), other.blocks()))
+
+    def is_zero(self) -> bool:
+        return not any(block.any() for block in self.blocks())
+
     def read(self) -> Floats:
         return self.rows(0, self.shape[0] if self.shape else 1).reshape(self.shape)
 
@@ -87,7 +96,7 @@ class _Computed(StoredTensor):
 
 
 def computed(origin: StoredTensor, shape: Shape, compute: Callable[[], Floats]) -> StoredTensor:
-    """A rearrangement of an adapter's small tensors, under the name of `origin`.
+    """Returns a tensor that is computed from an adapter's small ones, named like `origin`.
 
     It is computed whole on every read, so that a plan holds no weights in memory.
     """
@@ -117,7 +126,7 @@ def row_slice(tensor: StoredTensor, start: int, stop: int) -> StoredTensor:
 
 
 def matrix_of(stack: StoredTensor, number: int) -> StoredTensor:
-    """Of a tensor that is stored, not computed."""
+    """Returns one matrix of a stack. The stack must be stored, not computed."""
     step, *strides = _strides(stack)
     return _moved(stack, number * step, stack.shape[1:], tuple(strides))
 

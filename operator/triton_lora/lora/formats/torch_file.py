@@ -1,21 +1,20 @@
 """Reads what `torch.save` wrote, without torch and without running anything from the file.
 
-The unpickler imports nothing. It knows the few names that describe a tensor, and answers each
-with a function of ours that records where the bytes lie.
+The unpickler imports nothing. It resolves the few names that describe a tensor to functions of
+ours, which record where the bytes lie.
 """
 
 import io
 import math
 import pickle
 import pickletools
+import re
 import struct
 import zipfile
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import IO, Any, NamedTuple
 
 from triton_lora.lora.formats.dtypes import STORAGE
-from triton_lora.lora.formats.state_dicts import weights_in
 from triton_lora.lora.formats.tensors import (
     MAX_HEADER_BYTES,
     DamagedFileError,
@@ -40,6 +39,15 @@ _STORAGE_TYPES = {
 # transformers' TrainingArguments take 6 KB.
 _MAX_SETTINGS_BYTES = 1 << 20
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
+_WHOLE = re.compile(r"(model|module|lora|network|adapter|weights)?_?(state_dict)?")
+_COMPONENT = re.compile(
+    r"(unet|transformer|text_encoder(?:_[23])?)(_lora)?(_state_dict|_layers|_weights)?"
+)
+_TRAINING_STATE = re.compile(r"optim|^opt$|sched|rng|loss|metric|callbacks|loops|epoch")
+# Layers have these in their names too: a decoder's `score` head, `timestep_proj`, `upscaler`.
+_STATE_OR_LAYER = re.compile(r"score|step|scaler|random")
+_OPTIMIZER = {"state", "param_groups"}
+_PARAMETER = re.compile(r"(^|\.)(weight|bias)$")
 
 
 class _Storage(NamedTuple):
@@ -60,32 +68,7 @@ class _Extent(NamedTuple):
 
 
 class _StateDict(dict[Any, Any]):
-    """Stands for OrderedDict, on which torch sets an attribute."""
-
-
-class _Window(io.RawIOBase):
-    """A stretch of a file, as a file of its own."""
-
-    def __init__(self, file: io.FileIO, start: int, size: int) -> None:
-        self._file, self._start, self._size, self._position = file, start, size, 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET, /) -> int:
-        if (position := offset + (0, self._position, self._size)[whence]) < 0:
-            raise OSError("seek before the start")
-        self._position = position
-        return position
-
-    def readinto(self, buffer: Any, /) -> int:
-        self._file.seek(self._start + self._position)
-        count = self._file.readinto(memoryview(buffer)[: max(0, self._size - self._position)])
-        self._position += count
-        return count
+    """Replaces OrderedDict. A plain dict would reject the attribute that torch sets."""
 
 
 class _WeightsUnpickler(pickle.Unpickler):
@@ -118,25 +101,28 @@ class _WeightsUnpickler(pickle.Unpickler):
         raise pickle.UnpicklingError("unknown kind of storage")
 
 
-def read_torch_zip(path: Path) -> TensorFile:
-    return _read(path, _zip_contents)
-
-
-def read_legacy_torch(path: Path) -> TensorFile:
-    """The format before torch 1.6, which many checkpoints still have."""
-    return _read(path, _legacy_contents)
-
-
-def read_torch_within(path: Path, start: int, size: int) -> TensorFile:
-    """A torch file that is a member of a tar archive."""
-    with path.open("rb") as file:
-        file.seek(start)
-        is_zip = file.read(2) == b"PK"
-    return _read(path, _zip_contents if is_zip else _legacy_contents, start, size)
+def read_torch(file: IO[bytes], path: Path, start: int = 0) -> TensorFile:
+    """Reads a torch file whose bytes lie at `start` in `path`, which may be a tar archive."""
+    try:
+        size = min(file.seek(0, io.SEEK_END), path.stat().st_size - start)
+        file.seek(0)
+        # Many checkpoints still have the format from before torch 1.6, which is not a zip.
+        read = _zip_contents if file.read(2) == b"PK" else _legacy_contents
+        file.seek(0)
+        saved, extents = read(file)
+        if any(extent.offset + extent.nbytes > size for extent in extents.values()):
+            raise DamagedFileError("is truncated")
+        extents = {key: _Extent(start + at, nbytes) for key, (at, nbytes) in extents.items()}
+        views = _weights_in(saved).items()
+        return TensorFile({name: _locate(name, view, path, extents) for name, view in views})
+    except DamagedFileError:
+        raise
+    except Exception as error:  # A damaged pickle can raise nearly anything.
+        raise DamagedFileError(f"is a truncated or corrupt torch file ({error})") from error
 
 
 def has_no_arrays(path: Path) -> bool:
-    """Whether it is a torch file of mere settings, whichever classes its pickle needs."""
+    """Whether a torch file holds only settings. It is not unpickled, so any class may be in it."""
     try:
         with zipfile.ZipFile(path) as archive:
             (index,) = (name for name in archive.namelist() if name.endswith("/data.pkl"))
@@ -148,32 +134,7 @@ def has_no_arrays(path: Path) -> bool:
     return len(data) < _MAX_SETTINGS_BYTES and not (b"Storage" in data or b"ndarray" in data)
 
 
-def _read(
-    path: Path,
-    contents: Callable[[BinaryIO], tuple[Any, dict[str, _Extent]]],
-    start: int = 0,
-    size: int | None = None,
-) -> TensorFile:
-    rest = path.stat().st_size - start
-    size = rest if size is None else min(size, rest)
-    with (
-        path.open("rb", buffering=0) as whole,
-        io.BufferedReader(_Window(whole, start, size)) as file,
-    ):
-        try:
-            saved, extents = contents(file)
-            if any(extent.offset + extent.nbytes > size for extent in extents.values()):
-                raise DamagedFileError("is truncated")
-            extents = {key: _Extent(start + at, nbytes) for key, (at, nbytes) in extents.items()}
-            views = weights_in(saved, _View).items()
-            return TensorFile({name: _locate(name, view, path, extents) for name, view in views})
-        except DamagedFileError:
-            raise
-        except Exception as error:  # A damaged pickle can raise nearly anything.
-            raise DamagedFileError(f"is a truncated or corrupt torch file ({error})") from error
-
-
-def _unpickle(file: BinaryIO, dtypes: dict[str, str]) -> Any:
+def _unpickle(file: IO[bytes], dtypes: dict[str, str]) -> Any:
     start = file.tell()
     data = file.read(min(MAX_HEADER_BYTES, file.seek(0, io.SEEK_END) - file.seek(start)))
     # A dry run finds the end, and stops a few bytes from making the unpickler reserve gigabytes.
@@ -186,7 +147,7 @@ def _unpickle(file: BinaryIO, dtypes: dict[str, str]) -> Any:
     return _WeightsUnpickler(data[:length], dtypes).load()
 
 
-def _zip_contents(file: BinaryIO) -> tuple[Any, dict[str, _Extent]]:
+def _zip_contents(file: IO[bytes]) -> tuple[Any, dict[str, _Extent]]:
     with zipfile.ZipFile(file) as archive:
         records = {entry.filename.partition("/")[2]: entry for entry in archive.infolist()}
         if "data.pkl" not in records:
@@ -207,7 +168,7 @@ def _zip_contents(file: BinaryIO) -> tuple[Any, dict[str, _Extent]]:
     return saved, extents
 
 
-def _legacy_contents(file: BinaryIO) -> tuple[Any, dict[str, _Extent]]:
+def _legacy_contents(file: IO[bytes]) -> tuple[Any, dict[str, _Extent]]:
     dtypes: dict[str, str] = {}
     if _unpickle(file, dtypes) != _LEGACY_MAGIC:
         raise DamagedFileError("is a pickle that torch.save did not write")
@@ -237,3 +198,67 @@ def _locate(name: str, view: _View, path: Path, extents: dict[str, _Extent]) -> 
     offset = extent.offset + view.first * itemsize
     strides = None if contiguous else tuple(view.strides)
     return StoredTensor(name, path, offset, view.storage.dtype, tuple(view.shape), strides)
+
+
+def _weights_in(saved: Any) -> dict[str, _View]:
+    # cloneofsimo's trainer saves a list: up, then down, of each module in turn.
+    is_list = isinstance(saved, list) and all(isinstance(each, _View) for each in saved)
+    if is_list and saved and len(saved) % 2 == 0:
+        return {f"{n // 2}:{'down' if n % 2 else 'up'}": each for n, each in enumerate(saved)}
+    if not isinstance(saved, dict):
+        raise DamagedFileError("holds no state dict")
+    if saved.keys() == _OPTIMIZER:
+        return {}
+    if not any(isinstance(value, dict) and value for value in saved.values()):
+        return _flat_state_dict(saved)
+    parts: dict[str, dict[str, _View]] = {}
+    for name, value in saved.items():
+        if _is_training_state(str(name), value) or not _has_tensors(value):
+            continue
+        component = _COMPONENT.fullmatch(str(name))
+        prefix = f"{component[1]}." if component else ""
+        known = component or _WHOLE.fullmatch(str(name))
+        if not (known and isinstance(value, dict)) or prefix in parts:
+            raise DamagedFileError(
+                f"has tensors under {name!r}, which are of no known part. It must hold one "
+                "state dict, or one for each component"
+            )
+        parts[prefix] = _flat_state_dict(value)
+    return {
+        name if name.startswith((prefix, "lora_")) else prefix + name: value
+        for prefix, part in parts.items()
+        for name, value in part.items()
+    }
+
+
+def _is_training_state(name: str, value: Any) -> bool:
+    if _TRAINING_STATE.search(name):
+        return True
+    # A `score` that is a matrix is a classification head, not a metric.
+    if name == "score" and len(getattr(value, "shape", ())) == 2:
+        return False
+    entries = value.items() if isinstance(value, dict) else [(name, value)]
+    is_layer = any(_PARAMETER.search(str(k)) and isinstance(v, _View) for k, v in entries)
+    return bool(_STATE_OR_LAYER.search(name)) and not is_layer
+
+
+def _flat_state_dict(saved: dict[Any, Any]) -> dict[str, _View]:
+    # Megatron's layers each save an entry for Transformer Engine, which is empty in an adapter.
+    saved = {k: v for k, v in saved.items() if v is not None or not str(k).endswith("_extra_state")}
+    for name, value in saved.items():
+        if not isinstance(name, str) or not isinstance(value, _View):
+            raise DamagedFileError(f"is not a plain state dict: {name!r} is not a tensor")
+    return dict(saved)
+
+
+def _has_tensors(value: Any) -> bool:
+    # A pickle's containers can hold themselves.
+    waiting, seen = [value], set()
+    while waiting:
+        each = waiting.pop()
+        if isinstance(each, _View):
+            return True
+        if isinstance(each, dict | list | tuple) and id(each) not in seen:
+            seen.add(id(each))
+            waiting += each.values() if isinstance(each, dict) else each
+    return False

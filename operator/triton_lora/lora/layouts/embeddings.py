@@ -1,15 +1,14 @@
-"""Textual inversions that a trainer bundled with a LoRA: new tokens, and their embedding's rows."""
+"""Textual inversions saved in or next to a LoRA's file: new tokens and their embedding rows."""
 
-import json
 import re
 from collections import defaultdict
-from pathlib import Path
+from collections.abc import Mapping
+from functools import partial
 from typing import NamedTuple
 
-from triton_lora.api.model import Json
 from triton_lora.errors import Refusal
-from triton_lora.lora.formats.files import read_json
-from triton_lora.lora.formats.tensors import StoredTensor, TensorFile, concatenated
+from triton_lora.lora.formats.tensors import StoredTensor, TensorFile, computed, concatenated
+from triton_lora.lora.layouts.file_names import EMBEDDING
 
 TOKEN_EMBEDDING = "text_model.embeddings.token_embedding"
 
@@ -27,6 +26,17 @@ _CLIP = {
 _PLACEHOLDER = re.compile(r"bundle_emb\..+\.string_to_token\.\*")
 # cloneofsimo's header has this under each key that is a token.
 _IS_TOKEN = "<embed>"
+_BY_TOKEN = re.compile(r"learned_embeds(?P<second>_2)?[-\w]*\.\w+|.*\.ti\.\w+")
+# diffusers' advanced scripts and Replicate's trainer save rows by encoder, without their tokens.
+# Both always name them <s0>, <s1> and so on.
+_ENCODERS = {
+    "clip_l": "text_encoder",
+    "clip_g": "text_encoder_2",
+    "t5": "text_encoder_2",
+    "text_encoders_0": "text_encoder",
+    "text_encoders_1": "text_encoder_2",
+}
+_MOST_TOKENS = 77
 
 
 class Embedding(NamedTuple):
@@ -36,14 +46,14 @@ class Embedding(NamedTuple):
 
     @property
     def tokens(self) -> list[str]:
-        """One for each row, named as diffusers names them. Its pipelines expand the first."""
+        """A token for each row, named as diffusers does. Its pipelines expand the first to all."""
         count = self.rows.shape[0] if len(self.rows.shape) == 2 else 1
         return [self.token, *(f"{self.token}_{number}" for number in range(1, count))]
 
 
 def split_embeddings(file: TensorFile) -> tuple[TensorFile, dict[str, list[Embedding]]]:
-    """The file without its embeddings, and those by component."""
-    others, embeddings = {}, defaultdict(list)
+    """Returns the file without its embeddings, and the embeddings by component."""
+    others, embeddings = dict(file.tensors), defaultdict(list)
     for name, tensor in sorted(file.tensors.items()):
         if _UNNAMED.fullmatch(name):
             raise Refusal(
@@ -52,8 +62,8 @@ def split_embeddings(file: TensorFile) -> tuple[TensorFile, dict[str, list[Embed
                 f"which token. Rename it to bundle_emb.<token>.{name}, or save the LoRA alone.",
             )
         if _PLACEHOLDER.fullmatch(name):
-            continue
-        if file.metadata.get(name) == _IS_TOKEN:
+            pass
+        elif file.metadata.get(name) == _IS_TOKEN:
             embeddings["text_encoder"].append(Embedding(name, tensor, True))
         elif match := _BUNDLED.fullmatch(name):
             encoder = match["encoder"]
@@ -61,13 +71,13 @@ def split_embeddings(file: TensorFile) -> tuple[TensorFile, dict[str, list[Embed
             component = _CLIP.get(str(encoder).removesuffix("_out"), other)
             embeddings[component].append(Embedding(match["token"], tensor, encoder in _CLIP))
         else:
-            others[name] = tensor
-    in_order = {name: tensor for name, tensor in file.tensors.items() if name in others}
-    return TensorFile(in_order, file.metadata), embeddings
+            continue
+        del others[name]
+    return TensorFile(others, file.metadata), embeddings
 
 
 def new_rows(embeddings: list[Embedding], component: str | None) -> tuple[list[str], StoredTensor]:
-    """The tokens of one text encoder, and a row for each."""
+    """Returns the new tokens of one text encoder, and a tensor with a row for each."""
     first = embeddings[0].rows
     for each in embeddings:
         if not each.is_for_clip:
@@ -92,58 +102,25 @@ def new_rows(embeddings: list[Embedding], component: str | None) -> tuple[list[s
     return tokens, concatenated([each.rows for each in embeddings], first.shape[-1])
 
 
-def add_tokens(tokenizer_folder: Path, tokens: list[str], first_id: int) -> None:
-    """Appends tokens to a saved tokenizer, in each file that some release of transformers reads."""
-    names = ("tokenizer.json", "vocab.json", "added_tokens.json", "tokenizer_config.json")
-    paths = (tokenizer_folder / name for name in names)
-    files = {path.name: read_json(path, "CorruptBase") for path in paths if path.is_file()}
-    _require_room(_known_tokens(files, tokenizer_folder), tokens, first_id, tokenizer_folder)
-
-    ids = {token: first_id + number for number, token in enumerate(tokens)}
-    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "special"), False)
-    entries = {ids[token]: {"content": token, "normalized": True, **flags} for token in tokens}
-    changed = {}
-    if whole := files.get("tokenizer.json"):
-        added = [{"id": number, **entry} for number, entry in entries.items()]
-        changed["tokenizer.json"] = whole | {"added_tokens": whole.get("added_tokens", []) + added}
-    if "vocab.json" in files or "added_tokens.json" in files:
-        changed["added_tokens.json"] = files.get("added_tokens.json", {}) | ids
-    if "added_tokens_decoder" in (settings := files.get("tokenizer_config.json", {})):
-        settings["added_tokens_decoder"] |= {str(number): e for number, e in entries.items()}
-        changed["tokenizer_config.json"] = settings
-    for name, contents in changed.items():
-        text = json.dumps(contents, indent=2, ensure_ascii=False)
-        (tokenizer_folder / name).write_text(text + "\n", encoding="utf-8")
-
-
-def _known_tokens(files: dict[str, Json], folder: Path) -> dict[str, int]:
-    whole, settings = files.get("tokenizer.json", {}), files.get("tokenizer_config.json", {})
-    try:
-        known = files.get("vocab.json", {}) | whole.get("model", {}).get("vocab", {})
-        known |= files.get("added_tokens.json", {})
-        known |= {each["content"]: each["id"] for each in whole.get("added_tokens", [])}
-        known |= {e["content"]: n for n, e in settings.get("added_tokens_decoder", {}).items()}
-        return {token: int(number) for token, number in known.items()}
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
+def read_inversion(name: str, tensors: Mapping[str, StoredTensor]) -> dict[str, list[Embedding]]:
+    """Returns a side file's embeddings by component. Empty if it is no textual inversion."""
+    found: dict[str, list[Embedding]] = defaultdict(list)
+    if EMBEDDING.search(name) and all(_is_numbered(*each) for each in tensors.items()):
+        for key, rows in tensors.items():
+            for row in range(rows.shape[0]):
+                vector = computed(rows, rows.shape[1:], partial(rows.rows, row, row + 1))
+                found[_ENCODERS[key]].append(Embedding(f"<s{row}>", vector, key != "t5"))
+    elif any(map(_UNNAMED.fullmatch, tensors)):
         raise Refusal(
-            "CorruptBase",
-            f"The base's {folder.name} is not a CLIP tokenizer as transformers saves it, so the "
-            "adapter's tokens cannot be added. Download the base again.",
-        ) from error
-
-
-def _require_room(known: dict[str, int], tokens: list[str], first_id: int, folder: Path) -> None:
-    if (count := max(known.values(), default=-1) + 1) != first_id:
-        raise Refusal(
-            "AdapterMismatch",
-            f"The adapter's token {tokens[0]!r} needs the id {first_id}, after the last row of the "
-            f"embedding, and the base's {folder.name} has {count} tokens. Use a pipeline whose "
-            "tokenizer and text encoder agree.",
+            "UnsupportedAdapter",
+            f"{name} beside the adapter is a textual inversion that does not say for which token. "
+            "Name the adapter's own file, and load the embedding in your pipeline.",
         )
-    for token in tokens:
-        if token in known:
-            raise Refusal(
-                "AdapterMismatch",
-                f"The adapter brings an embedding for the token {token!r}, which the base's "
-                f"{folder.name} has already. Use the base of training, or rename the token.",
-            )
+    elif match := _BY_TOKEN.fullmatch(name.rpartition("/")[2]):
+        component = "text_encoder_2" if match["second"] else "text_encoder"
+        found[component] = [Embedding(token, rows, True) for token, rows in tensors.items()]
+    return dict(found)
+
+
+def _is_numbered(key: str, rows: StoredTensor) -> bool:
+    return key in _ENCODERS and len(rows.shape) == 2 and 0 < rows.shape[0] <= _MOST_TOKENS

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 
 from triton_lora.errors import Refusal
-from triton_lora.lora.deltas import Delta, Dense, Hadamard, Kronecker, LowRank
-from triton_lora.lora.formats.tensors import StoredTensor
+from triton_lora.lora.deltas import Delta, Dense, Hadamard, Kronecker, LowRank, Stacked
+from triton_lora.lora.formats.tensors import StoredTensor, matrix_of, transposed
 
 
 class _Factors:
@@ -48,7 +48,7 @@ def disagrees(problem: str) -> Refusal:
 
 
 def merged_parts(tensors: Mapping[str, StoredTensor]) -> int:
-    """How many pairs of factors a MergedLinear has stacked in its A and B. 1 for any other."""
+    """Returns how many factor pairs a MergedLinear stacks in A and B, or 1 for other layers."""
     up, down = tensors.get("up"), tensors.get("down")
     if len(tensors) != 2 or not up or not down or len(down.shape) != 2:
         return 1
@@ -59,7 +59,7 @@ def merged_parts(tensors: Mapping[str, StoredTensor]) -> int:
 
 
 def read_delta(tensors: Mapping[str, StoredTensor]) -> tuple[Delta, int | None]:
-    """The delta, and the rank that alpha is divided by. A LoKr of two whole matrices has none."""
+    """Returns the delta and the rank that divides alpha. A LoKr of whole matrices has no rank."""
     factors = _Factors(tensors)
     delta, rank = _delta_of(factors)
     for stray in factors.left.values():
@@ -89,3 +89,17 @@ def _delta_of(factors: _Factors) -> tuple[Delta, int | None]:
     else:
         product = factors.product("up", "down", "core")
     return product, product.rank
+
+
+def read_mlx_delta(tensors: Mapping[str, StoredTensor]) -> tuple[Delta, int | None]:
+    if all(len(tensor.shape) == 2 for tensor in tensors.values()):
+        return read_delta({role: transposed(tensor) for role, tensor in tensors.items()})
+    # The factors of experts are stacked, and are not transposed.
+    first = next(iter(tensors.values()))
+    if any(len(each.shape) != 3 or each.shape[0] != first.shape[0] for each in tensors.values()):
+        raise corrupt(f"{first.name} and its partner are not both matrices or both stacks of them")
+    experts = [
+        read_delta({role: matrix_of(tensor, number) for role, tensor in tensors.items()})
+        for number in range(first.shape[0])
+    ]
+    return Stacked(tuple(delta for delta, _ in experts)), experts[0][1]

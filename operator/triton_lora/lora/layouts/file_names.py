@@ -1,4 +1,4 @@
-"""Which of a folder's files is the adapter, told by name. Jobs and local commands both ask here.
+"""Tells by name which of a folder's files is the adapter, for Jobs and local commands alike.
 
 A source's digest covers the answer, so a change here gives existing sources a new identity.
 """
@@ -12,7 +12,7 @@ USUAL_WEIGHTS = (*PEFT_WEIGHTS, "pytorch_lora_weights.safetensors", "pytorch_lor
 TEXT_ENCODER_ENDING = ".text_encoder.pt"
 """cloneofsimo's trainer saves the text encoder's part under the UNet's name, with this ending."""
 TWIN_ENDINGS = (TEXT_ENCODER_ENDING, ".ti.pt", "_emb.safetensors")
-"""Files with an adapter's name and one of these belong to it."""
+"""A twin has an adapter's stem and one of these endings, and belongs to that adapter."""
 CHECKPOINT_FOLDER = r"(?:checkpoint|epoch|step)[-_](?P<step>[0-9]{1,18})"
 EMBEDDING = re.compile(
     r"(_emb|\.ti|(?P<certain>learned_embeds[-\w]*))\.(safetensors|bin|pt)$|embeddings\.pti$"
@@ -41,10 +41,11 @@ _TRAINER_STATE = re.compile(
 # As kohya (for an epoch or a step), ai-toolkit and cloneofsimo write it.
 _SAVE_NUMBER = re.compile(r"(-[0-9]{6}|-step[0-9]{8}|_[0-9]{9}|_e[0-9]+_s[0-9]+)$")
 _MLX_CHECKPOINT = re.compile(r"^[0-9]{7,}_(?=adapters$)")
+PEFT_CONFIG = "adapter_config.json"
 
 
 def is_clutter(name: str) -> bool:
-    """Hidden files and folders, which include a store's private part, and what macOS adds."""
+    """Whether a path is hidden, like a store's private folder, or was added by macOS."""
     return any(part[:1] in ("", ".") or part == "__MACOSX" for part in name.split("/"))
 
 
@@ -55,18 +56,18 @@ def is_weights(name: str) -> bool:
 
 
 def stem_of(name: str) -> str:
-    """Without the suffix, or without the ending of an adapter's twin."""
+    """Returns the name without its suffix, or without one of the TWIN_ENDINGS."""
     ending = next((ending for ending in TWIN_ENDINGS if name.endswith(ending)), None)
     return name.removesuffix(ending) if ending else name.rpartition(".")[0]
 
 
 def run_of(name: str) -> str:
-    """The stem that a run's saves share. Trainers number all but the last one."""
+    """Returns the stem that all saves of a run share. Trainers number all but the last."""
     return _MLX_CHECKPOINT.sub("", _SAVE_NUMBER.sub("", stem_of(name)))
 
 
 def adapter_weights(names: Iterable[str]) -> list[str]:
-    """Of one folder's files. Several are left where nothing tells them apart."""
+    """Returns the adapter's file among those of one folder, or several if it is ambiguous."""
     stems = {name: name.rpartition(".")[0] for name in sorted(names) if is_weights(name)}
     if usual := [name for name in USUAL_WEIGHTS if name in stems]:
         return usual[:1]

@@ -1,29 +1,36 @@
-"""Finds the adapter among whatever else a trainer or an archive left in a folder."""
+"""Finds an adapter's weights and config among all that a trainer or an archive left in a folder."""
 
 import re
 from pathlib import Path
 from typing import NamedTuple, get_args
 
+from triton_lora.api.model import Json
 from triton_lora.api.recipe import Component
 from triton_lora.errors import Refusal
+from triton_lora.lora.formats.files import parse_json, read_json
+from triton_lora.lora.formats.tensors import NEMO_CONFIG, TensorFile
+from triton_lora.lora.layouts.factors import corrupt
 from triton_lora.lora.layouts.file_names import (
     CHECKPOINT_FOLDER,
+    PEFT_CONFIG,
     PEFT_WEIGHTS,
     USUAL_WEIGHTS,
     WEIGHTS_SUFFIXES,
     adapter_weights,
 )
-
-PEFT_CONFIG = "adapter_config.json"
+from triton_lora.lora.layouts.keys import parse_key
+from triton_lora.lora.layouts.peft_config import PeftConfig, parse_peft_config
 
 _CHECKPOINT = re.compile(CHECKPOINT_FOLDER)
 _MAX_DEPTH = 4
+_HEADER_CONFIG = "lora_adapter_metadata"
+_LAYOUTS_WITH_CONFIG = ("peft", "mlx", "torchtune")
 
 
 class AdapterFile(NamedTuple):
     weights: Path
     component: str | None = None
-    """Set where each component has a PEFT folder of its own."""
+    """Set if each component has a PEFT folder of its own."""
 
 
 def find_adapter(path: Path) -> list[AdapterFile]:
@@ -87,3 +94,57 @@ def _several(names: list[str]) -> Refusal:
     return Refusal(
         "AmbiguousAdapter", f"The folder holds several adapters: {listed}. Name one of them."
     )
+
+
+def config_of_file(weights: Path, contents: TensorFile, named: Path) -> PeftConfig | None:
+    """Returns the config that describes a weights file, not one for another adapter nearby."""
+    if in_archive := contents.metadata.get(NEMO_CONFIG):
+        label = "NeMo's model_config.yaml"
+        return parse_peft_config(parse_json(in_archive, label, "CorruptAdapter"), label)
+    path = weights.with_name(PEFT_CONFIG)
+    if not path.exists():
+        return None
+    # Fetching renames the chosen file to PEFT's name, so a file chosen from a local folder must be
+    # treated as if it had that name.
+    is_the_folders = weights != named or weights.stem == "adapter_model"
+    may_own = is_the_folders and _HEADER_CONFIG not in contents.metadata
+    keys = {name: parse_key(name) for name in contents.tensors}
+    if not any(
+        key.layout in _LAYOUTS_WITH_CONFIG
+        or (may_own and key.layout != "cloneofsimo" and (not key.flat or ".lora_A." in name))
+        for name, key in keys.items()
+    ):
+        return None
+    fields = read_json(path, "CorruptAdapter")
+    if "lora_parameters" in fields:
+        fields = _from_mlx(fields)
+    return parse_peft_config(fields, PEFT_CONFIG)
+
+
+def config_in_header(contents: TensorFile, component: str | None) -> PeftConfig | None:
+    label = f"The header's {_HEADER_CONFIG}"
+    fields = parse_json(contents.metadata.get(_HEADER_CONFIG, "{}"), label, "CorruptAdapter")
+    prefix = f"{component}."
+    own: Json = {k.removeprefix(prefix): v for k, v in fields.items() if k.startswith(prefix)}
+    own = own or {name: value for name, value in fields.items() if "." not in name}
+    return parse_peft_config(own, label) if own else None
+
+
+def _from_mlx(fields: Json) -> Json:
+    """Converts mlx-lm's config to PEFT's fields. Its `scale` is PEFT's alpha over the rank."""
+    match fields.get("lora_parameters"):
+        case {"rank": int(rank), "scale": int(scale) | float(scale), **others} if rank > 0:
+            pass
+        case _:
+            raise corrupt("mlx-lm's adapter_config.json has no rank and scale in lora_parameters")
+    # Until June 2024 the scale was multiplied by alpha over the rank. Since then alpha is ignored.
+    alpha = others.get("alpha", rank) if "lora_layers" in fields else rank
+    if alpha != rank and ("use_dora" in fields or not isinstance(alpha, int | float)):
+        raise Refusal(
+            "UnsupportedAdapter",
+            "adapter_config.json has both alpha and scale, and does not tell if its release of "
+            "mlx-lm used alpha. Remove alpha. If the release is from before June 2024, also "
+            "multiply scale by alpha over the rank.",
+        )
+    is_dora = fields.get("fine_tune_type") == "dora" or fields.get("use_dora") is True
+    return {"r": rank, "lora_alpha": scale * alpha, "use_dora": is_dora}

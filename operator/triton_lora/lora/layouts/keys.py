@@ -53,7 +53,7 @@ _ROLES = {
 _ROLE = re.compile(
     r"(?P<module>.+?)\.(?:" + "|".join(f"(?P<{r}>{p})" for r, p in _ROLES.items()) + ")"
 )
-# Trainers that can be told by how a key ends.
+# Trainers that the end of a key identifies.
 _ENDINGS = {
     "loralib": {"lora_A": "down", "lora_B": "up"},
     "mlx": {"lora_a": "down", "lora_b": "up", "m": "magnitude"},
@@ -73,11 +73,11 @@ class Key(NamedTuple):
     saved_module: bool = False
     """The key itself says that it is from one of PEFT's `modules_to_save`."""
     nesting: int = 0
-    """How many of PEFT's wrappers of other parameters of the module lie around this one."""
+    """The depth of PEFT's wrapper. PEFT nests one wrapper for each adapted parameter."""
 
 
 def parse_key(key: str, *, from_peft: bool = False) -> Key:
-    """In PEFT's own files, `transformer.` starts a module's path, as it does in GPT-2."""
+    """Parses a key. With `from_peft`, `transformer.` is part of the module's path, as in GPT-2."""
     if match := _ORDERED.fullmatch(key):
         return Key(match[1], match[2], match[3], "cloneofsimo")
     if match := _NEMO.fullmatch(key):

@@ -1,4 +1,7 @@
-"""PEFT's LoraConfig, from adapter_config.json or from the header of a diffusers file."""
+"""PEFT's LoraConfig, from adapter_config.json or from the header of a diffusers file.
+
+Some arithmetic changed between releases of PEFT. An adapter gets that of its own release.
+"""
 
 import math
 import re
@@ -46,8 +49,10 @@ _FIELDS_WITHOUT_EFFECT = frozenset(
         "use_gradient_checkpointing",
     }
 )
-# Of the processor. A sound pattern takes microseconds.
+# A normal pattern takes microseconds of processor time.
 _LONGEST_MATCH_SECONDS = 0.25
+_VERSION = re.compile(r"v?([0-9]{1,4})\.([0-9]{1,4})(?:\.([0-9]{1,4}))?(?P<dev>\.?dev)?")
+_Release = tuple[int, int, int]
 
 
 def _module_pattern(pattern: str) -> re.Pattern[str]:
@@ -58,7 +63,8 @@ def _is_match(pattern: str, module: str) -> bool:
     compiled = _module_pattern(pattern)
     if not set(pattern) & set("*+?{|"):
         return compiled.match(module) is not None
-    # This one can backtrack for ever, and `re` has no time limit. Most merges skip the import.
+    # This pattern could backtrack for ever, and `re` has no time limit. Most merges skip the
+    # import.
     import regex
 
     try:
@@ -97,7 +103,7 @@ class PeftConfig(BaseModel):
     use_rslora: bool = False
     use_dora: bool = False
     use_qalora: bool = False
-    """PEFT heeds it only on a GPTQ base, and the factors then have another shape."""
+    """PEFT applies it only on a GPTQ base, and the factors then have another shape."""
     lora_bias: bool = False
     bias: str = "none"
     fan_in_fan_out: bool = False
@@ -106,7 +112,7 @@ class PeftConfig(BaseModel):
     exclude_modules: list[str] | str = []
     target_parameters: list[str] = []
     enable_lora: list[bool] = []
-    """Which equal parts of a fused layer's outputs have factors, in the first releases."""
+    """Early PEFT only: which of the equal parts of a fused layer's outputs have factors."""
     peft_version: str | None = None
     layers_to_transform: list[int] | int | None = None
     modules_to_save: list[str] = []
@@ -128,7 +134,7 @@ class PeftConfig(BaseModel):
         return next(_matches(self.alpha_pattern, module), self.lora_alpha)
 
     def parameters_of(self, module: str) -> set[str]:
-        """The `target_parameters` that may be this module's. Only the base knows which exist."""
+        """Returns the `target_parameters` that may belong to a module, if the base has them."""
         names = set()
         for target in self.target_parameters:
             owner, _, name = target.rpartition(".")
@@ -150,6 +156,12 @@ class PeftConfig(BaseModel):
         if isinstance(indices, list):
             return indices
         return next((rows for name, rows in indices.items() if module.endswith(name)), [])
+
+    @property
+    def model_class(self) -> str | None:
+        """The class that PEFT wrapped. PEFT records it only if there is no task type."""
+        name = self.auto_mapping.get("base_model_class")
+        return name if isinstance(name, str) else None
 
     @property
     def unknown_fields(self) -> list[str]:
@@ -197,3 +209,61 @@ def parse_peft_config(fields: Json, label: str) -> PeftConfig:
                 f"{label} sets {name}, a variant of LoRA that is not supported. {by_peft}",
             )
     return config
+
+
+def _release(config: PeftConfig, key: str) -> tuple[_Release, bool]:
+    """Returns PEFT's release, and whether it is a development version before that release."""
+    if config.peft_version is None:
+        return (0, 17, 1), False  # The last one that did not save its version.
+    if not (match := _VERSION.match(config.peft_version)):
+        raise _unknown_release(config, key)
+    return (int(match[1]), int(match[2]), int(match[3] or 0)), bool(match["dev"])
+
+
+def scales_embedding_updates(config: PeftConfig, key: str) -> bool:
+    """Whether PEFT applied a scaled embedding's factor to the adapter's update too."""
+    release, _ = _release(config, key)
+    if release == (0, 17, 2):
+        raise _unknown_release(config, key)
+    return release >= (0, 18, 0)
+
+
+def embedding_scale(module: str, width: int, base_config: Json) -> float:
+    """Returns the factor by which a scaled embedding multiplies its rows."""
+    nested = (each for each in base_config.values() if isinstance(each, dict))
+    for config in (base_config, *nested):
+        if config.get("scale_embedding") is False:
+            return 1.0
+        size = config.get("hidden_size_per_layer_input")
+        if module.endswith("per_layer") and isinstance(size, int) and size > 0:
+            return math.sqrt(size)
+    return math.sqrt(width)
+
+
+def doubles_attention_output(config: PeftConfig, key: str) -> bool:
+    """Whether the update of a MultiheadAttention's out_proj was added twice."""
+    release, is_development = _release(config, key)
+    return release < ((0, 21, 1) if is_development else (0, 22, 0))
+
+
+def flips_experts(config: PeftConfig, says_transposed: bool, key: str) -> bool:
+    """Whether an expert's matrix got the transpose of B times A.
+
+    `says_transposed` is the `is_transposed` of transformers' module, which PEFT ignored before
+    0.19.0, and read the wrong way round in that release.
+    """
+    release, is_development = _release(config, key)
+    if is_development and (release == (0, 19, 1) or (release == (0, 18, 2) and says_transposed)):
+        raise _unknown_release(config, key)
+    if release < (0, 19, 0):
+        return True
+    return says_transposed != (release == (0, 19, 0))
+
+
+def _unknown_release(config: PeftConfig, key: str) -> Refusal:
+    return Refusal(
+        "UnsupportedAdapter",
+        f"How {key} applies depends on the release of PEFT, and peft_version "
+        f"{config.peft_version!r:.40} does not tell. In the adapter's config, set it to the "
+        "release that behaves as the code of training did.",
+    )

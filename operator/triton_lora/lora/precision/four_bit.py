@@ -25,7 +25,7 @@ _MAX_STATE_BYTES = 4096
 
 @dataclass(frozen=True)
 class _Scales:
-    """One for each block of weights."""
+    """The scales of the blocks of weights, one for each."""
 
     stored: StoredTensor
 
@@ -50,7 +50,7 @@ class _QuantisedScales:
 
 @dataclass(frozen=True, kw_only=True)
 class FourBitTensor(StoredTensor):
-    """Has the shape and the type that the weight had before it was quantised."""
+    """A 4-bit weight, read in the shape and type that it had before quantisation."""
 
     levels: StoredTensor
     scales: _Scales | _QuantisedScales
@@ -73,7 +73,7 @@ class FourBitTensor(StoredTensor):
 
 
 def dequantised(tensors: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
-    """Each 4-bit weight as one tensor, in place of the four or six that store it."""
+    """Replaces the four or six tensors that store each 4-bit weight with one FourBitTensor."""
     result = dict(tensors)
     for name in tensors:
         if match := _STATE.fullmatch(name):

@@ -15,20 +15,20 @@ from triton_lora.lora.formats.dtypes import STORED_AS, Floats, decode, encode
 from triton_lora.lora.formats.tensors import RowReader
 from triton_lora.lora.updates import WeightUpdate
 
-# docs/reference/adapters.md has the measurements behind these.
-# Where a share of the update is lost, less of
-# its effect on the outputs is. An error that is mere noise reaches them at a third of its size.
+# docs/reference/adapters.md has the measurements behind these limits. The outputs lose a smaller
+# share of the effect than the weights lose of the update. Rounding noise reaches the outputs at a
+# third of its size.
 _LEAST_KEPT = 0.8
 _MOST_ERROR = 1.0
 # The share of noise at which probes become inconclusive.
 _MOST_UNVERIFIED_ERROR = 0.5
-# Of each block of 65,536 weights. A tensor of 1,000 x 1,000 then gives 16,000 samples.
+# Samples for each block of 65,536 weights. A tensor of 1,000 x 1,000 gives 16,000.
 _SAMPLES = 1024
 _NAMES = {"F64": "fp64"} | {stored: name for name, stored in STORED_AS.items()}
 
 
 class Survival:
-    """Sums over the low-rank updates that pass through `blocks`.
+    """Measures the rounding of all low-rank updates that pass through `blocks`.
 
     Whole tensors do not count: a new head is large, and would hide the loss of all the rest.
     """
@@ -38,7 +38,7 @@ class Survival:
         self._dtypes: set[str] = set()
 
     def blocks(self, update: WeightUpdate, read: RowReader | None, dtype: str) -> Iterator[Floats]:
-        """As `update.blocks(read)`, for weights that are then written as `dtype`."""
+        """Yields `update.blocks(read)`, and measures what rounding to `dtype` does to them."""
         if update.delta is None:
             yield from update.blocks(read)
             return
@@ -47,7 +47,7 @@ class Survival:
         unmerged = replace(update, delta=None, magnitude=None).blocks(read)
         self._dtypes.add(dtype)
         for before, after in zip(unmerged, update.blocks(read), strict=True):
-            # Odd, so that it does not keep to a few columns of a width that is a power of two.
+            # An odd step samples all columns, even if the width is a power of two.
             step = after.size // _SAMPLES | 1
             pair = np.stack([before.ravel()[::step], after.ravel()[::step]])
             exact = pair.astype(np.float64)
@@ -76,18 +76,18 @@ class Survival:
         )
 
     def require_enough(self) -> None:
-        """For `merge`, which never runs the model."""
+        """Refuses an update that is lost in rounding. `merge` has no probes to judge by."""
         self._require(_MOST_ERROR, "--dtype")
 
     def require_servable(self, *, is_conclusive: bool, is_llm: bool = False) -> None:
-        """For a build. Conclusive probes have shown that the effect stands out from the noise."""
+        """Refuses a build's lost update. Conclusive probes show that any noise is harmless."""
         most_error = math.inf if is_conclusive else _MOST_UNVERIFIED_ERROR
         self._require(most_error, "engine.precision (for a local build, --precision)", is_llm)
 
     def _require(self, most_error: float, setting: str, is_llm: bool = False) -> None:
         if self.kept >= _LEAST_KEPT and self.error <= most_error:
             return
-        # TensorRT-LLM has no fp32.
+        # An LLM engine cannot be built in fp32.
         fix = "Use mode Runtime, which merges nothing" if is_llm else f"Set {setting} to fp32"
         if "BF16" in self._dtypes:
             fix += f", or set {setting} " if is_llm else ", or "

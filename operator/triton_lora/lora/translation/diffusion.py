@@ -1,10 +1,15 @@
-"""The original names of diffusion transformers, which kohya, musubi and ComfyUI keep.
+"""Translates diffusion adapters that do not use diffusers' module names.
+
+kohya, musubi and ComfyUI keep each transformer's original names. cloneofsimo's files have none.
 
 Qwen-Image needs no table: its original names are those of diffusers.
 """
 
+import math
 import re
+from collections.abc import Iterator
 from dataclasses import replace
+from itertools import product
 
 from triton_lora.lora.adapter import AdaptedModule
 from triton_lora.lora.translation import fusing
@@ -12,6 +17,19 @@ from triton_lora.lora.translation.target import Target
 
 Names = dict[str, str]
 """diffusers' modules by original name, with # for a block's number. Several make a fused layer."""
+_ATTENTION = r"attn[12]\.to_(?:q|k|v|out\.0)"
+_GEGLU = r"ff\.net\.0\.proj"
+_RESNET = r"resnets\.[0-9]+\.(?:conv[12]|time_emb_proj|conv_shortcut)"
+_CLIP = r"self_attn\.(?:k|v|q|out)_proj"
+# The trainer's default, its extended choice, attention alone, and the text encoder's.
+_CHOICES = ((_ATTENTION, _GEGLU), (_ATTENTION, _GEGLU, _RESNET), (_ATTENTION,), (_CLIP,))
+# Siblings, in the order in which diffusers and transformers declare them.
+_ORDER = (
+    "down_blocks up_blocks mid_block attentions resnets to_q to_k to_v to_out "
+    "conv1 time_emb_proj conv2 conv_shortcut k_proj v_proj q_proj out_proj"
+)
+# Early releases of diffusers declared the feed-forward layer between the two attentions.
+_BLOCK_ORDERS = ("attn1 attn2 ff", "attn1 ff attn2")
 
 
 def _blocks(theirs: str, ours: str, names: Names) -> Names:
@@ -186,8 +204,7 @@ def translate(modules: list[AdaptedModule], target: Target) -> list[AdaptedModul
         if not paths:
             translated.append(module)
         elif _has_shift_first(paths, target):
-            rows = fusing.rows_of(module, paths, target)
-            fusing.require_rows(module, rows, paths, target)
+            (rows,) = fusing.sizes_of(module, [paths], target)
             halves = [range(rows // 2, rows), range(rows // 2)]
             translated.append(fusing.pick(replace(module, flat=False), paths, halves))
         else:
@@ -196,8 +213,39 @@ def translate(modules: list[AdaptedModule], target: Target) -> list[AdaptedModul
 
 
 def _has_shift_first(path: str, target: Target) -> bool:
-    """Where a modulation has only a shift and a scale, diffusers stores the scale first."""
+    """Whether the halves must swap: diffusers stores a modulation's scale before its shift."""
     if not path.endswith(("norm_out.linear", "norm1_context.linear")):
         return False
     shape = target.shape_of(target.find(f"{path}.weight"))
     return path == "norm_out.linear" or (len(shape) == 2 and shape[0] == 2 * shape[1])
+
+
+def from_ordered_list(modules: list[AdaptedModule], target: Target) -> list[AdaptedModule]:
+    pairs = sorted(modules, key=lambda module: int(module.path))
+    if [int(pair.path) for pair in pairs] == list(range(len(pairs))):
+        shapes = [_flattened(pair.delta.shape) for pair in pairs]
+        for paths in _orders(target):
+            if shapes == [_flattened(target.shape_of(f"{path}.weight")) for path in paths]:
+                return [replace(pair, path=path) for pair, path in zip(pairs, paths, strict=True)]
+    raise target.mismatch(
+        f"The adapter is a list of {len(pairs)} pairs of factors, and their number or shapes are "
+        "not those of the base's attention, GEGLU and ResNet layers"
+    )
+
+
+def _flattened(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return (*shape[:1], math.prod(shape[1:]))
+
+
+def _orders(target: Target) -> Iterator[list[str]]:
+    for kinds, block_order in product(_CHOICES, _BLOCK_ORDERS):
+        pattern = re.compile(rf"(.+\.(?:{'|'.join(kinds)}))\.weight")
+        paths = [match[1] for name in target.base.tensors if (match := pattern.fullmatch(name))]
+        place = {name: number for number, name in enumerate(f"{_ORDER} {block_order}".split())}
+        numbered = {
+            path: [
+                int(part) if part.isdecimal() else place.get(part, 0) for part in path.split(".")
+            ]
+            for path in paths
+        }
+        yield sorted(paths, key=numbered.__getitem__)

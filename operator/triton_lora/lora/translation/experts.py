@@ -17,7 +17,7 @@ from triton_lora.lora.adapter import AdaptedModule
 from triton_lora.lora.deltas import Delta, LowRank, Stacked
 from triton_lora.lora.formats.dtypes import Floats
 from triton_lora.lora.formats.tensors import Shape, computed, row_slice, transposed
-from triton_lora.lora.layouts import peft_versions
+from triton_lora.lora.layouts import peft_config
 from triton_lora.lora.layouts.factors import disagrees
 from triton_lora.lora.layouts.peft_config import PeftConfig
 from triton_lora.lora.translation import fusing
@@ -48,7 +48,7 @@ class _Parameter:
 def from_parameters(
     modules: list[AdaptedModule], config: PeftConfig, target: Target
 ) -> list[AdaptedModule]:
-    """PEFT's keys do not name the parameter. They only nest, one level for each."""
+    """Assigns factors to `target_parameters`. Keys have only a nesting depth, not the name."""
     translated, wrappers = [], defaultdict(list)
     for module in modules:
         if config.parameters_of(module.path):
@@ -61,7 +61,7 @@ def from_parameters(
         found = [each for name in order if (each := _find(path, name, target))]
         nested.sort(key=lambda module: -module.nesting)
         if not found:
-            raise target.no_place(nested[0].key)
+            raise target.no_match(nested[0].key)
         if len(found) != len(nested):
             raise target.mismatch(
                 f"The config targets {len(found)} parameters of {path}, and the adapter has "
@@ -93,7 +93,7 @@ def _find(path: str, name: str, target: Target) -> _Parameter | None:
 
 
 def _renumbered(name: str, number: int) -> str:
-    """The name of the first expert's tensor, made another expert's."""
+    """Turns the name of the first expert's tensor into that of expert `number`."""
     before, _, after = name.rpartition(".0.")
     return f"{before}.{number}.{after}"
 
@@ -105,7 +105,7 @@ def _is_flipped(
     config: PeftConfig,
     target: Target,
 ) -> bool:
-    """Whether each expert's matrix is the transpose of B times A. Only a square one hides it."""
+    """Whether each expert's matrix is the transpose of B times A. Shapes tell, unless square."""
     if parameter.shape[1] != parameter.shape[2]:
         return module.delta.shape != parameter.shape[1:]
     if parameter.stored and target.resolver.is_converted(parameter.stored):
@@ -113,7 +113,7 @@ def _is_flipped(
     for other, its in siblings:
         if len(its.shape) == 3 and its.shape[1] != its.shape[2]:
             return other.delta.shape != its.shape[1:]
-    return peft_versions.flips_experts(config, target.family.transposed_experts, module.key)
+    return peft_config.flips_experts(config, target.family.transposed_experts, module.key)
 
 
 def _place(
@@ -150,7 +150,7 @@ def _place(
 
 
 def _experts_of(delta: LowRank, count: int, flipped: bool) -> Iterator[LowRank]:
-    """PEFT keeps A as [experts, rank, in], and B as [out, rank, experts]."""
+    """Yields each expert's factors. PEFT's A is [experts, rank, in], and B [out, rank, experts]."""
     rank, outputs = delta.rank // count, delta.shape[0]
 
     def read_ups() -> Floats:
@@ -170,12 +170,12 @@ def _experts_of(delta: LowRank, count: int, flipped: bool) -> Iterator[LowRank]:
 
 @lru_cache(maxsize=4)
 def _recent(read: Callable[[], Floats]) -> Floats:
-    """Each expert's share is spread over all of B, which would be read again for every expert."""
+    """Caches B, which every expert would otherwise read in full to get its own columns."""
     return read()
 
 
 def onto_stacked(modules: list[AdaptedModule], target: Target) -> list[AdaptedModule]:
-    """Modules for single experts, as transformers 4 had them, where the checkpoint has a stack."""
+    """Stacks the modules of single experts, as in transformers 4, if the base has a stack."""
     translated = []
     stacks: dict[str, dict[int, dict[int, AdaptedModule]]] = defaultdict(lambda: defaultdict(dict))
     for module in modules:
@@ -203,7 +203,7 @@ def onto_stacked(modules: list[AdaptedModule], target: Target) -> list[AdaptedMo
 
 
 def _in_stack(match: re.Match[str], target: Target) -> tuple[str, int] | None:
-    """The stack that holds an expert's module, and the row that it starts at."""
+    """Returns the stack that holds an expert's module, and the row where it starts."""
     # Other families have always stacked their experts, in orders of their own.
     if not any(r"experts..*\." in pattern for pattern in target.family.converted):
         return None

@@ -1,4 +1,4 @@
-"""Splits, reorders and joins the outputs of modules, where trainer and base fuse layers unlike."""
+"""Splits, reorders and joins modules, for a trainer that fuses other layers than the base."""
 
 import math
 from collections.abc import Mapping
@@ -19,13 +19,11 @@ Runs = list[range]
 
 
 def split(module: AdaptedModule, paths: list[str], target: Target) -> list[AdaptedModule]:
-    """The module's outputs are those of `paths`, one after another."""
+    """Splits a fused module whose outputs are those of `paths`, one after another."""
     if len(paths) == 1:
         return [replace(module, path=paths[0])]
     pieces, start = [], 0
-    sizes = [rows_of(module, path, target) for path in paths]
-    require_rows(module, sum(sizes), " and ".join(paths), target)
-    for path, size in zip(paths, sizes, strict=True):
+    for path, size in zip(paths, sizes_of(module, paths, target), strict=True):
         pieces.append(pick(module, path, [range(start, start + size)]))
         start += size
     return pieces
@@ -33,20 +31,23 @@ def split(module: AdaptedModule, paths: list[str], target: Target) -> list[Adapt
 
 def rows_of(module: AdaptedModule, path: str, target: Target) -> int:
     if not (shape := target.shape_of(target.weight_of(replace(module, path=path)))):
-        raise target.no_place(module.key)
+        raise target.no_match(module.key)
     return shape[0]
 
 
-def require_rows(module: AdaptedModule, rows: int, names: str, target: Target) -> None:
-    if module.delta.shape[:1] != (rows,):
+def sizes_of(module: AdaptedModule, paths: list[str], target: Target) -> list[int]:
+    """Returns the number of outputs of each path. Together they must be the module's outputs."""
+    sizes = [rows_of(module, path, target) for path in paths]
+    if module.delta.shape[:1] != (sum(sizes),):
         raise target.mismatch(
-            f"{module.key} is for shape {list(module.delta.shape)}, and the base has {rows} "
-            f"outputs in {names}"
+            f"{module.key} is for shape {list(module.delta.shape)}, and the base has {sum(sizes)} "
+            f"outputs in {' and '.join(paths)}"
         )
+    return sizes
 
 
 def pick(module: AdaptedModule, path: str, runs: Runs) -> AdaptedModule:
-    """The module at `path` that has these of `module`'s outputs."""
+    """Returns a module for `path` with only the outputs in `runs`."""
     total, count = module.delta.shape[0], sum(map(len, runs))
 
     def rows(tensor: StoredTensor) -> StoredTensor:
@@ -80,7 +81,7 @@ def pick(module: AdaptedModule, path: str, runs: Runs) -> AdaptedModule:
 def join(
     pieces: Mapping[int, AdaptedModule], path: str, rows: int, target: Target
 ) -> AdaptedModule:
-    """One module with `rows` outputs. `pieces` has its parts, by the output that each starts at."""
+    """Joins modules into one with `rows` outputs. `pieces` is keyed by each one's first row."""
     starts = sorted(pieces)
     first, deltas = pieces[starts[0]], []
     for start, end in zip(starts, [*starts[1:], rows], strict=True):

@@ -1,4 +1,4 @@
-"""loralib, the PEFT releases that copied it, and mlx-lm: factors that do not tell their layer."""
+"""Translates loralib, early PEFT and mlx-lm, whose keys do not tell the kind of layer."""
 
 import math
 import re
@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from triton_lora.errors import Refusal
 from triton_lora.lora.adapter import AdaptedModule
-from triton_lora.lora.deltas import Dense, LowRank
+from triton_lora.lora.deltas import Dense, LowRank, Stacked
 from triton_lora.lora.formats.tensors import computed, row_slice
 from triton_lora.lora.layouts.factors import disagrees
 from triton_lora.lora.layouts.peft_config import PeftConfig
@@ -15,10 +15,12 @@ from triton_lora.lora.translation.target import Target
 
 _EMBEDDING = re.compile(r"(embeddings?|embed_(tokens\w*|positions|in)|wte|wpe|shared)$")
 _QUERY_AND_VALUE = [True, False, True]
+_SWITCH = re.compile(r"(?P<block>.+)\.switch_mlp\.(?P<part>gate_proj|up_proj|down_proj)")
+_MIXTRAL = {"gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"}
 
 
 def translate(module: AdaptedModule, target: Target) -> AdaptedModule:
-    """Embeddings and convolutions have the same keys as linear layers."""
+    """Recognises embeddings and convolutions, which have the same keys as linear layers."""
     delta = module.delta
     if not isinstance(delta, LowRank) or len(delta.shape) != 2 or module.parts > 1:
         return module
@@ -38,7 +40,7 @@ def translate(module: AdaptedModule, target: Target) -> AdaptedModule:
 def merged_linear(
     module: AdaptedModule, config: PeftConfig | None, target: Target
 ) -> AdaptedModule:
-    """MergedLinear has a pair of factors for each enabled part of a fused layer's outputs."""
+    """Joins the factor pairs of a MergedLinear: one for each enabled part of the outputs."""
     delta, name = module.delta, target.weight_of(module)
     shape = target.shape_of(name)
     if not isinstance(delta, LowRank) or delta.transposed or len(shape) != 2 or not module.rank:
@@ -57,7 +59,8 @@ def merged_linear(
             "UnsupportedAdapter",
             f"{module.key} is for {size * module.parts} of the {outputs} outputs of {name}, and "
             "loralib does not save which. If it is a MergedLinear, put an adapter_config.json with "
-            "its lora_alpha and enable_lora beside the weights. If not, use the base of training.",
+            "its lora_alpha and enable_lora beside the weights. If not, use the base that the "
+            "adapter was trained on.",
         )
     if size * len(enabled) != outputs:
         raise target.wrong_shape(module.key, delta.shape, str(name), shape)
@@ -72,3 +75,22 @@ def merged_linear(
         )
         pieces[place * size] = replace(module, delta=factors, parts=1)
     return fusing.join(pieces, module.path, outputs, target)
+
+
+def translate_mlx(module: AdaptedModule, target: Target) -> list[AdaptedModule]:
+    if not isinstance(module.delta, Stacked):
+        return [translate(module, target)]
+    # Under any other name, the stack's order in the checkpoint is not known.
+    if not (match := _SWITCH.fullmatch(module.path)):
+        raise target.no_match(module.key)
+    experts, part = f"{match['block']}.experts", match["part"]
+    if target.find(f"{experts}.0.{_MIXTRAL[part]}.weight"):
+        part = _MIXTRAL[part]
+    deltas = module.delta.matrices
+    if target.find(f"{experts}.{len(deltas)}.{part}.weight"):
+        raise target.mismatch(f"{module.key} is for {len(deltas)} experts, and the base has more")
+    return [
+        replace(module, path=f"{experts}.{number}.{part}", delta=delta)
+        for number, delta in enumerate(deltas)
+        if delta
+    ]

@@ -7,15 +7,14 @@ from urllib.parse import unquote
 
 from triton_lora.api.addresses import Address, hub_address_of
 from triton_lora.errors import Refusal
-from triton_lora.lora.beside.rope_settings import ROPE_KEYS
 from triton_lora.lora.beside.sentence_modules import MODULES, SETTINGS
-from triton_lora.lora.layouts.file_names import TRAINED_STATE
+from triton_lora.lora.beside.settings import ROPE_KEYS
+from triton_lora.lora.layouts.file_names import PEFT_CONFIG, TRAINED_STATE
 from triton_lora.sources.filetypes import file_type
 from triton_lora.sources.folders import Scratch
-from triton_lora.sources.limits import MAX_JSON_BYTES
-from triton_lora.sources.origin import Origin, Transfer
+from triton_lora.sources.origin import MAX_JSON_BYTES, Origin, Transfer
 from triton_lora.sources.schemes import web
-from triton_lora.sources.selection import ADAPTER_CONFIG, module_neighbours, stands_for_folder
+from triton_lora.sources.selection import module_neighbours, stands_for_folder
 
 _CONFIG = "config.json"
 _HUB_DOWNLOAD = re.compile(r"([^/]+/){1,2}resolve/[^/]+/.+")
@@ -28,26 +27,26 @@ def download_file(address: Address, transfer: Transfer) -> Origin:
         )
     folder, slash, name = address.path.rpartition("/")
     name = unquote(name)
-    is_pefts = stands_for_folder(name, transfer.kind)
-    # Any other name says nothing that the content does not, and could pass for a companion's.
-    name = name if is_pefts else "download"
+    is_peft_file = stands_for_folder(name, transfer.kind)
+    # Any other name tells nothing that the content does not, and could clash with a neighbour's.
+    name = name if is_peft_file else "download"
     files = {name: _download(address, transfer)}
 
     def ask_for(*names: str) -> None:
         for each in names:
-            beside = replace(address, path=folder + slash + each, query="")
-            if transfer.access.permits(beside, address):
+            neighbour = replace(address, path=folder + slash + each, query="")
+            if transfer.access.permits(neighbour, address):
                 try:
-                    files[each] = _download(beside, transfer)
+                    files[each] = _download(neighbour, transfer)
                 except Refusal as refusal:
-                    # Object stores deny what they do not have. No other failure may change the
-                    # digest.
+                    # Object stores answer "denied" for a missing file. Any other failure must not
+                    # be skipped, or it would change the digest.
                     if refusal.reason not in ("SourceNotFound", "SourceDenied"):
                         raise
 
-    if is_pefts:
-        ask_for(ADAPTER_CONFIG)
-    if ADAPTER_CONFIG in files:
+    if is_peft_file:
+        ask_for(PEFT_CONFIG)
+    if PEFT_CONFIG in files:
         ask_for(*TRAINED_STATE, MODULES, _CONFIG)
     if _CONFIG in files and not _has_rope_settings(files[_CONFIG]):
         del files[_CONFIG]
@@ -57,7 +56,7 @@ def download_file(address: Address, transfer: Transfer) -> Origin:
 
 
 def _has_rope_settings(config: Path) -> bool:
-    """An adapter is wrong without these. Any other config would only change a pinned digest."""
+    """Whether a config has RoPE settings. Fetching any other would only change pinned digests."""
     with config.open("rb") as file:
         text = file.read(MAX_JSON_BYTES)
     return any(f'"{key}"'.encode() in text for key in ROPE_KEYS)

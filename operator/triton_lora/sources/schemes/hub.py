@@ -77,7 +77,7 @@ class HubFiles(Origin):
         size, reported = self.sizes[name], 0
 
         def reach(count: int) -> None:
-            # The library may count one file on two bars, and a cached one on none.
+            # The library may report one file on two progress bars, and a cached file on none.
             nonlocal reported
             step = max(min(count, size) - reported, 0)
             reported += step
@@ -121,9 +121,9 @@ class HubFiles(Origin):
             if isinstance(error, OSError) and error.errno and not error.__cause__:
                 raise  # Our own disk, not the Hub.
             # Not chained: the library's messages quote signed URLs.
-            raise self._sorted(error) from None
+            raise self._classify(error) from None
 
-    def _sorted(self, error: BaseException) -> TritonLoraError:
+    def _classify(self, error: BaseException) -> TritonLoraError:
         if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__:
             error = error.__cause__
         address = self._address

@@ -33,7 +33,7 @@ def within_rate_limit(ask: Callable[[], T]) -> T:
 
 
 def _seconds_to_wait(error: BaseException) -> int | None:
-    # A download wraps the answer to its first request.
+    # hf_hub_download wraps the HTTP error of its first request.
     cause = error if isinstance(error, errors.HfHubHTTPError) else error.__cause__
     if not isinstance(cause, errors.HfHubHTTPError) or cause.response.status_code != 429:
         return None

@@ -48,8 +48,8 @@ class S3Objects(Origin):
         return target
 
     def changed(self, names: Collection[str]) -> bool:
-        # Asked after the last download: a condition on each one would still let through
-        # the config of one upload with the weights of the next.
+        # Checked after the last download. A condition on each download would still allow the config
+        # of one upload with the weights of the next.
         with self._translated():
             now = self._named_object() if self.named else self._folder()
         return any(now.get(name) != self._objects[name] for name in names)
@@ -69,9 +69,9 @@ class S3Objects(Origin):
 
         def ask_for(names: Iterable[str]) -> None:
             for name in names:
-                beside = replace(self._address, path=folder + slash + name)
-                permitted = self._transfer.access.permits(beside, self._address)
-                if permitted and (found := listed.get(name) or self._stat(beside.path)):
+                neighbour = replace(self._address, path=folder + slash + name)
+                permitted = self._transfer.access.permits(neighbour, self._address)
+                if permitted and (found := listed.get(name) or self._stat(neighbour.path)):
                     objects[name] = found
 
         ask_for(listed or neighbours(self.named, kind))
@@ -80,7 +80,7 @@ class S3Objects(Origin):
         return objects
 
     def _folder(self) -> dict[str, StoredObject]:
-        # With the slash, v2 does not take in v20.
+        # The slash keeps the prefix v2 from matching v20.
         return self._below(self._address.path and f"{self._address.path}/")
 
     def _below(self, prefix: str) -> dict[str, StoredObject]:

@@ -1,4 +1,4 @@
-"""GET over TLS, with redirects followed by hand so that each hop is judged before it is made."""
+"""GET over TLS. We follow redirects ourselves, to check each address before requesting it."""
 
 import re
 import ssl
@@ -15,8 +15,7 @@ from urllib3 import BaseHTTPResponse, exceptions
 from triton_lora.api.addresses import Address, parse_address
 from triton_lora.errors import Outage, Refusal, TritonLoraError
 from triton_lora.sources.access import Access, plain_token
-from triton_lora.sources.limits import MIB
-from triton_lora.sources.origin import Transfer
+from triton_lora.sources.origin import MIB, Transfer
 
 _MAX_REDIRECTS = 8
 _TIMEOUT = urllib3.Timeout(connect=10, read=60)
@@ -43,7 +42,7 @@ def get(
     authorization: str | None = None,
     headers: Mapping[str, str] | None = None,
 ) -> Iterator[BaseHTTPResponse]:
-    """The first answer that is not a redirect, whatever its status."""
+    """Yields the first response that is not a redirect, whatever its status."""
     host = parse_address(url).root
     for _ in range(_MAX_REDIRECTS + 1):
         sent = {"User-Agent": "triton-lora", **(headers or {})}
@@ -113,9 +112,9 @@ def _next_hop(
 
 
 def _place_of(url: str) -> Address:
-    """A path with an empty segment, as Azure's registry gives, counts as its whole host.
+    """Parses a redirect. A path with an empty segment, as in Azure's, counts as its whole host.
 
-    Servers differ on what such a path means, so no narrower prefix can vouch for it.
+    Servers differ on what such a path means, so it cannot be matched to a narrower prefix.
     """
     parts = urlsplit(url)
     if "//" not in parts.path:
@@ -139,10 +138,10 @@ def _translated(place: str, host: str) -> Iterator[None]:
         yield
     except exceptions.HTTPError as error:
         # Neither quoted nor chained: urllib3's messages can hold the URL with its query.
-        raise _sorted(error, place, host) from None
+        raise _classify(error, place, host) from None
 
 
-def _sorted(error: exceptions.HTTPError, place: str, host: str) -> TritonLoraError:
+def _classify(error: exceptions.HTTPError, place: str, host: str) -> TritonLoraError:
     cause = error.args[0] if error.args else None
     if isinstance(cause, ssl.SSLCertVerificationError):
         return Outage(

@@ -1,4 +1,4 @@
-"""NeMo's archive: a tar file with the model's config and a torch file, read where they lie."""
+"""Reads NeMo's tar archive, which holds a config and a torch file, without unpacking it."""
 
 import io
 import json
@@ -17,7 +17,7 @@ _MAX_MEMBERS = 10_000
 
 
 class _SmallReads(io.FileIO):
-    """tarfile reads an extended header whole, whatever size it claims."""
+    """Limits each read, because tarfile reads an extended header whole, whatever its size."""
 
     def read(self, size: int | None = -1, /) -> bytes:
         if size is None or not 0 <= size <= _MAX_READ_BYTES:
@@ -26,7 +26,7 @@ class _SmallReads(io.FileIO):
 
 
 def _members(path: Path) -> dict[str, tarfile.TarInfo]:
-    """Empty unless it is NeMo's."""
+    """Returns the files of a NeMo archive, or nothing for any other file."""
     try:
         with _SmallReads(path) as file, tarfile.open(fileobj=file, mode="r:") as archive:
             members = {
@@ -44,7 +44,7 @@ def is_nemo_archive(path: Path) -> bool:
 
 
 def read_nemo(path: Path) -> TensorFile:
-    from triton_lora.lora.formats.torch_file import read_torch_within
+    from triton_lora.lora.formats.torch_file import read_torch
 
     if not (members := _members(path)):
         raise DamagedFileError(f"is a damaged tar archive, or one without NeMo's {CONFIG}")
@@ -56,7 +56,8 @@ def read_nemo(path: Path) -> TensorFile:
     with path.open("rb") as file:
         file.seek(members[CONFIG].offset_data)
         fields = _as_peft_fields(file.read(min(members[CONFIG].size, _MAX_READ_BYTES)))
-    tensors = read_torch_within(path, weights.offset_data, weights.size).tensors
+    with tarfile.open(path, "r:") as archive, tarfile.ExFileObject(archive, weights) as member:
+        tensors = read_torch(member, path, weights.offset_data).tensors
     return TensorFile(tensors, {NEMO_CONFIG: json.dumps(fields)})
 
 
@@ -70,7 +71,8 @@ def _as_peft_fields(text: bytes) -> Json:
     match config:
         case {"peft": {"lora_tuning": {"adapter_dim": int(rank), **others}}}:
             alpha = others.get("alpha")
-            # NeMo's own configs say so with an interpolation, which it may save unresolved.
+            # NeMo's configs set alpha to the rank by an interpolation, which may be saved
+            # unresolved.
             if alpha is None or (isinstance(alpha, str) and alpha.endswith(".adapter_dim}")):
                 alpha = rank
             if isinstance(alpha, int | float):
