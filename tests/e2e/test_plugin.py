@@ -1,4 +1,4 @@
-"""The plugin on the sandbox. Each test takes one adapter through a story, to share its rollouts."""
+"""The plugin on the sandbox. One test covers many commands, so that they share its rollouts."""
 
 import json
 import os
@@ -71,8 +71,9 @@ def test_a_rollout_from_plan_to_undo(cluster, run, kubectl):
     def until_paused():
         return cluster.until("lora/steered", lambda each: reason(each) == "Paused")["status"]
 
-    one, two = cluster.train(), cluster.train()
-    first, second = (cluster.adapter("steered", each.uri, rollout=PAUSED) for each in (one, two))
+    one = cluster.train()
+    first = cluster.adapter("steered", one.uri, rollout=PAUSED)
+    second = cluster.adapter("steered", one.uri, rollout=PAUSED, scale=0.5)
     assert plan(first).json["totals"] == {"builds": 0, "cacheHits": 0, "unknownBuilds": 1}
 
     cluster.kubectl.apply(first)
@@ -81,9 +82,11 @@ def test_a_rollout_from_plan_to_undo(cluster, run, kubectl):
     code, drawn = on_a_terminal(kubectl, "triton-lora", "status", "steered", "-w", "--timeout=4m")
     assert (code, "\x1b[" in drawn, "RolledOut" in drawn) == (0, True, True), drawn
 
+    (predicted,) = plan(second).json["objects"]
     cluster.kubectl.apply(second)
     status = until_paused()
     old, new = status["serving"], status["target"]
+    assert (predicted["revision"], predicted["builds"][0]["need"]) == (new, "build")
     summary = run("status", "steered", "-o", "json")
     assert (summary.code, summary.json["state"]) == (3, "Paused")
     assert sorted(each["revision"] for each in summary.json["replicas"]) == sorted([old, new])
@@ -97,12 +100,19 @@ def test_a_rollout_from_plan_to_undo(cluster, run, kubectl):
     assert outcome() == (1, "Stalled")
     assert run("retry", "steered").code == 0
     until_paused()
+
+    # Only the store remembers the build of a revision that never took over.
+    assert run("undo", "steered").code == 0
+    assert outcome() == (0, "RolledOut")
+    assert plan(second).json["objects"][0]["builds"][0]["need"] == "store"
+    cluster.kubectl.apply(second)
+    until_paused()
     assert run("suspend", "steered").code == 0
     assert "suspended" in run("promote", "steered").err
     assert run("resume", "steered").code == 0
     assert run("promote", "steered").code == 0
     assert outcome() == (0, "RolledOut")
-    assert cluster.answers_as("steered", two)
+    assert not any(map(one.gave, cluster.answers("steered")))
 
     (revert,) = plan(first).json["objects"]
     assert (revert["revision"], revert["builds"][0]["need"]) == (old, "history")
@@ -115,7 +125,8 @@ def test_a_rollout_from_plan_to_undo(cluster, run, kubectl):
     assert cluster.jobs_created() == jobs
     entries = run("history", "steered", "-o", "json").json["items"]
     assert [(each["revision"], each["outcome"]) for each in entries] == [
-        *((old, "Succeeded"), (new, "Succeeded"), (new, "Aborted"), (old, "Succeeded"))
+        *((old, "Succeeded"), (new, "Succeeded"), (new, "Superseded"), (new, "Aborted")),
+        (old, "Succeeded"),
     ]
 
     # The next sync applies the manifest that Git still has.
@@ -124,25 +135,15 @@ def test_a_rollout_from_plan_to_undo(cluster, run, kubectl):
     assert until_paused()["serving"] == old
     latest, *earlier = run("history", "steered", "-o", "json").json["items"]
     assert (latest["rollback"], [each["undone"] for each in earlier[:2]]) == (False, [False, True])
-    run("undo", "steered")
-    assert outcome() == (0, "RolledOut")
 
     cluster.kubectl("delete", "jobs", "--selector=triton-lora.dev/step=build")
     eventually(lambda: "==> s3://models/" in run("logs", "steered").err)
     assert "Building for onnxruntime" in run("logs", "steered", "--revision", new).out
 
-    # Only the store remembers a build once the adapter that had it is gone.
-    scaled = cluster.adapter("steered", one.uri, scale=0.5)
-    foretold = plan(scaled).json["objects"][0]
-    assert foretold["builds"][0]["need"] == "build"
-    served = cluster.serve("steered", one.uri, scale=0.5)["status"]
-    assert served["serving"] == foretold["revision"]
-    cluster.kubectl("delete", "lora/steered")
-    cluster.serve("steered", one.uri)
-    assert plan(scaled).json["objects"][0]["builds"][0]["need"] == "store"
-
 
 def test_a_refused_source_leaves_a_log_and_can_be_retried(cluster, run):
+    manifest = json.dumps(cluster.adapter("refused", "s3://adapters/nothing-here"))
+    assert "SourceNotFound" in run("plan", "-f-", "-omarkdown", stdin=manifest).out
     cluster.settle("refused", "s3://adapters/nothing-here")
 
     assert "triton-lora logs refused" in run("status", "refused").out
@@ -156,7 +157,7 @@ def test_a_refused_source_leaves_a_log_and_can_be_retried(cluster, run):
 
 
 def test_plan_refuses_what_the_api_server_refuses(cluster, run):
-    uri = "s3://adapters/a"
+    uri = cluster.base_uri
     for manifest in (
         cluster.adapter("fine", uri, scale=1, rollout={"steps": [{"replicas": "5%"}]}, alpha=None),
         cluster.adapter("a--b", uri),
@@ -228,7 +229,7 @@ def test_a_user_who_may_only_read_the_resources(cluster, tmp_path):
     assert {seen[each] for each in ("reachability", "store")} == {"pass"}
     assert "cannot list resource" in run("status", "-A").err
     # The store's Secret is out of reach, so the plan falls back on the user's own keys.
-    uri = "s3://adapters/d"
+    uri = cluster.base_uri
     with pytest.MonkeyPatch.context() as patch:
         for name, value in cluster.state.environment().items():
             patch.setenv(name, value)
