@@ -7,12 +7,12 @@ calls it for each pool that has a base of that backend.
 import re
 import shlex
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Literal
 
-from triton_lora.api.model import Json, Model
+from triton_lora.api.model import Json
 from triton_lora.api.pool import PoolSpec
 from triton_lora.api.recipe import Backend, Runtime
 
@@ -21,7 +21,8 @@ Result = Literal["pass", "warning", "fail", "unknown"]
 _BOOLEANS = {"true": True, "on": True, "1": True, "false": False, "off": False, "0": False}
 
 
-class Finding(Model):
+@dataclass(frozen=True)
+class Finding:
     check: str
     result: Result
     message: str
@@ -29,6 +30,9 @@ class Finding(Model):
     pods: list[str] | None = None
     subject: str = ""
     """The operator, or a pool."""
+
+    def to_json(self) -> Json:
+        return {key: value for key, value in vars(self).items() if value is not None}
 
 
 @dataclass(frozen=True)
@@ -56,7 +60,7 @@ def by_kind_of_pod(findings: Iterable[tuple[str, Finding]]) -> list[Finding]:
     pods: dict[Finding, list[str]] = {}
     for pod, finding in findings:
         pods.setdefault(finding, []).append(pod)
-    return [finding.replace(pods=names) for finding, names in pods.items()]
+    return [replace(finding, pods=names) for finding, names in pods.items()]
 
 
 @dataclass(frozen=True)
@@ -108,4 +112,4 @@ class CommandLine:
 
 def hidden(check: str, flag: str) -> Finding:
     message = f"A script or a variable starts Triton, so look for {flag} in it."
-    return Finding(check=check, result="unknown", message=message)
+    return Finding(check, "unknown", message)

@@ -66,7 +66,7 @@ async def _prepare(
 ) -> tuple[Undo, Json]:
     named_base = await if_allowed(cluster.find(BaseModel, adapter.spec.base_model))
     revision = revision_to_restore(adapter, to, named_base)
-    base_name = origin_of(adapter, revision).base_model
+    base_name = origin_of(revision).base_model
     base = await if_allowed(cluster.find(BaseModel, base_name))
     backend = await _default_backend(cluster, adapter, base) if base else None
     differences = base_differences(revision, base, backend) if base else []

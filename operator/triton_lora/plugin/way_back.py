@@ -59,21 +59,15 @@ def revision_to_restore(
     return earlier[0]
 
 
-def origin_of(adapter: LoraAdapter, revision: Revision) -> Origin:
-    if revision.origin:
-        return revision.origin
-    if revision.samples:
-        raise Refusal(
-            "NoOrigin",
-            f"Revision {revision.id} does not record where its samples came from: "
-            "apply its manifest again.",
-        )
-    source = Source(uri=revision.source, digest=revision.recipe.adapter)
-    return Origin(base_model=adapter.spec.base_model, source=source)
+def origin_of(revision: Revision) -> Origin:
+    if revision.origin is None:
+        message = f"Revision {revision.id} does not record its spec: apply its manifest again."
+        raise Refusal("NoOrigin", message)
+    return revision.origin
 
 
 def way_back(adapter: LoraAdapter, revision: Revision, base_differs: bool = False) -> RollbackSpec:
-    origin, now, notes = origin_of(adapter, revision), adapter.spec, []
+    origin, now, notes = origin_of(revision), adapter.spec, []
     source = AdapterSource(uri=_in_full(origin.source, now.source), digest=origin.source.digest)
     is_followed = now.source.interval is not None and now.source.uri == source.uri
     if has_hidden_query(source.uri):

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from tests.decide.world import World
+from tests.decide.world import World, stored_base
 from triton_lora.api.adapter import AdapterSpec
 from triton_lora.api.conditions import Failure
 from triton_lora.decide.observation import Stored
@@ -74,6 +74,20 @@ def test_a_source_that_is_missing_stalls_the_adapter(world):
     predicted = predict(replace(seen, missing=missing), world.now).adapters["support"]
 
     assert (read.source.uri, predicted.obstacle.reason) == ("s3://adapters/v2", "SourceNotFound")
+
+
+def test_an_edit_of_the_base_is_not_blamed_for_a_source_that_was_missing_before(world):
+    failure = Failure(reason="SourceNotFound", message="It is not there.")
+    world.apply("v1")
+    world.finish_jobs(failure)
+    world.base = stored_base(serving={"instances": 2})
+    world.base = world.base.replace(metadata=world.base.metadata.replace(generation=2))
+    seen = observed(world)
+    (read,) = predict(seen, world.now).reads
+
+    predicted = predict(replace(seen, missing={read: failure}), world.now).adapters["support"]
+
+    assert (predicted.obstacle, predicted.earlier_failure) == (None, failure)
 
 
 def test_files_that_the_store_has_are_not_read_from_their_source(world):

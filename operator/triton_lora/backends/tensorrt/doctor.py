@@ -10,10 +10,10 @@ _OLDEST = "24.11"
 def check_pool(pool: BackendPool) -> list[Finding]:
     return [
         Finding(
-            check="TensorRT builder",
-            result="fail",
-            message=f"The builder needs release {_OLDEST} or later, and {image} is older.",
-            fix="Upgrade Triton, or use the onnxruntime backend.",
+            "TensorRT builder",
+            "fail",
+            f"The builder needs release {_OLDEST} or later, and {image} is older.",
+            "Upgrade Triton, or use the onnxruntime backend.",
         )
         for image in pool.images
         if (release_of(image) or _OLDEST) < _OLDEST

@@ -36,7 +36,7 @@ def check_llm_pool(
     if pool.sidecar is None:
         message = "TensorRT-LLM reads its engine from a local path, and the pool has no sidecar."
         fix = "Give the pods the sidecar, and set spec.sidecar."
-        findings.append(Finding(check="LLM delivery", result="fail", message=message, fix=fix))
+        findings.append(Finding("LLM delivery", "fail", message, fix))
     return sorted(findings, key=lambda each: each.check)
 
 
@@ -55,19 +55,19 @@ def _image(image: str, builder: Builder | None) -> Finding:
     check = "LLM image"
     if may_lack_llm_engines(image) and (builder is None or builder.llmapi is None):
         return Finding(
-            check=check,
-            result="warning",
-            message=f"{image} is later than 26.07, the last release known to have engines.",
-            fix="Use 26.07-trtllm-python-py3, or set llmapi for this image in spec.builders: true "
+            check,
+            "warning",
+            f"{image} is later than 26.07, the last release known to have engines.",
+            "Use 26.07-trtllm-python-py3, or set llmapi for this image in spec.builders: true "
             "to serve merged checkpoints, or false if it has engines.",
         )
     if "trtllm" in image or builder:
-        return Finding(check=check, result="pass", message=f"{image} is meant for it.")
+        return Finding(check, "pass", f"{image} is meant for it.")
     return Finding(
-        check=check,
-        result="warning",
-        message=f"The name {image} does not say that it has TensorRT-LLM.",
-        fix="Use a -trtllm-python-py3 image, or name this one in spec.builders.",
+        check,
+        "warning",
+        f"The name {image} does not say that it has TensorRT-LLM.",
+        "Use a -trtllm-python-py3 image, or name this one in spec.builders.",
     )
 
 
@@ -76,33 +76,33 @@ def _http(line: CommandLine) -> Finding:
     check, flag = "LLM calls", f"--http-thread-count={HTTP_THREADS}"
     if not line.is_on("--allow-http", default=True):
         return Finding(
-            check=check,
-            result="fail",
-            message="Language models need Triton's HTTP endpoint, which is turned off.",
-            fix="Remove --allow-http from its flags.",
+            check,
+            "fail",
+            "Language models need Triton's HTTP endpoint, which is turned off.",
+            "Remove --allow-http from its flags.",
         )
     given = line.values("--http-thread-count")
     if given is None or not all(each.isdecimal() for each in given):
         return hidden(check, flag)
     count = int(given[-1]) if given else _DEFAULT_THREADS
     if count >= HTTP_THREADS:
-        return Finding(check=check, result="pass", message=f"HTTP has {count} threads.")
+        return Finding(check, "pass", f"HTTP has {count} threads.")
     message = f"Every token passes through HTTP, whose thread count of {count} may drop some."
-    return Finding(check=check, result="warning", message=message, fix=f"Start Triton with {flag}.")
+    return Finding(check, "warning", message, f"Start Triton with {flag}.")
 
 
 def _orchestrator(triton: Json, ranks: int) -> Finding:
     check = "LLM ranks"
     if orchestrates(triton):
-        return Finding(check=check, result="pass", message="Triton starts them itself.")
+        return Finding(check, "pass", "Triton starts them itself.")
     if ranks == 1:
         message = "An update puts two engines into one process, which NVIDIA does not support."
-        return Finding(check=check, result="warning", message=message, fix=_ORCHESTRATE)
+        return Finding(check, "warning", message, _ORCHESTRATE)
     return Finding(
-        check=check,
-        result="fail",
-        message=f"A base takes {ranks} GPUs, and Triton cannot load such an engine while it runs.",
-        fix=_ORCHESTRATE,
+        check,
+        "fail",
+        f"A base takes {ranks} GPUs, and Triton cannot load such an engine while it runs.",
+        _ORCHESTRATE,
     )
 
 

@@ -86,8 +86,10 @@ def predict_builds(
     # Pods are chosen later, against the memory of the other adapters.
     status = decision.status.replace(placement=before.placement, drains=[])
     result = AdapterPrediction(_with_status(seen, status), jobs=jobs)
-    has_failed_before = before.failure and before.attempt == status.attempt
-    if status.failure and (has_failed_before or rejections_of_candidate(status)):
+    # An edit of the base or pool is not to blame for an adapter that fails as it did before.
+    is_unedited = before.acknowledged.edits == status.acknowledged.edits
+    earlier = before.failure.reason if before.failure and is_unedited else None
+    if status.failure and (status.failure.reason == earlier or rejections_of_candidate(status)):
         result.earlier_failure = status.failure
     elif not (pool and store and status.target):
         result.obstacle = decision.state

@@ -2,11 +2,12 @@
 
 import re
 from collections.abc import Iterable
+from functools import partial
 from typing import NamedTuple
 
 from triton_lora.api.adapter import LoraAdapter
 from triton_lora.api.pool import PoolSpec
-from triton_lora.backends.checks import CommandLine, Finding, Result, hidden
+from triton_lora.backends.checks import CommandLine, Finding, hidden
 from triton_lora.decide.revision.allowed_sources import NOT_ALLOWED
 from triton_lora.decide.state import some
 
@@ -39,13 +40,11 @@ def check_sources(adapters: Iterable[LoraAdapter], pool: str) -> list[Finding]:
         return []
     message = f"No update can be read from the source of {some(sorted(unread))}."
     fix = unread[min(unread)]
-    return [Finding(check="allowed sources", result="warning", message=message, fix=fix)]
+    return [Finding("allowed sources", "warning", message, fix)]
 
 
 def _restricted_api(line: CommandLine, pool: PoolSpec, is_managed: bool) -> Finding:
-    def finding(result: Result, message: str, fix: str | None = None) -> Finding:
-        return Finding(check="restricted API", result=result, message=message, fix=fix)
-
+    finding = partial(Finding, "restricted API")
     grpc, http = _restrictions(line, _GRPC), _restrictions(line, _HTTP)
     spec = pool.restricted_api
     headers = {each.header for each in grpc if each.apis & _CALLED_BY_THE_OPERATOR}
@@ -96,5 +95,5 @@ def _tls(line: CommandLine, pool: PoolSpec) -> Finding | None:
         message = "Triton asks for a client certificate, and the operator has none."
         fix = "Set spec.tls.clientSecretRef."
     else:
-        return Finding(check=check, result="pass", message="Both sides use it for gRPC.")
-    return Finding(check=check, result="fail", message=message, fix=fix)
+        return Finding(check, "pass", "Both sides use it for gRPC.")
+    return Finding(check, "fail", message, fix)

@@ -16,11 +16,7 @@ from triton_lora.plugin.doctor.access_checks import check_sources
 from triton_lora.plugin.doctor.operator_checks import check_rights, check_running, check_scope
 from triton_lora.plugin.doctor.pool_checks import check_pool
 from triton_lora.plugin.installation import Installation, deployment_for
-from triton_lora.plugin.surroundings import (
-    if_allowed,
-    operator_deployments,
-    read_fleet,
-)
+from triton_lora.plugin.surroundings import if_allowed, operator_deployments, read_fleet
 
 
 async def examine(cluster: Cluster, name: str | None, all_namespaces: bool) -> list[Finding]:
@@ -56,15 +52,13 @@ async def examine(cluster: Cluster, name: str | None, all_namespaces: bool) -> l
             fleet = await read_fleet(nearby, pool, deployment)
             found = check_pool(fleet, bases, defaults, is_unattended, adapters)
         except Refusal as refusal:
-            found = [Finding(check="pods", result="fail", message=refusal.message)]
+            found = [Finding("pods", "fail", refusal.message)]
         found += check_sources(adapters, pool.name)
         findings += _about(f"TritonPool {pool.namespace}/{pool.name}", scope + found + stalls)
     if not pools:
         place = "the cluster" if all_namespaces else f"the namespace {cluster.namespace}"
         message, fix = f"There is none in {place}.", "Create one, or check -n."
-        findings += _about(
-            "TritonPool", [Finding(check="exists", result="fail", message=message, fix=fix)]
-        )
+        findings += _about("TritonPool", [Finding("exists", "fail", message, fix)])
     return findings
 
 
@@ -76,14 +70,14 @@ def check_stalls(check: str, resources: Sequence[Resource]) -> list[Finding]:
             stalled.setdefault(condition.reason, {})[each.name] = condition.message
     return [
         Finding(
-            check=check,
-            result="warning",
-            message=f"Stalled ({reason}): {', '.join(sorted(messages))}.",
-            fix=f"{min(messages)}: {messages[min(messages)]}",
+            check,
+            "warning",
+            f"Stalled ({reason}): {', '.join(sorted(messages))}.",
+            f"{min(messages)}: {messages[min(messages)]}",
         )
         for reason, messages in sorted(stalled.items())
     ]
 
 
 def _about(subject: str, findings: list[Finding]) -> list[Finding]:
-    return [each.replace(subject=subject) for each in findings]
+    return [replace(each, subject=subject) for each in findings]

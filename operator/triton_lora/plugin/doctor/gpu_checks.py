@@ -75,25 +75,25 @@ def prebuilt_engine(base: BaseModel, revisions: Sequence[Revision]) -> PrebuiltE
 def _driver(pod: Json, fleet: Fleet, is_proven: bool) -> Finding:
     check, container = "driver", triton_container(pod, fleet.pool.spec.grpc_port)
     if is_proven:
-        return Finding(check=check, result="pass", message="Triton has loaded a model with it.")
+        return Finding(check, "pass", "Triton has loaded a model with it.")
     image, labels = container["image"], fleet.labels_at(pod)
     if (release := llm_release_of(image)) is None:
         message = f"The tag of {image} names no release, so the driver that it needs is not known."
-        return Finding(check=check, result="unknown", message=message)
+        return Finding(check, "unknown", message)
     floor = 580 if release >= (_CUDA_13 if release_of(image) else _CUDA_13_FOR_LLMS) else 525
     needs = f"Release {release} needs R{floor} or later"
     found = next((labels[e] for e in _DRIVER_LABELS if labels.get(e, "").isdecimal()), None)
     if found is None:
         message = f"{needs}. No node label tells the version: run nvidia-smi in the pod."
-        return Finding(check=check, result="unknown", message=message)
+        return Finding(check, "unknown", message)
     message = f"{needs}, and the node has R{found}."
     if int(found) >= floor:
-        return Finding(check=check, result="pass", message=message)
+        return Finding(check, "pass", message)
     paths = (e.get("value", "") for e in container.get("env", []) if e["name"] == "LD_LIBRARY_PATH")
     settings = (*paths, *container.get("command", []))
     result: Result = "warning" if any("compat" in each for each in settings) else "fail"
     fix = "Upgrade the driver, or take an older Triton image."
-    return Finding(check=check, result=result, message=message, fix=fix)
+    return Finding(check, result, message, fix)
 
 
 def _runtime_class(pod: Json, survey: GpuSurvey, is_proven: bool) -> Finding:
@@ -101,20 +101,20 @@ def _runtime_class(pod: Json, survey: GpuSurvey, is_proven: bool) -> Finding:
     if name and survey.runtime_classes is not None and name not in survey.runtime_classes:
         message = f"The RuntimeClass {name} does not exist, so no new pod or build can start."
         fix = "Create it, or correct the pods' runtimeClassName."
-        return Finding(check=check, result="fail", message=message, fix=fix)
+        return Finding(check, "fail", message, fix)
     if name:
-        return Finding(check=check, result="pass", message=f"Triton and its builds use {name}.")
+        return Finding(check, "pass", f"Triton and its builds use {name}.")
     if not is_proven and survey.runtime_classes is None:
         message = "The pod names none, and you may not list the RuntimeClasses."
-        return Finding(check=check, result="unknown", message=message)
+        return Finding(check, "unknown", message)
     if is_proven or "nvidia" not in (survey.runtime_classes or ()):
-        return Finding(check=check, result="pass", message="The node's default runtime is used.")
+        return Finding(check, "pass", "The node's default runtime is used.")
     return Finding(
-        check=check,
-        result="warning",
-        message="The cluster has the RuntimeClass nvidia, and the pod does not name it. Unless "
+        check,
+        "warning",
+        "The cluster has the RuntimeClass nvidia, and the pod does not name it. Unless "
         "that is the node's default, neither Triton nor a build sees a GPU.",
-        fix="Set the pods' runtimeClassName to nvidia.",
+        "Set the pods' runtimeClassName to nvidia.",
     )
 
 
@@ -124,7 +124,7 @@ def _build_gpu(
     check, build = "GPU for builds", given or BuildSpec()
     if survey.nodes is None or survey.pods is None:
         message = "You may not list the cluster's nodes and pods, so free GPUs cannot be counted."
-        return Finding(check=check, result="unknown", message=message)
+        return Finding(check, "unknown", message)
     wanted = gpus_of({"resources": build.resources and build.resources.to_json()}) or {_GPU: 1}
     resource, count = next(iter(wanted.items()))
     template = (build.pod_template or {}).get("spec", {})
@@ -148,15 +148,15 @@ def _build_gpu(
         if min(max(free, default=0), spare) < count:
             where = "".join(f" with {key}={value}" for key, value in labels.items())
             return Finding(
-                check=check,
-                result="fail" if given else "warning",
-                message=f"No node{where} has {count} {resource} free, so TensorRT builds stay "
+                check,
+                "fail" if given else "warning",
+                f"No node{where} has {count} {resource} free, so TensorRT builds stay "
                 "Queued unless an autoscaler adds a node.",
-                fix="Run one Triton replica fewer, add or time-slice a GPU, or use the onnxruntime "
+                "Run one Triton replica fewer, add or time-slice a GPU, or use the onnxruntime "
                 "backend. For a MIG slice or a tainted node, set the BaseModel's build.resources "
                 "or build.tolerations.",
             )
-    return Finding(check=check, result="pass", message=f"A node has {count} {resource} free.")
+    return Finding(check, "pass", f"A node has {count} {resource} free.")
 
 
 def _takes(pod: Json, resource: str) -> int:

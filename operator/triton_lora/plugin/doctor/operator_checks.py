@@ -40,36 +40,36 @@ def check_running(deployments: list[Json] | None) -> Finding:
     check = "running"
     if deployments is None:
         message = "You may not list Deployments, so what the pools report may be old."
-        return Finding(check=check, result="unknown", message=message)
+        return Finding(check, "unknown", message)
     if not deployments:
         message = f"No Deployment has the label {OPERATOR_LABEL}."
-        return Finding(check=check, result="fail", message=message, fix="Install the chart.")
+        return Finding(check, "fail", message, "Install the chart.")
     installations = list(map(Installation, deployments))
     running = [each for each in installations if each.available]
     if not running:
         return Finding(
-            check=check,
-            result="fail",
-            message=f"The Deployment {installations[0].name} has no available pod.",
-            fix=_START_IT,
+            check,
+            "fail",
+            f"The Deployment {installations[0].name} has no available pod.",
+            _START_IT,
         )
     for one, other in combinations(running, 2):
         if one.overlaps(other):
             message = f"{one.name} and {other.name} would fight over the adapters that both serve."
             fix = "Uninstall one, or give each its own watchNamespaces."
-            return Finding(check=check, result="fail", message=message, fix=fix)
+            return Finding(check, "fail", message, fix)
     for each in running:
         if each.available > 1 and not each.lease:
             message = f"The pods of {each.name} take no Lease, and would fight over every adapter."
             fix = "Scale it to 1, and upgrade the chart."
-            return Finding(check=check, result="fail", message=message, fix=fix)
+            return Finding(check, "fail", message, fix)
     for each in running:
         if each.available == 1 < each.wanted:
             message = f"{each.name} has 1 of {each.wanted} pods available, so there is no standby."
             fix = "See why the others do not start with `kubectl describe`."
-            return Finding(check=check, result="warning", message=message, fix=fix)
+            return Finding(check, "warning", message, fix)
     message = f"The Deployment {' and '.join(each.name for each in running)} is available."
-    return Finding(check=check, result="pass", message=message)
+    return Finding(check, "pass", message)
 
 
 def check_scope(installation: Installation, pool: TritonPool) -> list[Finding]:
@@ -78,14 +78,14 @@ def check_scope(installation: Installation, pool: TritonPool) -> list[Finding]:
     if not installation.serves(pool.namespace):
         message = f"The operator serves only {', '.join(installation.namespaces)}."
         fix = f"Add {pool.namespace} to the chart's watchNamespaces."
-        return [Finding(check=check, result="fail", message=message, fix=fix)]
+        return [Finding(check, "fail", message, fix)]
     if installation.namespaces and not installation.available:
         message = f"{installation.name}, which serves this namespace, has no available pod."
-        return [Finding(check=check, result="fail", message=message, fix=_START_IT)]
+        return [Finding(check, "fail", message, _START_IT)]
     if not installation.cluster_reads and not (pool.spec.targets.gpu and pool.spec.memory_budgets):
         message = "The operator may not read nodes, so it knows no GPU's type or memory."
         fix = "If the pods have GPUs, set targets.gpu and memoryBudgets."
-        return [Finding(check=check, result="warning", message=message, fix=fix)]
+        return [Finding(check, "warning", message, fix)]
     return []
 
 
@@ -93,7 +93,7 @@ async def check_rights(cluster: Cluster, deployment: Json | None, namespaces: se
     check = "RBAC"
     if deployment is None:
         message = "Without its Deployment, its service account is not known."
-        return Finding(check=check, result="unknown", message=message)
+        return Finding(check, "unknown", message)
     installation = Installation(deployment)
     home = installation.home
     account = deployment["spec"]["template"]["spec"].get("serviceAccountName") or "default"
@@ -134,21 +134,20 @@ async def check_rights(cluster: Cluster, deployment: Json | None, namespaces: se
 
     if await if_allowed(is_allowed(*RIGHTS[0])) is None:
         message = "You may not create SubjectAccessReviews: ask a cluster admin to run this."
-        return Finding(check=check, result="unknown", message=message)
+        return Finding(check, "unknown", message)
     denials = await asyncio.gather(*(denied_in(*right) for right in RIGHTS))
     lacking: dict[str, list[str]] = {}
     for (_, path, verb), denied in zip(RIGHTS, denials, strict=True):
         if denied:
             lacking.setdefault(path, []).append(verb)
     if not lacking:
-        message = f"{home}/{account} has all the rights that it needs."
-        return Finding(check=check, result="pass", message=message)
+        return Finding(check, "pass", f"{home}/{account} has all the rights that it needs.")
     listed = "; ".join(f"{', '.join(verbs)} {path}" for path, verbs in lacking.items())
     if installation.namespaces and (places := sorted({e for each in denials for e in each if e})):
         listed += f" in {', '.join(places)}"
     return Finding(
-        check=check,
-        result="fail",
-        message=f"{home}/{account} may not {listed}.",
-        fix="Restore the chart's roles and their bindings with `helm upgrade`.",
+        check,
+        "fail",
+        f"{home}/{account} may not {listed}.",
+        "Restore the chart's roles and their bindings with `helm upgrade`.",
     )

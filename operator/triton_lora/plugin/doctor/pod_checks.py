@@ -34,11 +34,11 @@ def _control_mode(line: CommandLine, reported: str | None) -> Finding:
     check, flag = "control mode", "--model-control-mode=explicit"
     modes = line.values("--model-control-mode")
     if reported == "Ready" or (modes and modes[-1].lower() == "explicit"):
-        return Finding(check=check, result="pass", message="Triton runs in explicit mode.")
+        return Finding(check, "pass", "Triton runs in explicit mode.")
     if modes is None and reported != "Misconfigured":
         return hidden(check, flag)
     message = "Triton is not in explicit mode, so it refuses every load."
-    return Finding(check=check, result="fail", message=message, fix=f"Start Triton with {flag}.")
+    return Finding(check, "fail", message, f"Start Triton with {flag}.")
 
 
 def _strict_readiness(line: CommandLine) -> Finding:
@@ -46,9 +46,9 @@ def _strict_readiness(line: CommandLine) -> Finding:
     if line.values("--strict-readiness") is None:
         return hidden(check, flag)
     if not line.is_on("--strict-readiness", default=True):
-        return Finding(check=check, result="pass", message="It is off.")
+        return Finding(check, "pass", "It is off.")
     message = "It is on, so one failed load marks the server unready for good."
-    return Finding(check=check, result="fail", message=message, fix=f"Start Triton with {flag}.")
+    return Finding(check, "fail", message, f"Start Triton with {flag}.")
 
 
 def _repository(line: CommandLine, store: StoreSpec) -> Finding:
@@ -63,16 +63,16 @@ def _repository(line: CommandLine, store: StoreSpec) -> Finding:
     parts = filter(None, map(_REPOSITORY.fullmatch, values))
     servers = [e["server"] for e in parts if re.sub("/+", "/", e["path"]).strip("/") == path]
     if (server if store.endpoint else None) in servers:
-        return Finding(check=check, result="pass", message=f"Triton reads {store.uri}.")
+        return Finding(check, "pass", f"Triton reads {store.uri}.")
     message = f"Triton reads {', '.join(values) or 'no repository'}, and the store is {expected}."
     if servers:
         # One server may well have two names.
         fix = f"Unless both lead to one server, start Triton with {flag}."
-        return Finding(check=check, result="warning", message=message, fix=fix)
+        return Finding(check, "warning", message, fix)
     fix = f"Start Triton with {flag}, or correct the pool's spec.store."
     if any(each.startswith("/") for each in values):
         fix = f"A local repository needs the sidecar and spec.sidecar. Or start Triton with {flag}."
-    return Finding(check=check, result="fail", message=message, fix=fix)
+    return Finding(check, "fail", message, fix)
 
 
 def _probe(container: Json) -> Finding:
@@ -80,16 +80,16 @@ def _probe(container: Json) -> Finding:
     command = " ".join(probe.get("exec", {}).get("command", []))
     path = probe.get("httpGet", {}).get("path", "")
     if f"/{path.lstrip('/')}" == _PROBE_PATH or _PROBE_PATH in command:
-        return Finding(check=check, result="pass", message=f"It asks for {READINESS_MODEL}.")
+        return Finding(check, "pass", f"It asks for {READINESS_MODEL}.")
     if command and "/v2/" not in command:
         message = f"It runs a command, so see that this asks for {_PROBE_PATH}."
-        return Finding(check=check, result="unknown", message=message)
+        return Finding(check, "unknown", message)
     cause = f"It does not ask for {READINESS_MODEL}" if probe else "There is none"
     return Finding(
-        check=check,
-        result="fail",
-        message=f"{cause}, so a new pod gets traffic while it is still empty.",
-        fix=f"Set readinessProbe.httpGet to the path {_PROBE_PATH} on Triton's HTTP port.",
+        check,
+        "fail",
+        f"{cause}, so a new pod gets traffic while it is still empty.",
+        f"Set readinessProbe.httpGet to the path {_PROBE_PATH} on Triton's HTTP port.",
     )
 
 
@@ -97,21 +97,21 @@ def _pre_stop(container: Json, grace_seconds: int) -> Finding:
     check, hook = "preStop hook", container.get("lifecycle", {}).get("preStop")
     if not hook:
         return Finding(
-            check=check,
-            result="warning",
-            message="There is none, so a pod that stops refuses requests that still come to it.",
-            fix='Set lifecycle.preStop.exec.command to [sleep, "10"].',
+            check,
+            "warning",
+            "There is none, so a pod that stops refuses requests that still come to it.",
+            'Set lifecycle.preStop.exec.command to [sleep, "10"].',
         )
     sleeps = re.search(r"\bsleep ([0-9]+)s?\b", " ".join(hook.get("exec", {}).get("command", [])))
     seconds = int(sleeps[1]) if sleeps else hook.get("sleep", {}).get("seconds")
     if seconds is None:
         message = "It is no plain sleep, so see that it waits until the traffic has left."
-        return Finding(check=check, result="unknown", message=message)
+        return Finding(check, "unknown", message)
     if not 0 < seconds < grace_seconds:
         return Finding(
-            check=check,
-            result="warning",
-            message=f"It sleeps for {seconds}s of a grace period of {grace_seconds}s.",
-            fix="Sleep for about 10s, and leave Triton time within terminationGracePeriodSeconds.",
+            check,
+            "warning",
+            f"It sleeps for {seconds}s of a grace period of {grace_seconds}s.",
+            "Sleep for about 10s, and leave Triton time within terminationGracePeriodSeconds.",
         )
-    return Finding(check=check, result="pass", message=f"It sleeps for {seconds}s.")
+    return Finding(check, "pass", f"It sleeps for {seconds}s.")

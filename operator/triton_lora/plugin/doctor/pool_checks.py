@@ -48,10 +48,7 @@ def check_pool(
         findings.append(_store(pool))
     else:
         message = "Only the operator can tell, and its report is not up to date."
-        findings += [
-            Finding(check=check, result="unknown", message=message)
-            for check in ("reachability", "store")
-        ]
+        findings += [Finding(check, "unknown", message) for check in ("reachability", "store")]
     builds_engines = any(
         rules_of(each).needs_gpu and defaults.runtime_for(each) != "stand-in" for each in backends
     )
@@ -81,17 +78,17 @@ def _report(pool: TritonPool, is_current: bool) -> Finding:
     ready = pool.status.condition(READY)
     if not (is_current and ready):
         return Finding(
-            check="status",
-            result="fail",
-            message="The operator has not reported on the latest spec.",
-            fix="If this lasts, see that the operator runs, and read its log.",
+            "status",
+            "fail",
+            "The operator has not reported on the latest spec.",
+            "If this lasts, see that the operator runs, and read its log.",
         )
     if ready.status == "True":
-        return Finding(check="status", result="pass", message="The pool was last reported Ready.")
+        return Finding("status", "pass", "The pool was last reported Ready.")
     return Finding(
-        check="status",
-        result="warning" if ready.reason == "Filling" else "fail",
-        message=f"The pool is not Ready ({ready.reason}). {ready.message}",
+        "status",
+        "warning" if ready.reason == "Filling" else "fail",
+        f"The pool is not Ready ({ready.reason}). {ready.message}",
     )
 
 
@@ -100,15 +97,14 @@ def _pods(fleet: Fleet, reports: dict[str, PoolReplica]) -> Iterator[Finding]:
     if fleet.pods is None:
         message = f"You may not list the pods in {pool.namespace}."
         for check in ("pods", *_POD_CHECKS, "preStop hook"):
-            yield Finding(check=check, result="unknown", message=message)
+            yield Finding(check, "unknown", message)
         return
     selector = pool.spec.selector.query()
     if not fleet.pods:
         message, fix = f"No pod matches '{selector}'.", "Start Triton, or correct spec.selector."
-        yield Finding(check="pods", result="fail", message=message, fix=fix)
+        yield Finding("pods", "fail", message, fix)
         return
-    message = f"'{selector}' matches {counted(len(fleet.pods), 'pod')}."
-    yield Finding(check="pods", result="pass", message=message)
+    yield Finding("pods", "pass", f"'{selector}' matches {counted(len(fleet.pods), 'pod')}.")
     states = {pod: _CONTROL.get(_cause(each, pool)) for pod, each in reports.items()}
     pods = {pod["metadata"]["name"]: pod for pod in fleet.pods}
     by_check: dict[str, list[tuple[str, Finding]]] = {}
@@ -129,45 +125,45 @@ def _reach(report: PoolReplica, pool: TritonPool) -> Finding:
     check, port = "reachability", pool.spec.grpc_port
     if report.state == "Starting":
         message = "Triton's container does not run: `kubectl describe pod` says why."
-        return Finding(check=check, result="unknown", message=message)
+        return Finding(check, "unknown", message)
     if report.state == TAKEN:
         fix = "Change spec.selector, or delete one of the pools."
-        return Finding(check=check, result="fail", message=report.message or TAKEN, fix=fix)
+        return Finding(check, "fail", report.message or TAKEN, fix)
     if _cause(report, pool) in ("AccessRefused", "TlsFailed"):
         fix = "Make the pool's spec.tls and spec.restrictedApi fit Triton's flags."
-        return Finding(check=check, result="fail", message=report.message or "", fix=fix)
+        return Finding(check, "fail", report.message or "", fix)
     if report.state == "Unreachable":
         return Finding(
-            check=check,
-            result="fail",
-            message=report.message or "The operator gets no answer.",
-            fix=f"Let the operator reach port {port}: check spec.grpcPort, spec.tls, network "
+            check,
+            "fail",
+            report.message or "The operator gets no answer.",
+            f"Let the operator reach port {port}: check spec.grpcPort, spec.tls, network "
             "policies and the pod's log.",
         )
     if report.state == "Filling":
         message = f"The operator reaches Triton, which is not ready yet. {report.message or ''}"
         fix = "If this lasts, read the pool's Events and the status of those adapters."
-        return Finding(check=check, result="warning", message=message.strip(), fix=fix)
-    return Finding(check=check, result="pass", message=f"The operator reaches port {port}.")
+        return Finding(check, "warning", message.strip(), fix)
+    return Finding(check, "pass", f"The operator reaches port {port}.")
 
 
 def _store(pool: TritonPool) -> Finding:
     ready, store = pool.status.condition(READY), pool.spec.store
     if ready and ready.reason == STORE_TAKEN:
         fix = "Give each pool a prefix of its own."
-        return Finding(check="store", result="fail", message=ready.message, fix=fix)
+        return Finding("store", "fail", ready.message, fix)
     if ready and ready.reason in _STORE_IS_FINE:
         if blocked := pool.status.cleanup and pool.status.cleanup.blocked:
             message = f"The operator reads it, but collects nothing. {blocked.message}"
             fix = "`gc --dry-run` shows what is piling up."
-            return Finding(check="store", result="warning", message=message, fix=fix)
-        return Finding(check="store", result="pass", message=f"The operator reads {store.uri}.")
+            return Finding("store", "warning", message, fix)
+        return Finding("store", "pass", f"The operator reads {store.uri}.")
     if ready is None or not _is_about_the_store(ready, pool.spec):
         message = "The operator reports another problem first: see the status above."
-        return Finding(check="store", result="unknown", message=message)
+        return Finding("store", "unknown", message)
     keys = f"the Secret {store.secret_ref.name}" if store.secret_ref else "the operator's identity"
     fix = f"Check spec.store, and that {keys} may list the bucket and write below the prefix."
-    return Finding(check="store", result="fail", message=ready.message, fix=fix)
+    return Finding("store", "fail", ready.message, fix)
 
 
 def _is_about_the_store(ready: Condition, pool: PoolSpec) -> bool:
@@ -181,10 +177,10 @@ def _gpus(fleet: Fleet, builds_engines: bool) -> list[Finding]:
     replicas = [each for each in view.replicas if each.target]
     needs_gpu = builds_engines or any(map(_asks_for_gpu, fleet.pods or ()))
     if not replicas:
-        return [Finding(check="GPU labels", result="unknown", message="No pod is on a node.")]
+        return [Finding("GPU labels", "unknown", "No pod is on a node.")]
     if not needs_gpu and not any(each.target and each.target.gpu for each in replicas):
         message = "None is needed: no pod is seen to ask for a GPU, and no base for TensorRT."
-        return [Finding(check="GPU labels", result="pass", message=message)]
+        return [Finding("GPU labels", "pass", message)]
     return [
         *by_kind_of_pod((e.pod, _gpu_label(e, view, fleet, builds_engines)) for e in replicas),
         *by_kind_of_pod((e.pod, _budget(e, fleet)) for e in replicas),
@@ -200,7 +196,7 @@ def _gpu_label(replica: ReplicaView, pool: PoolView, fleet: Fleet, builds_engine
     check, label = "GPU labels", pool.resource.spec.targets.gpu_label
     assert replica.target
     if replica.target.gpu:
-        return Finding(check=check, result="pass", message=f"The GPU is {replica.target.gpu}.")
+        return Finding(check, "pass", f"The GPU is {replica.target.gpu}.")
     waits = builds_engines and awaits_label(replica.target, pool)
     effect = "its builds wait" if waits else "an engine may be built on another type of GPU"
     cause = f"The node lacks the label {label}"
@@ -210,24 +206,23 @@ def _gpu_label(replica: ReplicaView, pool: PoolView, fleet: Fleet, builds_engine
     if not fleet.operator_reads_nodes:
         cause, fix = "The operator may not read nodes", "Set spec.targets.gpu."
     result: Result = "fail" if builds_engines else "warning"
-    return Finding(check=check, result=result, message=f"{cause}, so {effect}.", fix=fix)
+    return Finding(check, result, f"{cause}, so {effect}.", fix)
 
 
 def _budget(replica: ReplicaView, fleet: Fleet) -> Finding:
     check = "memory budget"
     if replica.budget is not None:
-        message = f"Adapters may take {format_size(replica.budget)} of a pod."
-        return Finding(check=check, result="pass", message=message)
+        return Finding(check, "pass", f"Adapters may take {format_size(replica.budget)} of a pod.")
     if not fleet.operator_reads_nodes:
         message = "The pool sets none, and the operator may not read nodes."
         fix = "Set spec.memoryBudgets."
-        return Finding(check=check, result="warning", message=message, fix=fix)
+        return Finding(check, "warning", message, fix)
     if fleet.node_labels is None:
         message = "The pool sets none, and you may not read the nodes' labels."
-        return Finding(check=check, result="unknown", message=message)
+        return Finding(check, "unknown", message)
     return Finding(
-        check=check,
-        result="warning",
-        message="There is none, so one adapter too many can run the GPU out of memory.",
-        fix="Set spec.memoryBudgets, or give the node the label nvidia.com/gpu.memory.",
+        check,
+        "warning",
+        "There is none, so one adapter too many can run the GPU out of memory.",
+        "Set spec.memoryBudgets, or give the node the label nvidia.com/gpu.memory.",
     )

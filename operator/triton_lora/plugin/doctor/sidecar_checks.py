@@ -16,10 +16,19 @@ def check_sidecar(pod: Json, pool: PoolSpec) -> list[Finding]:
     if sidecar and pool.sidecar:
         return [_fit(pod, sidecar, pool, pool.sidecar)]
     if sidecar:
-        return [_failed("The pod has one, but the pool does not use it.", "Set spec.sidecar.")]
+        return [
+            Finding(
+                _CHECK,
+                "fail",
+                "The pod has one, but the pool does not use it.",
+                "Set spec.sidecar.",
+            )
+        ]
     if pool.sidecar:
         message = "The pool has spec.sidecar, but no container runs `triton-lora sidecar`."
-        return [_failed(message, "Add the sidecar to the pod, or remove spec.sidecar.")]
+        return [
+            Finding(_CHECK, "fail", message, "Add the sidecar to the pod, or remove spec.sidecar.")
+        ]
     return []
 
 
@@ -28,7 +37,7 @@ def check_local_repository(pod: Json, triton: Json) -> Finding:
     filled = _last(CommandLine.of(sidecar), "--repository") if sidecar else None
     if sidecar is None or not filled or "$" in filled:
         message = "The sidecar's --repository is not known, so neither is where Triton must read."
-        return Finding(check=check, result="unknown", message=message)
+        return Finding(check, "unknown", message)
     flag, folder = f"--model-repository={filled}", PurePosixPath(filled)
     if (values := CommandLine.of(triton).values("--model-repository", "--model-store")) is None:
         return hidden(check, flag)
@@ -39,9 +48,8 @@ def check_local_repository(pod: Json, triton: Json) -> Finding:
         message = f"Triton and the sidecar do not see the same folder at {filled}."
         fix = "Mount one volume at this path in both containers."
     else:
-        message = f"Triton reads {filled}, which the sidecar fills."
-        return Finding(check=check, result="pass", message=message)
-    return Finding(check=check, result="fail", message=message, fix=fix)
+        return Finding(check, "pass", f"Triton reads {filled}, which the sidecar fills.")
+    return Finding(check, "fail", message, fix)
 
 
 def _fit(pod: Json, sidecar: Json, pool: PoolSpec, spec: SidecarSpec) -> Finding:
@@ -49,27 +57,29 @@ def _fit(pod: Json, sidecar: Json, pool: PoolSpec, spec: SidecarSpec) -> Finding
     store, port = _last(line, "--store") or "no store", _last(line, "--port") or _DEFAULT_PORT
     if "$" in store + port:
         message = "A variable gives its --store or --port, so compare them with the pool's."
-        return Finding(check=_CHECK, result="unknown", message=message)
+        return Finding(_CHECK, "unknown", message)
     if store.rstrip("/") != pool.store.uri.rstrip("/"):
         message = f"It reads {store}, and the pool's store is {pool.store.uri}."
-        return _failed(message, f"Give it --store={pool.store.uri}.")
+        return Finding(_CHECK, "fail", message, f"Give it --store={pool.store.uri}.")
     if port != str(spec.port):
         message = f"It listens on port {port}, and the operator calls {spec.port}."
-        return _failed(message, f"Set spec.sidecar.port to {port}.")
+        return Finding(_CHECK, "fail", message, f"Set spec.sidecar.port to {port}.")
     origins = (each.get("valueFrom", {}).get("fieldRef", {}) for each in sidecar.get("env", []))
     if not any(each.get("fieldPath") == "metadata.uid" for each in origins):
         message = "It is not told the pod's uid, for which each pull request is signed."
-        return _failed(message, "Set its variable POD_UID from the field metadata.uid.")
+        return Finding(
+            _CHECK, "fail", message, "Set its variable POD_UID from the field metadata.uid."
+        )
     if (secret := _token_secret(pod, sidecar, line)) not in (None, spec.secret_ref.name):
         message = f"Its token is that of the Secret {secret}, and the pool names another."
         fix = f"Unless both hold one token, give it {spec.secret_ref.name}."
-        return Finding(check=_CHECK, result="warning", message=message, fix=fix)
+        return Finding(_CHECK, "warning", message, fix)
     endpoint, expected = _last(line, "--endpoint"), pool.store.endpoint
     if (endpoint or "").rstrip("/") != (expected or "").rstrip("/"):
         message = f"Its endpoint is {endpoint or 'the default'}, the pool's {expected or 'AWS'}."
         fix = "Unless both lead to one server, give it the pool's as --endpoint."
-        return Finding(check=_CHECK, result="warning", message=message, fix=fix)
-    return Finding(check=_CHECK, result="pass", message=f"It reads {store}, on port {port}.")
+        return Finding(_CHECK, "warning", message, fix)
+    return Finding(_CHECK, "pass", f"It reads {store}, on port {port}.")
 
 
 def _token_secret(pod: Json, sidecar: Json, line: CommandLine) -> str | None:
@@ -101,7 +111,3 @@ def _place(container: Json, path: PurePosixPath) -> tuple[str, PurePosixPath] | 
 
 def _last(line: CommandLine, flag: str) -> str | None:
     return next(reversed(line.given(flag)), None)
-
-
-def _failed(message: str, fix: str) -> Finding:
-    return Finding(check=_CHECK, result="fail", message=message, fix=fix)
