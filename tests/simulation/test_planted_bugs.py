@@ -6,8 +6,9 @@ from dataclasses import replace
 import pytest
 
 from tests.simulation.invariants import Violation
+from tests.simulation.stand_ins.network import Trap
 from tests.simulation.stories import STORIES, applying
-from tests.simulation.test_crashes import spring, traps_of
+from tests.simulation.test_crashes import spring
 from tests.simulation.test_stopped_rollouts import start_a_canary
 from tests.simulation.world import simulate
 from triton_lora.controller.replicas import actions, alias, verification
@@ -80,6 +81,7 @@ def test_trust_in_a_loaded_model_shows_only_after_a_crash(monkeypatch):
 
     story = STORIES["update"]
     monkeypatch.setattr(actions, "stage", unless_loaded)
-    crashes = [each for each in traps_of(story) if each.mishap == "crash-after"]
+    effects = enumerate(story.run().network.effects)
+    crashes = [Trap(number, "crash-after") for number, each in effects if "ModelLoad" in each]
     with pytest.raises(Violation, match=r"^unverified"):
         spring(story, crashes)
