@@ -18,6 +18,7 @@ def same_histories_every_time(monkeypatch):
     providers.CONSTANTS_CACHE.cache.clear()
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(600 * SOAK)
 @settings(
     max_examples=25 * SOAK,

@@ -4,6 +4,7 @@ import hashlib
 import json
 
 import onnx
+import pytest
 
 from tests.charts.render import VERSION
 from tests.e2e.cluster import GPUS, message, reason
@@ -74,6 +75,7 @@ def test_a_build_waits_for_its_type_of_gpu_and_stores_a_real_engine(cluster):
     assert cluster.store.read(timings) == whole
 
 
+@pytest.mark.slow
 def test_a_wrong_builder_and_tensorrts_own_error_reach_the_status(cluster):
     pool = start(cluster, "faulty")
     builders = [

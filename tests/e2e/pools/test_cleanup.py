@@ -187,6 +187,7 @@ def test_retain_keeps_the_files_and_orphan_the_model_too_until_they_are_released
     assert not tidy.listed(retained)
 
 
+@pytest.mark.slow
 def test_retain_holds_when_the_pool_went_first_and_a_new_pool_needs_no_build(cluster, tidy):
     model = tidy.serve("late", tidy.version, deletionPolicy="Retain")
     tidy.serve("later", tidy.version)
@@ -205,6 +206,7 @@ def test_retain_holds_when_the_pool_went_first_and_a_new_pool_needs_no_build(clu
     eventually(lambda: f"{model}/" in tidy.marks())
 
 
+@pytest.mark.slow
 def test_nothing_is_collected_while_another_cluster_has_a_record(cluster, tidy):
     key, cache = layout.owner_key("another", "prod"), layout.timing_cache_key("a" * 64)
     tidy.store.write(key, Owner(installation="another", namespace="prod", pool="main", uid="1"))
