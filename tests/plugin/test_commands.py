@@ -13,7 +13,7 @@ from tests.plugin.test_connection import listing, server  # noqa: F401
 from tests.plugin.test_doctor import LABELS, pod
 from tests.plugin.test_plan import applied, base
 from tests.plugin.test_runtime_adapters import on_an_engine
-from tests.plugin.test_status import edit_base_unseen
+from tests.plugin.test_status import edit_base_unseen, reach
 from triton_lora.api.addresses import parse_address
 from triton_lora.api.base_model import BaseModel
 from triton_lora.decide.base import decide_base
@@ -21,7 +21,8 @@ from triton_lora.decide.observation import BaseObservation, JobView, PoolView
 from triton_lora.decide.state import State, conditions_for
 from triton_lora.identity.jobs import JobResult
 from triton_lora.identity.layout import log_uri
-from triton_lora.plugin import logs
+from triton_lora.plugin import logs, steering
+from triton_lora.plugin.cluster import Cluster
 from triton_lora.plugin.plan import survey
 
 
@@ -182,6 +183,31 @@ def test_doctor_names_what_is_stalled_and_only_warns(world, show):
     assert found["adapters"]["message"] == "Stalled (LoadFailed): support."
     assert found["bases"]["fix"] == "bert: It is gated."
     assert found["adapters"]["result"] == found["bases"]["result"] == "warning"
+
+
+def test_promote_prints_the_figures_that_it_passes(world, show, monkeypatch):
+    reach(world, {"analysis": {}})
+    world.call("a", succeeded=7)
+    world.wait(3)
+    show(world)
+
+    async def patch(_, adapter, change):
+        return adapter
+
+    async def acknowledged(*_):
+        return world.adapter
+
+    monkeypatch.setattr(Cluster, "patch", patch)
+    monkeypatch.setattr(steering, "until", acknowledged)
+
+    assert "new 7 0.00% 1.0ms" in " ".join(run("promote", "support").out.split())
+    assert run("promote", "support", "-ojson").json["analysis"]["new"]["requests"] == 7
+
+
+def test_a_plan_that_cannot_be_made_says_so_in_markdown():
+    done = run("plan", "-f-", "-omarkdown", stdin="*hello")
+
+    assert (done.code, done.out.splitlines()[0]) == (1, "### Failed")
 
 
 def test_the_log_of_a_failed_snapshot_outlasts_its_job(show, monkeypatch):
