@@ -12,6 +12,7 @@ import pytest
 
 from tests.sources.servers import minio_server
 from triton_lora.errors import StoreError
+from triton_lora.sources.digest import file_sha256
 from triton_lora.store.s3 import Bucket
 
 MIB = 2**20
@@ -140,7 +141,7 @@ def test_a_server_that_copies_no_parts_copies_whole_files(cloud, large, refusal)
     cloud.rule = refusing(100, refusal, "partNumber")
     copy = f"copy {refusal[0]}+"
     cloud.bucket.copy("original", copy)
-    assert cloud.bucket.sha256(copy) == cloud.bucket.sha256("original")
+    assert cloud.bucket.sha256(copy) == file_sha256(large)
     assert cloud.bucket.open_uploads("copy") == []
 
 

@@ -53,7 +53,7 @@ class Embedding(NamedTuple):
 
 def split_embeddings(file: TensorFile) -> tuple[TensorFile, dict[str, list[Embedding]]]:
     """Returns the file without its embeddings, and the embeddings by component."""
-    others, embeddings = dict(file.tensors), defaultdict(list)
+    others, embeddings = set(), defaultdict(list)
     for name, tensor in sorted(file.tensors.items()):
         if _UNNAMED.fullmatch(name):
             raise Refusal(
@@ -62,8 +62,8 @@ def split_embeddings(file: TensorFile) -> tuple[TensorFile, dict[str, list[Embed
                 f"which token. Rename it to bundle_emb.<token>.{name}, or save the LoRA alone.",
             )
         if _PLACEHOLDER.fullmatch(name):
-            pass
-        elif file.metadata.get(name) == _IS_TOKEN:
+            continue
+        if file.metadata.get(name) == _IS_TOKEN:
             embeddings["text_encoder"].append(Embedding(name, tensor, True))
         elif match := _BUNDLED.fullmatch(name):
             encoder = match["encoder"]
@@ -71,9 +71,9 @@ def split_embeddings(file: TensorFile) -> tuple[TensorFile, dict[str, list[Embed
             component = _CLIP.get(str(encoder).removesuffix("_out"), other)
             embeddings[component].append(Embedding(match["token"], tensor, encoder in _CLIP))
         else:
-            continue
-        del others[name]
-    return TensorFile(others, file.metadata), embeddings
+            others.add(name)
+    in_order = {name: tensor for name, tensor in file.tensors.items() if name in others}
+    return TensorFile(in_order, file.metadata), embeddings
 
 
 def new_rows(embeddings: list[Embedding], component: str | None) -> tuple[list[str], StoredTensor]:
