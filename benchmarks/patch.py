@@ -23,7 +23,7 @@ from benchmarks.patch_steps import TASKS
 ROUTES = {
     "by_hand": "PEFT merge, torch.onnx.export(dynamo=False)",
     "patch": "merged ONNX, patched",
-    "build": "build_model: the same, and its probes",
+    "build": "the build: the same, and its probes",
     "cp": "cp of the base's data",
 }
 

@@ -160,18 +160,17 @@ def patch(folder: Path) -> None:
 
 def build(folder: Path) -> None:
     trim_start_and_exit()
-    from triton_lora.api.recipe import EngineSettings, MergeOptions
-    from triton_lora.builder.onnx.build import build_model
-    from triton_lora.lora.base.checkpoint import read_base_index
+    from triton_lora.api.recipe import ANY_TARGET, EngineSettings, MergeOptions, Recipe
+    from triton_lora.builder import pipeline
+    from triton_lora.builder.bases import open_base
+    from triton_lora.builder.interface import BuildInputs
+    from triton_lora.builder.onnx.description import read_description
 
-    built = build_model(
-        folder / "export",
-        read_base_index(folder / "base"),
-        folder / "adapter",
-        MergeOptions(),
-        EngineSettings(backend="onnxruntime"),
-        folder / "build",
-    )
+    export, engine = folder / "export", EngineSettings(backend="onnxruntime")
+    fit, base = read_description(export).fit, open_base(folder / "base")
+    recipe = Recipe(base="base", adapter="adapter", options=MergeOptions(), fit=fit, engine=engine)
+    inputs = BuildInputs(recipe, ANY_TARGET, base, lambda: folder / "adapter", lambda: export)
+    built = pipeline.build(inputs, folder / "build")
     (folder / "build" / "probes").write_bytes(built.probes.to_bytes())
 
 

@@ -1,15 +1,20 @@
+import os
 from importlib.util import find_spec
 
 import pytest
 
-from tests.builder.workshop import JobContext
+from tests.builder.local_builds import LocalBuilds
 from tests.llm.tiny import write_adapter, write_base
 from triton_lora.backends.tensorrt import build as tensorrt
 
 
 @pytest.fixture(scope="session")
-def workshop(tmp_path_factory):
-    return JobContext(tmp_path_factory.mktemp("workshop"))
+def builds(tmp_path_factory):
+    """Its exports are shared by all folders of tests, and by all workers of one run."""
+    own = tmp_path_factory.getbasetemp()
+    exports = (own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "exports"
+    exports.mkdir(exist_ok=True)
+    return LocalBuilds(tmp_path_factory.mktemp("builds"), exports)
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ import pytest
 import transformers
 from typer.testing import CliRunner
 
-from tests.builder.workshop import assert_answers, open_model
+from tests.builder.local_builds import assert_answers, open_model
 from triton_lora.cli.main import app
 
 WITHOUT_TORCH = (
@@ -38,8 +38,8 @@ def contents(folder):
     return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
 
 
-def test_a_second_adapter_joins_the_repository_without_torch(workshop, tmp_path):
-    first, second = workshop.train(MODEL), workshop.train(MODEL, seed=2)
+def test_a_second_adapter_joins_the_repository_without_torch(builds, tmp_path):
+    first, second = builds.train(MODEL), builds.train(MODEL, seed=2)
     result = build(first, tmp_path, "--max-batch-size=4")
     assert (result.exit_code, result.stdout) == (0, f"{tmp_path / 'first'}\n")
     assert "image-classification" in result.stderr
@@ -58,8 +58,8 @@ def test_a_second_adapter_joins_the_repository_without_torch(workshop, tmp_path)
     assert all(not p.is_symlink() and p.stat().st_nlink == 1 for p in tmp_path.glob("*/1/*"))
 
 
-def test_a_model_is_replaced_only_by_force_and_only_by_a_good_one(workshop, tmp_path):
-    first, second = workshop.train(MODEL), workshop.train(MODEL, seed=2)
+def test_a_model_is_replaced_only_by_force_and_only_by_a_good_one(builds, tmp_path):
+    first, second = builds.train(MODEL), builds.train(MODEL, seed=2)
     build(first, tmp_path)
     before = contents(tmp_path)
 
@@ -70,16 +70,16 @@ def test_a_model_is_replaced_only_by_force_and_only_by_a_good_one(workshop, tmp_
     assert_answers(open_model(tmp_path / "first/1"), second.sample)
 
 
-def test_a_failure_leaves_not_even_the_repository(workshop, tmp_path):
-    trained = workshop.train(MODEL)
+def test_a_failure_leaves_not_even_the_repository(builds, tmp_path):
+    trained = builds.train(MODEL)
     (trained.adapter / "adapter_model.safetensors").write_bytes(b"cut short")
 
     assert build(trained, tmp_path / "new/repository").exception.reason == "CorruptAdapter"
     assert not contents(tmp_path)
 
 
-def test_a_damaged_cache_is_only_a_miss(workshop, tmp_path, cache):
-    trained = workshop.train(MODEL)
+def test_a_damaged_cache_is_only_a_miss(builds, tmp_path, cache):
+    trained = builds.train(MODEL)
     build(trained, tmp_path)
     shutil.rmtree(tmp_path / "first")
     next(cache.rglob("base.data")).write_bytes(b"")
@@ -88,8 +88,8 @@ def test_a_damaged_cache_is_only_a_miss(workshop, tmp_path, cache):
     assert_answers(open_model(tmp_path / "first/1"), trained.sample)
 
 
-def test_bad_settings_are_named_before_any_work(workshop, tmp_path):
-    trained = workshop.train(MODEL)
+def test_bad_settings_are_named_before_any_work(builds, tmp_path):
+    trained = builds.train(MODEL)
     assert build(trained, tmp_path, name="../up").exception.reason == "InvalidName"
     assert "max-batch-size" in build(trained, tmp_path, "--max-batch-size=0").exception.message
     assert not contents(tmp_path)

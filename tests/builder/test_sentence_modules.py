@@ -11,9 +11,9 @@ import torch
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 
-from tests.builder.test_fit import fit_of, refusal_of
+from tests.builder.local_builds import Trained
+from tests.builder.onnx.test_fit import fit_of, refusal_of
 from tests.builder.tiny_models import TINY_MODELS, stand_in_for_training, write_tokenizer
-from tests.builder.workshop import Trained
 from triton_lora.verification.probes import judge
 
 TEXTS = ["a b c d e f", "g", "h [SEP] i j"]
@@ -39,8 +39,8 @@ def train(base, adapter, change=lambda model: None):
     return Trained(None, base, adapter, None), model
 
 
-def assert_encodes(built, workshop, model):
-    infer = workshop.serve(built)
+def assert_encodes(built, builds, model):
+    infer = builds.serve(built)
     sent = dict(model.tokenizer(TEXTS, padding=True, return_token_type_ids=False))
     answer = infer({name: np.array(values) for name, values in sent.items()})
     np.testing.assert_allclose(answer["sentence_embedding"], model.encode(TEXTS), atol=1e-5)
@@ -53,7 +53,7 @@ def base(tmp_path_factory):
     return save_base(tmp_path_factory.mktemp("base"), *chain)
 
 
-def test_every_pooling_and_layer_that_the_adapter_trained(workshop, tmp_path):
+def test_every_pooling_and_layer_that_the_adapter_trained(builds, tmp_path):
     modes = modules.Pooling.POOLING_MODES
     base = save_base(
         tmp_path / "base",
@@ -67,10 +67,10 @@ def test_every_pooling_and_layer_that_the_adapter_trained(workshop, tmp_path):
     )
     trained, model = train(base, tmp_path / "adapter")
     model.tokenizer.padding_side = "left"
-    assert_encodes(workshop.build(trained), workshop, model)
+    assert_encodes(builds.build(trained), builds, model)
 
 
-def test_an_adapter_without_modules_gets_the_bases(workshop, base, tmp_path):
+def test_an_adapter_without_modules_gets_the_bases(builds, base, tmp_path):
     def freeze(model):
         model[2].requires_grad_(False)
 
@@ -81,7 +81,7 @@ def test_an_adapter_without_modules_gets_the_bases(workshop, base, tmp_path):
     (tmp_path / "modules.json").unlink()
 
     assert fit_of(trained)[0] == with_list
-    assert_encodes(workshop.build(trained), workshop, model)
+    assert_encodes(builds.build(trained), builds, model)
 
 
 def test_the_adapters_pooling_wins(base, tmp_path):
@@ -143,11 +143,11 @@ def test_clients_are_told_where_encode_cuts_texts(base, tmp_path):
     assert any("cuts texts at 17 tokens" in note for note in fit_of(trained)[1])
 
 
-def test_another_task_may_skip_the_bases_modules_but_not_the_adapters(workshop, base, tmp_path):
+def test_another_task_may_skip_the_bases_modules_but_not_the_adapters(builds, base, tmp_path):
     trained, _ = train(base, tmp_path)
     assert refusal_of(trained, "feature-extraction").reason == "UpdateNotServed"
 
     shutil.rmtree(tmp_path / "2_Dense")
     assert fit_of(trained, "feature-extraction")[0].sentence is None
-    classifier = replace(workshop.train("text-classification"), base=base)
+    classifier = replace(builds.train("text-classification"), base=base)
     assert fit_of(classifier)[0].task == "text-classification"

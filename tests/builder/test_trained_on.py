@@ -13,7 +13,19 @@ from triton_lora.api.recipe import MergeOptions
 from triton_lora.builder.trained_on import require_trained_on
 from triton_lora.errors import Refusal
 
-COMMAND = [sys.executable, "-c", "from triton_lora.cli.main import main; main()"]
+BOTH_WAYS = """
+import json, sys
+from typer.testing import CliRunner
+from triton_lora.cli.main import app
+
+for command in json.loads(sys.argv[1]):
+    command.append("--base=hf://acme/lora")
+    refused = CliRunner().invoke(app, command)
+    assert refused.exit_code == 1, command
+    assert "trained on a/b" in refused.output + str(refused.exception), (command, refused)
+    taken = CliRunner().invoke(app, [*command, "--allow-other-base"])
+    assert taken.exit_code == 0, (command, taken)
+"""
 
 
 @pytest.fixture(scope="module")
@@ -24,8 +36,8 @@ def hub():
 
 
 @pytest.fixture(scope="module")
-def check(workshop, hub, tmp_path_factory):
-    adapter = workshop.train("text-classification").adapter
+def check(builds, hub, tmp_path_factory):
+    adapter = builds.train("text-classification").adapter
     path = adapter / "adapter_config.json"
     saved, folder = json.loads(path.read_text()), tmp_path_factory.mktemp("base")
 
@@ -92,30 +104,25 @@ def test_a_diffusion_lora_may_be_used_on_any_checkpoint(check, model_type):
     check("stabilityai/sd-turbo", "acme/anime/text_encoder", model_type)
 
 
-@pytest.mark.parametrize("command", ["inspect", "merge", "pack", "build", "export"])
-def test_every_command_needs_the_consent(command, llm, hub, tmp_path, monkeypatch):
+def test_every_command_needs_the_consent(llm, hub, tmp_path, monkeypatch):
     base, adapter = llm[0], shutil.copytree(llm[1], tmp_path / "adapter")
     path = adapter / "adapter_config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | {"base_model_name_or_path": "a/b"}))
     hub.commits[NEW] = {each.name: each.read_bytes() for each in base.iterdir()}
-    # The Hub's client reads these when it is imported, so each command gets a process.
+    # The Hub's client reads these when it is imported, so the commands get a process.
     monkeypatch.setenv("HF_HOME", str(tmp_path / "home"))
     monkeypatch.delenv("HF_TOKEN", raising=False)
     monkeypatch.setenv("HF_ENDPOINT", hub.url)
     monkeypatch.setenv("TRITON_LORA_LLM_STAND_IN", "1")
-    given, out = f"--adapter={adapter}", f"--out={tmp_path / 'out'}"
-    building = [out, "--backend=tensorrt-llm", "--max-sequence-length=64"]
-    options = {
-        "inspect": [str(adapter)],
-        "build": [given, "--name=a", *building],
-        "export": [f"--adapter=a={adapter}", *building],
-    }
-    arguments = [command, "--base=hf://acme/lora", *options.get(command, [given, out])]
+    given, building = f"--adapter={adapter}", ["--backend=tensorrt-llm", "--max-sequence-length=64"]
+    commands = [
+        ["inspect", str(adapter)],
+        ["merge", given, "--out=merged"],
+        ["pack", given, "--out=packed"],
+        ["build", given, "--name=a", "--out=built", *building],
+        ["export", f"--adapter=a={adapter}", "--out=exported", *building],
+    ]
 
-    refused, taken = (
-        subprocess.run([*COMMAND, *arguments, *more], capture_output=True, text=True, check=False)
-        for more in ([], ["--allow-other-base"])
+    subprocess.run(
+        [sys.executable, "-c", BOTH_WAYS, json.dumps(commands)], cwd=tmp_path, check=True
     )
-
-    assert "trained on a/b" in refused.stdout + refused.stderr
-    assert (refused.returncode, taken.returncode) == (1, 0), taken.stderr

@@ -151,16 +151,16 @@ def _clip(model_class, end_token):
     return model_class(hf.CLIPTextConfig(**sizes, bos_token_id=0, eos_token_id=end_token))
 
 
-def _unet(**extra):
+def _unet(levels=2, **extra):
     return diffusers.UNet2DConditionModel(
         sample_size=16,
-        block_out_channels=(16, 16),
+        block_out_channels=(16,) * levels,
         layers_per_block=1,
         norm_num_groups=4,
         attention_head_dim=2,
         cross_attention_dim=16,
-        down_block_types=("DownBlock2D", "DownBlock2D"),
-        up_block_types=("UpBlock2D", "UpBlock2D"),
+        down_block_types=("DownBlock2D",) * levels,
+        up_block_types=("UpBlock2D",) * levels,
         **extra,
     )
 
@@ -262,6 +262,7 @@ TINY_MODELS = {
         "diffusion-unet",
         partial(
             _unet,
+            levels=1,  # XL differs in its inputs and attention, not in how it scales up and down
             use_linear_projection=True,
             addition_embed_type="text_time",
             addition_time_embed_dim=4,

@@ -9,7 +9,7 @@ import pytest
 
 from tests.export.commands import contents, export, exported
 from tests.llm import tiny
-from triton_lora.builder.repository import new_entries, new_model
+from triton_lora.export.folders import new_entries
 
 
 @pytest.mark.parametrize(
@@ -75,19 +75,19 @@ def test_an_export_is_replaced_only_by_force_and_only_whole(trained, tmp_path):
 
 
 def test_a_failure_among_the_last_moves_puts_everything_back(tmp_path, monkeypatch):
-    with new_model(tmp_path, "front", replace=False) as model:
-        (model / "config.pbtxt").write_text("old")
+    (tmp_path / "alias").mkdir()
+    (tmp_path / "alias/config.pbtxt").write_text("old")
     before, rename = contents(tmp_path), Path.rename
 
     def failing(source, target):
-        if source.match("new/front"):
+        if source.match("new/alias"):
             raise PermissionError
         return rename(source, target)
 
     def replace():
-        with new_entries(tmp_path, last="front") as folder:
+        with new_entries(tmp_path, last="alias") as folder:
             (folder / "engine").mkdir()
-            (folder / "front").mkdir()
+            (folder / "alias").mkdir()
 
     monkeypatch.setattr(Path, "rename", failing)
     with pytest.raises(PermissionError):

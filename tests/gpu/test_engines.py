@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.builder.workshop import JobContext, assert_answers
+from tests.builder.local_builds import LocalBuilds, assert_answers
 from triton_lora.backends.tensorrt.build import RTX_VARIABLE
 from triton_lora.errors import Refusal
 from triton_lora.verification.probes import judge
@@ -15,8 +15,8 @@ TOLERANCE = {"fp32": 1e-2, "fp16": 2e-2, "bf16": 1e-1}
 
 
 @pytest.fixture(scope="module")
-def workshop(tmp_path_factory):
-    return JobContext(tmp_path_factory.mktemp("gpu"))
+def builds(tmp_path_factory):
+    return LocalBuilds(tmp_path_factory.mktemp("gpu"))
 
 
 @pytest.fixture
@@ -49,16 +49,19 @@ def open_engine(trt, built):
 
 
 @pytest.mark.parametrize("precision", TOLERANCE)
-@pytest.mark.parametrize("name", ["text-classification", "causal-lm", "diffusion-unet-xl"])
-def test_an_engine_answers_as_peft_does_and_a_wrong_one_is_rejected(trt, workshop, name, precision):
-    trained, settings = workshop.train(name), {"backend": "tensorrt", "precision": precision}
-    built = workshop.build(trained, **settings)
+@pytest.mark.parametrize(
+    "name", ["text-classification", "causal-lm", "diffusion-unet", "diffusion-unet-xl"]
+)
+def test_an_engine_answers_as_peft_does_and_a_wrong_one_is_rejected(trt, builds, name, precision):
+    trained, settings = builds.train(name), {"backend": "tensorrt", "precision": precision}
+    settings["timings"] = [b""]
+    built = builds.build(trained, **settings)
     infer, requests = open_engine(trt, built), built.probes.requests
 
     assert_answers(infer, trained.sample, TOLERANCE[precision])
     assert judge(built.probes, [infer(each.inputs) for each in requests]).conclusive
 
-    halved = workshop.build(trained, scale=0.5, timings=built.timings, **settings)
+    halved = builds.build(trained, scale=0.5, **settings)
     infer = open_engine(trt, halved)
     with pytest.raises(Refusal, match="wrong answers"):
         judge(built.probes, [infer(each.inputs) for each in requests])

@@ -16,6 +16,7 @@ from tritonclient.grpc import InferInput
 from tritonclient.utils import InferenceServerException
 
 from tests.llm import tiny
+from tests.llm.builds import STAND_IN
 from tests.llm.server import triton_server
 from tests.llm.tiny import END_ID, ENDING_PROMPT, PROMPTS, TOKENS, Reference
 from triton_lora.api.serving import LoraCache, ServingSettings
@@ -24,7 +25,6 @@ from triton_lora.backends.tensorrt_llm.engine.prebuilt import read_engine
 from triton_lora.backends.tensorrt_llm.engine.toolchain import (
     EnginePlan,
     build_engine,
-    llmapi_files,
 )
 from triton_lora.backends.tensorrt_llm.rules import TRANSFER_BUFFER_BYTES, kv_cache_bytes
 from triton_lora.backends.tensorrt_llm.serve import engine_folder
@@ -107,7 +107,7 @@ class Bench:
     def build(self, base, name, precision="fp16", ranks=1, modules=tuple(MODULES)):
         names = tuple(MODULES[module][1] for module in modules)
         plan = EnginePlan(precision, ranks, 4, LONGEST, 64, 8 if names else None, names)
-        build_engine(base, plan, self.folder / name, stand_in=True)
+        build_engine(STAND_IN, base, plan, self.folder / name)
         return self.folder / name
 
     def load(self, name, config):
@@ -308,7 +308,7 @@ def test_the_products_config_loads_on_a_gpu_that_is_too_full_for_the_default_cac
 def test_llmapi_streams_the_whole_text_so_far(bench):
     version = bench.folder / "repository" / "llmapi" / "1"
     version.mkdir(parents=True)
-    for name, path in llmapi_files(stand_in=True).items():
+    for name, path in STAND_IN.llmapi_files().items():
         shutil.copyfile(path, version / name)
     settings = {"model": str(bench.base), "triton_config": {"decoupled": True}}
     (version / "model.yaml").write_text(json.dumps(settings))

@@ -3,7 +3,7 @@
 import pytest
 from typer.testing import CliRunner
 
-from tests.builder.workshop import open_model
+from tests.builder.local_builds import open_model
 from tests.published.models import PUBLISHED, assert_as_the_library
 from triton_lora.cli.main import app
 

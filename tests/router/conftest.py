@@ -7,12 +7,10 @@ import pytest
 from tokenizers import Tokenizer
 
 from tests.llm import tiny
+from tests.llm.builds import build_merged, build_packed, build_shared
 from tests.llm.server import EXPLICIT, Server, triton_server
-from triton_lora.api.recipe import EngineSettings, LoraSupport, MergeOptions
 from triton_lora.api.serving import LoraCache, ServingSettings
-from triton_lora.backends.tensorrt_llm.build import build_merged, build_packed, build_shared
 from triton_lora.backends.tensorrt_llm.serve import engine_folder
-from triton_lora.builder.bases import open_base
 from triton_lora.identity.keys import fingerprint
 from triton_lora.identity.model_folder import ModelFolder
 from triton_lora.identity.names import ROUTER, engine_model, revision_model
@@ -22,7 +20,7 @@ from triton_lora.router.signature import TEXT_SIGNATURE
 from triton_lora.triton.config import alias_config_text
 
 RUNTIME = ("red", "green", "blue", "white")
-ENGINE = EngineSettings(backend="tensorrt-llm", precision="bf16", max_sequence_length=500)
+ENGINE = {"precision": "bf16", "max_sequence_length": 500}
 SERVING = ServingSettings(lora_cache=LoraCache(host_memory="1Ki"))
 
 
@@ -44,7 +42,7 @@ class Served:
 def served(tmp_path_factory):
     folder = tmp_path_factory.mktemp("router")
     repository, base_folder = folder / "repository", tiny.write_base(folder / "base")
-    base, references, task_ids, loaded = open_base(base_folder), {}, {}, []
+    references, task_ids, loaded = {}, {}, []
 
     def write(model, order, built=None):
         version = repository / model / "1"
@@ -73,17 +71,16 @@ def served(tmp_path_factory):
     write(ROUTER, router_folder())
     for name, data in router_files().items():
         (repository / ROUTER / "1" / name).write_bytes(data)
-    with_lora = ENGINE.model_copy(update={"lora": LoraSupport(max_rank=4)})
-    shared = add_engine(build_shared(base, with_lora, folder / "shared", stand_in=True))
+    shared = add_engine(
+        build_shared(base_folder, folder / "shared", lora={"max_rank": 4}, **ENGINE)
+    )
     for seed, name in enumerate((*RUNTIME, "later"), start=1):
-        inputs = (base, tiny.write_adapter(base_folder, folder / name, seed), MergeOptions())
+        inputs = (base_folder, tiny.write_adapter(base_folder, folder / name, seed))
         out = folder / f"{name}-built"
         if name in RUNTIME:
-            add_adapter(name, shared, build_packed(*inputs, ENGINE.precision, out))
+            add_adapter(name, shared, build_packed(*inputs, out, **ENGINE))
         else:
-            add_adapter(
-                name, add_engine(build_merged(*inputs, ENGINE, out, stand_in=True, llmapi=True))
-            )
+            add_adapter(name, add_engine(build_merged(*inputs, out, llmapi=True, **ENGINE)))
     flags = [*EXPLICIT, *(f"--load-model={name}" for name in loaded)]
     flags.append("--grpc-header-forward-pattern=X-.*")
     tokenizer = Tokenizer.from_file(str(base_folder / "tokenizer.json"))

@@ -6,7 +6,7 @@ _RELEASE = re.compile(r"(?<![0-9.])[2-9][0-9]\.(0[1-9]|1[0-2])(?![0-9.])")
 
 
 def release_of(image: str) -> str | None:
-    """`25.10` for `tritonserver:25.10-py3`, and None where the tag does not tell."""
+    """Returns `25.10` for `tritonserver:25.10-py3`, or None if the tag names no release."""
     # The TensorRT-LLM images bring a TensorRT of their own.
     return None if "trtllm" in _tag(image) else llm_release_of(image)
 

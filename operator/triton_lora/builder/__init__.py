@@ -1,1 +1,1 @@
-"""What runs in the Jobs: fetching, exporting, patching and building."""
+"""Checks, exports and builds adapters, in Jobs and on the user's machine. Start at `pipeline`."""

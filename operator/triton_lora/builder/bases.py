@@ -5,12 +5,17 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+from triton_lora.api.recipe import Backend
 from triton_lora.backends.tensorrt_llm.engine.prebuilt import (
     Engine,
     parse_engine,
     read_engine_index,
 )
 from triton_lora.backends.tensorrt_llm.files import ENGINE_FOLDER
+from triton_lora.backends.tensorrt_llm.packing.pack import Pack, pack_adapter
+from triton_lora.backends.tensorrt_llm.precision import require_16_bit_engine
+from triton_lora.builder.detection import require_servable
+from triton_lora.errors import Refusal
 from triton_lora.lora.base.checkpoint import (
     BaseIndex,
     Checkpoint,
@@ -18,6 +23,7 @@ from triton_lora.lora.base.checkpoint import (
     open_checkpoint,
     read_base_index,
 )
+from triton_lora.lora.plan import MergePlan
 
 
 @dataclass(frozen=True)
@@ -34,6 +40,30 @@ class Base:
     def engine(self) -> Engine | None:
         return parse_engine(self.index.engine) if self.index.engine else None
 
+    def require_usable(self) -> None:
+        """Refuses a base that no backend could serve."""
+        if self.engine:
+            # It loads tokenizers, which `merge` and `pack` do without.
+            from triton_lora.backends.tensorrt_llm.fit import require_text
+
+            require_text(self)
+        else:
+            require_servable(self.index)
+
+    def require_checkpoint(self, backend: Backend | None) -> None:
+        if self.index.engine:
+            raise Refusal(
+                "BaseIsEngine",
+                f"The base is a TensorRT-LLM engine, which {backend} cannot run. Set the "
+                "backend to tensorrt-llm, or name the Hugging Face model as the base.",
+            )
+
+    def pack_for_engine(self, plan: MergePlan) -> Pack:
+        """Packs an adapter within the limits of the engine that this base is."""
+        assert self.engine
+        require_16_bit_engine(self.engine.precision)
+        return pack_adapter(plan, self, self.engine.require_lora(), self.engine.precision)
+
     def checkpoint(self) -> Checkpoint:
         return self._checkpoint
 
@@ -43,7 +73,7 @@ class Base:
 
 
 def open_base(folder: Path) -> Base:
-    """`folder` is as `fetch` or `local_copy` gives it."""
+    """Opens the folder that `fetch` or `local_copy` gave."""
     is_engine = holds_engine(folder)
     index = read_engine_index(folder / ENGINE_FOLDER) if is_engine else read_base_index(folder)
     return Base(index, lambda: folder, lambda: folder)

@@ -56,7 +56,7 @@ def require_servable(base: BaseIndex, task: Task | None = None) -> None:
 
 
 def detect_task(base: BaseIndex, plan: MergePlan, has_modules: bool) -> Task:
-    """Narrows by PEFT's task type, by what the adapter changes, by modules.json, then by class."""
+    """Picks the task by PEFT's task type, then the changed weights, modules.json and the class."""
     possible = possible_tasks(base)
     tasks = [task for task in possible if has_modules or task_definition(task).architectures]
     if plan.task_type:

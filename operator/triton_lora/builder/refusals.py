@@ -1,4 +1,4 @@
-"""Misfits that are looked for twice: by name before a build, and in the real graph during it."""
+"""Refusals that are checked twice: by name before a build, and in the real graph during it."""
 
 from triton_lora.api.recipe import Task
 from triton_lora.errors import Refusal
@@ -6,7 +6,7 @@ from triton_lora.lora.updates import WeightUpdate
 
 
 def is_idle(update: WeightUpdate) -> bool:
-    """Whether leaving it out loses nothing. A layer that training never ran keeps a zero delta."""
+    """Returns whether the update changes nothing, as for a layer that training never ran."""
     if update.replacement or update.tokens or update.magnitude:
         return False
     return update.delta is None or update.delta.is_zero()
@@ -25,12 +25,4 @@ def missing_head(name: str, task: Task) -> Refusal:
         "MissingHead",
         f"A {task} model needs {name}, and neither the base nor the adapter has it. "
         "Train with it in modules_to_save, or use a base that has it, or choose another task.",
-    )
-
-
-def llm_only(setting: str, backend: str | None) -> Refusal:
-    return Refusal(
-        "InvalidEngineSettings",
-        f"Only tensorrt-llm has {setting}, and the backend is {backend}. "
-        "Leave it out, or change the backend.",
     )

@@ -59,7 +59,7 @@ def require_trained_on(
 
 
 def hub_repository(name: str) -> str | None:
-    """None where the name is a folder of the machine that trained the adapter."""
+    """Returns the Hub repository that a name stands for, or None if it is a local folder."""
     if cached := _IN_CACHE.search(name[:1024]):
         return f"{cached[1]}/{cached[2]}"
     if match := _REPOSITORY.fullmatch(name):
@@ -68,7 +68,7 @@ def hub_repository(name: str) -> str | None:
 
 
 def model_name(repository: str) -> str:
-    """What a repository has in common with its mirrors and its quantised twins."""
+    """Returns the part of a name that a repository shares with mirrors and quantised copies."""
     name = repository.rpartition("/")[2].lower()
     words = re.split(r"[-_]|(?<![0-9])\.|\.(?![0-9])", re.sub(r"([48])-bit", r"\1bit", name))
     kept = [word for word in words if not _PACKAGING.fullmatch(word)]
@@ -83,7 +83,7 @@ def _is_same(first: str, second: str, endpoint: str | None) -> bool:
 
 
 def _renamed(repository: str, endpoint: str | None) -> str:
-    """The Hub answers an old name with the present one."""
+    """Asks the Hub for the present name of a repository, which may have been renamed."""
     from huggingface_hub import HfApi
 
     from triton_lora.sources.schemes.hub_limits import within_rate_limit

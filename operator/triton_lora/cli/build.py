@@ -52,7 +52,7 @@ def build(
         stand_in=building.uses_stand_in(),
         allow_other_base=allow_other_base,
     )
-    with building.building():
+    with building.building(contents):
         from triton_lora.export.repository import add_adapter
 
         add_adapter(contents, out, mount=mount_path, replace=force, report=building.report)

@@ -5,7 +5,7 @@ import re
 import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Annotated, Any, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
 from pydantic import ValidationError
@@ -14,6 +14,9 @@ from triton_lora.api.model import Model
 from triton_lora.api.recipe import Backend, Precision, Task
 from triton_lora.cli.process import cleaning_up_when_terminated
 from triton_lora.errors import Outage, Refusal
+
+if TYPE_CHECKING:
+    from triton_lora.export.contents import Contents
 
 LLM_PANEL = "For tensorrt-llm"
 _STAND_IN = "TRITON_LORA_LLM_STAND_IN"
@@ -59,7 +62,7 @@ _Settings = TypeVar("_Settings", bound=Model)
 
 
 def settings(kind: type[_Settings], **values: Any) -> _Settings:
-    """From the options that were given. An error names the option."""
+    """Returns the settings of the options that were given. An error names the option."""
     try:
         return kind(**{name: value for name, value in values.items() if value is not None})
     except ValidationError as error:
@@ -74,7 +77,10 @@ def uses_stand_in() -> bool:
 
 
 @contextmanager
-def building() -> Iterator[None]:
+def building(contents: "Contents") -> Iterator[None]:
+    """Surrounds a build: cleans up if it is terminated, and names the cause if it fails."""
+    if contents.target.runtime == "stand-in":
+        report("note: This is built with the stand-in toolchain. Only the sandbox can serve it.")
     try:
         # Scripts know a terminated build by the status of Ctrl-C.
         with cleaning_up_when_terminated(128 + signal.SIGINT):

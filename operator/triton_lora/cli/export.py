@@ -93,11 +93,17 @@ def export(
         building.uses_stand_in(),
         allow_other_base,
     )
-    with building.building():
+    with building.building(contents):
         from triton_lora.export import repository
 
-        write = repository.export_for_sagemaker if sagemaker else repository.export_repository
-        write(contents, out, mount=mount_path, replace=force, report=building.report)
+        repository.export_repository(
+            contents,
+            out,
+            sagemaker=sagemaker,
+            mount=mount_path,
+            replace=force,
+            report=building.report,
+        )
     print(out / (repository.ARCHIVE if sagemaker else repository.START_SCRIPT))
 
 

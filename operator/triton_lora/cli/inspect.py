@@ -116,7 +116,7 @@ def _require_servable(base: Path, components: list[str] | None) -> None:
 
 
 def _base_report(source: str) -> "BaseReport | None":
-    """None where it is no base either. One that is a base, but of no use, is refused."""
+    """Describes a base, or returns None if the source is not one. An unusable base is refused."""
     from triton_lora.builder.reports.base import describe_base
     from triton_lora.sources import local_copy
 

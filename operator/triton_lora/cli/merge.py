@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from triton_lora.cli.process import cleaning_up_when_terminated as cleaning_up_when_terminated
+from triton_lora.cli.process import cleaning_up_when_terminated
 from triton_lora.errors import Refusal
 
 if TYPE_CHECKING:

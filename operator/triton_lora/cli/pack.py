@@ -2,17 +2,13 @@
 
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from triton_lora.cli.merge import AllowOtherBase, Alpha, Scale, merge_options, precision_of
 from triton_lora.cli.process import cleaning_up_when_terminated
 from triton_lora.errors import Refusal
-
-if TYPE_CHECKING:
-    from triton_lora.api.recipe import Precision
-    from triton_lora.backends.tensorrt_llm.engine.prebuilt import Engine
 
 
 def pack(
@@ -37,7 +33,7 @@ def pack(
     allow_other_base: AllowOtherBase = False,
 ) -> None:
     """Pack an adapter into the lora_weights and lora_config that TensorRT-LLM takes."""
-    from triton_lora.backends.tensorrt_llm.packing.pack import Pack, rows_to_pack
+    from triton_lora.backends.tensorrt_llm.packing.pack import pack_adapter
     from triton_lora.backends.tensorrt_llm.packing.rows import RuntimeLimits
     from triton_lora.backends.tensorrt_llm.precision import llm_precision, require_16_bits
     from triton_lora.builder.bases import open_base
@@ -64,13 +60,18 @@ def pack(
         if not allow_other_base:
             require_trained_on(adapter_files.path, options, base, base_files.path)
         model = open_base(base_files.path)
-        limits = model.engine.require_lora() if model.engine else RuntimeLimits()
-        stated = _of_engine(model.engine, wanted) if model.engine else wanted
-        precision = llm_precision(model.index, stated)
         plan = plan_merge(adapter_files.path, model.index, options)
-        rows = rows_to_pack(plan, model.index, limits, model.checkpoint)
-        packed = Pack(rows, precision, model.index)
-        task_id = packed.task_id()
+        if model.engine:
+            packed = model.pack_for_engine(plan)
+        else:
+            packed = pack_adapter(plan, model, RuntimeLimits(), llm_precision(model.index, wanted))
+        rows, precision, task_id = packed.rows, packed.precision, packed.task_id()
+        if wanted not in (None, precision):
+            raise Refusal(
+                "InvalidOptions",
+                f"--dtype is {wanted}, and the engine takes only its own type, {precision}. "
+                "Leave --dtype out.",
+            )
         with staged(out) as folder:
             packed.write(folder)
             if warmup:
@@ -88,16 +89,3 @@ def pack(
             f"{WARMUP_CONFIG} to that. Its input lora_weights must be TYPE_{precision.upper()}."
         )
     print(f"Task id: {task_id}")
-
-
-def _of_engine(engine: "Engine", wanted: "Precision | None") -> "Precision":
-    from triton_lora.backends.tensorrt_llm.precision import require_16_bit_engine
-
-    require_16_bit_engine(engine.precision)
-    if wanted not in (None, engine.precision):
-        raise Refusal(
-            "InvalidOptions",
-            f"--dtype is {wanted}, and the engine takes only its own type, {engine.precision}. "
-            "Leave --dtype out.",
-        )
-    return engine.precision

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from triton_lora.api.adapter import check_name
-from triton_lora.api.recipe import Backend, EngineSettings, MergeOptions, Task
+from triton_lora.api.recipe import EngineSettings, MergeOptions, Target, Task
 from triton_lora.api.serving import ServingSettings
-from triton_lora.backends.tensorrt_llm.precision import require_16_bits
+from triton_lora.backends.registry import Defaults, rules_of, text_backends
 from triton_lora.errors import Refusal
 
 Report = Callable[[str], None]
@@ -45,25 +45,22 @@ class Contents:
             "--tensor-parallelism": self.engine.tensor_parallelism,
             "--kv-cache-tokens": self.serving.kv_cache_tokens,
         }
-        _need(for_llm, self.is_llm, "--backend tensorrt-llm")
-        if self.is_llm:
-            require_16_bits(self.engine.stated_precision, "--precision")
+        _need(for_llm, self.generates_text, f"--backend {text_backends()}")
         _need(for_runtime, self.mode is not None, "--mode Runtime")
         _need({"--llmapi": self.llmapi}, self.mode is None, "--mode Merged: it has no engine")
 
     @property
-    def backend(self) -> Backend:
-        if self.engine.backend is None:
-            raise ValueError("the settings must name a backend")
-        return self.engine.backend
+    def generates_text(self) -> bool:
+        return rules_of(self.engine.backend).generates_text
 
     @property
-    def is_llm(self) -> bool:
-        return self.backend == "tensorrt-llm"
+    def target(self) -> Target:
+        runtime = Defaults(llm_stand_in=self.stand_in).runtime_for(self.engine.backend)
+        return Target(image="local", runtime=runtime, llmapi=self.llmapi or None)
 
     @contextmanager
     def blaming(self, name: str) -> Iterator[None]:
-        """Where there are several adapters, a refusal says which one it is about."""
+        """Puts the adapter's name before a refusal's message, if there are several adapters."""
         try:
             yield
         except Refusal as refusal:

@@ -1,42 +1,59 @@
-"""Does what the Jobs do, and writes Triton's model folders."""
+"""Runs the build pipeline on local files, and writes Triton's model folders.
 
+A language model gets the folders that the sidecar would give it: alias, revision, router, engine.
+"""
+
+import json
+from collections.abc import Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
-from triton_lora.api.recipe import Fit, Recipe
+from triton_lora.api.model import Model
+from triton_lora.api.recipe import Recipe
 from triton_lora.backends.interface import ServedModel
-from triton_lora.backends.registry import serve_of
-from triton_lora.backends.tensorrt.build import import_tensorrt
-from triton_lora.backends.tensorrt_llm.fit import check_llm_fit, require_text
+from triton_lora.backends.registry import build_of, serve_of
+from triton_lora.builder import pipeline
 from triton_lora.builder.bases import Base, open_base
-from triton_lora.builder.onnx.build import build_model
-from triton_lora.builder.onnx.export_cache import cached_export
-from triton_lora.builder.onnx.fit import check_fit
-from triton_lora.builder.repository import gather
-from triton_lora.builder.trained_on import require_trained_on
+from triton_lora.builder.interface import BuildInputs, Built, Candidate, Launch, files_in
+from triton_lora.export.cache import cached_export
 from triton_lora.export.contents import Contents, Report
-from triton_lora.export.llm_models import Served, write_llm_models
-from triton_lora.identity.keys import revision_id
+from triton_lora.export.folders import gather
+from triton_lora.identity.jobs import HubModel
+from triton_lora.identity.keys import fingerprint, revision_id
+from triton_lora.identity.manifests import EngineFacts
+from triton_lora.identity.model_folder import ModelFolder
+from triton_lora.identity.names import ENGINE_PREFIX, ROUTER, engine_model, revision_model
+from triton_lora.identity.parts import Part, engine_part, own_part
+from triton_lora.router.config import revision_folder, router_folder
+from triton_lora.router.files import router_files
+from triton_lora.router.signature import TEXT_SIGNATURE
+from triton_lora.router.version.routes import ROUTE_FILE
 from triton_lora.sources import local_copy
-from triton_lora.verification.probes import is_conclusive
+from triton_lora.triton.config import alias_config_text
+
+
+class Served(Model):
+    """What stands behind an adapter's name. Both are absent where the adapter is one model."""
+
+    engine: str | None = None
+    task_id: int | None = None
 
 
 @dataclass(frozen=True)
 class Written:
     adapters: dict[str, Served]
-    needs_orchestrator: bool = False
-    """For an engine on several GPUs, or several engines: NVIDIA supports one in a process."""
-
-    @property
-    def engines(self) -> list[str]:
-        return sorted({served.engine for served in self.adapters.values() if served.engine})
+    engines: list[str]
+    launch: Launch
 
 
 def write_models(contents: Contents, folder: Path, mount: str, report: Report) -> Written:
-    """`mount` is the path at which Triton will see what is now in `folder`."""
-    if contents.backend == "tensorrt":
-        import_tensorrt()  # fails now, instead of after the export
+    """Builds every adapter into `folder`, which Triton will see at `mount`."""
+    builder = build_of(contents.engine.backend)
+    builder.require_precision(contents.engine.stated_precision, "--precision")
+    builder.require_toolchain(contents.target)
     with ExitStack() as sources:
         adapters = {}
         for name, address in contents.adapters.items():
@@ -44,56 +61,117 @@ def write_models(contents: Contents, folder: Path, mount: str, report: Report) -
                 adapters[name] = sources.enter_context(local_copy(address, kind="adapter"))
         base_files = sources.enter_context(local_copy(contents.base, kind="base"))
         base = open_base(base_files.path)
-        # All of them, before the first build takes minutes.
+        if base.engine and contents.generates_text:
+            base.require_usable()
+        trained_on = None if contents.allow_other_base else HubModel(uri=contents.base)
+        options, engine, mode = contents.options, contents.engine, contents.mode
+        # All are checked before the first build takes minutes.
         recipes = {}
         for name, files in adapters.items():
+            candidate = Candidate(base, files.path, options, engine, contents.task, mode)
             with contents.blaming(name):
-                fit, notes = _check_fit(contents, base, files.path)
+                fit, notes = pipeline.check(candidate, trained_on)
             for note in notes:
                 report(f"note: {note}")
             report(f"The adapter {name} fits the base, for {fit.task}")
-            recipes[name] = Recipe(
-                base=base_files.digest,
-                adapter=files.digest,
-                options=contents.options,
-                fit=fit,
-                engine=contents.engine,
-                mode=contents.mode,
-            )
-        paths = {name: files.path for name, files in adapters.items()}
-        if contents.is_llm:
-            served = write_llm_models(contents, base, paths, recipes, folder, mount, report)
-            is_split = any(recipe.tensor_parallelism > 1 for recipe in recipes.values())
-            are_several = len({each.engine for each in served.values()}) > 1
-            return Written(served, (is_split or are_several) and not contents.llmapi)
+            digests = {"base": base_files.digest, "adapter": files.digest}
+            recipes[name] = Recipe(**digests, options=options, fit=fit, engine=engine, mode=mode)
+        writer, served = _Writer(contents, base, folder, mount, report), {}
+        add = writer.add_routed if contents.generates_text else writer.add_model
         for name, recipe in recipes.items():
             with contents.blaming(name):
-                _write_graph(contents, base, paths[name], recipe, folder / name, report)
-        return Written(dict.fromkeys(recipes, Served()))
+                served[name] = add(name, recipe, adapters[name].path)
+    if writer.engines:
+        _write(folder / ROUTER, router_folder(), router_files())
+    return Written(served, sorted(writer.engines), builder.launch(list(writer.engines.values())))
 
 
-def _check_fit(contents: Contents, base: Base, adapter: Path) -> tuple[Fit, list[str]]:
-    if not contents.allow_other_base:
-        require_trained_on(adapter, contents.options, contents.base, base.settings())
-    given = (adapter, contents.options, contents.task, contents.engine)
-    if not contents.is_llm:
-        return check_fit(base, *given)
-    if base.engine:
-        require_text(base)
-    return check_llm_fit(base, *given, contents.mode)
+def left_behind(repository: Path, adapter: str) -> list[str]:
+    """Returns the folders that only this adapter needs. Triton would still load them."""
+    engines = {
+        path.parents[1].name: str(json.loads(path.read_bytes())["engine"])
+        for path in repository.glob(f"*--*/1/{ROUTE_FILE}")
+    }
+    own = [revision for revision in engines if revision.startswith(f"{adapter}--")]
+    its_engines = {engines.pop(revision) for revision in own}
+    unused = its_engines & {path.name for path in repository.glob(f"{ENGINE_PREFIX}*")}
+    return [*own, *(unused - set(engines.values()))]
 
 
-def _write_graph(
-    contents: Contents, base: Base, adapter: Path, recipe: Recipe, model: Path, report: Report
-) -> None:
-    engine, version = contents.engine, model / "1"
-    export = cached_export(base.folder(), recipe, report)
-    report(f"Merging {model.name}, and building for {contents.backend} in {engine.precision}")
-    built = build_model(export, base.index, adapter, contents.options, engine, version)
-    report(f"{built.survival}.")
-    if not is_conclusive(built.probes):
-        report(f"note: The adapter's effect is below the noise of {engine.precision} on a GPU.")
-    gather(built.files, version)
-    serving, id = contents.serving, revision_id(recipe, contents.serving, None)
-    served = ServedModel(model.name, built.signature, serving, revision=id)
-    (model / "config.pbtxt").write_text(serve_of(contents.backend).model_folder(served).config)
+@dataclass(frozen=True)
+class _Writer:
+    contents: Contents
+    base: Base
+    folder: Path
+    mount: str
+    report: Report
+    engines: dict[str, EngineFacts] = field(default_factory=dict)
+
+    def add_model(self, name: str, recipe: Recipe, adapter: Path) -> Served:
+        """Writes one model that clients call directly."""
+        engine = recipe.engine
+        self.report(f"Merging {name}, and building for {engine.backend} in {engine.precision}")
+        built = self._build(name, Part(recipe, self.contents.target), adapter)
+        if built.inconclusive:
+            self.report(
+                f"note: The adapter's effect is below the noise of {engine.precision} on a GPU."
+            )
+        self._write_config(name, built, revision_id(recipe, self.contents.serving, None))
+        return Served()
+
+    def add_routed(self, name: str, recipe: Recipe, adapter: Path) -> Served:
+        """Writes an alias, its revision, and the engine unless an earlier adapter shares it."""
+        serving, target, task_id = self.contents.serving, self.contents.target, None
+        shared, own = engine_part(recipe, target), own_part(recipe, target)
+        engine = engine_model(fingerprint(shared.key, serving))
+        revision = revision_model(name, fingerprint(own.key, engine))
+        if engine not in self.engines:
+            self.report(
+                "Copying the engine" if self.base.engine else f"Building the engine for {name}"
+            )
+            built = self._build(engine, shared, adapter)
+            assert built.llm, "every engine has them"
+            self.engines[engine] = built.llm
+            self._write_config(engine, built)
+            # So that the export can be a base in its turn.
+            end_tokens = json.dumps({"eos_token_id": built.llm.end_ids})
+            (self.folder / engine / "1" / "generation_config.json").write_text(end_tokens)
+        if recipe.mode:
+            self.report(f"Packing {name}")
+            task_id = self._build(revision, own, adapter).task_id
+        _write(
+            self.folder / revision, revision_folder(revision, engine, self.engines[engine], task_id)
+        )
+        alias = alias_config_text(
+            name, revision, TEXT_SIGNATURE, revision_id(recipe, serving, None)
+        )
+        # The file keeps the version folder through git and object stores.
+        _write(self.folder / name, ModelFolder(config=alias), {".keep": b""})
+        return Served(engine=engine, task_id=task_id)
+
+    def _build(self, model: str, part: Part, adapter: Path) -> Built:
+        """Builds an artifact into the model's version folder."""
+        export = partial(cached_export, self.base.folder(), part.recipe, self.report)
+        inputs = BuildInputs(part.recipe, part.target, self.base, lambda: adapter, export)
+        version = self.folder / model / "1"
+        with TemporaryDirectory(dir=self.folder) as scratch:
+            built = pipeline.build(inputs, Path(scratch))
+            kept = files_in(self.base.folder(), built.from_base) if built.from_base else {}
+            gather(built.files | kept, version, movable=Path(scratch))
+        if built.survival:
+            self.report(f"{built.survival}.")
+        return built
+
+    def _write_config(self, model: str, built: Built, revision: str | None = None) -> None:
+        served = ServedModel(
+            model, built.signature, self.contents.serving, built.llm, self.mount, revision
+        )
+        _write(self.folder / model, serve_of(self.contents.engine.backend).model_folder(served))
+
+
+def _write(model: Path, folder: ModelFolder, files: Mapping[str, bytes] = {}) -> None:
+    (model / "1").mkdir(parents=True, exist_ok=True)
+    (model / "config.pbtxt").write_text(folder.config, "utf-8")
+    texts: dict[str, bytes] = {name: text.encode() for name, text in folder.texts.items()}
+    for name, content in (texts | dict(files)).items():
+        (model / "1" / name).write_bytes(content)

@@ -5,12 +5,11 @@ import tarfile
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from triton_lora.builder.repository import SCRATCH_PREFIX, new_entries, require_free
 from triton_lora.errors import Refusal
 from triton_lora.export import startup
 from triton_lora.export.contents import Contents, Report
-from triton_lora.export.llm_models import Served, left_behind
-from triton_lora.export.models import write_models
+from triton_lora.export.folders import SCRATCH_PREFIX, new_entries, require_free
+from triton_lora.export.models import Served, left_behind, write_models
 from triton_lora.identity.manifests import Record
 
 RECORD_FILE = "export.json"
@@ -32,46 +31,23 @@ def export_repository(
     contents: Contents,
     out: Path,
     *,
+    sagemaker: bool = False,
     mount: str | None = None,
     replace: bool = False,
     report: Report = print,
 ) -> Export:
-    """`mount` is where Triton will see `out`, by default where it is."""
-    mount = _mount(contents, out, mount)
+    """Writes a repository, or SageMaker's archive of one. `mount` is where Triton will see it."""
+    mount = _mount(contents, out, (mount or startup.SAGEMAKER_MOUNT) if sagemaker else mount)
+    if sagemaker:
+        startup.check_for_sagemaker(contents)
     earlier = _earlier_entries(out, replace)
     with new_entries(out, last=RECORD_FILE, retired=earlier.copy) as folder:
-        written = write_models(contents, folder, mount, report)
-        (folder / START_SCRIPT).write_text(startup.start_script(written, mount), "utf-8")
-        (folder / START_SCRIPT).chmod(0o755)
-        flags, environment = (
-            startup.triton_flags(written, mount),
-            startup.triton_environment(written),
+        export = (_write_archive if sagemaker else _write_repository)(
+            contents, folder, mount, report
         )
-        return _record(folder, written.adapters, flags, environment)
-
-
-def export_for_sagemaker(
-    contents: Contents,
-    out: Path,
-    *,
-    mount: str | None = None,
-    replace: bool = False,
-    report: Report = print,
-) -> Export:
-    mount = _mount(contents, out, mount or startup.SAGEMAKER_MOUNT)
-    startup.check_for_sagemaker(contents)
-    earlier = _earlier_entries(out, replace)
-    with new_entries(out, last=RECORD_FILE, retired=earlier.copy) as folder:
-        with TemporaryDirectory(dir=folder) as models:
-            written = write_models(contents, Path(models), mount, report)
-            report(f"Writing {ARCHIVE}")
-            # Weights hardly shrink, so a higher level would only take longer.
-            with tarfile.open(folder / ARCHIVE, "w:gz", compresslevel=1) as archive:
-                for model in sorted(Path(models).iterdir()):
-                    archive.add(model, model.name, filter=_readable_by_all)
-        environment = startup.sagemaker_environment(contents, written)
-        (folder / ENVIRONMENT_FILE).write_text(json.dumps(environment, indent=1) + "\n")
-        return _record(folder, written.adapters, [], environment)
+        export = export.replace(entries=sorted(path.name for path in folder.iterdir()))
+        (folder / RECORD_FILE).write_bytes(export.to_bytes())
+    return export
 
 
 def add_adapter(
@@ -92,7 +68,7 @@ def _mount(contents: Contents, out: Path, given: str | None) -> str:
 
 
 def _earlier_entries(out: Path, replace: bool) -> list[str]:
-    """Only what an export wrote is ever replaced."""
+    """Returns what an earlier export left in `out`, and refuses if anything else is there."""
     present = {path.name for path in out.glob("*") if not path.name.startswith(SCRATCH_PREFIX)}
     if not present:
         return []
@@ -110,13 +86,25 @@ def _earlier_entries(out: Path, replace: bool) -> list[str]:
     return sorted(present)
 
 
-def _record(
-    folder: Path, adapters: dict[str, Served], flags: list[str], environment: dict[str, str]
-) -> Export:
-    entries = sorted(path.name for path in folder.iterdir())
-    export = Export(adapters=adapters, flags=flags, environment=environment, entries=entries)
-    (folder / RECORD_FILE).write_bytes(export.to_bytes())
-    return export
+def _write_repository(contents: Contents, folder: Path, mount: str, report: Report) -> Export:
+    written = write_models(contents, folder, mount, report)
+    (folder / START_SCRIPT).write_text(startup.start_script(written, mount), "utf-8")
+    (folder / START_SCRIPT).chmod(0o755)
+    flags, environment = startup.triton_flags(written, mount), dict(written.launch.environment)
+    return Export(adapters=written.adapters, flags=flags, environment=environment, entries=[])
+
+
+def _write_archive(contents: Contents, folder: Path, mount: str, report: Report) -> Export:
+    with TemporaryDirectory(dir=folder) as models:
+        written = write_models(contents, Path(models), mount, report)
+        report(f"Writing {ARCHIVE}")
+        # Weights hardly shrink, so a higher level would only take longer.
+        with tarfile.open(folder / ARCHIVE, "w:gz", compresslevel=1) as archive:
+            for model in sorted(Path(models).iterdir()):
+                archive.add(model, model.name, filter=_readable_by_all)
+    environment = startup.sagemaker_environment(contents, written)
+    (folder / ENVIRONMENT_FILE).write_text(json.dumps(environment, indent=1) + "\n")
+    return Export(adapters=written.adapters, flags=[], environment=environment, entries=[])
 
 
 def _readable_by_all(entry: tarfile.TarInfo) -> tarfile.TarInfo:

@@ -4,6 +4,7 @@ import re
 import shlex
 from collections.abc import Iterable
 
+from triton_lora.backends.registry import text_backends
 from triton_lora.errors import Refusal
 from triton_lora.export.contents import Contents
 from triton_lora.export.models import Written
@@ -23,7 +24,7 @@ _HTTP_THREADS = f"--http-thread-count={HTTP_THREADS}"
 def check_mount(contents: Contents, mount: str) -> None:
     if not mount.startswith("/") or "\0" in mount:
         raise Refusal("InvalidOptions", f"--mount-path {mount!r} must be an absolute path.")
-    if contents.is_llm and not re.fullmatch(r"[\w/.,:@%+=-]+", mount):
+    if contents.generates_text and not re.fullmatch(r"[\w/.,:@%+=-]+", mount):
         raise Refusal(
             "InvalidOptions",
             f"Triton cannot serve a language model from {mount!r}, because its python backend "
@@ -32,13 +33,13 @@ def check_mount(contents: Contents, mount: str) -> None:
 
 
 def check_for_sagemaker(contents: Contents) -> None:
-    """Before anything is built."""
+    """Refuses, before anything is built, what one SageMaker endpoint could not serve."""
     count = len(contents.adapters)
-    if count > 1 and not contents.is_llm:
+    if count > 1 and not contents.generates_text:
         raise Refusal(
             "InvalidOptions",
-            "A SageMaker endpoint calls one model, and only tensorrt-llm picks an adapter by name "
-            "behind it. Export an archive for each adapter.",
+            f"A SageMaker endpoint calls one model, and only {text_backends()} picks an adapter by "
+            "name behind it. Export an archive for each adapter.",
         )
     engines = [engine_model("0" * 64)] * (1 if contents.mode else count)
     if (length := len(_loading([*engines, *contents.adapters]))) > _LONGEST_VALUE:
@@ -50,39 +51,33 @@ def check_for_sagemaker(contents: Contents) -> None:
 
 
 def triton_flags(written: Written, mount: str) -> list[str]:
-    """Triton's default mode loads every model, and lets no client load another."""
+    """Returns the flags. In Triton's default mode it loads every model, and clients load none."""
     threads = [_HTTP_THREADS] if written.engines else []
     return [f"--model-repository={mount}", _NO_AUTO_COMPLETE, *threads]
 
 
-def triton_environment(written: Written) -> dict[str, str]:
-    # One server then starts a worker process for each engine and GPU.
-    return {"TRTLLM_ORCHESTRATOR": "1"} if written.needs_orchestrator else {}
-
-
 def start_script(written: Written, mount: str) -> str:
-    launcher = ["mpirun", "--allow-run-as-root", "-n", "1"] if written.needs_orchestrator else []
-    exports = [f"export {name}={value}" for name, value in triton_environment(written).items()]
-    command = shlex.join([*launcher, "tritonserver", *triton_flags(written, mount)])
+    exports = [f"export {name}={value}" for name, value in written.launch.environment.items()]
+    command = shlex.join([*written.launch.launcher, "tritonserver", *triton_flags(written, mount)])
     return "\n".join(["#!/bin/sh", *exports, f'exec {command} "$@"', ""])
 
 
 def sagemaker_environment(contents: Contents, written: Written) -> dict[str, str]:
-    """The entry point loads only the default model, and sends it every invocation."""
+    """Returns the variables of the entry point, which loads and calls only the default model."""
     variables = {
         "SAGEMAKER_TRITON_DEFAULT_MODEL_NAME": next(iter(written.adapters)),
         "SAGEMAKER_TRITON_ADDITIONAL_ARGS": _NO_AUTO_COMPLETE,
         # Unless told, it logs every request.
         "SAGEMAKER_TRITON_LOG_VERBOSE": "false",
     }
-    if contents.is_llm:
+    if contents.generates_text:
         variables |= {
             "SAGEMAKER_TRITON_DEFAULT_MODEL_NAME": ROUTER,
             "SAGEMAKER_TRITON_ADDITIONAL_ARGS": _loading([*written.engines, *written.adapters]),
             # The default, `infer`, refuses a model that can stream.
             "SAGEMAKER_TRITON_INFERENCE_TYPE": "generate",
         }
-    return variables | triton_environment(written)
+    return variables | dict(written.launch.environment)
 
 
 def _loading(models: Iterable[str]) -> str:

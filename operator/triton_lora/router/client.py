@@ -37,7 +37,7 @@ async def _generate(triton: Triton, model: str, probe: Probe) -> Tensors:
 
 
 async def router_has_died(triton: Triton) -> bool:
-    """Asks it what needs no engine. Triton goes on listing a python model whose process is gone."""
+    """Tests the router with a request that needs no engine. Triton lists it even when dead."""
     question = dict.fromkeys(("max_tokens", *selectors_of("0" * DIGITS)), WHICH_REVISION)
     inputs = {name: np.array([[value]], np.int32) for name, value in question.items()}
     try:

@@ -17,7 +17,7 @@ from triton_lora.triton.config import (
 
 
 def revision_folder(name: str, engine: str, facts: EngineFacts, task_id: int | None) -> ModelFolder:
-    """`name` ends with a digest that covers the engine's name and the adapter."""
+    """Returns an ensemble for the router. The digest in `name` covers engine and adapter."""
     config = passing_on(name, ROUTER, TEXT_SIGNATURE)
     config.parameters[ENGINE_PARAMETER].string_value = engine
     selectors = dict.fromkeys(selectors_of(name[-DIGEST_LENGTH:]), "max_tokens")

@@ -27,7 +27,7 @@ def greedy_request(prompt: str, max_tokens: int = 1) -> Tensors:
 
 
 def judge_generations(probes: Probes, answers: Sequence[Tensors]) -> Verdict:
-    """Each probe expects LOG_PROB of shape [1], or TEXT, or nothing but an answer."""
+    """Refuses wrong answers. A probe expects a LOG_PROB of shape [1], a TEXT, or any answer."""
     shows_adapter = False
     for probe, answer in zip(probes.requests, answers, strict=True):
         if TEXT not in probe.expected:
@@ -48,7 +48,7 @@ def judge_generations(probes: Probes, answers: Sequence[Tensors]) -> Verdict:
 def judge_completions(
     samples: Sequence[Probe], answers: Sequence[Tensors], tolerance: float
 ) -> None:
-    """Rounding can turn a close choice, and all text after it. So a share of them may differ."""
+    """Refuses if more than a share of the texts differ. Rounding can change a few."""
     texts = [
         (number, decode_text(answer[TEXT]), decode_text(sample.expected[TEXT]))
         for number, (sample, answer) in enumerate(zip(samples, answers, strict=True), start=1)

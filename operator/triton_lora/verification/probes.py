@@ -108,7 +108,7 @@ class Verdict:
     error: float
     """The largest error of any output, as a share of the adapter's effect on it."""
     conclusive: bool
-    """False where the answers fit, but the adapter is too weak to tell from rounding."""
+    """Whether the answers show the adapter. A weak one cannot be told from rounding."""
 
 
 def judge(probes: Probes, answers: Sequence[Tensors]) -> Verdict:
@@ -137,8 +137,8 @@ def judge(probes: Probes, answers: Sequence[Tensors]) -> Verdict:
             strength = float((actual - base) @ (expected - base)) / effect**2
             allowance = min(max(STRENGTH_ALLOWANCE, noise / effect), WIDEST_STRENGTH_ALLOWANCE)
             if name in probes.summing_noise:
-                strength, doubt = _surest_strength(probes, answers, name)
-                needed = max(_STANDARD_ERRORS * doubt, WIDEST_STRENGTH_ALLOWANCE)
+                strength, standard_error = _surest_strength(probes, answers, name)
+                needed = max(_STANDARD_ERRORS * standard_error, WIDEST_STRENGTH_ALLOWANCE)
                 allowance = max(allowance, min(needed, probes.most_noise(name) / effect))
             if abs(strength - 1) > allowance:
                 raise _wrong(name, f"shows the adapter at {strength:.2f} times its strength")
@@ -148,7 +148,7 @@ def judge(probes: Probes, answers: Sequence[Tensors]) -> Verdict:
 
 
 def _surest_strength(probes: Probes, answers: Sequence[Tensors], name: str) -> tuple[float, float]:
-    """The adapter's strength in the answers, and its standard error."""
+    """Returns the adapter's strength in the answers, and its standard error."""
     parts = (
         [answer[name] for answer in answers],
         [probe.expected[name] for probe in probes.requests],
@@ -165,7 +165,7 @@ def _surest_strength(probes: Probes, answers: Sequence[Tensors], name: str) -> t
 def _strength(
     actual: NDArray[np.float64], expected: NDArray[np.float64], base: NDArray[np.float64]
 ) -> tuple[float, float]:
-    """The error is the jackknife's: how far the strength moves as each part is left out."""
+    """Returns the strength, and its jackknife error: how far it moves without each part."""
     effect = expected - base
     shown, whole = (
         np.array([part.sum() for part in np.array_split(each * effect, _PARTS_COMPARED)])
@@ -178,7 +178,7 @@ def _strength(
 
 
 def is_conclusive(probes: Probes) -> bool:
-    """It depends on the probes alone, so it is known as soon as they are made."""
+    """Returns whether a correct model's answers show the adapter above the noise."""
     return judge(probes, [probe.expected for probe in probes.requests]).conclusive
 
 

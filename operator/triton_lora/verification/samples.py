@@ -34,7 +34,7 @@ def samples_from_bytes(data: bytes) -> list[Probe]:
 
 
 def require_sendable(samples: Sequence[Probe], signature: Signature) -> None:
-    """Before anything is sent, since the operator has to hold each answer."""
+    """Refuses a sample with an unknown output, or whose answer would be too large to hold."""
     outputs = [each.name for each in signature.outputs]
     for number, sample in enumerate(samples, start=1):
         if unknown := sorted(set(sample.expected) - set(outputs)):
@@ -54,7 +54,7 @@ def require_sendable(samples: Sequence[Probe], signature: Signature) -> None:
 def judge_sample(
     number: int, sample: Probe, answer: Tensors, tolerance: float, probes: Probes
 ) -> None:
-    """The precision's own noise, as the probes measured it, comes on top of the tolerance."""
+    """Refuses an answer that is off by more than the tolerance plus the precision's noise."""
     for name, expected in sample.expected.items():
         if (shape := answer[name].shape) != expected.shape:
             raise _invalid(

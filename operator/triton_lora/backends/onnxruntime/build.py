@@ -3,27 +3,37 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from triton_lora.api.recipe import EngineSettings
-from triton_lora.builder.onnx.packaged import Packaged
+from triton_lora.api.recipe import Precision
+from triton_lora.builder.interface import BuildInputs
+from triton_lora.builder.onnx.build import GraphBuilder, Packaged
 from triton_lora.builder.onnx.patch import MODEL_FILE
 from triton_lora.builder.tasks.definition import Axis, Input
+from triton_lora.errors import Refusal
 
 
-def package(
-    onnx: dict[str, Path],
-    inputs: Sequence[Input],
-    engine: EngineSettings,
-    out: Path,
-    timings: bytes = b"",
-) -> Packaged:
-    limits = {
-        each.name: axis.limit
-        for each in inputs
-        if isinstance(axis := each.dims[0], Axis) and axis.limit
-    }
-    if limits:
-        _limit_lengths(onnx[MODEL_FILE], limits)
-    return Packaged(files=onnx, toolchain={})
+class OnnxRuntimeBuilder(GraphBuilder):
+    def require_precision(self, stated: Precision | None, setting: str) -> None:
+        if stated == "bf16":
+            raise Refusal(
+                "UnsupportedPrecision",
+                "onnxruntime lacks bf16 for most operators. Use fp16 or fp32, or the tensorrt "
+                "backend.",
+            )
+
+    def package(
+        self, onnx: dict[str, Path], tensors: Sequence[Input], inputs: BuildInputs, out: Path
+    ) -> Packaged:
+        limits = {
+            each.name: axis.limit
+            for each in tensors
+            if isinstance(axis := each.dims[0], Axis) and axis.limit
+        }
+        if limits:
+            _limit_lengths(onnx[MODEL_FILE], limits)
+        return Packaged(onnx, {})
+
+
+BUILDER = OnnxRuntimeBuilder()
 
 
 def _limit_lengths(path: Path, limits: dict[str, int]) -> None:

@@ -3,6 +3,7 @@
 The network is strongly typed: it computes in the types that the ONNX file names.
 """
 
+import hashlib
 import logging
 import os
 import re
@@ -15,8 +16,8 @@ from typing import Any
 
 from triton_lora.api.recipe import EngineSettings, Target
 from triton_lora.backends.releases import release_of
-from triton_lora.backends.tensorrt.timing_cache import seal, unseal
-from triton_lora.builder.onnx.packaged import Packaged
+from triton_lora.builder.interface import BuildInputs
+from triton_lora.builder.onnx.build import GraphBuilder, Packaged
 from triton_lora.builder.onnx.patch import MODEL_FILE
 from triton_lora.builder.tasks.definition import Input, Shape
 from triton_lora.errors import Outage, Refusal
@@ -29,15 +30,49 @@ RTX_VARIABLE = "TRITON_LORA_TENSORRT_RTX"
 _RELEASE_VARIABLE = "NVIDIA_TENSORRT_VERSION"
 # The builder logs these. To ask the engine would mean loading it, on a GPU that may be shared.
 _MEMORY_LINE = re.compile(r"Total (Activation|Device Persistent) Memory: ([0-9]+)( bytes)?\s*$")
+_TIMINGS_FORMAT = b"triton-lora timing cache 1"
 
 
-def package(
+class TensorRtBuilder(GraphBuilder):
+    def require_toolchain(self, target: Target) -> None:
+        """An engine from another TensorRT would take minutes to build, and then not load."""
+        version, release = import_tensorrt()[1].__version__, os.environ.get(_RELEASE_VARIABLE, "")
+        if target.tensorrt:
+            if f"{version}.".startswith(f"{target.tensorrt}."):
+                return
+            problem = f"has TensorRT {version}, and {target.image} has {target.tensorrt}"
+        else:
+            ours, theirs = release_of(f"tensorrt:{release}"), release_of(target.image)
+            if not (ours and theirs) or ours == theirs:
+                return
+            problem = f"has TensorRT {version} of release {ours}, and {target.image} is of {theirs}"
+        raise Refusal(
+            "TensorRtMismatch",
+            f"The builder image {problem}. Build it on the server's release, or name another in "
+            "the TritonPool's builders.",
+        )
+
+    def package(
+        self, onnx: dict[str, Path], tensors: Sequence[Input], inputs: BuildInputs, out: Path
+    ) -> Packaged:
+        known = inputs.read_timings()
+        packaged, timings = compile_engine(onnx, tensors, inputs.recipe.engine, out, known)
+        if timings != known:
+            inputs.write_timings(timings)
+        return packaged
+
+
+BUILDER = TensorRtBuilder()
+
+
+def compile_engine(
     onnx: dict[str, Path],
     inputs: Sequence[Input],
     engine: EngineSettings,
     out: Path,
-    timings: bytes = b"",
-) -> Packaged:
+    timings: bytes,
+) -> tuple[Packaged, bytes]:
+    """Returns the engine, and the timing cache with what this build has added."""
     product, trt = import_tensorrt()
     errors: list[str] = []
     memory: dict[str, int] = {}
@@ -73,16 +108,13 @@ def package(
         raise _failure("build the engine", errors)
     (out / PLAN_FILE).write_bytes(plan)
     learnt = cache.serialize() if cache is not None else None
-    return Packaged(
-        files={PLAN_FILE: out / PLAN_FILE},
-        toolchain={product: trt.__version__},
-        timings=seal(b"" if learnt is None else bytes(learnt), trt.__version__),
-        activations=sum(memory.values()) if "Activation" in memory else None,
-    )
+    activations = sum(memory.values()) if "Activation" in memory else None
+    packaged = Packaged({PLAN_FILE: out / PLAN_FILE}, {product: trt.__version__}, activations)
+    return packaged, seal(b"" if learnt is None else bytes(learnt), trt.__version__)
 
 
 def _use_timings(config: Any, timings: bytes) -> Any:
-    """The cache that the build will add to. It must stay alive until the build has ended."""
+    """Returns the cache that the build will add to. Keep it until the build has ended."""
     log.info("The timing cache has %d bytes", len(timings))
     for attempt in (timings, b""):
         cache = config.create_timing_cache(attempt)
@@ -91,27 +123,8 @@ def _use_timings(config: Any, timings: bytes) -> Any:
     return None
 
 
-def require_match(target: Target) -> None:
-    """An engine from another TensorRT would take minutes to build, and then not load."""
-    version, release = import_tensorrt()[1].__version__, os.environ.get(_RELEASE_VARIABLE, "")
-    if target.tensorrt:
-        if f"{version}.".startswith(f"{target.tensorrt}."):
-            return
-        problem = f"has TensorRT {version}, and {target.image} has {target.tensorrt}"
-    else:
-        ours, theirs = release_of(f"tensorrt:{release}"), release_of(target.image)
-        if not (ours and theirs) or ours == theirs:
-            return
-        problem = f"has TensorRT {version} of release {ours}, and {target.image} is of {theirs}"
-    raise Refusal(
-        "TensorRtMismatch",
-        f"The builder image {problem}. Build it on the server's release, or name another in the "
-        "TritonPool's builders.",
-    )
-
-
 def import_tensorrt() -> tuple[str, Any]:
-    """The product's name and its Python module."""
+    """Returns the product's name and its Python module."""
     try:
         if os.environ.get(RTX_VARIABLE) == "1":
             import_module("tensorrt_rtx_libs")  # loads the libraries that the bindings link to
@@ -126,7 +139,7 @@ def import_tensorrt() -> tuple[str, Any]:
 
 
 def _recording_logger(trt: Any, errors: list[str], memory: dict[str, int]) -> Any:
-    """A failed call returns None or False, and tells only the logger why."""
+    """Returns a logger that fills both: a failed call tells only the logger why."""
 
     class Logger(trt.ILogger):  # type: ignore[misc]
         def log(self, severity: Any, message: str) -> None:
@@ -141,7 +154,7 @@ def _recording_logger(trt: Any, errors: list[str], memory: dict[str, int]) -> An
 
 
 def shape_range(each: Input, engine: EngineSettings) -> tuple[Shape, Shape, Shape]:
-    """The smallest shape that the engine takes, the one that it is tuned for, and the largest."""
+    """Returns the engine's smallest shape, the one that it is tuned for, and the largest."""
     return (
         each.shape(1, lambda axis: axis.smallest),
         each.shape(engine.opt_batch_size or engine.max_batch_size, lambda axis: axis.typical),
@@ -164,3 +177,15 @@ def _link(source: Path, target: Path) -> None:
         target.hardlink_to(source)
     except OSError:  # another file system
         shutil.copyfile(source, target)
+
+
+def seal(timings: bytes, version: str) -> bytes:
+    """Returns the kernel timings as they are stored, with their version and checksum."""
+    digest = hashlib.sha256(timings).hexdigest()
+    return b"\n".join([_TIMINGS_FORMAT, version.encode(), digest.encode(), timings])
+
+
+def unseal(stored: bytes, version: str) -> bytes:
+    """Returns the timings, or nothing if they are stale or damaged: TensorRT would trust them."""
+    timings = stored.split(b"\n", 3)[-1]
+    return timings if seal(timings, version) == stored else b""

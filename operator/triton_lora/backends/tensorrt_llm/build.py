@@ -1,75 +1,104 @@
-"""The three kinds of artifact of the backend tensorrt-llm, from folders to a folder. No torch."""
+"""Builds a merged engine, an engine that runtime adapters share, or a packed adapter."""
 
 import logging
 import shutil
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
-from triton_lora.api.recipe import EngineSettings, MergeOptions, Precision
+from triton_lora.api.recipe import Fit, Precision
 from triton_lora.backends.tensorrt_llm.engine.checkpoints import write_checkpoint
-from triton_lora.backends.tensorrt_llm.engine.limits import engine_facts, llmapi_facts, plan_engine
-from triton_lora.backends.tensorrt_llm.engine.prebuilt import Engine, read_engine
+from triton_lora.backends.tensorrt_llm.engine.limits import (
+    engine_facts,
+    llmapi_facts,
+    longest_prompt,
+    plan_engine,
+)
+from triton_lora.backends.tensorrt_llm.engine.prebuilt import read_engine
 from triton_lora.backends.tensorrt_llm.engine.toolchain import (
     EnginePlan,
+    Toolchain,
     build_engine,
-    llmapi_files,
-    require_engines,
+    toolchain_of,
 )
-from triton_lora.backends.tensorrt_llm.files import CHECKPOINT_FOLDER, ENGINE_FOLDER, TOKENIZER_FILE
-from triton_lora.backends.tensorrt_llm.fit import as_trained, vocabulary_for
-from triton_lora.backends.tensorrt_llm.packing.pack import Pack, rows_to_pack
+from triton_lora.backends.tensorrt_llm.files import CHECKPOINT_FOLDER, ENGINE_FOLDER
+from triton_lora.backends.tensorrt_llm.fit import as_trained, check_fit, vocabulary_for
+from triton_lora.backends.tensorrt_llm.packing.pack import pack_adapter
 from triton_lora.backends.tensorrt_llm.packing.rows import RuntimeLimits
-from triton_lora.backends.tensorrt_llm.precision import llm_precision
+from triton_lora.backends.tensorrt_llm.precision import llm_precision, require_16_bits
 from triton_lora.builder.bases import Base
+from triton_lora.builder.interface import Builder, BuildInputs, Built, Candidate, Launch, files_in
 from triton_lora.builder.llm import probing
 from triton_lora.builder.llm.decoder import read_decoder
-from triton_lora.builder.llm.tokens import Vocabulary, named_token
+from triton_lora.builder.llm.samples import read_text_samples
+from triton_lora.builder.llm.tokens import TOKENIZER_FILE, Vocabulary, named_token
+from triton_lora.errors import Refusal
 from triton_lora.identity.manifests import EngineFacts
+from triton_lora.identity.parts import is_packing
 from triton_lora.lora.plan import plan_merge, require_nothing_kept
-from triton_lora.lora.precision.survival import Survival
-from triton_lora.verification.generations import judge_generations
-from triton_lora.verification.probes import Probes
+from triton_lora.router.signature import TEXT_SIGNATURE
+from triton_lora.verification.probes import Probe, Probes, is_conclusive
 
 log = logging.getLogger(__name__)
 
 _NO_PROBES = Probes([], {})
 
 
-@dataclass(frozen=True)
-class BuiltLlm:
-    files: dict[str, Path]
-    """By their names in Triton's version folder."""
-    probes: Probes
-    toolchain: dict[str, str] = field(default_factory=dict)
-    llm: EngineFacts | None = None
-    task_id: int | None = None
-    survival: Survival | None = None
-    """Of a merged adapter."""
+class TensorRtLlmBuilder(Builder):
+    def require_precision(self, stated: Precision | None, setting: str) -> None:
+        require_16_bits(stated, setting)
 
-    @property
-    def inconclusive(self) -> bool:
-        """A shared engine has no probes, since it has no adapter to show."""
-        return bool(self.probes.requests) and not _is_conclusive(self.probes)
+    def check_fit(self, candidate: Candidate) -> tuple[Fit, list[str]]:
+        return check_fit(candidate)
+
+    def read_samples(self, candidate: Candidate, fit: Fit, path: Path) -> list[Probe]:
+        base = candidate.base
+        if candidate.mode:
+            vocabulary = Vocabulary(base.settings())
+        else:
+            vocabulary = vocabulary_for(
+                base, plan_merge(candidate.adapter, base.index, candidate.options)
+            )
+        if engine := base.engine:
+            limits = engine.max_input_length, engine.build_config.max_seq_len
+        else:
+            index = base.index.replace(config=fit.config_of(base.index.config))
+            plan = plan_engine(index, candidate.engine, with_lora=False)
+            limits = longest_prompt(plan), plan.max_sequence_length
+        return read_text_samples(path, vocabulary, *limits)
+
+    def build(self, inputs: BuildInputs, out: Path) -> Built:
+        if inputs.recipe.mode is None:
+            return _merge(inputs, out)
+        if inputs.target.llmapi:
+            raise Refusal(
+                "NeedsMerging",
+                "The pool's TensorRT-LLM has no engines, and so no runtime adapters: use Merged "
+                "mode.",
+            )
+        return _pack(inputs, out) if is_packing(inputs.recipe) else _share(inputs, out)
+
+    def launch(self, engines: Sequence[EngineFacts]) -> Launch:
+        # NVIDIA supports one engine on one GPU in a process. An orchestrator starts a worker each.
+        if sum(each.tensor_parallelism for each in engines if not each.llmapi) < 2:
+            return Launch()
+        return Launch(["mpirun", "--allow-run-as-root", "-n", "1"], {"TRTLLM_ORCHESTRATOR": "1"})
 
 
-def build_merged(
-    base: Base,
-    adapter: Path,
-    options: MergeOptions,
-    engine: EngineSettings,
-    out: Path,
-    *,
-    stand_in: bool,
-    llmapi: bool = False,
-) -> BuiltLlm:
+BUILDER = TensorRtLlmBuilder()
+
+
+def _merge(inputs: BuildInputs, out: Path) -> Built:
+    """Builds an engine of the merged weights, or for llmapi only their checkpoint."""
+    base, toolchain = inputs.base, toolchain_of(inputs.target)
     # What can fail at once goes before the steps that take minutes.
-    code = llmapi_files(stand_in=stand_in) if llmapi else {}
-    if not llmapi:
-        require_engines(stand_in=stand_in)
-    plan = plan_merge(adapter, base.index, options)
+    code = toolchain.llmapi_files() if inputs.target.llmapi else None
+    if code is None:
+        toolchain.programs()
+    plan = plan_merge(inputs.adapter(), base.index, inputs.recipe.options)
     require_nothing_kept(plan)
     index = as_trained(base, plan)
-    wanted = plan_engine(index, engine, with_lora=False)
+    wanted = plan_engine(index, inputs.recipe.engine, with_lora=False)
     log.info("Merging in %s", wanted.precision)
     vocabulary, checkpoint = vocabulary_for(base, plan), out / CHECKPOINT_FOLDER
     trained = replace(base.checkpoint(), config=index.config)
@@ -79,87 +108,61 @@ def build_merged(
     # For llmapi too, whose own probes are often inconclusive whatever the precision.
     probes = probing.likelihood_probes(continuations, end_ids, wanted.precision)
     log.info("%s", survival)
-    survival.require_servable(is_conclusive=_is_conclusive(probes), is_llm=True)
-    if llmapi:
-        return BuiltLlm(
-            files=_files_in(out, CHECKPOINT_FOLDER) | code,
-            probes=probing.text_probes(continuations, end_ids, vocabulary),
-            llm=llmapi_facts(wanted, read_decoder(index.config), end_ids),
-            survival=survival,
-        )
-    return replace(_compile(wanted, vocabulary, end_ids, probes, out, stand_in), survival=survival)
+    survival.require_servable(is_conclusive=is_conclusive(probes), is_llm=True)
+    if code is None:
+        built = _compile(toolchain, wanted, vocabulary, end_ids, out)
+        return replace(built, probes=probes, survival=survival)
+    probes = probing.text_probes(continuations, end_ids, vocabulary)
+    facts = llmapi_facts(wanted, read_decoder(index.config), end_ids)
+    files = files_in(out, CHECKPOINT_FOLDER) | code
+    return Built(files, TEXT_SIGNATURE, probes, survival=survival, llm=facts)
 
 
-def build_shared(base: Base, engine: EngineSettings, out: Path, *, stand_in: bool) -> BuiltLlm:
-    """The engine that runtime adapters share. A base that is one already is taken as it is."""
-    if base.engine:
-        return adopt_engine(base, base.engine, out, _files_in(base.folder(), ENGINE_FOLDER))
-    require_engines(stand_in=stand_in)
-    wanted, vocabulary = plan_engine(base.index, engine, with_lora=True), Vocabulary(base.folder())
-    write_checkpoint(base.checkpoint(), None, vocabulary, wanted.precision, out / CHECKPOINT_FOLDER)
-    return _compile(wanted, vocabulary, vocabulary.end_ids(), _NO_PROBES, out, stand_in)
-
-
-def adopt_engine(base: Base, engine: Engine, out: Path, files: dict[str, Path]) -> BuiltLlm:
-    """`files` are the engine's own. A Job gives none, and refers to them where they are stored."""
-    engine.require_lora()
+def _share(inputs: BuildInputs, out: Path) -> Built:
+    """Builds the engine that runtime adapters share. A base that is an engine is taken as it is."""
+    base, toolchain = inputs.base, toolchain_of(inputs.target)
     vocabulary = Vocabulary(base.settings())
-    out.mkdir(parents=True, exist_ok=True)
-    return BuiltLlm(
-        files=files | {TOKENIZER_FILE: vocabulary.write(out)},
-        probes=_NO_PROBES,
-        toolchain={"tensorrt_llm": engine.version},
-        llm=engine_facts(engine, vocabulary.end_ids()),
-    )
+    if engine := base.engine:
+        engine.require_lora()
+        files, versions = {TOKENIZER_FILE: vocabulary.write(out)}, {"tensorrt_llm": engine.version}
+        facts = engine_facts(engine, vocabulary.end_ids())
+        return Built(files, TEXT_SIGNATURE, _NO_PROBES, versions, ENGINE_FOLDER, llm=facts)
+    toolchain.programs()
+    wanted = plan_engine(base.index, inputs.recipe.engine, with_lora=True)
+    write_checkpoint(base.checkpoint(), None, vocabulary, wanted.precision, out / CHECKPOINT_FOLDER)
+    return _compile(toolchain, wanted, vocabulary, vocabulary.end_ids(), out)
 
 
-def build_packed(
-    base: Base, adapter: Path, options: MergeOptions, stated: Precision | None, out: Path
-) -> BuiltLlm:
-    """For any engine of this base and precision. `check_llm_fit` holds it to one's limits."""
-    precision = llm_precision(base.index, stated)
+def _pack(inputs: BuildInputs, out: Path) -> Built:
+    """Packs an adapter for any engine of this base and precision. `check_fit` checks the limits."""
+    base = inputs.base
+    precision = llm_precision(base.index, inputs.recipe.precision)
     log.info("Packing in %s", precision)
-    plan = plan_merge(adapter, base.index, options)
-    rows = rows_to_pack(plan, base.index, RuntimeLimits(), base.checkpoint)
-    pack = Pack(rows, precision, base.index)
+    plan = plan_merge(inputs.adapter(), base.index, inputs.recipe.options)
+    pack = pack_adapter(plan, base, RuntimeLimits(), precision)
     task_id, probes = pack.task_id(), probing.unchecked_probes()
     if base.engine is None:
-        vocabulary = Vocabulary(base.folder())
-        found = probing.continue_prompts(base.checkpoint(), plan, vocabulary, precision, rows)
+        vocabulary, beside = Vocabulary(base.folder()), {row.name: row.factors for row in pack.rows}
+        found = probing.continue_prompts(base.checkpoint(), plan, vocabulary, precision, beside)
         probes = probing.likelihood_probes(found, vocabulary.end_ids(), precision)
-    out.mkdir(parents=True, exist_ok=True)
-    return BuiltLlm(pack.write(out), probes, task_id=task_id)
+    return Built(pack.write(out), TEXT_SIGNATURE, probes, task_id=task_id)
 
 
 def _compile(
-    plan: EnginePlan,
-    vocabulary: Vocabulary,
-    end_ids: list[int],
-    probes: Probes,
-    out: Path,
-    stand_in: bool,
-) -> BuiltLlm:
+    toolchain: Toolchain, plan: EnginePlan, vocabulary: Vocabulary, end_ids: list[int], out: Path
+) -> Built:
+    """Turns the checkpoint in `out` into an engine."""
     log.info("Building the engine in %s", plan.precision)
-    (out / ENGINE_FOLDER).mkdir()
-    toolchain = build_engine(out / CHECKPOINT_FOLDER, plan, out / ENGINE_FOLDER, stand_in=stand_in)
+    versions = build_engine(toolchain, out / CHECKPOINT_FOLDER, plan, out / ENGINE_FOLDER)
     shutil.rmtree(out / CHECKPOINT_FOLDER)
-    built = read_engine(out / ENGINE_FOLDER)
-    files = _files_in(out, ENGINE_FOLDER) | {TOKENIZER_FILE: vocabulary.write(out)}
-    return BuiltLlm(files, probes, toolchain, engine_facts(built, end_ids))
-
-
-def _is_conclusive(probes: Probes) -> bool:
-    return judge_generations(probes, [probe.expected for probe in probes.requests]).conclusive
+    facts = engine_facts(read_engine(out / ENGINE_FOLDER), end_ids)
+    files = files_in(out, ENGINE_FOLDER) | {TOKENIZER_FILE: vocabulary.write(out)}
+    return Built(files, TEXT_SIGNATURE, _NO_PROBES, versions, llm=facts)
 
 
 def _merged_end_ids(base: Base, merged: Vocabulary) -> list[int]:
-    """Training for a chat format changes the end token, and saves that with the tokenizer only."""
+    """Adds the tokenizer's end token, which is the only record of one that training changed."""
     ids, end = merged.end_ids(), merged.role("eos_token")
     if end and end != named_token(base.settings(), "eos_token"):
         ids = list(dict.fromkeys([*ids, merged.ids[end]]))
     return ids
-
-
-def _files_in(parent: Path, folder: str) -> dict[str, Path]:
-    paths = sorted((parent / folder).rglob("*"))
-    return {path.relative_to(parent).as_posix(): path for path in paths if path.is_file()}

@@ -1,13 +1,10 @@
 """Refuses what the backend tensorrt-llm could not serve, before anything waits for a GPU."""
 
 import json
-from pathlib import Path
-from typing import Literal
 
-from triton_lora.api.recipe import EngineSettings, Fit, MergeOptions, PrebuiltEngine, Task
+from triton_lora.api.recipe import Fit, PrebuiltEngine, Task
 from triton_lora.backends.tensorrt_llm.engine.limits import lora_limits, plan_engine
-from triton_lora.backends.tensorrt_llm.files import TOKENIZER_FILE
-from triton_lora.backends.tensorrt_llm.packing.pack import Pack, rows_to_pack
+from triton_lora.backends.tensorrt_llm.packing.pack import pack_adapter
 from triton_lora.backends.tensorrt_llm.packing.rows import use_merged
 from triton_lora.backends.tensorrt_llm.precision import (
     llm_precision,
@@ -15,9 +12,10 @@ from triton_lora.backends.tensorrt_llm.precision import (
     require_16_bits,
 )
 from triton_lora.builder.bases import Base
+from triton_lora.builder.interface import Candidate
 from triton_lora.builder.llm.decoder import HEAD, read_decoder
 from triton_lora.builder.llm.forward import read_architecture
-from triton_lora.builder.llm.tokens import Vocabulary, named_token
+from triton_lora.builder.llm.tokens import TOKENIZER_FILE, Vocabulary, named_token
 from triton_lora.builder.refusals import dropped_update, is_idle
 from triton_lora.errors import Refusal
 from triton_lora.lora.base.checkpoint import BaseIndex
@@ -26,15 +24,9 @@ from triton_lora.lora.plan import MergePlan, plan_merge, require_nothing_kept
 _TASK: Task = "causal-lm"
 
 
-def check_llm_fit(
-    base: Base,
-    adapter: Path,
-    options: MergeOptions,
-    task: Task | None,
-    engine: EngineSettings,
-    mode: Literal["Runtime"] | None,
-) -> tuple[Fit, list[str]]:
-    """The fit is the same for all adapters of a base, so that they can share an engine."""
+def check_fit(candidate: Candidate) -> tuple[Fit, list[str]]:
+    """Returns the fit and notes. All runtime adapters of a base get one fit, and so one engine."""
+    base, engine, task, mode = candidate.base, candidate.engine, candidate.task, candidate.mode
     if task not in (None, _TASK):
         raise Refusal(
             "WrongTask",
@@ -61,7 +53,7 @@ def check_llm_fit(
         if engine.stated_precision is None:
             notes.append(f"The precision is {precision}, which follows from the base's weights.")
 
-    plan = plan_merge(adapter, base.index, options)
+    plan = plan_merge(candidate.adapter, base.index, candidate.options)
     if not built:
         plan_engine(base.index if mode else as_trained(base, plan), engine, with_lora=bool(mode))
     _require_generation(base, plan)
@@ -69,8 +61,7 @@ def check_llm_fit(
         vocabulary_for(base, plan)
         notes += plan.notes
     else:
-        rows = rows_to_pack(plan, base.index, limits, base.checkpoint)
-        Pack(rows, precision, base.index).task_id()
+        pack_adapter(plan, base, limits, precision).task_id()
         _require_shared_tokenizer(base, plan)
         notes += plan.reading_notes
     # Part of the build's key, so that an engine which was stored without them is not used.
@@ -79,12 +70,12 @@ def check_llm_fit(
 
 
 def as_trained(base: Base, plan: MergePlan) -> BaseIndex:
-    """The base's index with the settings of training, which a merged engine is built with."""
+    """Returns the base's index with the settings of training, for a merged engine."""
     return base.index.replace(config=base.index.config | plan.settings)
 
 
 def vocabulary_for(base: Base, plan: MergePlan) -> Vocabulary:
-    """The tokenizer of a merged model: the adapter's, where it brings or needs one."""
+    """Returns the tokenizer of a merged model: the adapter's, where it brings or needs one."""
     needs_own = "vocab_size" in plan.config_changes
     if needs_own and not plan.owns_folder:
         raise Refusal(
@@ -98,7 +89,7 @@ def vocabulary_for(base: Base, plan: MergePlan) -> Vocabulary:
 
 
 def require_text(base: Base) -> None:
-    """An engine's own folder says nothing about text, so the rest has to come with it."""
+    """Refuses an engine that comes without its tokenizer or its end token."""
     if not Vocabulary(base.settings()).end_ids():
         raise Refusal(
             "TokenizerMissing",
@@ -122,7 +113,7 @@ def _require_generation(base: Base, plan: MergePlan) -> None:
 
 
 def _require_shared_tokenizer(base: Base, plan: MergePlan) -> None:
-    """Runtime adapters share the base's tokenizer. Trainers often add only a padding token."""
+    """Refuses a runtime adapter whose tokenizer differs from the base's, but for padding."""
     shared = Vocabulary(base.settings())
     if not plan.owns_folder:
         return

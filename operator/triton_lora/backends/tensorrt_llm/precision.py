@@ -15,7 +15,7 @@ _WHY_NOT = (
 
 
 def llm_precision(base: BaseIndex, stated: Precision | None) -> Precision:
-    """The stated type, or else that of most of the base's weights.
+    """Returns the stated type, or else that of most of the base's weights.
 
     An fp32 base gets fp16, as from TensorRT-LLM's own converter: it keeps three more bits of a
     merged update than bf16. Keys hold the base's digest and not this result, so another rule
@@ -30,7 +30,7 @@ def llm_precision(base: BaseIndex, stated: Precision | None) -> Precision:
 
 
 def require_16_bits(stated: Precision | None, setting: str) -> None:
-    """`setting` is where the user gives the precision."""
+    """Refuses fp32. `setting` is where the user gave the precision."""
     if stated == "fp32":
         raise Refusal(
             "UnsupportedPrecision",

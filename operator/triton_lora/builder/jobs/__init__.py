@@ -1,1 +1,1 @@
-"""The steps that run as Jobs: the builder's work, between the sources and the store."""
+"""The Jobs, which run the pipeline between the sources and the store."""

@@ -18,14 +18,17 @@ log = logging.getLogger(__name__)
 
 class Completion(NamedTuple):
     fetched: Fetched | None = None
-    """None where the stored files stand."""
+    """None if the stored files are kept as they are."""
     note: str | None = None
 
 
 def complete(
     stored: Bundle, request: Fetch, kind: Kind, context: JobContext, room: int | None = None
 ) -> Completion:
-    """A source that has changed or gone since is not followed: that would be an update."""
+    """Fetches the source again if it has more files, and only if the stored ones are unchanged.
+
+    To follow a source that has changed would be an update that nobody asked for.
+    """
     source = request.source
     unpinned = request.replace(source=source.replace(digest=None))
     try:

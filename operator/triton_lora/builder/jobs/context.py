@@ -1,7 +1,8 @@
 """What a Job's step works with: the store, a scratch folder, and the cache volume."""
 
 import logging
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 
@@ -10,8 +11,9 @@ from triton_lora.builder.bases import Base
 from triton_lora.builder.jobs.credentials import source_access
 from triton_lora.builder.jobs.single_tensors import SingleTensors
 from triton_lora.builder.jobs.volume_cache import cached_download
+from triton_lora.errors import Outage
 from triton_lora.identity.jobs import Fetch
-from triton_lora.identity.manifests import BaseBundle, Bundle
+from triton_lora.identity.manifests import BaseBundle, Bundle, BundleKind, StoredFile
 from triton_lora.lora.base.checkpoint import BaseIndex
 from triton_lora.sources import Fetched, Kind, fetch
 from triton_lora.store.model_store import ModelStore
@@ -26,12 +28,29 @@ class JobContext:
     scratch: Path
     job: str
     cache: Path | None
+    exported: dict[Path, StoredFile] = field(default_factory=dict)
+    """Where each downloaded file of an export lies in the store."""
 
-    def download_shared(self, bundle: Bundle, name: str) -> Path:
-        """For what many Jobs need."""
-        if self.cache:
-            return cached_download(self.store, bundle, self.cache, self.scratch / name)
-        return self.store.download(bundle, self.scratch / name)
+    def download(self, kind: BundleKind, identity: str) -> Path:
+        """Returns a bundle's folder. Bases and exports are cached, since many Jobs need them."""
+        log.info("Downloading the %s", name := kind.removesuffix("s"))
+        bundle, folder = self.store.require(kind, identity, Bundle), self.scratch / name
+        if self.cache and kind != "adapters":
+            folder = cached_download(self.store, bundle, self.cache, folder)
+        else:
+            self.store.download(bundle, folder)
+        if kind == "exports":
+            self.exported.update({folder / name: file for name, file in bundle.files.items()})
+        return folder
+
+    def read_timings(self, key: str) -> bytes:
+        with suppress(Outage):
+            return self.store.read_timings(key)
+        return b""
+
+    def write_timings(self, key: str, timings: bytes) -> None:
+        with suppress(Outage):  # it only saves time, and the engine has taken minutes
+            self.store.write_timings(key, timings)
 
     def fetch(self, request: Fetch, kind: Kind, room: int | None = None) -> Fetched:
         log.info("Fetching the %s", kind)
@@ -44,23 +63,19 @@ class JobContext:
             room=room,
         )
 
-    def base_index(self, digest: str) -> BaseIndex:
-        bundle = self.store.require("bases", digest, BaseBundle)
-        return BaseIndex.model_validate_json(self.store.read_file(bundle.index))
-
     def base(self, digest: str) -> Base:
-        """Its files are downloaded when they are first asked for."""
-        bundle = self.store.require("bases", digest, Bundle)
+        """Returns a stored base, whose files are downloaded when they are first asked for."""
+        bundle = self.store.require("bases", digest, BaseBundle)
         small = {name: file for name, file in bundle.files.items() if name.endswith(".json")}
         settings = Bundle(upload=bundle.upload, files=small)
         return Base(
-            self.base_index(digest),
-            folder=cache(lambda: self.download_shared(bundle, "base")),
+            BaseIndex.model_validate_json(self.store.read_file(bundle.index)),
+            folder=cache(lambda: self.download("bases", digest)),
             settings=cache(lambda: self.store.download(settings, self.scratch / "settings")),
         )
 
     def base_to_inspect(self, digest: str) -> Base:
-        """Only the tensors that are read get downloaded."""
+        """Returns a stored base of which only the tensors that are read get downloaded."""
         base, bundle = self.base(digest), self.store.require("bases", digest, Bundle)
         folder = self.scratch / "tensors"
         tensors = SingleTensors(self.store, bundle, base.index, folder, base.checkpoint)

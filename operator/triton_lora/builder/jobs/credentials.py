@@ -9,6 +9,7 @@ from triton_lora.errors import Refusal
 from triton_lora.identity import jobs
 from triton_lora.sources import Access
 from triton_lora.store.s3 import Connection
+from triton_lora.text import secret_text
 
 
 def store_connection(store: StoreSpec) -> Connection:
@@ -31,8 +32,8 @@ def source_access(fetch: jobs.Fetch, store: StoreSpec, role: jobs.Role) -> Acces
         s3=_s3_connection(fetch, store, values) if scheme == "s3" else None,
         endpoint=fetch.access.endpoint,
         token=values.get("HF_TOKEN") or values.get("token"),
-        username=_line(values.get("username")),
-        password=_line(values.get("password")),
+        username=values.get("username"),
+        password=values.get("password"),
         volume=Path(volume) if volume else None,
         allowed=None if fetch.allowed is None else tuple(map(parse_prefix, fetch.allowed)),
     )
@@ -49,10 +50,10 @@ def _s3_connection(fetch: jobs.Fetch, store: StoreSpec, values: dict[str, str]) 
     return Connection(endpoint, region)
 
 
-def _line(value: str | None) -> str | None:
-    """A Secret made with --from-file keeps what the editor put around the text."""
-    return value and value.removeprefix("\ufeff").rstrip("\r\n")
-
-
 def _secret(prefix: str) -> dict[str, str]:
-    return {k.removeprefix(prefix): v for k, v in os.environ.items() if k.startswith(prefix)}
+    given = {k.removeprefix(prefix): v for k, v in os.environ.items() if k.startswith(prefix)}
+    values = {key: secret_text(os.fsencode(value)) for key, value in given.items()}
+    if "password" in given:
+        # A password may begin or end with a space, which `secret_text` would strip.
+        values["password"] = given["password"].removeprefix("\ufeff").rstrip("\r\n")
+    return values

@@ -9,7 +9,7 @@ from contextlib import suppress
 from triton_lora.errors import Outage
 
 FORMAT = "%(asctime)s %(message)s"
-# A pod that is killed for memory gets no last word, so this much of its log can be lost.
+# A pod that is killed for memory cannot save its log, so this much of its log can be lost.
 _SAVE_SECONDS = 2.0
 _LINES_KEPT = 5000
 _LONGEST_LINE = 8000
@@ -33,13 +33,13 @@ class StoredLog(logging.Handler):
         self._ending.set()
         self._saver.join()
         if keep or self._saved:
-            self._save_news()
+            self._save_if_changed()
 
     def _keep_saving(self) -> None:
         while not self._ending.wait(_SAVE_SECONDS):
-            self._save_news()
+            self._save_if_changed()
 
-    def _save_news(self) -> None:
+    def _save_if_changed(self) -> None:
         text = "".join(f"{line}\n" for line in list(self._lines)).encode(errors="replace")
         if text != self._saved:
             with suppress(Outage):  # the pod's own log still has it

@@ -23,7 +23,7 @@ from triton_lora.store.model_store import ModelStore
 
 log = logging.getLogger(__name__)
 
-# For each request, over about a minute. One part that fails would repeat a whole build.
+# Tries of each request, over about a minute. One failed upload would repeat a whole build.
 _STORE_ATTEMPTS = 10
 
 
@@ -41,8 +41,8 @@ def run_job(result_file: Path) -> int:
         stored_log = _store_log(store)
         # A store that is down from the start is reported at once, since no work is lost yet.
         store.bucket.read(store.prefix + FORMAT_KEY)
-        patient = ModelStore(request.store.uri, connection, attempts=_STORE_ATTEMPTS)
-        result, code = _run(request, patient), 0
+        retrying = ModelStore(request.store.uri, connection, attempts=_STORE_ATTEMPTS)
+        result, code = _run(request, retrying), 0
         log.info("Done")
         # A followed source would otherwise leave a log at every interval.
         keep_log = not isinstance(request.step, jobs.InspectStep)
@@ -72,7 +72,7 @@ def _store_log(store: ModelStore) -> StoredLog:
 
 
 def encode_result(result: JobResult) -> bytes:
-    """Shortens the prose until it fits: cut off by the kubelet, it would no longer be JSON."""
+    """Returns JSON that fits a termination message, by shortening the message or the notes."""
     while len(data := json.dumps(result.to_json()).encode()) > jobs.RESULT_BYTES:
         if failure := result.failure:
             shorter = failure.message[: len(failure.message) * 3 // 4] + "..."

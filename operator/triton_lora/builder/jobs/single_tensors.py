@@ -1,6 +1,6 @@
 """A stored base whose tensors are downloaded one by one, for a Job that compares one or two.
 
-Part of a file cannot be held to the file's digest, so nothing that serves is made from these.
+Part of a file cannot be checked against its digest, so no artifact is ever built from these.
 """
 
 from collections.abc import Callable, Iterator
@@ -22,7 +22,7 @@ from triton_lora.store.s3 import NotFound
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Awaited(StoredTensor):
+class _LazyTensor(StoredTensor):
     download: Callable[[str], StoredTensor]
 
     def stored_rows(self, start: int, stop: int) -> NDArray[Any]:
@@ -36,12 +36,12 @@ class SingleTensors:
     index: BaseIndex
     folder: Path
     whole: Callable[[], Checkpoint]
-    """For a pickle or a 4-bit weight, which is not one run of bytes."""
+    """Downloads everything, for a pickle or a 4-bit weight, which is not one range of bytes."""
 
     def checkpoint(self) -> Checkpoint:
         download = cache(self._download)
         tensors: dict[str, StoredTensor] = {
-            name: _Awaited(name, self.folder, 0, each.dtype, each.shape, download=download)
+            name: _LazyTensor(name, self.folder, 0, each.dtype, each.shape, download=download)
             for name, each in self.index.tensors.items()
         }
         return Checkpoint(self.folder, self.index.config, tensors)
@@ -62,7 +62,7 @@ class SingleTensors:
 
     @cached_property
     def _headers(self) -> dict[str, tuple[StoredFile, StoredTensor]]:
-        """Each weights file becomes a sparse one here, with nothing in it but its header."""
+        """Finds each tensor, by downloading only the header of each file into a sparse copy."""
         self.folder.mkdir(exist_ok=True)
         found: dict[str, tuple[StoredFile, StoredTensor]] = {}
         for number, (name, file) in enumerate(sorted(self.bundle.files.items())):

@@ -1,4 +1,4 @@
-"""Keeps bases and exports on a volume that Jobs share. Whatever is wrong with it is only a miss."""
+"""Keeps bases and exports on a volume that Jobs share. Any fault in it is a cache miss."""
 
 import logging
 import os
@@ -14,7 +14,7 @@ from triton_lora.store.model_store import ModelStore, is_intact
 
 log = logging.getLogger(__name__)
 
-# Longer than a Job's default limit, so that nothing is taken from under one.
+# Longer than a Job's default limit, so that no running Job loses its files.
 _IDLE_SECONDS = 24 * 3600
 
 
@@ -29,7 +29,7 @@ def cached_download(store: ModelStore, bundle: Bundle, volume: Path, fallback: P
                 os.utime(folder)
             return folder
         cache.mkdir(exist_ok=True)
-        _make_room(cache, sum(file.size for file in bundle.files.values()))
+        _evict_idle(cache, sum(file.size for file in bundle.files.values()))
         with TemporaryDirectory(dir=cache) as scratch:
             fresh = store.download(bundle, Path(scratch, "files"))
             folder.mkdir(exist_ok=True)
@@ -39,11 +39,11 @@ def cached_download(store: ModelStore, bundle: Bundle, volume: Path, fallback: P
                 (fresh / name).replace(folder / name)
         return folder
     except OSError as error:
-        log.warning("The cache volume is of no use: %s", error)
+        log.warning("The cache volume cannot be used, so the store is read: %s", error)
         return store.download(bundle, fallback)
 
 
-def _make_room(cache: Path, needed: int) -> None:
+def _evict_idle(cache: Path, needed: int) -> None:
     for entry in sorted(cache.iterdir(), key=os.path.getmtime):
         in_use = time.time() - entry.stat().st_mtime < _IDLE_SECONDS
         if in_use or shutil.disk_usage(cache).free > needed:

@@ -1,1 +1,1 @@
-"""Builds language models for the backend `tensorrt-llm`."""
+"""What every backend that generates text needs: a model's sizes, tokens, probes and samples."""

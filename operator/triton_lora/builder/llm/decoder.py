@@ -32,7 +32,7 @@ Layers = Annotated[int, Field(ge=1, le=1024)]
 
 
 class Decoder(BaseModel):
-    """Named as in config.json."""
+    """A model's sizes, named as in config.json."""
 
     model_config = ConfigDict(frozen=True, defer_build=True, protected_namespaces=())
 
@@ -68,7 +68,7 @@ class Decoder(BaseModel):
         return self.sliding_window if is_on else None
 
     def projections(self) -> dict[str, Shape]:
-        """Of one layer, as [out, in]."""
+        """Returns the shapes of one layer's matrices, as [out, in]."""
         hidden, inner = self.hidden_size, self.intermediate_size
         queries, keys = self.num_attention_heads * self.head_size, self.kv_heads * self.head_size
         return {
@@ -82,7 +82,7 @@ class Decoder(BaseModel):
         }
 
     def shapes(self) -> dict[str, Shape]:
-        """Every tensor that its checkpoint holds."""
+        """Returns the shape of every tensor that its checkpoint holds."""
         vector, table = (self.hidden_size,), (self.vocab_size, self.hidden_size)
         layer: dict[str, Shape] = {
             "input_layernorm.weight": vector,
@@ -125,8 +125,8 @@ def read_decoder(config: Json) -> Decoder:
 def unsupported_family(kind: Any) -> Refusal:
     return Refusal(
         "UnsupportedBase",
-        f"The base is a {kind!s:.80}, and the backend tensorrt-llm serves only dense Llama, "
-        "Mistral, Qwen2, Qwen2.5 and Qwen3 language models. Use one of those, or another backend.",
+        f"The base is a {kind!s:.80}, and this backend serves only dense Llama, Mistral, Qwen2, "
+        "Qwen2.5 and Qwen3 language models. Use one of those, or another backend.",
     )
 
 

@@ -1,12 +1,11 @@
 """The next token's logits, in NumPy, from a checkpoint that is never in memory as a whole."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
 
-from triton_lora.backends.tensorrt_llm.packing.rows import Row
 from triton_lora.builder.llm.decoder import (
     CLASS_OF_FAMILY,
     EMBEDDING,
@@ -23,6 +22,8 @@ from triton_lora.lora.formats.dtypes import Floats
 from triton_lora.lora.updates import WeightUpdate
 
 Tokens = tuple[int, ...]
+# Reads a runtime adapter's A and its scaled B for one module.
+Factors = Callable[[], tuple[Floats, Floats]]
 
 # 4 MiB of float32. With fewer rows at a time, a matrix product waits for memory.
 _CHUNK_ELEMENTS = 1 << 20
@@ -51,7 +52,7 @@ class Variant:
     """One way to compute the model."""
 
     updates: Mapping[str, WeightUpdate] = field(default_factory=dict)
-    beside: Mapping[str, Row] = field(default_factory=dict)
+    beside: Mapping[str, Factors] = field(default_factory=dict)
     """Factors whose product is added to a module's result, as a runtime adapter's is."""
     bits: int | None = None
     """The significant bits that weights and results are rounded to."""
@@ -60,7 +61,7 @@ class Variant:
 def next_logits(
     base: Checkpoint, variants: Sequence[Variant], prompts: Sequence[Tokens]
 ) -> list[Floats]:
-    """For each variant, [prompts, vocabulary]. A prompt that starts another costs nothing."""
+    """Returns [prompts, vocabulary] for each variant. A prefix of another prompt is free."""
     decoder, rope = read_architecture(base.index)
     # A token is computed once for each distinct text that leads up to it.
     texts = sorted({prompt[: end + 1] for prompt in prompts for end in range(len(prompt))})
@@ -94,7 +95,7 @@ class _Model:
         self._names = context.decoder.shapes()
 
     def embed(self, tokens: list[int]) -> Floats:
-        """A token that only the adapter's vocabulary has is zero to the bare base."""
+        """Looks up the tokens. Without the adapter, a token that it added gives zeros."""
         ids, start = np.array(tokens), 0
         states = np.zeros((len(ids), self._decoder.hidden_size), np.float32)
         for chunk in self._chunks(EMBEDDING):
@@ -130,7 +131,7 @@ class _Model:
         return self._project(mixed, f"{module}.o_proj.weight")
 
     def _heads(self, states: Floats, module: str, side: str) -> Floats:
-        """[heads, tokens, head size]"""
+        """Returns the queries, keys or values as [heads, tokens, head size]."""
         heads = self._project(states, f"{module}.{side}_proj.weight")
         heads = heads.reshape(len(states), -1, self._decoder.head_size)
         if (norm := f"{module}.{side}_norm.weight") in self._names:
@@ -151,8 +152,8 @@ class _Model:
         if (bias := name.removesuffix("weight") + "bias") in self._names:
             result += self._whole(bias)
         result = self._round(result)
-        if row := self._variant.beside.get(name):
-            down, up = map(self._round, row.factors())
+        if factors := self._variant.beside.get(name):
+            down, up = map(self._round, factors())
             result = self._round(result + self._round(self._round(states @ down.T) @ up.T))
         return result
 
@@ -172,7 +173,7 @@ class _Model:
             yield self._round(np.concatenate(blocks))
 
     def _round(self, values: Floats) -> Floats:
-        """To nearest, and with float32's range."""
+        """Rounds to the variant's significant bits, and keeps float32's range."""
         if self._variant.bits is None:
             return values
         dropped = 24 - self._variant.bits

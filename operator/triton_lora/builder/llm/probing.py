@@ -1,14 +1,13 @@
 """The probes of a language model: short prompts, and how the model goes on from each."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
 from triton_lora.api.recipe import Precision
-from triton_lora.backends.tensorrt_llm.packing.rows import Row
-from triton_lora.builder.llm.forward import Tokens, Variant, next_logits
+from triton_lora.builder.llm.forward import Factors, Tokens, Variant, next_logits
 from triton_lora.builder.llm.tokens import Vocabulary
 from triton_lora.builder.onnx.description import SIGNIFICANT_BITS
 from triton_lora.builder.probes.noise import measure_noise
@@ -21,11 +20,11 @@ from triton_lora.verification.probes import Probe, Probes
 
 # A packed adapter's probes must fit every engine of its base, so none may take fewer tokens.
 PROBE_TOKENS = 32
-# As in builder/probing.py: two norms over this many values seldom differ by chance.
+# As in builder/probes/probing.py: two norms over this many values seldom differ by chance.
 _PROBES = 32
 # Some are left out afterwards.
 _CANDIDATES = 40
-# A plain tokenizer needs four of these, and one with a token for each byte all.
+# Four of these give enough prompts for most tokenizers. One with a token for each byte needs all.
 _SENTENCES = (
     "The old man who kept the lighthouse said that a storm was coming",
     "To sort a list in Python you can call the function named sorted",
@@ -55,14 +54,14 @@ class Continuation:
         return int(self.adapted.argmax())
 
     @property
-    def doubt(self) -> float:
+    def margin(self) -> float:
         """Logits that are closer than this may change places in a correct engine."""
         errors = self.rounded - self.adapted
         return _CLEAR_MARGIN * float(np.abs(errors - errors.mean()).max())
 
     @property
     def contenders(self) -> set[int]:
-        return set(np.flatnonzero(self.adapted >= self.adapted.max() - self.doubt).tolist())
+        return set(np.flatnonzero(self.adapted >= self.adapted.max() - self.margin).tolist())
 
 
 def continue_prompts(
@@ -70,14 +69,12 @@ def continue_prompts(
     plan: MergePlan,
     vocabulary: Vocabulary,
     precision: Precision,
-    packed: Sequence[Row] = (),
+    beside: Mapping[str, Factors] | None = None,
 ) -> list[Continuation]:
-    """`packed` is the plan as the engine gets it, where it is not merged."""
+    """Computes the next token's logits for each prompt. A runtime adapter also gives `beside`."""
     prompts, bits = _prompts(vocabulary), SIGNIFICANT_BITS[precision]
     updates = {update.name: update for update in plan.updates}
-    rounded = Variant(updates, bits=bits)
-    if packed:
-        rounded = Variant(beside={row.name: row for row in packed}, bits=bits)
+    rounded = Variant(beside=beside, bits=bits) if beside else Variant(updates, bits=bits)
     variants = [Variant(_without_low_rank(plan)), Variant(updates), rounded]
     logits = next_logits(base, variants, list(prompts.values()))
     if not np.isfinite(logits[1]).all():
@@ -113,7 +110,7 @@ def likelihood_probes(
 def text_probes(
     continuations: Sequence[Continuation], end_ids: Collection[int], vocabulary: Vocabulary
 ) -> Probes:
-    """For a server that reports no likelihoods, and so is held to the token itself."""
+    """Returns probes that expect the next token itself, for a server without likelihoods."""
     probes = []
     for each in continuations:
         text = vocabulary.decode((each.token,))
@@ -124,7 +121,7 @@ def text_probes(
         if not (text and is_plain and len(each.contenders) == 1) or each.token in end_ids:
             continue
         # The base counts as different only where rounding could not make it agree.
-        may_agree = (each.base[each.token :][:1] >= each.base.max() - each.doubt).any()
+        may_agree = (each.base[each.token :][:1] >= each.base.max() - each.margin).any()
         base = text if may_agree else vocabulary.decode((int(each.base.argmax()),))
         request = greedy_request(each.prompt)
         probes.append(Probe(request, {TEXT: encode_text(base)}, {TEXT: encode_text(text)}))
@@ -132,12 +129,12 @@ def text_probes(
 
 
 def unchecked_probes() -> Probes:
-    """Where no answer is known, one request still warms the model and shows that it runs."""
+    """Returns one request with no known answer. It warms the model and shows that it runs."""
     return Probes([Probe(greedy_request("The"), {}, {})], {})
 
 
 def _prompts(vocabulary: Vocabulary) -> dict[str, Tokens]:
-    """The beginnings of a sentence share their tokens, so together they cost one pass over it."""
+    """Returns beginnings of sentences. They share tokens, so a sentence costs one pass."""
     prompts: dict[Tokens, str] = {}
     for words in map(str.split, _SENTENCES):
         for text in (" ".join(words[:count]) for count in range(2, len(words) + 1)):
@@ -151,7 +148,7 @@ def _prompts(vocabulary: Vocabulary) -> dict[str, Tokens]:
 
 
 def _without_low_rank(plan: MergePlan) -> dict[str, WeightUpdate]:
-    """A new head alone must not count as the effect: an engine could have it and lack the rest."""
+    """Returns the updates without their factors, so that a new head alone is no effect."""
     if all(update.delta is None or update.delta.is_zero() for update in plan.updates):
         return {}
     return {each.name: replace(each, delta=None, magnitude=None) for each in plan.updates}

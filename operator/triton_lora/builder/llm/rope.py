@@ -34,7 +34,7 @@ class Rope(BaseModel):
     partial_rotary_factor: float = 1
 
     def reach(self, decoder: Decoder) -> int:
-        """The most tokens that it has positions for."""
+        """Returns the most tokens that it has positions for."""
         stated = decoder.max_position_embeddings
         if self.rope_type in ("linear", "yarn"):
             return max(stated, int(self.original_max_position_embeddings * self.factor))

@@ -47,19 +47,23 @@ def read_text_samples(
     return samples
 
 
-def _entries(path: Path) -> Iterator[Any]:
-    """One object, a list of them, or one after another as in JSON Lines."""
-    data, decoder = path.read_bytes(), json.JSONDecoder()
-    try:
-        rest = data.decode(json.detect_encoding(data)).strip()
-        while rest:
-            document, end = decoder.raw_decode(rest)
+class _JsonLines(json.JSONDecoder):
+    """Reads one object, a list of them, or one after another as in JSON Lines."""
+
+    def decode(self, s: str) -> Iterator[Any]:  # type: ignore[override]
+        while s := s.lstrip():
+            document, end = self.raw_decode(s)
             if document == []:
                 return
             yield from document if isinstance(document, list) else [document]
-            rest = rest[end:].lstrip()
+            s = s[end:]
+
+
+def _entries(path: Path) -> Iterator[Any]:
+    try:
+        yield from json.loads(path.read_bytes(), cls=_JsonLines)
     except (ValueError, RecursionError) as error:
-        raise _invalid(f"are not JSON ({error}): for tensorrt-llm, each is {_FORM}") from error
+        raise _invalid(f"are not JSON ({error}): for a language model, each is {_FORM}") from error
 
 
 def _fields(entry: Any, number: int) -> tuple[str, int, str]:

@@ -6,9 +6,10 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from triton_lora.api.model import Json
-from triton_lora.backends.tensorrt_llm.files import TOKENIZER_FILE
 from triton_lora.errors import Refusal
 from triton_lora.lora.formats.files import read_json, require_contents
+
+TOKENIZER_FILE = "tokenizer.json"
 
 
 class Vocabulary:
@@ -17,7 +18,7 @@ class Vocabulary:
         if not self.path.is_file():
             raise Refusal(
                 "TokenizerMissing",
-                f"The {owner} has no {TOKENIZER_FILE}, which tensorrt-llm needs to take text. Add "
+                f"The {owner} has no {TOKENIZER_FILE}, without which it cannot take text. Add "
                 "it: AutoTokenizer.from_pretrained(...).save_pretrained(...) writes one.",
             )
         require_contents(self.path, "CorruptTokenizer")
@@ -42,7 +43,7 @@ class Vocabulary:
         return tuple(self._tokenizer.encode(text, add_special_tokens=True).ids)
 
     def decode(self, tokens: tuple[int, ...]) -> str:
-        """Special tokens give no text."""
+        """Returns the tokens' text, without the special ones."""
         return str(self._tokenizer.decode(list(tokens)))
 
     def role(self, name: str) -> str | None:
@@ -50,7 +51,7 @@ class Vocabulary:
         return token if token in self.ids else None
 
     def end_ids(self) -> list[int]:
-        """Those at which transformers stops, or else the tokenizer's own."""
+        """Returns the tokens at which transformers stops, or else the tokenizer's end token."""
         for name in ("generation_config.json", "config.json"):
             stated: Any = _settings(self.folder / name).get("eos_token_id")
             listed = stated if isinstance(stated, list) else [stated]
@@ -60,7 +61,7 @@ class Vocabulary:
 
 
 def named_token(folder: Path, role: str) -> str | None:
-    """The token that tokenizer_config.json names as, say, `eos_token`."""
+    """Returns the token that tokenizer_config.json names as, say, `eos_token`."""
     token = _settings(folder / "tokenizer_config.json").get(role)
     token = token.get("content") if isinstance(token, dict) else token
     return token if isinstance(token, str) else None

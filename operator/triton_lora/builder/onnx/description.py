@@ -94,5 +94,5 @@ def _unusable(finding: str) -> Refusal:
 
 
 def aligned(offset: int) -> int:
-    """The next offset at which a weight can be mapped and read with vector instructions."""
+    """Returns the next offset at which a weight can be mapped for vector instructions."""
     return -(-offset // 64) * 64

@@ -32,7 +32,7 @@ class Evaluator:
 
 
 def mapped(tensors: Mapping[str, StoredTensor]) -> dict[str, NDArray[Any]]:
-    """Views of the files, which the kernel can drop again when memory is short."""
+    """Maps the tensors' files into memory, which the kernel can drop again when it is short."""
     files = {path: np.memmap(path, mode="r") for path in {each.path for each in tensors.values()}}
     return {
         name: np.ndarray(each.shape, STORAGE[each.dtype], files[each.path], each.offset)

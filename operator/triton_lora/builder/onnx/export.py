@@ -94,7 +94,7 @@ def _export(base: Checkpoint, fit: Fit, engine: EngineSettings, out: Path) -> No
 
 @contextmanager
 def _refusing(what: str) -> Iterator[None]:
-    """The libraries raise errors of every type for a model that they cannot handle."""
+    """Turns the libraries' errors into a refusal. They raise any type for an unusable model."""
     try:
         yield
     except (TritonLoraError, MemoryError, ImportError):

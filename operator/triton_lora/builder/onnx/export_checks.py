@@ -1,4 +1,4 @@
-"""Holds an export to the library that the adapter was trained with.
+"""Checks an export against the library that the adapter was trained with.
 
 Probes come from the export, so they cannot reveal a fault in it, such as a size that tracing
 baked in or an input that the library would have passed.
@@ -46,7 +46,7 @@ class KnownAnswer:
 
 
 def ask_torch(served: Served) -> list[KnownAnswer]:
-    """Requests of other shapes than the traced one, with the torch model's answers."""
+    """Returns requests of other shapes than the traced one, with the torch model's answers."""
     random = np.random.default_rng(1)
     requests = {"a batch": sample_inputs(served.inputs, 3, lambda axis: axis.probed[0], random)}
     if "attention_mask" in requests["a batch"]:

@@ -4,10 +4,9 @@ This runs in the inspect Job, without the base's weights, so a bad adapter never
 """
 
 import json
-from pathlib import Path
 
-from triton_lora.api.recipe import EngineSettings, Fit, MergeOptions, Task
-from triton_lora.builder.bases import Base
+from triton_lora.api.recipe import Fit, Task
+from triton_lora.backends.registry import text_backends
 from triton_lora.builder.detection import (
     detect_task,
     part_of,
@@ -15,8 +14,9 @@ from triton_lora.builder.detection import (
     runs,
     task_of_class,
 )
+from triton_lora.builder.interface import Candidate
 from triton_lora.builder.llm.decoder import corrupt_config
-from triton_lora.builder.refusals import dropped_update, is_idle, llm_only, missing_head
+from triton_lora.builder.refusals import dropped_update, is_idle, missing_head
 from triton_lora.builder.sentences.modules import find_sentence_model, read_modules, trained_updates
 from triton_lora.builder.tasks import task_definition
 from triton_lora.builder.tasks.definition import architectures_of, require_ordered
@@ -31,29 +31,15 @@ from triton_lora.lora.plan import MergePlan, plan_merge
 _PROCESSOR = "preprocessor_config.json"
 
 
-def check_fit(
-    whole: Base,
-    adapter: Path,
-    options: MergeOptions,
-    task: Task | None,
-    engine: EngineSettings,
-) -> tuple[Fit, list[str]]:
-    """The graph that the adapter needs, and notes for the user. `task` is detected if None.
-
-    The backend tensorrt-llm has no graph, and `check_llm_fit` in place of this.
-    """
-    base = whole.index
-    _require_no_llm_settings(base, engine)
-    require_servable(base, task)
+def check_fit(candidate: Candidate) -> tuple[Fit, list[str]]:
+    """Returns the graph that the adapter needs, and notes for the user."""
+    whole, base, engine = candidate.base, candidate.base.index, candidate.engine
+    _require_no_llm_settings(candidate)
+    require_servable(base, candidate.task)
     require_ordered("BatchSize", engine.opt_batch_size, engine.max_batch_size)
-    if (engine.backend, engine.precision) == ("onnxruntime", "bf16"):
-        raise Refusal(
-            "UnsupportedPrecision",
-            "onnxruntime lacks bf16 for most operators. Use fp16 or fp32, or the tensorrt backend.",
-        )
-    plan = plan_merge(adapter, base, options)
+    plan = plan_merge(candidate.adapter, base, candidate.options)
     modules = find_sentence_model(plan.folder if plan.owns_folder else None, whole.settings())
-    task = task or detect_task(base, plan, modules is not None)
+    task = candidate.task or detect_task(base, plan, modules is not None)
     definition = task_definition(task)
     if plan.task_type and plan.task_type not in definition.peft_task_types:
         raise Refusal(
@@ -101,20 +87,21 @@ def check_fit(
     return fit, notes
 
 
-def _require_no_llm_settings(base: BaseIndex, engine: EngineSettings) -> None:
-    if base.engine:
-        raise Refusal(
-            "BaseIsEngine",
-            f"The base is a TensorRT-LLM engine, which {engine.backend} cannot run. Set the "
-            "backend to tensorrt-llm, or name the Hugging Face model as the base.",
-        )
-    for name, is_set in (
-        ("maxNumTokens", engine.max_num_tokens),
-        ("tensorParallelism", (engine.tensor_parallelism or 1) > 1),
-        ("lora", engine.lora),
+def _require_no_llm_settings(candidate: Candidate) -> None:
+    engine = candidate.engine
+    candidate.base.require_checkpoint(engine.backend)
+    for setting, is_set in (
+        ("mode: Runtime", candidate.mode),
+        ("engine.maxNumTokens", engine.max_num_tokens),
+        ("engine.tensorParallelism", (engine.tensor_parallelism or 1) > 1),
+        ("engine.lora", engine.lora),
     ):
         if is_set:
-            raise llm_only(f"engine.{name}", engine.backend)
+            raise Refusal(
+                "InvalidEngineSettings",
+                f"Only {text_backends()} has {setting}, and the backend is {engine.backend}. "
+                "Leave it out, or change the backend.",
+            )
 
 
 def _require_head(base: BaseIndex, plan: MergePlan, task: Task) -> None:

@@ -35,7 +35,7 @@ class Patch:
     """Of the updates in the served weights. Complete once the model is written."""
 
     def write_model(self, out: Path) -> dict[str, Path]:
-        """The files of the merged model by name. One that is unchanged stays in the export."""
+        """Writes the merged model and returns its files. Unchanged ones stay in the export."""
         graph = self.description.served
         touched = sum(graph.weights[name].nbytes for name in self.updates)
         total = sum(weight.nbytes for weight in graph.weights.values())
@@ -82,7 +82,7 @@ class Patch:
 
 
 def match_updates(export: Path, description: Description, plan: MergePlan) -> Patch:
-    """Refuses unless every update has its weight, and every placeholder its update."""
+    """Pairs each update with its weight. Refuses a stray update, or a placeholder without one."""
     weights = description.reference.weights
     resolver = NameResolver(weights, description.config)
     updates: dict[str, WeightUpdate] = {}

@@ -18,7 +18,7 @@ _EXTERNAL = 1
 
 
 def with_weights(skeleton: bytes, weights: Mapping[str, StoredTensor]) -> bytes:
-    """The whole model, with each weight pointing into a data file that will lie beside it."""
+    """Returns the whole model, with each weight pointing into a data file beside it."""
     tensors = (_field(_GRAPH_INITIALIZER, _tensor(name, each)) for name, each in weights.items())
     return skeleton + _field(_MODEL_GRAPH, b"".join(tensors))
 

@@ -39,7 +39,7 @@ class Served(torch.nn.Module):  # type: ignore[misc]
 
 
 def trace(served: Served) -> tuple[ir.Model, list[str]]:
-    """The graph, and the state-dict names of the weights that it takes after the real inputs."""
+    """Returns the graph, and the names of the weights that it takes after the real inputs."""
     example = sample_inputs(
         served.inputs, _TRACED_BATCH, lambda axis: axis.traced, np.random.default_rng(0)
     )

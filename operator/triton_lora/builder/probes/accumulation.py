@@ -24,7 +24,7 @@ _STEP_ERROR = 0.425 * 2.0**-11
 
 
 def with_fp16_sums(rounding_graph: Path) -> bytes:
-    """It is derived at each build, so that the exports in a store need not be made again."""
+    """Returns the graph with the errors. Each build derives it, so stored exports stay valid."""
     model = onnx.load(rounding_graph)
     graph = model.graph
     rounded = {node.input[0] for node in graph.node if _ROUNDING_BOUND in node.input}

@@ -38,7 +38,7 @@ Answers = list[dict[str, NDArray[Any]]]
 
 
 def make_probes(patch: Patch, inputs: Sequence[Input], max_batch_size: int, work: Path) -> Probes:
-    """Comes after `patch.write_model`, and refuses an update that those weights have lost."""
+    """Computes the probes, after `patch.write_model`. Refuses an update lost in rounding."""
     description = patch.description
     unpatched = mapped(description.reference.stored(patch.export))
     # A new head alone makes answers quite unlike the base's. Counting that as the adapter's
@@ -90,7 +90,7 @@ def make_probes(patch: Patch, inputs: Sequence[Input], max_batch_size: int, work
 
 
 def _batches(patch: Patch, inputs: Sequence[Input], tokens: NDArray[Any]) -> list[Tensors]:
-    """Two batches that differ in size and in every axis that can vary."""
+    """Returns two batches that differ in size and in every axis that can vary."""
     values_per_row = min(math.prod(map(abs, each.dims)) for each in patch.description.outputs)
     rows = max(3, math.ceil(_FEWEST_VALUES / values_per_row))
     random = np.random.default_rng(0)
@@ -103,7 +103,7 @@ def _batches(patch: Patch, inputs: Sequence[Input], tokens: NDArray[Any]) -> lis
 
 
 def _changed_tokens(patch: Patch, unpatched: Tensors, merged: Tensors) -> NDArray[Any]:
-    """An adapter may train a few tokens only, which random inputs would miss."""
+    """Returns the tokens whose embeddings changed. Random inputs could miss them."""
     name = patch.description.token_embedding
     if name is None or name not in patch.updates:
         return np.empty(0)

@@ -69,7 +69,7 @@ def add_rounding(model: ir.Model, weights: Collection[str], precision: Precision
 
 
 def widened(path: Path) -> bytes:
-    """A bf16 graph in fp32, since onnxruntime has hardly any bf16 operators for the CPU."""
+    """Converts a bf16 graph to fp32: onnxruntime has hardly any bf16 operators for the CPU."""
 
     def wide(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
         is_narrow = tensor.dtype == ir.DataType.BFLOAT16

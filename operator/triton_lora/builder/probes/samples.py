@@ -37,7 +37,7 @@ def read_samples(path: Path, inputs: Sequence[Input], max_batch_size: int) -> li
 
 
 def _entries(path: Path) -> Iterator[dict[str, Any]]:
-    """Inputs and outputs together, by name."""
+    """Yields each sample's inputs and outputs together, by name."""
     if file_type(path) in ("safetensors", "pickle"):
         tensors = open_weights(path, "InvalidSamples").tensors
         yield {name: tensor.read() for name, tensor in tensors.items()}

@@ -7,13 +7,10 @@ from typing import Literal
 
 from triton_lora.api.model import Json, Model
 from triton_lora.api.recipe import MergeOptions
-from triton_lora.backends.tensorrt_llm.engine.prebuilt import read_engine, read_engine_index
-from triton_lora.backends.tensorrt_llm.files import ENGINE_FOLDER
-from triton_lora.backends.tensorrt_llm.packing.pack import Pack, rows_to_pack
-from triton_lora.backends.tensorrt_llm.precision import require_16_bit_engine
+from triton_lora.builder.bases import open_base
 from triton_lora.errors import Refusal
 from triton_lora.lora.adapter import AdaptedModule, Part, read_adapter
-from triton_lora.lora.base.checkpoint import holds_engine, open_checkpoint
+from triton_lora.lora.base.checkpoint import holds_engine
 from triton_lora.lora.deltas import Dense, Hadamard, Kronecker, LowRank
 from triton_lora.lora.merge import prepare_merge
 from triton_lora.lora.plan import notes_without_base, plan_merge
@@ -33,7 +30,7 @@ class PartReport(Model):
 
     @property
     def module_counts(self) -> Counter[str]:
-        """By the end of the path, after the last layer number."""
+        """Counts the modules by the end of their path, after the last layer number."""
         ends = (re.sub(r".*[._][0-9]+[._]", "", path) for path in self.modules)
         return Counter("unnamed" if end.isdecimal() else end for end in ends)
 
@@ -58,7 +55,7 @@ class Report(Model):
 
 
 def describe(path: Path, base: Path | None, options: MergeOptions) -> Report:
-    """An adapter that cannot be read is refused. What would stop a merge is only reported."""
+    """Reports on an adapter and on what would stop a merge. It refuses only an unreadable one."""
     adapter = read_adapter(path, options.skip_components or ())
     notes, obstacle = notes_without_base(adapter, options)
     try:
@@ -91,13 +88,13 @@ def _fit_checkpoint(path: Path, base: Path, options: MergeOptions) -> tuple[FitR
     return fit, merge.notes
 
 
-def _fit_engine(path: Path, base: Path, options: MergeOptions) -> tuple[FitReport, list[str]]:
-    engine, index = read_engine(base / ENGINE_FOLDER), read_engine_index(base / ENGINE_FOLDER)
-    require_16_bit_engine(engine.precision)
-    limits, plan = engine.require_lora(), plan_merge(path, index, options)
-    rows = rows_to_pack(plan, index, limits, lambda: open_checkpoint(base))
-    Pack(rows, engine.precision, index).task_id()
-    return FitReport(fits=True, changed_tensors=len(rows), config_changes={}), plan.reading_notes
+def _fit_engine(path: Path, folder: Path, options: MergeOptions) -> tuple[FitReport, list[str]]:
+    base = open_base(folder)
+    plan = plan_merge(path, base.index, options)
+    pack = base.pack_for_engine(plan)
+    pack.task_id()
+    fit = FitReport(fits=True, changed_tensors=len(pack.rows), config_changes={})
+    return fit, plan.reading_notes
 
 
 def _describe_part(part: Part) -> PartReport:

@@ -4,9 +4,8 @@ from pathlib import Path
 from typing import Literal
 
 from triton_lora.api.model import Model
-from triton_lora.backends.tensorrt_llm.engine.prebuilt import read_engine
-from triton_lora.backends.tensorrt_llm.files import ENGINE_FOLDER, TOKENIZER_FILE
-from triton_lora.lora.base.checkpoint import PIPELINE_INDEX, pipeline_components, read_base_index
+from triton_lora.builder.bases import open_base
+from triton_lora.lora.base.checkpoint import PIPELINE_INDEX, pipeline_components
 from triton_lora.lora.formats.dtypes import STORED_AS
 
 
@@ -34,30 +33,23 @@ def describe_base(
 ) -> BaseReport:
     if (folder / PIPELINE_INDEX).exists():
         return BaseReport(kind="pipeline", digest=digest, components=pipeline_components(folder))
-    has_tokenizer = (folder / TOKENIZER_FILE).is_file()
-    if kind == "model":
-        index = read_base_index(folder)
-        types = {tensor.dtype for tensor in index.tensors.values()}
-        return BaseReport(
-            kind=kind,
-            digest=digest,
-            architecture=next(iter(index.architectures), None),
-            precision=", ".join(name for name, dtype in STORED_AS.items() if dtype in types),
-            has_tokenizer=has_tokenizer,
-        )
-    engine = read_engine(folder / ENGINE_FOLDER)
-    return BaseReport(
-        kind=kind,
-        digest=digest,
-        architecture=engine.pretrained_config.architecture,
-        precision=engine.precision,
-        has_tokenizer=has_tokenizer,
-        engine=EngineReport(
-            version=engine.version,
-            tensor_parallelism=engine.tensor_parallelism,
-            max_batch_size=engine.build_config.max_batch_size,
-            max_sequence_length=engine.build_config.max_seq_len,
-            max_lora_rank=engine.lora.max_rank if engine.lora else None,
-            lora_modules=list(engine.lora.modules or ()) if engine.lora else [],
-        ),
+    base = open_base(folder)
+    report = BaseReport(
+        kind=kind, digest=digest, has_tokenizer=(folder / "tokenizer.json").is_file()
     )
+    if (engine := base.engine) is None:
+        types = {tensor.dtype for tensor in base.index.tensors.values()}
+        precision = ", ".join(name for name, dtype in STORED_AS.items() if dtype in types)
+        return report.replace(
+            architecture=next(iter(base.index.architectures), None), precision=precision
+        )
+    limits = EngineReport(
+        version=engine.version,
+        tensor_parallelism=engine.tensor_parallelism,
+        max_batch_size=engine.build_config.max_batch_size,
+        max_sequence_length=engine.build_config.max_seq_len,
+        max_lora_rank=engine.lora.max_rank if engine.lora else None,
+        lora_modules=list(engine.lora.modules or ()) if engine.lora else [],
+    )
+    architecture = engine.pretrained_config.architecture
+    return report.replace(architecture=architecture, precision=engine.precision, engine=limits)

@@ -97,13 +97,13 @@ class SentenceModel:
         return self.listed_by, {}
 
     def trained_weights(self) -> list[str]:
-        """The modules whose weights the adapter brings."""
+        """Returns the modules whose weights the adapter brings."""
         own = [side.folder for side in self.sides if side.name == "adapter"]
         return [e.path for e in self.entries if any(_weights_file(f / e.path) for f in own)]
 
 
 def find_sentence_model(adapter: Path | None, base: Path) -> SentenceModel | None:
-    """None where nothing follows the transformer. `base` needs only its JSON files."""
+    """Returns the listed modules, or None if there are none. `base` needs only its JSON files."""
     sides = [*([_Side("adapter", adapter)] if adapter else []), _Side("base", base)]
     for side in sides:
         if (entries := side.entries()) is not None:
@@ -114,7 +114,7 @@ def find_sentence_model(adapter: Path | None, base: Path) -> SentenceModel | Non
 
 
 def read_modules(model: SentenceModel, width: int | None) -> tuple[SentenceModules, list[str]]:
-    """The chain, and notes for the user. `width` is the size of a token's hidden state."""
+    """Returns the modules and notes for the user. `width` is the size of a hidden state."""
     first, *rest = model.entries
     if first.kind != "Pooling":
         raise _unsupported(model, f"a {first.kind} module where Pooling is expected")
@@ -148,7 +148,7 @@ def read_modules(model: SentenceModel, width: int | None) -> tuple[SentenceModul
 
 
 def _longest_text(model: SentenceModel) -> int | None:
-    """From version 6, sentence-transformers saves it with the tokenizer."""
+    """Returns the length at which encode() cuts texts. Version 6 saves it with the tokenizer."""
     for side in model.sides:
         for file, key in _LENGTH_SETTINGS:
             path = side.folder / file
@@ -208,7 +208,7 @@ def _require_widths(modules: SentenceModules, entries: list[_Entry], width: int 
 
 
 def trained_updates(adapter: Path, modules: SentenceModules) -> list[WeightUpdate]:
-    """The weights of the adapter's own modules, under their names in the exported model."""
+    """Returns the weights of the adapter's own modules, named as in the exported model."""
     own = [
         (n, each) for n, each in enumerate(modules.layers) if each.inputs and not each.base_folder
     ]
@@ -225,7 +225,7 @@ def trained_updates(adapter: Path, modules: SentenceModules) -> list[WeightUpdat
 
 
 def layer_weights(layer: SentenceLayer, folder: Path, reason: str) -> dict[str, StoredTensor]:
-    """Refuses with `reason` unless the folder has exactly the layer's tensors."""
+    """Returns the layer's tensors, or refuses with `reason` if the folder has any others."""
     file = _weights_file(folder)
     tensors = open_weights(file, reason).tensors if file else {}
     if {name: tensor.shape for name, tensor in tensors.items()} != _shapes(layer):

@@ -1,10 +1,8 @@
 """The next token's logits at every position, from one pass with no key-value cache."""
 
-from typing import Any
-
 from triton_lora.api.model import Json
-from triton_lora.builder.tasks.definition import TaskDefinition, architectures_of
-from triton_lora.builder.tasks.text import is_text_model, run, text_inputs
+from triton_lora.builder.tasks.definition import architectures_of
+from triton_lora.builder.tasks.text import is_text_model, outputs, text_task
 
 _ARCHITECTURES = ("ForCausalLM", "LMHeadModel")
 
@@ -14,16 +12,11 @@ def _accepts(config: Json) -> bool:
     return is_text_model(config) and any(name.endswith(_ARCHITECTURES) for name in names)
 
 
-def _forward(model: Any, input_ids: Any, attention_mask: Any) -> dict[str, Any]:
-    return {"logits": run(model, input_ids, attention_mask).logits}
-
-
-TASK = TaskDefinition(
+TASK = text_task(
     model_class="transformers.AutoModelForCausalLM",
     accepts=_accepts,
     needs="a decoder-only language model with its head",
-    inputs=text_inputs,
-    forward=_forward,
+    forward=outputs("logits"),
     architectures=_ARCHITECTURES,
     peft_task_types=("CAUSAL_LM",),
     parts=("language-model head",),

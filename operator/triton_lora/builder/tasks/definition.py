@@ -110,7 +110,7 @@ class TaskDefinition:
 
 
 def architectures_of(config: Json) -> list[str]:
-    """The classes that a base was saved from, as transformers or diffusers records them."""
+    """Returns the classes that a base was saved from, as transformers or diffusers records them."""
     names = config.get("architectures")
     names = names if names and isinstance(names, list) else [config.get("_class_name", "")]
     return [str(name) for name in names]

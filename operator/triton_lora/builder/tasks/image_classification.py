@@ -25,7 +25,7 @@ def _size(config: Json) -> tuple[int, int]:
 
 
 def processed_size(base: BaseIndex, processor: Json) -> dict[str, int]:
-    """The size of the processor's images, where the model takes it and its config has another."""
+    """Returns the processor's image size, if the model takes it and its config has another."""
     has_positions = any(_POSITIONS.search(name) for name in base.tensors)
     # DINOv2 stretches its positions: they are for 518 pixels, and its processor gives 224.
     if has_positions and not str(base.config.get("model_type")).startswith("dinov2"):

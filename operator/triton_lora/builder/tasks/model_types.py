@@ -15,13 +15,13 @@ ENCODER_DECODERS = "is_encoder_decoder"
 
 
 def loads_as(model_class: str, config: Json) -> bool:
-    """True for a class that is not an auto class: its task checks the config itself."""
+    """Returns whether an auto class loads the config. For any other class, its task decides."""
     types = _table().get(model_class)
     return types is None or config.get("model_type") in types
 
 
 def is_encoder_decoder(config: Json) -> bool:
-    """A config.json may leave out what is its type's default."""
+    """Reads the flag, which a config.json leaves out where it is its model type's default."""
     default = config.get("model_type") in _table()[ENCODER_DECODERS]
     return bool(config.get("is_encoder_decoder", default))
 

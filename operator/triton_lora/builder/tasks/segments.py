@@ -28,7 +28,7 @@ class Segments:
 
 
 def _separator_of(input_ids: Any, mask: Any) -> Any:
-    """A BERT's text starts with [CLS] and ends with [SEP], the next token in the vocabulary.
+    """Guesses each row's separator: a BERT's text ends with [SEP], whose id follows [CLS]'s.
 
     A row that does not look like that gets -1, which is no token.
     """
@@ -39,7 +39,7 @@ def _separator_of(input_ids: Any, mask: Any) -> Any:
 
 
 def learn_segments(model: Any, tokenizer: Any) -> Segments | None:
-    """None where the library, too, would put every token in segment 0."""
+    """Returns the tokenizer's rule, or None if the library puts every token in segment 0."""
     count = getattr(model.config, "type_vocab_size", None)
     takes_them = "token_type_ids" in inspect.signature(model.forward).parameters
     if not takes_them or (count is not None and count < 2):

@@ -8,8 +8,10 @@ from typing import Any
 
 from triton_lora.builder.sentences.modules import ATTRIBUTE
 from triton_lora.builder.sentences.pooling import pool, unit_length
-from triton_lora.builder.tasks.definition import TaskDefinition
-from triton_lora.builder.tasks.text import TEXT_MODEL, is_text_model, run, text_inputs
+from triton_lora.builder.tasks.text import (
+    run,
+    text_task,
+)
 
 
 def _forward(model: Any, input_ids: Any, attention_mask: Any) -> dict[str, Any]:
@@ -25,11 +27,8 @@ def _forward(model: Any, input_ids: Any, attention_mask: Any) -> dict[str, Any]:
     return outputs
 
 
-TASK = TaskDefinition(
+TASK = text_task(
     model_class="transformers.AutoModel",
-    accepts=is_text_model,
-    needs=TEXT_MODEL,
-    inputs=text_inputs,
     forward=_forward,
     peft_task_types=("FEATURE_EXTRACTION",),
 )

@@ -1,5 +1,7 @@
-"""The inputs that all text tasks share."""
+"""What all text tasks share."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -8,11 +10,10 @@ from numpy.typing import NDArray
 from triton_lora.api.model import Json
 from triton_lora.api.recipe import EngineSettings
 from triton_lora.builder.tasks import segments
-from triton_lora.builder.tasks.definition import Axis, Input, Shape, require_ordered
+from triton_lora.builder.tasks.definition import Axis, Input, Shape, TaskDefinition, require_ordered
 from triton_lora.builder.tasks.model_types import is_encoder_decoder
 from triton_lora.errors import Refusal
 
-TEXT_MODEL = "an encoder-only or decoder-only text model"
 # In an export's copy of the config: the token between the two texts of a pair.
 SEPARATOR = "pair_separator"
 
@@ -51,6 +52,24 @@ def run(model: Any, input_ids: Any, mask: Any) -> Any:
     rule = getattr(model, segments.ATTRIBUTE, None)
     more = {"token_type_ids": rule.of(input_ids, mask)} if rule else {}
     return model(input_ids, attention_mask=mask, **more)
+
+
+def outputs(*names: str) -> Callable[..., dict[str, Any]]:
+    """Returns a `forward` that serves these outputs of the model as they are."""
+
+    def forward(model: Any, input_ids: Any, attention_mask: Any) -> dict[str, Any]:
+        result = run(model, input_ids, attention_mask)
+        return {name: result[name] for name in names}
+
+    return forward
+
+
+text_task = partial(
+    TaskDefinition,
+    accepts=is_text_model,
+    needs="an encoder-only or decoder-only text model",
+    inputs=text_inputs,
+)
 
 
 def sequence_axis(config: Json, engine: EngineSettings) -> Axis:
@@ -98,12 +117,12 @@ def _mask(_: "np.random.Generator", shape: Shape) -> NDArray[Any]:
 
 
 def first_token(hidden: Any, mask: Any) -> Any:
-    """The hidden state of each row's first real token, on whichever side the padding is."""
+    """Returns the hidden state of each row's first real token, whichever side is padded."""
     is_first = mask * (mask.cumsum(1) == 1)
     return (hidden * is_first[..., None].to(hidden.dtype)).sum(1)
 
 
 def last_token(hidden: Any, mask: Any) -> Any:
-    """The hidden state of each row's last real token, on whichever side the padding is."""
+    """Returns the hidden state of each row's last real token, whichever side is padded."""
     is_last = mask * (mask.cumsum(1) == mask.sum(1, keepdim=True))
     return (hidden * is_last[..., None].to(hidden.dtype)).sum(1)

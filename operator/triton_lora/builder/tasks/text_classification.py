@@ -2,8 +2,11 @@
 
 from typing import Any
 
-from triton_lora.builder.tasks.definition import TaskDefinition
-from triton_lora.builder.tasks.text import TEXT_MODEL, is_text_model, last_token, run, text_inputs
+from triton_lora.builder.tasks.text import (
+    last_token,
+    run,
+    text_task,
+)
 
 
 def _forward(model: Any, input_ids: Any, attention_mask: Any) -> dict[str, Any]:
@@ -17,18 +20,15 @@ def _forward(model: Any, input_ids: Any, attention_mask: Any) -> dict[str, Any]:
 
 
 def _without_padding(input_ids: Any, mask: Any, padding: int | None) -> Any:
-    """A row of nothing but the padding token is left with its first."""
+    """Masks the padding token too. A row of nothing else keeps its first token."""
     if padding is None:
         return mask
     rest = mask * (input_ids != padding)
     return rest + (rest.sum(1, keepdim=True) == 0) * mask * (mask.cumsum(1) == 1)
 
 
-TASK = TaskDefinition(
+TASK = text_task(
     model_class="transformers.AutoModelForSequenceClassification",
-    accepts=is_text_model,
-    needs=TEXT_MODEL,
-    inputs=text_inputs,
     forward=_forward,
     architectures=("ForSequenceClassification",),
     peft_task_types=("SEQ_CLS",),

@@ -1,4 +1,4 @@
-"""What a client asks for, checked."""
+"""Reads and checks a client's request."""
 
 import math
 import secrets
@@ -42,7 +42,7 @@ class Piece:
 
 
 def read_ask(inputs: Mapping[str, Any]) -> Ask:
-    """Takes Triton's tensors by name."""
+    """Reads a request from Triton's tensors, and refuses values that are out of range."""
 
     def one(name: str, default: Any = None) -> Any:
         return inputs[name].as_numpy().item() if name in inputs else default

@@ -36,7 +36,7 @@ class _ManagedTensor(ctypes.Structure):
 
 
 def bfloat16_tensor(name: str, values: NDArray[Any]) -> Any:
-    """It borrows `values`, which must be kept until the request has been sent."""
+    """Wraps `values` without a copy, so they must be kept until the request has been sent."""
     address = _calloc(1, ctypes.sizeof(_ManagedTensor))
     managed = _ManagedTensor.from_address(address)
     managed.data, managed.device_type = values.ctypes.data, _CPU

@@ -42,7 +42,7 @@ class Call:
         yield from self._answers
 
     def close(self) -> None:
-        """Triton cancels a request whose connection has closed."""
+        """Closes the connection, upon which Triton cancels the request."""
         self._answers.close()
 
     def _ask(self, model: str, body: str, headers: dict[str, str]) -> Generator[Any, None, None]:

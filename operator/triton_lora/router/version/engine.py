@@ -1,4 +1,4 @@
-"""Generates with a TensorRT-LLM engine: tokens in and tokens out."""
+"""Generates with a compiled engine: tokens in and tokens out."""
 
 from collections.abc import Generator
 from contextlib import closing
@@ -16,7 +16,7 @@ _OWN_NAMES = {"top_k": "runtime_top_k", "top_p": "runtime_top_p"}
 
 
 def generate(repository: Path, route: Route, ask: Ask) -> Generator[Piece, None, None]:
-    """Closing it stops the engine."""
+    """Yields the answer in pieces. Closing the generator stops the engine."""
     tokenizer = tokenizer_of(repository, route)
     prompt = tokenise(tokenizer, route, ask)
     limit = min(ask.max_tokens, route.max_sequence_length - len(prompt))
@@ -46,7 +46,7 @@ def generate(repository: Path, route: Route, ask: Ask) -> Generator[Piece, None,
 
 
 def _tokens_of(answer: dict[str, Any]) -> list[int]:
-    """Triton writes a tensor of one element as a number."""
+    """Returns a response's tokens. Triton writes a tensor of one element as a number."""
     tokens = answer["output_ids"]
     return (tokens if isinstance(tokens, list) else [tokens])[: answer["sequence_length"]]
 

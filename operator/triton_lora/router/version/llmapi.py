@@ -14,7 +14,7 @@ _FLAGS = ("streaming", "sampling_param_exclude_input_from_output", "return_finis
 
 
 def generate(repository: Path, route: Route, ask: Ask) -> Generator[Piece, None, None]:
-    """Closing it stops the model."""
+    """Yields the answer in pieces. Closing the generator stops the model."""
     if ask.return_log_probs or not ask.add_special_tokens or "repetition_penalty" in ask.sampling:
         raise BadRequest(
             "llmapi has no return_log_probs, add_special_tokens or repetition_penalty."

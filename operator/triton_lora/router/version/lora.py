@@ -29,7 +29,7 @@ _senders_lock = threading.Lock()
 
 
 def call_with_adapter(repository: Path, route: Route, inputs: Mapping[str, Any]) -> Call:
-    """An engine reports a miss before any output."""
+    """Calls the engine, and first sends it the adapter's weights if its cache lacks them."""
     with _senders_lock:
         sender = _senders.setdefault((route.engine, route.task_id), _Sender())
     deadline = time.monotonic() + _PATIENCE_SECONDS

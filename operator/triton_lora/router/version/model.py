@@ -83,7 +83,7 @@ def _relay(pieces: Iterator[Piece], sender: Any, stop_words: StopWords, stream: 
 
 
 def _revision_of(inputs: Mapping[str, Any]) -> str:
-    """Asks the adapter's front, so that both ways of calling switch at the same moment."""
+    """Asks the alias for its revision, so that both ways of calling switch at the same moment."""
     name = text_of(inputs["adapter"].as_numpy().item(), "adapter") if "adapter" in inputs else ""
     if not _NAME.fullmatch(name):
         raise BadRequest("Give the adapter's name as the input `adapter`.")

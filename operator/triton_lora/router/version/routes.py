@@ -51,7 +51,7 @@ def digest_in(inputs: Iterable[str]) -> str:
 
 
 def find_file(repository: Path, digest: str, name: str) -> Path:
-    """Adapters with the same bytes have the same digest, so any of their folders will do."""
+    """Returns a file of the revision. Folders with the same digest have the same files."""
     for path in repository.glob(f"*--{digest}/1/{name}"):
         return path
     raise BadRequest(f"{repository} has no revision {digest} with a file {name}.")

@@ -9,7 +9,7 @@ _LONGEST_CHARACTER = 4
 
 
 class Detokeniser:
-    """A token alone may be half a character, or lose its leading space."""
+    """Decodes tokens in context: alone, one may be half a character, or lose a space."""
 
     def __init__(self, decode: Callable[[Sequence[int]], str], prompt: Sequence[int]) -> None:
         self._decode = decode
@@ -30,7 +30,7 @@ class Detokeniser:
 
 
 class StopWords:
-    """Holds back what may turn out to be the start of one."""
+    """Ends the text at a stop word, and holds back what may be the start of one."""
 
     def __init__(self, words: Sequence[str]) -> None:
         self._words = [word for word in words if word]

@@ -23,9 +23,10 @@ def write_checkpoint(
     precision: Precision,
     out: Path,
 ) -> Survival:
-    """In the engine's type: by way of a bf16 base's, an fp16 engine would lose 3 bits of the merge.
+    """Writes the merged weights in the engine's type, with no code and no pickles.
 
-    TensorRT-LLM trusts remote code and opens pickles, so it gets neither.
+    Going through a base's bf16 would cost an fp16 engine 3 bits of the merge. TensorRT-LLM would
+    run any code and open any pickle that it found.
     """
     out.mkdir(parents=True)
     write_companions(base, plan, out)

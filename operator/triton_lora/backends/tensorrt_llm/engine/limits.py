@@ -1,4 +1,4 @@
-"""From the engine settings and a model's sizes to what is built, and what is then known of it."""
+"""Works out an engine's limits from its settings, and the facts that serving it needs."""
 
 from typing import get_args
 
@@ -77,7 +77,7 @@ def engine_facts(engine: Engine, end_ids: list[int]) -> EngineFacts:
 
 
 def llmapi_facts(plan: EnginePlan, decoder: Decoder, end_ids: list[int]) -> EngineFacts:
-    """Nothing is built, and the server is started with these limits."""
+    """Returns the limits that llmapi is started with, since it has no engine to read."""
     return EngineFacts(
         precision=plan.precision,
         tensor_parallelism=plan.tensor_parallelism,

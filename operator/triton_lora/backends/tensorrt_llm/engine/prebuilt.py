@@ -106,14 +106,14 @@ class Engine(_Section):
 
     @property
     def max_input_length(self) -> int:
-        """With fused attention, the runtime pays no heed to max_input_len."""
+        """The longest prompt. With fused attention, the runtime ignores max_input_len."""
         build = self.build_config
         limit = build.max_num_tokens if build.plugin_config.context_fmha else build.max_input_len
         return min(limit, build.max_seq_len - 1)
 
     @property
     def lora(self) -> RuntimeLimits | None:
-        """None where it takes no runtime adapters."""
+        """Its limits on runtime adapters, or None if it takes none."""
         lora = self.build_config.lora_config
         has_plugin = self.build_config.plugin_config.lora_plugin is not None
         if not (has_plugin and lora.max_lora_rank and lora.lora_target_modules):
@@ -185,7 +185,7 @@ def read_engine(folder: Path) -> Engine:
 
 
 def read_engine_index(folder: Path) -> BaseIndex:
-    """That of the checkpoint which the engine was built from, as far as its config tells."""
+    """Returns the index of the checkpoint that the engine was built from, by its config."""
     engine = read_engine(folder)
     decoder, dtype = engine.decoder, STORED_AS[engine.precision]
     return BaseIndex(

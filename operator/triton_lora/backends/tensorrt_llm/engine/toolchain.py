@@ -18,14 +18,13 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from triton_lora.api.model import Json
-from triton_lora.api.recipe import Precision
+from triton_lora.api.recipe import Precision, Target
 from triton_lora.errors import Outage, Refusal
 from triton_lora.lora.formats.dtypes import DTYPE_NAMES
 from triton_lora.lora.formats.files import read_json
 
 log = logging.getLogger(__name__)
 
-LLMAPI_FOLDER = Path("/app/all_models/llmapi/tensorrt_llm/1")
 _STAND_IN = Path(__file__).parents[3] / "sandbox" / "stand_ins" / "tensorrt_llm_toolchain"
 _IMAGE = "nvcr.io/nvidia/tritonserver:26.07-trtllm-python-py3"
 _LINES_KEPT = 200
@@ -48,19 +47,77 @@ class EnginePlan:
     """In TensorRT-LLM's names, such as `attn_q`."""
 
 
+@dataclass(frozen=True)
+class Toolchain:
+    """Where TensorRT-LLM is. The defaults are those of NVIDIA's image."""
+
+    home: Path | None = None
+    """A folder with trtllm-build and the Python package, to use in place of those installed."""
+    llmapi: Path = Path("/app/all_models/llmapi/tensorrt_llm/1")
+
+    def llmapi_files(self) -> dict[str, Path]:
+        """Returns the code of NVIDIA's llmapi model, by file name."""
+        if not (self.llmapi / "model.py").is_file():
+            raise Refusal(
+                "TensorRtLlmMissing",
+                f"NVIDIA's llmapi model is not in {self.llmapi}. Build in an image that is made "
+                "from the server's own `-trtllm-python-py3` image.",
+            )
+        return {path.name: path for path in sorted(self.llmapi.glob("*.py"))}
+
+    def programs(self) -> tuple[str, list[str]]:
+        """Returns the Python that has TensorRT-LLM and the command for trtllm-build, or refuses."""
+        if self.home:
+            return sys.executable, [sys.executable, str(self.home / "trtllm-build")]
+        if builder := shutil.which("trtllm-build"):
+            with open(builder, "rb") as script:
+                shebang = re.fullmatch(rb"#!(/\S*/python[\d.]*)\s*", script.readline(4096))
+            return os.fsdecode(shebang[1]) if shebang else sys.executable, [builder]
+        if shutil.which("trtllm-serve"):
+            raise Refusal(
+                "EnginesUnsupported",
+                "This TensorRT-LLM has no trtllm-build: engines ended with release 1.2.1. Build "
+                f"and serve on {_IMAGE}. To try merged adapters on NVIDIA's llmapi model, set "
+                "llmapi: true for this image in the TritonPool's builders (for a local build, "
+                "--llmapi).",
+            )
+        raise Refusal(
+            "TensorRtLlmMissing",
+            "TensorRT-LLM is not installed: there is no trtllm-build on PATH. Build in the "
+            f"server's image, such as {_IMAGE}.",
+        )
+
+    def environment(self, scratch: Path) -> dict[str, str]:
+        # torch asks for the user's name, which a pod's numeric user lacks.
+        environment = {"USER": "builder", **os.environ}
+        environment |= {"HF_HUB_OFFLINE": "1", "PYTHONSAFEPATH": "1", "PYTHONUNBUFFERED": "1"}
+        if not os.access(environment.get("HOME", ""), os.W_OK):
+            environment["HOME"] = str(scratch)
+        if self.home:
+            paths = [str(self.home), environment.get("PYTHONPATH")]
+            environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+        return environment
+
+
+def toolchain_of(target: Target) -> Toolchain:
+    return (
+        Toolchain(_STAND_IN, _STAND_IN / "llmapi") if target.runtime == "stand-in" else Toolchain()
+    )
+
+
 def build_engine(
-    checkpoint: Path, plan: EnginePlan, out: Path, *, stand_in: bool
+    toolchain: Toolchain, checkpoint: Path, plan: EnginePlan, out: Path
 ) -> dict[str, str]:
     """Writes config.json and each rank's engine into `out`, and returns the toolchain's versions.
 
     It needs room beside `out` for one more copy of the weights.
     """
-    python, builder = _programs(stand_in)
+    python, builder = toolchain.programs()
     config = portable_config(read_json(checkpoint / "config.json", "CorruptBase"))
     out.mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory(dir=out.parent) as folder:
         scratch = Path(folder).absolute()
-        environment = _environment(scratch, stand_in)
+        environment = toolchain.environment(scratch)
         # Named from the working directory: the converter takes any path with "vila" or "llava" in
         # it for such a model.
         _link_checkpoint(checkpoint, config, scratch / "source")
@@ -100,7 +157,7 @@ def build_flags(plan: EnginePlan) -> list[str]:
 
 
 def portable_config(config: Json) -> Json:
-    """A Hugging Face config that TensorRT-LLM reads rightly, and that names no code.
+    """Returns a Hugging Face config that TensorRT-LLM reads correctly, and that names no code.
 
     It trusts remote code, so `auto_map` would run. Its transformers may be older than 5, and would
     then take the default in place of `rope_parameters` without a word.
@@ -117,62 +174,12 @@ def portable_config(config: Json) -> Json:
     return portable
 
 
-def llmapi_files(*, stand_in: bool) -> dict[str, Path]:
-    """The code of NVIDIA's llmapi model, from the image that this runs in."""
-    folder = _STAND_IN / "llmapi" if stand_in else LLMAPI_FOLDER
-    if not (folder / "model.py").is_file():
-        raise Refusal(
-            "TensorRtLlmMissing",
-            f"NVIDIA's llmapi model is not in {folder}. Build in an image that is made from the "
-            "server's own `-trtllm-python-py3` image.",
-        )
-    return {path.name: path for path in sorted(folder.glob("*.py"))}
-
-
-def require_engines(*, stand_in: bool) -> None:
-    _programs(stand_in)
-
-
-def _programs(stand_in: bool) -> tuple[str, list[str]]:
-    """The Python that has TensorRT-LLM, and the command for trtllm-build."""
-    if stand_in:
-        return sys.executable, [sys.executable, str(_STAND_IN / "trtllm-build")]
-    if builder := shutil.which("trtllm-build"):
-        with open(builder, "rb") as script:
-            shebang = re.fullmatch(rb"#!(/\S*/python[\d.]*)\s*", script.readline(4096))
-        return os.fsdecode(shebang[1]) if shebang else sys.executable, [builder]
-    if shutil.which("trtllm-serve"):
-        raise Refusal(
-            "EnginesUnsupported",
-            "This TensorRT-LLM has no trtllm-build: engines ended with release 1.2.1. Build and "
-            f"serve on {_IMAGE}. To try merged adapters on NVIDIA's llmapi model, set llmapi: true "
-            "for this image in the TritonPool's builders (for a local build, --llmapi).",
-        )
-    raise Refusal(
-        "TensorRtLlmMissing",
-        "TensorRT-LLM is not installed: there is no trtllm-build on PATH. Build in the server's "
-        f"image, such as {_IMAGE}.",
-    )
-
-
 def _link_checkpoint(checkpoint: Path, config: Json, view: Path) -> None:
     view.mkdir()
     (view / "config.json").write_text(json.dumps(config))
     for path in checkpoint.iterdir():
         if path.is_file() and path.name != "config.json" and path.suffix != ".py":
             (view / path.name).symlink_to(path.absolute())
-
-
-def _environment(scratch: Path, stand_in: bool) -> dict[str, str]:
-    # torch asks for the user's name, which a pod's numeric user lacks.
-    environment = {"USER": "builder", **os.environ}
-    environment |= {"HF_HUB_OFFLINE": "1", "PYTHONSAFEPATH": "1", "PYTHONUNBUFFERED": "1"}
-    if not os.access(environment.get("HOME", ""), os.W_OK):
-        environment["HOME"] = str(scratch)
-    if stand_in:
-        paths = [str(_STAND_IN), environment.get("PYTHONPATH")]
-        environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
-    return environment
 
 
 def _run(step: str, command: Sequence[str], folder: Path, environment: dict[str, str]) -> None:

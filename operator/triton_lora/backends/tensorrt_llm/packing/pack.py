@@ -2,9 +2,10 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,25 +19,17 @@ from triton_lora.backends.tensorrt_llm.packing.rows import (
     use_merged,
 )
 from triton_lora.errors import Refusal
-from triton_lora.lora.base.checkpoint import BaseIndex, Checkpoint
+from triton_lora.lora.base.checkpoint import BaseIndex
 from triton_lora.lora.formats.dtypes import STORAGE, STORED_AS, encode
 from triton_lora.lora.plan import MergePlan, require_nothing_kept
+
+if TYPE_CHECKING:
+    from triton_lora.builder.bases import Base
 
 # A JSON number holds no more.
 _LARGEST_TASK_ID = (1 << 53) - 1
 # NumPy has no bfloat16, and NVIDIA's converter writes it as two opaque bytes.
 _NPY_TYPES: dict[Precision, str] = {"fp32": "<f4", "fp16": "<f2", "bf16": "|V2"}
-
-
-def rows_to_pack(
-    plan: MergePlan, base: BaseIndex, limits: RuntimeLimits, weights: Callable[[], Checkpoint]
-) -> list[Row]:
-    """As `runtime_rows`, if all that was trained beside the adapter can be left out too."""
-    require_nothing_kept(plan)
-    if plan.settings:
-        changed = ", ".join(plan.settings)
-        raise use_merged(f"The config.json beside the adapter changes {changed}", base)
-    return runtime_rows(plan, base, limits, weights)
 
 
 @dataclass(frozen=True)
@@ -52,11 +45,11 @@ class Pack:
 
     @property
     def config(self) -> NDArray[np.int32]:
-        """The runtime also takes a fourth column, for DoRA, but Triton's stock config does not."""
+        """Each row's module, layer and rank. Triton's stock config has no column for DoRA."""
         return np.array([(row.module_id, row.layer, row.delta.rank) for row in self.rows], "<i4")
 
     def encoded_rows(self) -> Iterator[bytes]:
-        """A, then B, then zeros up to the widest row."""
+        """Yields each row as A, then B, then zeros up to the widest row."""
         dtype = STORED_AS[self.precision]
         size = self.shape[1] * STORAGE[dtype].itemsize
         for row in self.rows:
@@ -68,9 +61,9 @@ class Pack:
             yield b"".join(parts).ljust(size, b"\0")
 
     def task_id(self) -> int:
-        """From the content, since the runtime keeps the old weights under an id that it knows.
+        """Hashes the content, since the runtime keeps the old weights under an id that it knows.
 
-        It encodes every row, so it is also the check that they can be written.
+        It encodes every row, so it also refuses a factor that overflows.
         """
         digest = hashlib.sha256(json.dumps([self.precision, self.config.tolist()]).encode())
         for data in self.encoded_rows():
@@ -88,3 +81,14 @@ class Pack:
             file.writelines(self.encoded_rows())
         np.save(folder / LORA_CONFIG_FILE, self.config[None])
         return {name: folder / name for name in (LORA_WEIGHTS_FILE, LORA_CONFIG_FILE)}
+
+
+def pack_adapter(
+    plan: MergePlan, base: "Base", limits: RuntimeLimits, precision: Precision
+) -> Pack:
+    """Returns the packed adapter, or refuses one of which an engine would lose any part."""
+    require_nothing_kept(plan)
+    if plan.settings:
+        changed = ", ".join(plan.settings)
+        raise use_merged(f"The config.json beside the adapter changes {changed}", base.index)
+    return Pack(runtime_rows(plan, base.index, limits, base.checkpoint), precision, base.index)

@@ -66,13 +66,13 @@ class Row:
         return self.delta.rank * sum(self.delta.shape)
 
     def factors(self) -> tuple[Floats, Floats]:
-        """A as [r, in], and B as [out, r]. The runtime has no scale, so B carries it."""
+        """Returns A as [r, in], and B as [out, r]. B carries the scale."""
         with np.errstate(over="ignore"):
             return self.delta.down.read(), self.delta.up.read() * np.float32(self.scale)
 
 
 def engine_modules(modules: Iterable[str]) -> tuple[str, ...]:
-    """What to build an engine with, so that it applies these."""
+    """Returns the modules that an engine must be built with in order to apply these."""
     names = set(modules)
     names = names.union(*(group for group in _TOGETHER if names & group))
     return tuple(name for module, (_, name) in MODULES.items() if module in names)
@@ -81,7 +81,7 @@ def engine_modules(modules: Iterable[str]) -> tuple[str, ...]:
 def runtime_rows(
     plan: MergePlan, base: BaseIndex, limits: RuntimeLimits, weights: Callable[[], Checkpoint]
 ) -> list[Row]:
-    """By layer, then by module id. `weights` is called only if the adapter has whole tensors."""
+    """Returns the rows by layer and module id. Only saved whole tensors need `weights`."""
     if "vocab_size" in plan.config_changes:
         raise use_merged("The adapter changes the size of the vocabulary", base)
     rows = []
@@ -177,7 +177,7 @@ def _require_within(row: Row, base: BaseIndex, limits: RuntimeLimits) -> None:
 def _require_unchanged(
     update: WeightUpdate, base: BaseIndex, weights: Callable[[], Checkpoint]
 ) -> None:
-    """PEFT often saves an embedding that was never trained, and leaving that out loses nothing."""
+    """Refuses a saved tensor that differs from the base's. PEFT often saves untrained ones."""
     if (saved := update.replacement) is None:
         return
     if base.engine:

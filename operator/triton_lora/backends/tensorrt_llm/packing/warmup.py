@@ -26,7 +26,7 @@ def write_warmup(
     width: int,
     precision: Precision,
 ) -> None:
-    """One request for one token. Files carry the id, so that several adapters can share a model."""
+    """Writes a request for one token. File names have the id, so adapters can share a model."""
     model = schema.ModelConfig()
     request = model.model_warmup.add(name=f"lora_{task_id}", batch_size=1)
     (folder / WARMUP_FOLDER).mkdir()

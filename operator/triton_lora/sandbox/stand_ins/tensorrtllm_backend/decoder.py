@@ -34,7 +34,7 @@ class Decoder:
         return len(self.weights["model.embed_tokens.weight"])
 
     def widths(self, module: str) -> tuple[int, int]:
-        """Of its input and its output."""
+        """Returns the sizes of a module's input and output."""
         outputs, inputs = self.weights[f"{_path(0, module)}.weight"].shape
         return inputs, outputs
 

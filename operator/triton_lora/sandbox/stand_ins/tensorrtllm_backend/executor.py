@@ -70,20 +70,20 @@ class Executor:
         self._inbox.put(_Stop(request_id))
 
     def close(self) -> None:
-        """Once the requests that it has are finished."""
+        """Stops the thread, once the requests that it has are finished."""
         self._inbox.put(None)
         self._thread.join()
 
     def _run(self) -> None:
-        while self._take_news() or self._active:
+        while self._read_inbox() or self._active:
             if self._is_held():
                 self._log(f"holding {len(self._active)} requests")
                 time.sleep(_HOLD_SECONDS)
             else:
                 self._step()
 
-    def _take_news(self) -> bool:
-        """False once it is closed."""
+    def _read_inbox(self) -> bool:
+        """Takes in new requests and cancellations. Returns False once it is closed."""
         while not (self._active and self._inbox.empty()):
             match self._inbox.get():
                 case Generation() as generation:

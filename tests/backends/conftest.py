@@ -1,0 +1,1 @@
+from tests.builder.conftest import builds, llm, rtx  # noqa: F401
