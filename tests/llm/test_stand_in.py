@@ -20,6 +20,7 @@ from tests.llm.builds import STAND_IN
 from tests.llm.server import triton_server
 from tests.llm.tiny import END_ID, ENDING_PROMPT, PROMPTS, TOKENS, Reference
 from triton_lora.api.serving import LoraCache, ServingSettings
+from triton_lora.backends.tensorrt_llm.engine.checkpoints import write_checkpoint
 from triton_lora.backends.tensorrt_llm.engine.limits import engine_facts
 from triton_lora.backends.tensorrt_llm.engine.prebuilt import read_engine
 from triton_lora.backends.tensorrt_llm.engine.toolchain import (
@@ -28,6 +29,8 @@ from triton_lora.backends.tensorrt_llm.engine.toolchain import (
 )
 from triton_lora.backends.tensorrt_llm.rules import TRANSFER_BUFFER_BYTES, kv_cache_bytes
 from triton_lora.backends.tensorrt_llm.serve import engine_folder
+from triton_lora.builder.llm.tokens import Vocabulary
+from triton_lora.lora.base.checkpoint import open_checkpoint
 
 MODULES = {
     "q_proj": (1, "attn_q"),
@@ -107,7 +110,9 @@ class Bench:
     def build(self, base, name, precision="fp16", ranks=1, modules=tuple(MODULES)):
         names = tuple(MODULES[module][1] for module in modules)
         plan = EnginePlan(precision, ranks, 4, LONGEST, 64, 8 if names else None, names)
-        build_engine(STAND_IN, base, plan, self.folder / name)
+        checkpoint = self.folder / f"{name}-checkpoint"
+        write_checkpoint(open_checkpoint(base), None, Vocabulary(base), precision, checkpoint)
+        build_engine(STAND_IN, checkpoint, plan, self.folder / name)
         return self.folder / name
 
     def load(self, name, config):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 
 from triton_lora.api.recipe import Backend
@@ -33,8 +33,7 @@ class Base:
     """All its files, which may have to be downloaded first."""
     settings: Callable[[], Path]
     """A folder that has at least the small JSON files, the tokenizer among them."""
-    on_demand: Callable[[], Checkpoint] | None = None
-    """Gives the checkpoint without its folder, where only single tensors will be read."""
+    checkpoint: Callable[[], Checkpoint]
 
     @cached_property
     def engine(self) -> Engine | None:
@@ -64,16 +63,9 @@ class Base:
         require_16_bit_engine(self.engine.precision)
         return pack_adapter(plan, self, self.engine.require_lora(), self.engine.precision)
 
-    def checkpoint(self) -> Checkpoint:
-        return self._checkpoint
-
-    @cached_property
-    def _checkpoint(self) -> Checkpoint:
-        return self.on_demand() if self.on_demand else open_checkpoint(self.folder())
-
 
 def open_base(folder: Path) -> Base:
     """Opens the folder that `fetch` or `local_copy` gave."""
     is_engine = holds_engine(folder)
     index = read_engine_index(folder / ENGINE_FOLDER) if is_engine else read_base_index(folder)
-    return Base(index, lambda: folder, lambda: folder)
+    return Base(index, lambda: folder, lambda: folder, cache(lambda: open_checkpoint(folder)))

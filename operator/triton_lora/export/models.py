@@ -109,13 +109,11 @@ class _Writer:
 
     def add_model(self, name: str, recipe: Recipe, adapter: Path) -> Served:
         """Writes one model that clients call directly."""
-        engine = recipe.engine
-        self.report(f"Merging {name}, and building for {engine.backend} in {engine.precision}")
+        backend, precision = recipe.engine.backend, recipe.engine.precision
+        self.report(f"Merging {name}, and building for {backend} in {precision}")
         built = self._build(name, Part(recipe, self.contents.target), adapter)
         if built.inconclusive:
-            self.report(
-                f"note: The adapter's effect is below the noise of {engine.precision} on a GPU."
-            )
+            self.report(f"note: The adapter's effect is below the noise of {precision} on a GPU.")
         self._write_config(name, built, revision_id(recipe, self.contents.serving, None))
         return Served()
 
@@ -126,9 +124,8 @@ class _Writer:
         engine = engine_model(fingerprint(shared.key, serving))
         revision = revision_model(name, fingerprint(own.key, engine))
         if engine not in self.engines:
-            self.report(
-                "Copying the engine" if self.base.engine else f"Building the engine for {name}"
-            )
+            what = "the engine for runtime adapters" if recipe.mode else f"{name}, merged"
+            self.report("Copying the engine" if self.base.engine else f"Building {what}")
             built = self._build(engine, shared, adapter)
             assert built.llm, "every engine has them"
             self.engines[engine] = built.llm
@@ -139,12 +136,9 @@ class _Writer:
         if recipe.mode:
             self.report(f"Packing {name}")
             task_id = self._build(revision, own, adapter).task_id
-        _write(
-            self.folder / revision, revision_folder(revision, engine, self.engines[engine], task_id)
-        )
-        alias = alias_config_text(
-            name, revision, TEXT_SIGNATURE, revision_id(recipe, serving, None)
-        )
+        facts, id = self.engines[engine], revision_id(recipe, serving, None)
+        _write(self.folder / revision, revision_folder(revision, engine, facts, task_id))
+        alias = alias_config_text(name, revision, TEXT_SIGNATURE, id)
         # The file keeps the version folder through git and object stores.
         _write(self.folder / name, ModelFolder(config=alias), {".keep": b""})
         return Served(engine=engine, task_id=task_id)

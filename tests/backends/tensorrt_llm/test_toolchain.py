@@ -1,16 +1,15 @@
 """How TensorRT-LLM is called, and what is said when it is absent or fails."""
 
-import json
 from dataclasses import replace
 
 import pytest
 
+from triton_lora.backends.tensorrt_llm.engine.checkpoints import portable_config
 from triton_lora.backends.tensorrt_llm.engine.toolchain import (
     EnginePlan,
     Toolchain,
     build_engine,
     build_flags,
-    portable_config,
 )
 from triton_lora.errors import Outage, Refusal
 
@@ -20,8 +19,7 @@ PLAN = EnginePlan("fp16", 1, 8, 256, 8192)
 @pytest.fixture
 def checkpoint(tmp_path):
     (folder := tmp_path / "base").mkdir()
-    (folder / "config.json").write_text(json.dumps({"auto_map": {}}))
-    (folder / "modeling.py").touch()
+    (folder / "config.json").write_text("{}")
     return folder
 
 

@@ -14,7 +14,7 @@ from triton_lora.builder.jobs.volume_cache import cached_download
 from triton_lora.errors import Outage
 from triton_lora.identity.jobs import Fetch
 from triton_lora.identity.manifests import BaseBundle, Bundle, BundleKind, StoredFile
-from triton_lora.lora.base.checkpoint import BaseIndex
+from triton_lora.lora.base.checkpoint import BaseIndex, open_checkpoint
 from triton_lora.sources import Fetched, Kind, fetch
 from triton_lora.store.model_store import ModelStore
 
@@ -68,10 +68,12 @@ class JobContext:
         bundle = self.store.require("bases", digest, BaseBundle)
         small = {name: file for name, file in bundle.files.items() if name.endswith(".json")}
         settings = Bundle(upload=bundle.upload, files=small)
+        folder = cache(lambda: self.download("bases", digest))
         return Base(
             BaseIndex.model_validate_json(self.store.read_file(bundle.index)),
-            folder=cache(lambda: self.download("bases", digest)),
+            folder=folder,
             settings=cache(lambda: self.store.download(settings, self.scratch / "settings")),
+            checkpoint=cache(lambda: open_checkpoint(folder())),
         )
 
     def base_to_inspect(self, digest: str) -> Base:
@@ -79,4 +81,4 @@ class JobContext:
         base, bundle = self.base(digest), self.store.require("bases", digest, Bundle)
         folder = self.scratch / "tensors"
         tensors = SingleTensors(self.store, bundle, base.index, folder, base.checkpoint)
-        return replace(base, on_demand=tensors.checkpoint)
+        return replace(base, checkpoint=cache(tensors.checkpoint))

@@ -114,19 +114,9 @@ def _joined(answers: Answers, name: str) -> NDArray[np.float64]:
     return joined(answer[name] for answer in answers)
 
 
-def _distance(name: str, answers: Answers, expected: Answers) -> float:
-    return float(np.linalg.norm(_joined(answers, name) - _joined(expected, name)))
-
-
-def _size(name: str, answers: Answers) -> float:
-    return float(np.linalg.norm(_joined(answers, name)))
-
-
 def _same(base: Answers, expected: Answers) -> bool:
-    return all(
-        _distance(name, base, expected) <= _NO_EFFECT * _size(name, expected)
-        for name in expected[0]
-    )
+    pairs = ((_joined(base, name), _joined(expected, name)) for name in expected[0])
+    return all(np.linalg.norm(a - b) <= _NO_EFFECT * np.linalg.norm(b) for a, b in pairs)
 
 
 def _require_finite(answers: Answers) -> None:

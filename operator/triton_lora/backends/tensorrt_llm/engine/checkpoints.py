@@ -3,8 +3,8 @@
 import json
 from pathlib import Path
 
+from triton_lora.api.model import Json
 from triton_lora.api.recipe import Precision
-from triton_lora.backends.tensorrt_llm.engine.toolchain import portable_config
 from triton_lora.builder.llm.decoder import CLASS_OF_FAMILY
 from triton_lora.builder.llm.tokens import Vocabulary
 from triton_lora.lora.base.checkpoint import Checkpoint
@@ -45,3 +45,21 @@ def write_checkpoint(
         settings.pop("auto_map", None)
         path.write_text(json.dumps(settings, indent=2))
     return weights.survival
+
+
+def portable_config(config: Json) -> Json:
+    """Returns a Hugging Face config that TensorRT-LLM reads correctly, and that names no code.
+
+    It trusts remote code, so `auto_map` would run. Its transformers may be older than 5, and would
+    then take the default in place of `rope_parameters` without a word.
+    """
+    portable = {key: value for key, value in config.items() if key != "auto_map"}
+    if isinstance(rope := config.get("rope_parameters"), dict):
+        scaling = {key: value for key, value in rope.items() if key != "rope_theta"}
+        portable["rope_scaling"] = None if rope.get("rope_type") in (None, "default") else scaling
+        if "rope_theta" in rope:
+            portable["rope_theta"] = rope["rope_theta"]
+        del portable["rope_parameters"]
+    if "dtype" in config:
+        portable["torch_dtype"] = config["dtype"]
+    return portable

@@ -17,11 +17,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from triton_lora.api.model import Json
 from triton_lora.api.recipe import Precision, Target
 from triton_lora.errors import Outage, Refusal
 from triton_lora.lora.formats.dtypes import DTYPE_NAMES
-from triton_lora.lora.formats.files import read_json
 
 log = logging.getLogger(__name__)
 
@@ -110,17 +108,17 @@ def build_engine(
 ) -> dict[str, str]:
     """Writes config.json and each rank's engine into `out`, and returns the toolchain's versions.
 
-    It needs room beside `out` for one more copy of the weights.
+    `checkpoint` must come from `write_checkpoint`, since the converter runs any code in it. The
+    build needs disk space beside `out` for one more copy of the weights.
     """
     python, builder = toolchain.programs()
-    config = portable_config(read_json(checkpoint / "config.json", "CorruptBase"))
     out.mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory(dir=out.parent) as folder:
         scratch = Path(folder).absolute()
         environment = toolchain.environment(scratch)
         # Named from the working directory: the converter takes any path with "vila" or "llava" in
         # it for such a model.
-        _link_checkpoint(checkpoint, config, scratch / "source")
+        (scratch / "source").symlink_to(checkpoint.absolute())
         script = str(Path(__file__).with_name("toolchain_convert.py"))
         dtype, ranks = DTYPE_NAMES[plan.precision], str(plan.tensor_parallelism)
         arguments = ["source", "converted", dtype, ranks]
@@ -154,32 +152,6 @@ def build_flags(plan: EnginePlan) -> list[str]:
         flags += ["--lora_plugin", "auto", "--max_lora_rank", str(plan.max_lora_rank)]
         flags += ["--lora_target_modules", *plan.lora_modules]
     return flags
-
-
-def portable_config(config: Json) -> Json:
-    """Returns a Hugging Face config that TensorRT-LLM reads correctly, and that names no code.
-
-    It trusts remote code, so `auto_map` would run. Its transformers may be older than 5, and would
-    then take the default in place of `rope_parameters` without a word.
-    """
-    portable = {key: value for key, value in config.items() if key != "auto_map"}
-    if isinstance(rope := config.get("rope_parameters"), dict):
-        scaling = {key: value for key, value in rope.items() if key != "rope_theta"}
-        portable["rope_scaling"] = None if rope.get("rope_type") in (None, "default") else scaling
-        if "rope_theta" in rope:
-            portable["rope_theta"] = rope["rope_theta"]
-        del portable["rope_parameters"]
-    if "dtype" in config:
-        portable["torch_dtype"] = config["dtype"]
-    return portable
-
-
-def _link_checkpoint(checkpoint: Path, config: Json, view: Path) -> None:
-    view.mkdir()
-    (view / "config.json").write_text(json.dumps(config))
-    for path in checkpoint.iterdir():
-        if path.is_file() and path.name != "config.json" and path.suffix != ".py":
-            (view / path.name).symlink_to(path.absolute())
 
 
 def _run(step: str, command: Sequence[str], folder: Path, environment: dict[str, str]) -> None:
