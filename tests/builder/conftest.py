@@ -1,4 +1,3 @@
-import os
 from importlib.util import find_spec
 
 import pytest
@@ -10,10 +9,8 @@ from triton_lora.backends.tensorrt import build as tensorrt
 
 @pytest.fixture(scope="session")
 def builds(tmp_path_factory):
-    """Its exports are shared by all folders of tests, and by all workers of one run."""
-    own = tmp_path_factory.getbasetemp()
-    exports = (own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "exports"
-    exports.mkdir(exist_ok=True)
+    """tests/backends has an instance of its own, so the exports lie where both find them."""
+    exports = tmp_path_factory.getbasetemp() / "exports"
     return LocalBuilds(tmp_path_factory.mktemp("builds"), exports)
 
 

@@ -1,7 +1,5 @@
 """Runs the build pipeline on folders, and keeps the exports, which take seconds each."""
 
-import fcntl
-import gc
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
@@ -37,7 +35,6 @@ class Trained:
 
 class LocalBuilds:
     def __init__(self, root: Path, exports: Path | None = None):
-        """Several processes may share `exports`."""
         self._root, self._exports = root, exports or root
         self._bases = {}
 
@@ -57,15 +54,8 @@ class LocalBuilds:
 
     def _export(self, trained: Trained, recipe: Recipe) -> Path:
         out = self._exports / export_key(recipe)
-        with out.with_suffix(".lock").open("w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            if not (out / "export.json").exists():
-                # Tracing makes so many objects that the collector would take a third of its time.
-                gc.disable()
-                try:
-                    export_base(trained.base, recipe.fit, recipe.engine, out)
-                finally:
-                    gc.enable()
+        if not (out / "export.json").exists():
+            export_base(trained.base, recipe.fit, recipe.engine, out)
         return out
 
     def build(self, trained: Trained, scale=1.0, export=None, timings=None, **settings) -> Built:
