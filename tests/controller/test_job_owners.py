@@ -1,6 +1,6 @@
 import asyncio
 
-from triton_lora.controller.jobs.owners import JobOwners
+from triton_lora.controller.jobs.runner import JobOwners
 from triton_lora.controller.runtime.queue import Key
 
 OWNER = Key("LoraAdapter", "healthy", "support")

@@ -195,14 +195,12 @@ class Stored:
     def of(cls, bundle: Bundle) -> "Stored":
         if not isinstance(bundle, Artifact):
             return cls(bundle.upload)
-        size = sum(file.size for file in bundle.files.values())
-        tensors = bundle.signature.describe()
         return cls(
             bundle.upload,
             bundle.inconclusive,
             bundle.job,
-            size,
-            tensors,
+            sum(file.size for file in bundle.files.values()),
+            bundle.signature.describe(),
             bundle.llm,
             bundle.task_id,
             bundle.signature.describe_labels(),

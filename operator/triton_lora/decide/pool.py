@@ -1,4 +1,8 @@
-"""A pool's health, and which new replicas may be let into the traffic."""
+"""A pool's health, and which new replicas may be let into the traffic.
+
+A restarted Triton is empty and calls itself ready. So its readiness probe asks for our readiness
+model, which is loaded once the replica serves what the others serve.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,7 +15,6 @@ from triton_lora.decide.build.prebuilt import backlog, prebuilt_condition
 from triton_lora.decide.capacity.gpus import SERVING_ON_CPU, serving_on_cpu
 from triton_lora.decide.observation import PoolView, ReplicaView
 from triton_lora.decide.ownership import POD_TAKEN, STORE_TAKEN, TAKEN
-from triton_lora.decide.readiness import holds_back
 from triton_lora.decide.state import State, conditions_for, some
 
 MISCONFIGURED = ("WrongControlMode", "AccessRefused", "TlsFailed")
@@ -157,3 +160,28 @@ def _state(pool: PoolView, facts: PoolFacts, ready: int) -> State:
     if facts.cleanup and facts.cleanup.blocked:
         message += f" Nothing is collected from the store. {facts.cleanup.blocked.message}"
     return State("ready", "Serving", message)
+
+
+def holds_back(adapter: LoraAdapter, replica: ReplicaView, pool: PoolView) -> bool:
+    """Whether this adapter keeps the replica out of the pool's traffic."""
+    status = adapter.status
+    # A placed adapter is called through its own Service.
+    if adapter.metadata.deletion_timestamp or status.placement is not None:
+        return False
+    served_elsewhere = any(
+        adapter.name in other.serves
+        for other in pool.replicas
+        if other.in_service and other.pod != replica.pod
+    )
+    candidate = status.under_way
+    if status.current is None:
+        # Wait only for a first rollout in mid-switch. Any other model of this name is not ours.
+        return served_elsewhere and candidate is not None
+    # Go by the adapter's status, since a loaded alias may not be verified yet.
+    report = next((e for e in status.replicas if e.incarnation == replica.incarnation), None)
+    state = report and report.state
+    if report and state == "Serving" and adapter.name in replica.serves:
+        good = [each.id for each in (status.current, candidate) if each]
+        return served_elsewhere and report.revision not in good
+    # An adapter that is broken everywhere must not take the others down with it.
+    return served_elsewhere or state not in ("Failed", "AwaitingBuild", "NoRoom")

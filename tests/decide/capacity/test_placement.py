@@ -3,7 +3,7 @@ import pytest
 from tests.decide.world import replica
 from triton_lora.api.conditions import Failure
 from triton_lora.decide.observation import Reservation, Reservations
-from triton_lora.decide.readiness import holds_back
+from triton_lora.decide.pool import holds_back
 
 GI = 2**30
 

@@ -10,7 +10,7 @@ from tests.decide.world import World, replica
 from triton_lora.controller.pools.reservations import PoolReservations
 from triton_lora.decide.actions import Stage
 from triton_lora.decide.observation import LoadedModels
-from triton_lora.decide.readiness import holds_back
+from triton_lora.decide.pool import holds_back
 
 ROLLOUTS = [{}, {"steps": [{"replicas": 1}, {"pause": {"duration": "20s"}}]}]
 

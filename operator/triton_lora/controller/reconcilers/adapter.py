@@ -2,7 +2,7 @@
 
 import asyncio
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from functools import partial
 
@@ -40,27 +40,19 @@ def _is_new(run: RunJob, seen: AdapterObservation) -> bool:
     return job is None or job.result is not None or not job.attempt
 
 
+@dataclass(eq=False)
 class AdapterReconciler:
-    def __init__(
-        self,
-        kube: Kube,
-        queue: WorkQueue,
-        pools: Pools,
-        jobs: Jobs,
-        slots: Slots,
-        services: Services,
-        writer: StatusWriter,
-        defaults: Defaults,
-    ) -> None:
-        self._kube = kube
-        self._queue = queue
-        self._pools = pools
-        self._jobs = jobs
-        self._slots = slots
-        self._writer = writer
-        self._defaults = defaults
-        self._actions = Actions(queue, writer)
-        self._services = services
+    _kube: Kube
+    _queue: WorkQueue
+    _pools: Pools
+    _jobs: Jobs
+    _slots: Slots
+    _services: Services
+    _writer: StatusWriter
+    _defaults: Defaults
+
+    def __post_init__(self) -> None:
+        self._actions = Actions(self._queue, self._writer)
         self._bases = SharedReads[BaseModel | None]()
         self._listings = SharedReads[list[Json]]()
 

@@ -1,6 +1,7 @@
 """Reconciles a BaseModel."""
 
 from contextlib import suppress
+from dataclasses import dataclass
 from datetime import UTC, datetime
 
 from triton_lora.api.base_model import BaseModel
@@ -24,12 +25,12 @@ async def _look_up(base: BaseModel, pool: Pool) -> frozenset[str]:
     return frozenset()
 
 
+@dataclass(eq=False)
 class BaseReconciler:
-    def __init__(self, kube: Kube, pools: Pools, jobs: Jobs, writer: StatusWriter) -> None:
-        self._kube = kube
-        self._pools = pools
-        self._jobs = jobs
-        self._writer = writer
+    _kube: Kube
+    _pools: Pools
+    _jobs: Jobs
+    _writer: StatusWriter
 
     async def __call__(self, key: Key) -> float | None:
         found = await self._kube.get(Kind.of(BaseModel), key.namespace, key.name)

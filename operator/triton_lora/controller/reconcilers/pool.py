@@ -1,6 +1,7 @@
 """Reconciles a TritonPool."""
 
 import asyncio
+from dataclasses import dataclass
 from datetime import UTC, datetime
 
 from triton_lora.api.pool import TritonPool
@@ -21,12 +22,12 @@ _RESYNC_SECONDS = 30.0
 _TROUBLED_RESYNC_SECONDS = 3.0
 
 
+@dataclass(eq=False)
 class PoolReconciler:
-    def __init__(self, kube: Kube, pools: Pools, writer: StatusWriter, defaults: Defaults) -> None:
-        self._defaults = defaults
-        self._kube = kube
-        self._pools = pools
-        self._writer = writer
+    _kube: Kube
+    _pools: Pools
+    _writer: StatusWriter
+    _defaults: Defaults
 
     async def __call__(self, key: Key) -> float | None:
         if (pool := await self._pools.sync(key)) is None:

@@ -13,8 +13,7 @@ from triton_lora.api.base_model import BaseModel
 from triton_lora.api.crds import KINDS
 from triton_lora.api.model import GROUP, VERSION, Json
 from triton_lora.controller import metrics
-from triton_lora.controller.jobs.owners import owners_of
-from triton_lora.controller.jobs.runner import Jobs
+from triton_lora.controller.jobs.runner import Jobs, owners_of
 from triton_lora.controller.jobs.slots import Slots
 from triton_lora.controller.pools.pool import Pools
 from triton_lora.controller.reconcilers.services import SERVICES, SLICES, Services

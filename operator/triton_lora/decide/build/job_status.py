@@ -39,39 +39,33 @@ def has_lost_result(job: Json, pods: Sequence[Json]) -> bool:
 
 
 def read_job(job: Json, pods: Sequence[Json], attempt: str, now: datetime) -> JobView:
-    metadata = job["metadata"]
-    step = metadata.get("labels", {}).get(JOB_LABEL, "")
-    return replace(_outcome(job, pods, attempt, now), uid=metadata.get("uid", ""), step=step)
-
-
-def _outcome(job: Json, pods: Sequence[Json], attempt: str, now: datetime) -> JobView:
-    name = job["metadata"]["name"]
-    pods = sorted(pods, key=lambda pod: pod["metadata"]["creationTimestamp"])
+    metadata, pods = job["metadata"], sorted(pods, key=lambda e: e["metadata"]["creationTimestamp"])
+    name, step = metadata["name"], metadata.get("labels", {}).get(JOB_LABEL, "")
+    view = JobView(name, attempt, uid=metadata.get("uid", ""), step=step)
     # The pod says so about a second before the Job's own status does.
     for pod, exit in zip(pods, map(_exit, pods), strict=True):
         if exit.get("exitCode") in (0, REFUSED_EXIT_CODE) and (result := _result(exit)):
-            return JobView(name, attempt, result, running=bool(_sidecars(pod)))
-    if end := job_end(job):
-        return JobView(
-            name, attempt, JobResult(failure=_last_failure(name, end, pods)), gave_up=True
-        )
-    if pods and (failure := _held_up(name, pods[-1], now)):
-        return JobView(name, attempt, JobResult(failure=failure), gave_up=True)
-    # Kubernetes does not count evictions, so a build too big for any node would never end.
-    pushed_out = [pod for pod in pods if pod.get("status", {}).get("reason") == "Evicted"]
-    if len(pushed_out) >= _PRESSURE_EVICTIONS:
-        message = (
-            f"Job {name} keeps exhausting its node: {pushed_out[-1]['status'].get('message', '')} "
-            "Request what it needs in the BaseModel's build.resources."
-        )
-        return JobView(
-            name,
-            attempt,
-            JobResult(failure=Failure(reason="Evicted", message=message)),
-            gave_up=True,
-        )
+            return replace(view, result=result, running=bool(_sidecars(pod)))
+    if failure := _final_failure(name, job, pods, now):
+        return replace(view, result=JobResult(failure=failure), gave_up=True)
     running = any("running" in _container_state(pod) for pod in pods[-1:])
-    return JobView(name, attempt, waiting=_waiting(job, pods, now), running=running)
+    return replace(view, waiting=_waiting(job, pods, now), running=running)
+
+
+def _final_failure(name: str, job: Json, pods: Sequence[Json], now: datetime) -> Failure | None:
+    if end := job_end(job):
+        return _last_failure(name, end, pods)
+    if pods and (failure := _held_up(name, pods[-1], now)):
+        return failure
+    # Kubernetes does not count evictions, so a build too big for any node would never end.
+    evicted = [pod for pod in pods if pod.get("status", {}).get("reason") == "Evicted"]
+    if len(evicted) < _PRESSURE_EVICTIONS:
+        return None
+    message = (
+        f"Job {name} keeps exhausting its node: {evicted[-1]['status'].get('message', '')} "
+        "Request what it needs in the BaseModel's build.resources."
+    )
+    return Failure(reason="Evicted", message=message)
 
 
 def _container_state(pod: Json) -> Json:

@@ -46,21 +46,19 @@ def record_results(
             else:
                 faults[pod, model] = fault
 
-    revisions = status.revisions
-    models = {build.model for revision in revisions for build in revision.builds}
-    incarnations = {replica.pod: replica.incarnation for replica in pool.replicas}
+    models = {build.model for revision in status.revisions for build in revision.builds}
     replicas = {replica.pod: replica for replica in pool.replicas}
     kept = []
     for fault in faults.values():
-        if fault.pod not in incarnations or fault.model not in models:
+        if (replica := replicas.get(fault.pod)) is None or fault.model not in models:
             continue
         if is_for_memory(fault):
-            kept += _until_room_frees(fault, replicas[fault.pod])
-        elif fault.incarnation == incarnations[fault.pod]:
+            kept += _until_room_frees(fault, replica)
+        elif fault.incarnation == replica.incarnation:
             kept.append(fault)
         elif fault.retry_at:
             # The count outlives a restart, because our load may be what crashed the server.
-            kept.append(fault.replace(incarnation=incarnations[fault.pod], retry_at=now))
+            kept.append(fault.replace(incarnation=replica.incarnation, retry_at=now))
     return status.replace(faults=kept)
 
 
