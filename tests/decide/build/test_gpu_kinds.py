@@ -45,7 +45,7 @@ def test_an_engine_from_before_gkes_label_serves_until_its_type_is_built(world):
         world.change(pod, node_has_gpu_label=True, **typed)
     world.loaded_models.pop("b")
     world.decide()
-    assert [e.placement.node_selector for e in world.decision.jobs] == [{GKE_LABEL: "nvidia-l4"}]
+    assert [e.node.node_selector for e in world.decision.jobs] == [{GKE_LABEL: "nvidia-l4"}]
     while world.steps:
         world.finish_steps()
     assert (world.decision.state.kind, world.serving) == ("ready", {"a": "v1", "b": "v1"})

@@ -45,9 +45,9 @@ def prebuilt(world):
 def test_a_coming_image_is_built_for_each_gpu_and_disturbs_nothing(mixed):
     assert prebuilt(mixed) is None
     assert mixed.edit_pool(prebuildFor=["t:26.01"]).kind == "ready"
-    assert [
-        (run.placement.release, run.placement.node_selector) for run in mixed.decision.jobs
-    ] == [("26.01", {"nvidia.com/gpu.product": gpu}) for gpu in ("L4", "A100")]
+    assert [(run.node.release, run.node.node_selector) for run in mixed.decision.jobs] == [
+        ("26.01", {"nvidia.com/gpu.product": gpu}) for gpu in ("L4", "A100")
+    ]
     assert (prebuilt(mixed).status, prebuilt(mixed).reason) == ("False", "Building")
     mixed.finish_jobs()
     assert prebuilt(mixed).status == "True"
@@ -66,7 +66,7 @@ def test_a_failed_prebuild_is_named_on_the_pool_and_a_new_builder_tries_again(mi
     assert BROKEN.message in prebuilt(mixed).message
 
     mixed.edit_pool(prebuildFor=["t:next"], builders=[{"serverImage": "t:next", "image": "b:2"}])
-    assert [run.placement.image for run in mixed.decision.jobs] == ["b:2", "b:2"]
+    assert [run.node.image for run in mixed.decision.jobs] == ["b:2", "b:2"]
 
 
 def test_a_rollout_does_not_wait_for_a_coming_image(mixed):
@@ -119,7 +119,7 @@ def test_a_gpu_type_that_no_node_has_as_a_label_selects_no_node(world):
     world.apply("v1")
     world.finish_jobs()
     world.finish_jobs()
-    assert [run.placement.node_selector for run in world.decision.jobs] == [{}]
+    assert [run.node.node_selector for run in world.decision.jobs] == [{}]
 
 
 @pytest.mark.parametrize(
