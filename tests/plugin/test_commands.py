@@ -24,6 +24,8 @@ from triton_lora.identity.layout import log_uri
 from triton_lora.plugin import logs, steering
 from triton_lora.plugin.cluster import Cluster
 from triton_lora.plugin.plan import survey
+from triton_lora.store import model_store
+from triton_lora.store.objects import StoredObject
 
 
 @pytest.fixture
@@ -219,10 +221,14 @@ def test_the_log_of_a_failed_snapshot_outlasts_its_job(show, monkeypatch):
     world.base = seen.base.replace(status=status)
     world.apply("v1")
     show(world, jobs=[], pods=[])
-    log = SimpleNamespace(key=f"{parse_address(log_uri(POOL.spec.store.uri, job.name)).path}/1")
-    bucket = SimpleNamespace(name="models", objects=lambda _: [log], read=lambda _: b"No access.")
-    use_store(monkeypatch, logs, SimpleNamespace(bucket=bucket))
+    folder = parse_address(log_uri(POOL.spec.store.uri, job.name))
+    log = StoredObject(f"{folder.path}/1", 10, "", START)
+    read = {log.key: b"No access."}.get
+    bucket = SimpleNamespace(name=folder.root, endpoint="", objects=lambda _: [log], read=read)
+    monkeypatch.setattr(model_store, "Bucket", lambda *_: bucket)
+    use_store(monkeypatch, logs, model_store.ModelStore(POOL.spec.store.uri, None))
 
     done = run("logs", "support")
 
     assert (done.code, done.out) == (0, "No access.")
+    assert done.err == f"==> s3://{folder.root}/{log.key}\n"

@@ -9,14 +9,14 @@ from tests.charts.render import NAME, of_kind, render
 from tests.decide.world import POOL as OPEN_POOL
 from tests.decide.world import START, World, stored_base
 from triton_lora.api.pool import PoolReplica, PoolStatus, RestrictedApiSpec
+from triton_lora.backends.checks import BackendPool, check_backend
 from triton_lora.backends.registry import Defaults
-from triton_lora.backends.tensorrt_llm.doctor import check_llm_pool
 from triton_lora.decide.state import State, conditions_for
-from triton_lora.plugin.doctor.access_checks import check_sources
+from triton_lora.plugin.doctor.examine import check_sources
 from triton_lora.plugin.doctor.operator_checks import RIGHTS, check_running, check_scope
 from triton_lora.plugin.doctor.pod_checks import check_pod
 from triton_lora.plugin.doctor.pool_checks import check_pool
-from triton_lora.plugin.installation import Installation, deployment_for
+from triton_lora.plugin.installation import Installation, operator_for
 from triton_lora.plugin.surroundings import Fleet
 
 ROOT = Path(__file__).parents[2]
@@ -123,7 +123,8 @@ def test_the_repository_is_compared_with_the_store(endpoint, repository, expecte
     ],
 )
 def test_language_models_need_http_with_enough_threads(flags, expected):
-    findings = check_llm_pool(POOL.spec, [pod(command=["tritonserver", *flags])], 1, True)
+    pool = BackendPool(POOL.spec, [pod(command=["tritonserver", *flags])], [], 1, "stand-in")
+    findings = check_backend("tensorrt-llm", pool)
 
     assert unwell(findings).get("LLM calls") == expected
 
@@ -192,7 +193,7 @@ def test_an_adapter_whose_source_no_job_may_read_is_a_warning():
 
 def test_exactly_one_operator_must_run():
     down = {"metadata": {"namespace": "a", "name": "b"}}
-    up = down | {"status": {"availableReplicas": 1}}
+    up, down = Installation(down | {"status": {"availableReplicas": 1}}), Installation(down)
 
     results = [check_running(each).result for each in ([up], [], [down], [up, up], None)]
 
@@ -206,7 +207,7 @@ def test_exactly_one_operator_must_run():
 def test_two_operators_may_run_where_they_share_no_namespace(scopes, result):
     def running(namespaces):
         (deployment,) = of_kind(render({"watchNamespaces": namespaces}), "Deployment")
-        return deployment | {"status": {"availableReplicas": 2}}
+        return Installation(deployment | {"status": {"availableReplicas": 2}})
 
     assert check_running(list(map(running, scopes))).result == result
 
@@ -216,10 +217,10 @@ def test_a_pool_is_judged_by_the_operator_of_its_own_namespace():
     (other,) = of_kind(render({"watchNamespaces": ["other"]}), "Deployment")
 
     def with_pods(deployment, count):
-        return deployment | {"status": {"availableReplicas": count}}
+        return Installation(deployment | {"status": {"availableReplicas": count}})
 
     def results(*deployments):
-        ours = Installation(deployment_for(list(deployments), POOL.namespace))
+        ours = operator_for(list(deployments), POOL.namespace)
         return unwell([check_running(list(deployments)), *check_scope(ours, POOL)])
 
     assert results(with_pods(other, 2), with_pods(chart, 2)) == {}

@@ -6,7 +6,7 @@ import typer
 
 from triton_lora.cli import kubectl_flags as flags
 from triton_lora.cli.completion import pool_names, revision_ids
-from triton_lora.cli.kubectl_flags import AllNamespaces, Context, Kubeconfig, Namespace, Output
+from triton_lora.cli.kubectl_flags import AllNamespaces, Output
 
 StoreEndpoint = Annotated[
     str | None,
@@ -14,7 +14,9 @@ StoreEndpoint = Annotated[
 ]
 
 
+@flags.on_cluster
 def logs(
+    where: flags.Where,
     name: flags.AdapterName,
     follow: Annotated[
         bool, typer.Option("--follow", "-f", help="Follow each Job in turn, until none is left.")
@@ -24,18 +26,17 @@ def logs(
         typer.Option(help="The builds of this revision.", autocompletion=revision_ids),
     ] = None,
     endpoint: StoreEndpoint = None,
-    namespace: Namespace = None,
-    context: Context = None,
-    kubeconfig: Kubeconfig = None,
 ) -> None:
     """Print the log of an adapter's running Job, or of its last one."""
     from triton_lora.plugin.logs import Logs
 
-    name, where = flags.adapter_name(name), (kubeconfig, context, namespace)
-    flags.run(lambda cluster: Logs(cluster, name, endpoint).show(revision, follow), *where)
+    name = flags.adapter_name(name)
+    where.run(lambda cluster: Logs(cluster, name, endpoint).show(revision, follow))
 
 
+@flags.on_cluster
 def plan(
+    where: flags.Where,
     filename: Annotated[
         list[str],
         typer.Option(
@@ -46,9 +47,6 @@ def plan(
         bool, typer.Option("--recursive", "-R", help="Read folders within folders too.")
     ] = False,
     endpoint: StoreEndpoint = None,
-    namespace: Namespace = None,
-    context: Context = None,
-    kubeconfig: Kubeconfig = None,
     output: Annotated[
         Literal["json", "yaml", "markdown"] | None,
         typer.Option("--output", "-o", help="For programs, or markdown for a pull request."),
@@ -62,10 +60,7 @@ def plan(
 
     with flags.failure_printed_as(output):
         documents = read_documents(filename, recursive)
-        result = flags.run(
-            lambda cluster: make_plan(cluster, documents, bool(namespace), endpoint),
-            *(kubeconfig, context, namespace),
-        )
+        result = where.run(lambda at: make_plan(at, documents, bool(where.namespace), endpoint))
     if output == "markdown":
         print(plan_markdown(result))
     elif output:
@@ -75,28 +70,26 @@ def plan(
     raise typer.Exit(0 if result.ok else 1)
 
 
+@flags.on_cluster
 def doctor(
+    where: flags.Where,
     pool: Annotated[
         str | None,
         typer.Argument(help="A TritonPool. Without one, all.", autocompletion=pool_names),
     ] = None,
-    namespace: Namespace = None,
     all_namespaces: AllNamespaces = False,
-    context: Context = None,
-    kubeconfig: Kubeconfig = None,
     output: Output = None,
 ) -> None:
     """Check the operator, the Triton pods and the store. Exits with 1 if a check fails."""
     from triton_lora.api.pool import TritonPool
     from triton_lora.plugin.cluster import name_in
-    from triton_lora.plugin.doctor.examine import examine
-    from triton_lora.plugin.doctor.view import report
+    from triton_lora.plugin.doctor.examine import examine, report
     from triton_lora.plugin.text import show
 
     flags.refuse_name_with_all(pool, all_namespaces)
     with flags.failure_printed_as(output):
-        name, where = pool and name_in(pool, TritonPool), (kubeconfig, context, namespace)
-        findings = flags.run(lambda cluster: examine(cluster, name, all_namespaces), *where)
+        name = pool and name_in(pool, TritonPool)
+        findings = where.run(lambda cluster: examine(cluster, name, all_namespaces))
     is_ok = all(each.result != "fail" for each in findings)
     if output:
         flags.print_as(output, {"ok": is_ok, "checks": [each.to_json() for each in findings]})

@@ -17,7 +17,9 @@ _DURATION = r"(?=.)([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?"
 _ENDPOINT = r"https?://[-A-Za-z0-9._]+(:[0-9]{1,5})?/?|https?://\[[0-9A-Fa-f:]+\](:[0-9]{1,5})?/?"
 
 
+@flags.on_cluster
 def gc(
+    where: flags.Where,
     pool: Annotated[
         str | None, typer.Argument(help="The TritonPool. The default is the namespace's only one.")
     ] = None,
@@ -35,9 +37,6 @@ def gc(
         str | None, typer.Option(help="The store's S3 server, as this machine reaches it.")
     ] = None,
     output: flags.Output = None,
-    namespace: flags.Namespace = None,
-    context: flags.Context = None,
-    kubeconfig: flags.Kubeconfig = None,
 ) -> None:
     """Remove from a pool's store what has been unused for the grace period."""
     if grace is not None and not re.fullmatch(_DURATION, grace):
@@ -52,7 +51,7 @@ def gc(
         options = Options(dry_run, grace, release or [], endpoint)
         return (await collect(cluster.kube, await _pool(cluster, pool), options)).to_json()
 
-    report = flags.run(run, kubeconfig, context, namespace)
+    report = where.run(run)
     if output:
         flags.print_as(output, report)
     else:
@@ -75,6 +74,7 @@ async def _pool(cluster: "Cluster", name: str | None) -> "TritonPool":
 
 def _print(report: "Json") -> None:
     from triton_lora.api.memory import format_size
+    from triton_lora.plugin.text import counted
 
     items = report["items"]
     if items:
@@ -88,7 +88,7 @@ def _print(report: "Json") -> None:
 
     def total(*states: str) -> str:
         sizes = [item["size"] for item in items if item["state"] in states]
-        return f"{len(sizes)} item{'s' * (len(sizes) != 1)} ({format_size(sum(sizes))})"
+        return f"{counted(len(sizes), 'item')} ({format_size(sum(sizes))})"
 
     verb = "Would remove" if report["dryRun"] else "Removed"
     print(f"{verb} {total('Due', 'Removed')} from {report['store']}.")

@@ -1,14 +1,17 @@
 """kubectl's flags, for every command that talks to a cluster.
 
-Every command imports this at its start, so what is heavy loads only in `run`.
+Every command imports this at its start, so what is heavy loads only in `Where.run`.
 """
 
 import json
 import shlex
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import wraps
+from inspect import Signature, signature
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
 
 import typer
 
@@ -34,25 +37,17 @@ Namespace = Annotated[
     ),
 ]
 AllNamespaces = Annotated[
-    bool,
-    typer.Option(*_ALL, help="Look in every namespace.", rich_help_panel=_PANEL),
+    bool, typer.Option(*_ALL, help="Look in every namespace.", rich_help_panel=_PANEL)
 ]
 Context = Annotated[
     str | None,
     typer.Option(
-        "--context",
-        help="The kubeconfig's context to use.",
-        autocompletion=contexts,
-        rich_help_panel=_PANEL,
+        help="The kubeconfig's context to use.", autocompletion=contexts, rich_help_panel=_PANEL
     ),
 ]
 Kubeconfig = Annotated[
     Path | None,
-    typer.Option(
-        "--kubeconfig",
-        help="The default is $KUBECONFIG, or ~/.kube/config.",
-        rich_help_panel=_PANEL,
-    ),
+    typer.Option(help="The default is $KUBECONFIG, or ~/.kube/config.", rich_help_panel=_PANEL),
 ]
 AdapterName = Annotated[
     str, typer.Argument(help="A LoraAdapter, as NAME or lora/NAME.", autocompletion=adapter_names)
@@ -61,22 +56,43 @@ Format = Literal["json", "yaml"]
 Output = Annotated[Format | None, typer.Option("--output", "-o", help="Print this, for programs.")]
 
 
-def run(
-    work: Callable[["Cluster"], Awaitable[T]],
-    kubeconfig: Path | None,
-    context: str | None,
-    namespace: str | None,
-) -> T:
-    """Connects, does the work and closes. What goes wrong is raised as a TritonLoraError."""
-    import asyncio
+@dataclass(frozen=True)
+class Where:
+    """The flags that choose the cluster and the namespace."""
 
-    from triton_lora.plugin.cluster import connected
+    namespace: Namespace = None
+    context: Context = None
+    kubeconfig: Kubeconfig = None
 
-    async def connect_and_work() -> T:
-        async with connected(kubeconfig, context, namespace) as cluster:
-            return await work(cluster)
+    def run(self, work: Callable[["Cluster"], Awaitable[T]]) -> T:
+        """Connects, does the work and closes. What goes wrong is raised as a TritonLoraError."""
+        import asyncio
 
-    return asyncio.run(connect_and_work())
+        from triton_lora.plugin.cluster import connected
+
+        async def connect_and_work() -> T:
+            async with connected(self.kubeconfig, self.context, self.namespace) as cluster:
+                return await work(cluster)
+
+        return asyncio.run(connect_and_work())
+
+    def repeated(self) -> str:
+        """Returns the flags that were given, to append to a suggested command."""
+        given = {"-n": self.namespace, "--context": self.context, "--kubeconfig": self.kubeconfig}
+        return "".join(f" {flag} {shlex.quote(str(each))}" for flag, each in given.items() if each)
+
+
+def on_cluster(command: Callable[..., None]) -> Callable[..., None]:
+    """Gives a command the flags of `Where`, which it receives as its first argument."""
+
+    @wraps(command)
+    def wrapper(namespace: Namespace, context: Context, kubeconfig: Kubeconfig, **own: Any) -> None:
+        command(Where(namespace, context, kubeconfig), **own)
+
+    # Typer reads a command's flags from its signature.
+    _, *own = signature(command).parameters.values()
+    vars(wrapper)["__signature__"] = Signature([*own, *signature(Where).parameters.values()])
+    return wrapper
 
 
 def adapter_name(argument: str) -> str:
@@ -105,12 +121,6 @@ def seconds_in(timeout: str) -> float | None:
         message = f"{timeout!r} is no length of time: write 90s, 10m or 1h30m."
         raise typer.BadParameter(message, param_hint="--timeout") from error
     return parse_duration(text).total_seconds() or None
-
-
-def repeated(kubeconfig: Path | None, context: str | None, namespace: str | None) -> str:
-    """Returns the flags that were given, to append to a suggested command."""
-    given = {"-n": namespace, "--context": context, "--kubeconfig": kubeconfig}
-    return "".join(f" {flag} {shlex.quote(str(each))}" for flag, each in given.items() if each)
 
 
 def command_first(words: list[str]) -> list[str]:

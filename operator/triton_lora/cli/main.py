@@ -3,14 +3,14 @@
 import copy
 import os
 import sys
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from triton_lora.cli import checks, cluster, sandbox, status, steering
 from triton_lora.cli.build import build
 from triton_lora.cli.completion import answer_kubectl
-from triton_lora.cli.detach import detach
 from triton_lora.cli.export import export
 from triton_lora.cli.gc import gc
 from triton_lora.cli.inspect import inspect
@@ -18,14 +18,40 @@ from triton_lora.cli.kubectl_flags import command_first
 from triton_lora.cli.merge import merge
 from triton_lora.cli.pack import pack
 from triton_lora.cli.process import trim_start_and_exit
-from triton_lora.cli.repeats import refuse_repeats
 from triton_lora.errors import TritonLoraError
+
+# Repeating one of these looks like a stack. For other options the last counts, as scripts expect.
+_ONLY_ONCE = {"--adapter", "--base", "--scale", "--alpha"}
+_FIXES = {"--adapter": "Adapters cannot be stacked: merge one, and use the result as the base."}
 
 app = typer.Typer(
     help="Take LoRA adapters to verified traffic on NVIDIA Triton.",
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
+
+
+class NoRepeats(TyperCommand):
+    """Makes a second adapter, base or strength a usage error. Typer would keep the last."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        _, _, given = self.make_parser(ctx).parse_args(args=list(args))
+        for option in given:
+            is_lost = _ONLY_ONCE.intersection(option.opts) and not option.multiple
+            if is_lost and not ctx.resilient_parsing and given.count(option) > 1:
+                fix = _FIXES.get(option.opts[0], "Give it once.")
+                message = f"it is given more than once. {fix}"
+                raise typer.BadParameter(message, ctx, param_hint=option.opts[0])
+        return super().parse_args(ctx, args)
+
+
+def _refuse_repeats(app: typer.Typer) -> None:
+    """Applies NoRepeats to all commands of the app and of its groups."""
+    for command in app.registered_commands:
+        command.cls = NoRepeats
+    for group in app.registered_groups:
+        if group.typer_instance:
+            _refuse_repeats(group.typer_instance)
 
 
 def _print_version(is_asked: bool) -> None:
@@ -48,22 +74,18 @@ def _options(
     pass
 
 
-app.command()(merge)
-app.command()(build)
-app.command()(pack)
-app.command()(export)
-app.command()(inspect)
-app.command()(sandbox.demo)
+for local in (merge, build, pack, export, inspect, sandbox.demo):
+    app.command()(local)
 app.add_typer(sandbox.app, name="sandbox")
 for command in (
     *(status.status, status.history, checks.logs),
     *(steering.promote, steering.abort, steering.retry, steering.undo),
-    *(steering.suspend, steering.resume, checks.plan, checks.doctor, gc, detach),
+    *(steering.suspend, steering.resume, checks.plan, checks.doctor, gc, steering.detach),
 ):
     app.command(rich_help_panel="On a cluster")(command)
 for internal in (cluster.operator, cluster.job, cluster.sidecar, cluster.crds):
     app.command(hidden=True)(internal)
-refuse_repeats(app)
+_refuse_repeats(app)
 
 
 def _narrowed_to(names: list[str]) -> typer.Typer:

@@ -1,6 +1,7 @@
 """`triton-lora status` and `history`."""
 
 import sys
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime
@@ -10,7 +11,7 @@ import typer
 
 from triton_lora.cli import kubectl_flags as flags
 from triton_lora.cli.completion import adapter_names
-from triton_lora.cli.kubectl_flags import AllNamespaces, Context, Kubeconfig, Namespace, Output
+from triton_lora.cli.kubectl_flags import AllNamespaces, Output
 
 if TYPE_CHECKING:
     from rich.text import Text
@@ -18,10 +19,10 @@ if TYPE_CHECKING:
     from triton_lora.plugin.cluster import Cluster
     from triton_lora.plugin.summary import Summary
 
-Show = Callable[[list["Summary"]], None]
 
-
+@flags.on_cluster
 def status(
+    where: flags.Where,
     name: Annotated[
         str | None,
         typer.Argument(help="A LoraAdapter. Without one, all.", autocompletion=adapter_names),
@@ -33,10 +34,7 @@ def status(
         str | None,
         typer.Option(metavar="TIME", help="Watch for at most this long, such as 30m."),
     ] = None,
-    namespace: Namespace = None,
     all_namespaces: AllNamespaces = False,
-    context: Context = None,
-    kubeconfig: Kubeconfig = None,
     output: Output = None,
 ) -> None:
     """Show the state of a rollout. Exits with 0 if rolled out, 1 if stalled, 3 if under way."""
@@ -47,17 +45,15 @@ def status(
 
     flags.refuse_name_with_all(name, all_namespaces)
     adapter, seconds = name and flags.adapter_name(name), flags.seconds_in(timeout or "0")
-    again = flags.repeated(kubeconfig, context, namespace)
 
     def lines(summaries: list["Summary"]) -> list["Text"]:
         if adapter:
-            return screen(summaries[0], datetime.now(UTC), program(), again)
-        return listing(summaries, all_namespaces) if summaries else []
+            return screen(summaries[0], datetime.now(UTC), program(), where.repeated())
+        return listing(summaries, all_namespaces)
 
     def data(summaries: list["Summary"]) -> object:
-        return (
-            summaries[0].to_json() if adapter else {"items": [each.to_json() for each in summaries]}
-        )
+        items = [each.to_json() for each in summaries]
+        return items[0] if adapter else {"items": items}
 
     async def work(cluster: "Cluster") -> int:
         reader = StatusReader(cluster, adapter, all_namespaces)
@@ -84,7 +80,7 @@ def status(
             tell(none)
         return exit_code(summaries) if adapter else 0
 
-    raise typer.Exit(flags.run(work, kubeconfig, context, namespace))
+    raise typer.Exit(where.run(work))
 
 
 @contextmanager
@@ -92,22 +88,22 @@ def _display(
     output: flags.Format | None,
     lines: Callable[[list["Summary"]], list["Text"]],
     data: Callable[[list["Summary"]], object],
-) -> Iterator[Show]:
+) -> Iterator[Callable[[list["Summary"]], None]]:
     from rich.console import Console, Group
     from rich.live import Live
 
     from triton_lora.plugin.screen import headline
     from triton_lora.plugin.text import plain
 
-    latest: list[list[Summary]] = []
+    latest: deque[list[Summary]] = deque(maxlen=1)
     said: dict[str, str] = {}
 
     def print_data(summaries: list["Summary"]) -> None:
-        if output and [summaries] != latest:
+        if output and summaries not in latest:
             if output == "yaml":
                 print("---")
             flags.print_as(output, data(summaries))
-        latest[:] = [summaries]
+        latest.append(summaries)
 
     def print_news(summaries: list["Summary"]) -> None:
         for summary in summaries:
@@ -115,9 +111,6 @@ def _display(
             if said.get(name) != line:
                 print(plain(f"{datetime.now():%H:%M:%S} {name} {line}").plain, flush=True)
             said[name] = line
-
-    def keep(summaries: list["Summary"]) -> None:
-        latest[:] = [summaries]
 
     console = Console()
     if output:
@@ -130,23 +123,18 @@ def _display(
             return Group(*(lines(latest[0]) if latest else ()))
 
         with Live(console=console, get_renderable=draw):
-            yield keep
+            yield latest.append
 
 
-def history(
-    name: flags.AdapterName,
-    namespace: Namespace = None,
-    context: Context = None,
-    kubeconfig: Kubeconfig = None,
-    output: Output = None,
-) -> None:
+@flags.on_cluster
+def history(where: flags.Where, name: flags.AdapterName, output: Output = None) -> None:
     """List an adapter's rollouts, newest first."""
     from triton_lora.api.adapter import LoraAdapter
     from triton_lora.plugin.history import entries_of, history_lines
     from triton_lora.plugin.text import show, tell
 
     name = flags.adapter_name(name)
-    adapter = flags.run(lambda at: at.get(LoraAdapter, name), kubeconfig, context, namespace)
+    adapter = where.run(lambda at: at.get(LoraAdapter, name))
     entries = entries_of(adapter)
     if output:
         flags.print_as(output, {"items": [each.to_json() for each in entries]})

@@ -1,13 +1,12 @@
-"""`triton-lora promote`, `abort`, `retry`, `suspend`, `resume` and `undo`."""
+"""`triton-lora promote`, `abort`, `retry`, `suspend`, `resume`, `undo` and `detach`."""
 
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from triton_lora.cli import kubectl_flags as flags
 from triton_lora.cli.completion import revision_ids
-from triton_lora.cli.kubectl_flags import AdapterName, Context, Kubeconfig, Namespace, Output
+from triton_lora.cli.kubectl_flags import AdapterName, Output, Where
 
 if TYPE_CHECKING:
     from triton_lora.api.commands import Command
@@ -23,47 +22,43 @@ Guard = Annotated[
 Timeout = Annotated[
     str, typer.Option(metavar="TIME", help="How long to wait for the operator. 0 means no limit.")
 ]
-Where = tuple[Path | None, str | None, str | None]
 
 
+@flags.on_cluster
 def promote(
+    where: Where,
     name: AdapterName,
     full: Annotated[bool, typer.Option("--full", help="Skip all remaining steps.")] = False,
     revision: Guard = None,
     timeout: Timeout = "30s",
-    namespace: Namespace = None,
-    context: Context = None,
-    kubeconfig: Kubeconfig = None,
     output: Output = None,
 ) -> None:
     """Pass the pause or the analysis that a rollout is at."""
-    _give("promote", name, revision, timeout, (kubeconfig, context, namespace), output, full)
+    _give("promote", name, revision, timeout, where, output, full)
 
 
+@flags.on_cluster
 def abort(
+    where: Where,
     name: AdapterName,
     revision: Guard = None,
     timeout: Timeout = "30s",
-    namespace: Namespace = None,
-    context: Context = None,
-    kubeconfig: Kubeconfig = None,
     output: Output = None,
 ) -> None:
     """Stop a rollout, and put every replica back. The spec stays as it is."""
-    _give("abort", name, revision, timeout, (kubeconfig, context, namespace), output)
+    _give("abort", name, revision, timeout, where, output)
 
 
+@flags.on_cluster
 def retry(
+    where: Where,
     name: AdapterName,
     revision: Guard = None,
     timeout: Timeout = "30s",
-    namespace: Namespace = None,
-    context: Context = None,
-    kubeconfig: Kubeconfig = None,
     output: Output = None,
 ) -> None:
     """Try a failed or aborted rollout again."""
-    _give("retry", name, revision, timeout, (kubeconfig, context, namespace), output)
+    _give("retry", name, revision, timeout, where, output)
 
 
 def _give(
@@ -81,20 +76,13 @@ def _give(
     from triton_lora.plugin.summary import analysis_of
     from triton_lora.plugin.text import show, tell
 
-    name, seconds, request = (
-        flags.adapter_name(name),
-        flags.seconds_in(timeout),
-        Request(command, guard, full),
-    )
-    outcome = flags.run(lambda cluster: give(cluster, name, request, seconds), *where)
+    name, seconds = flags.adapter_name(name), flags.seconds_in(timeout)
+    outcome = where.run(lambda cluster: give(cluster, name, Request(command, guard, full), seconds))
     analysis = analysis_of(outcome.progress) if command == "promote" else None
     if output:
-        result: dict[str, object] = {
-            "revision": outcome.revision,
-            "acknowledged": outcome.is_acknowledged,
-        }
-        result |= {"analysis": analysis.to_json()} if analysis else {}
-        flags.print_as(output, {"name": name, "command": command} | result)
+        result = {"revision": outcome.revision, "acknowledged": outcome.is_acknowledged}
+        figures = {"analysis": analysis.to_json()} if analysis else {}
+        flags.print_as(output, {"name": name, "command": command, **result, **figures})
     if not outcome.is_acknowledged:
         tell(
             f"The request to {command} is recorded, but the operator has not acted on it within "
@@ -109,26 +97,16 @@ def _give(
             show(analysis_lines(analysis))
 
 
-def suspend(
-    name: AdapterName,
-    namespace: Namespace = None,
-    context: Context = None,
-    kubeconfig: Kubeconfig = None,
-    output: Output = None,
-) -> None:
+@flags.on_cluster
+def suspend(where: Where, name: AdapterName, output: Output = None) -> None:
     """Hold the rollout under way, and start no other. The current revision keeps serving."""
-    _set_suspended(name, True, (kubeconfig, context, namespace), output)
+    _set_suspended(name, True, where, output)
 
 
-def resume(
-    name: AdapterName,
-    namespace: Namespace = None,
-    context: Context = None,
-    kubeconfig: Kubeconfig = None,
-    output: Output = None,
-) -> None:
+@flags.on_cluster
+def resume(where: Where, name: AdapterName, output: Output = None) -> None:
     """Let a suspended adapter's rollouts go on."""
-    _set_suspended(name, False, (kubeconfig, context, namespace), output)
+    _set_suspended(name, False, where, output)
 
 
 def _set_suspended(name: str, suspended: bool, where: Where, output: flags.Format | None) -> None:
@@ -136,7 +114,7 @@ def _set_suspended(name: str, suspended: bool, where: Where, output: flags.Forma
     from triton_lora.plugin.text import tell
 
     name = flags.adapter_name(name)
-    changed, owner = flags.run(lambda cluster: set_suspended(cluster, name, suspended), *where)
+    changed, owner = where.run(lambda cluster: set_suspended(cluster, name, suspended))
     if owner:
         tell(f"warning: {owner} sets spec.suspend, and its next sync will put it back.")
     if output:
@@ -147,7 +125,9 @@ def _set_suspended(name: str, suspended: bool, where: Where, output: flags.Forma
         print(f"lora/{name} is {'already' if suspended else 'not'} suspended")
 
 
+@flags.on_cluster
 def undo(
+    where: Where,
     name: AdapterName,
     to: Annotated[
         str | None,
@@ -164,18 +144,15 @@ def undo(
         bool,
         typer.Option("--keep-base", help="Go on even though the BaseModel has changed as well."),
     ] = False,
-    namespace: Namespace = None,
-    context: Context = None,
-    kubeconfig: Kubeconfig = None,
     output: Output = None,
 ) -> None:
     """Point the spec back at an earlier revision."""
     from triton_lora.plugin import undo as undoing
     from triton_lora.plugin.text import columns, plain, program, show, tell
 
-    name, where = flags.adapter_name(name), (kubeconfig, context, namespace)
-    result = flags.run(lambda at: undoing.undo(at, name, to, keep_base, dry_run), *where)
-    command, again = program(), flags.repeated(*where)
+    name = flags.adapter_name(name)
+    result = where.run(lambda at: undoing.undo(at, name, to, keep_base, dry_run))
+    command, again = program(), where.repeated()
     if dry_run or output:
         flags.print_as(output or "yaml", result.manifest)
     elif not result.changes:
@@ -192,3 +169,24 @@ def undo(
             f"Commit what this prints: {command} undo {name} --to {result.revision} --dry-run"
             f"{'' if result.is_exact else ' --keep-base'}{again}"
         )
+
+
+@flags.on_cluster
+def detach(
+    where: Where,
+    deployment: Annotated[
+        str, typer.Argument(help="The operator's Deployment, in the namespace of -n.")
+    ] = "triton-lora-operator",
+    from_: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--from",
+            metavar="NAMESPACE",
+            help="The adapters' namespace, or * for all. By default, those that it serves.",
+        ),
+    ] = None,
+) -> None:
+    """Before an uninstall: stop the operator and take its finalizers off. Models go on serving."""
+    from triton_lora.plugin import detach as plugin
+
+    where.run(lambda cluster: plugin.detach(cluster, deployment, from_ or []))

@@ -1,6 +1,6 @@
 """The user's connection to a cluster, with its failures put in the user's terms."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from difflib import get_close_matches
@@ -17,6 +17,7 @@ from triton_lora.kube.kubeconfig import log_in
 from triton_lora.plugin.gitops import FIELD_MANAGER
 
 R = TypeVar("R", bound=Resource)
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -125,3 +126,12 @@ def explained(error: ApiError, server: str) -> TritonLoraError:
             "Forbidden", f"{error.message}. Check -n, or ask a cluster admin for that right."
         )
     return error
+
+
+async def if_allowed(reading: Awaitable[T]) -> T | None:
+    try:
+        return await reading
+    except ApiError as error:
+        if error.status != 403:
+            raise
+        return None

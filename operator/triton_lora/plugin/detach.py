@@ -1,23 +1,13 @@
 """Stops the operator and takes its finalizers off, so that nothing waits for it afterwards."""
 
 import asyncio
-from collections.abc import Callable
 from contextlib import suppress
 
 from triton_lora.api.adapter import LoraAdapter
 from triton_lora.api.model import Json
 from triton_lora.errors import Outage, Refusal
 from triton_lora.identity.labels import FINALIZER
-from triton_lora.kube.client import (
-    DEPLOYMENTS,
-    PODS,
-    ApiError,
-    Conflict,
-    Gone,
-    Kind,
-    Kube,
-    NotServed,
-)
+from triton_lora.kube.client import DEPLOYMENTS, PODS, ApiError, Conflict, Gone, Kind, NotServed
 from triton_lora.plugin.cluster import Cluster
 from triton_lora.plugin.installation import Installation
 
@@ -26,15 +16,13 @@ _STOP_SECONDS = 120
 _CONFLICTS = 10
 
 
-async def detach(
-    cluster: Cluster, name: str, namespaces: list[str], say: Callable[[str], None]
-) -> None:
+async def detach(cluster: Cluster, name: str, namespaces: list[str]) -> None:
     """`namespaces` are needed if the operator's Deployment, which lists them, is already gone."""
     kube, places = cluster.kube, list[str | None](namespaces)
     if deployment := await kube.get(DEPLOYMENTS, cluster.namespace, name):
         # Stop it first, or it would put each finalizer back.
-        await _stop(kube, deployment)
-        say(f"The Deployment {cluster.namespace}/{name} is scaled to 0.")
+        await _stop(cluster, name)
+        print(f"The Deployment {cluster.namespace}/{name} is scaled to 0.")
         places = places or [*Installation(deployment).namespaces] or [None]
     elif not places:
         raise Refusal(
@@ -52,15 +40,15 @@ async def detach(
             # A deleted namespace takes our Role along, and must not hold up an uninstall.
             if error.status != 403 or place in (None, "*"):
                 raise
-            say(f"The namespace {place} is left as it is: {error}")
+            print(f"The namespace {place} is left as it is: {error}")
             continue
         for adapter in adapters:
-            count += await _release(kube, adapter)
-    say(f"LoraAdapters that no longer wait for the operator: {count}. Their models stay loaded.")
+            count += await _release(cluster, adapter)
+    print(f"LoraAdapters that no longer wait for the operator: {count}. Their models stay loaded.")
 
 
-async def _stop(kube: Kube, deployment: Json) -> None:
-    namespace, name = deployment["metadata"]["namespace"], deployment["metadata"]["name"]
+async def _stop(cluster: Cluster, name: str) -> None:
+    kube, namespace = cluster.kube, cluster.namespace
     path, merge = DEPLOYMENTS.path(namespace, name, "scale"), "application/merge-patch+json"
     scale = await kube.call("PATCH", path, {"spec": {"replicas": 0}}, content_type=merge)
     running = "status.phase!=Failed,status.phase!=Succeeded"
@@ -75,7 +63,7 @@ async def _stop(kube: Kube, deployment: Json) -> None:
     )
 
 
-async def _release(kube: Kube, adapter: Json | None) -> bool:
+async def _release(cluster: Cluster, adapter: Json | None) -> bool:
     for _ in range(_CONFLICTS):
         metadata = adapter["metadata"] if adapter else {}
         if FINALIZER not in metadata.get("finalizers", []):
@@ -86,7 +74,7 @@ async def _release(kube: Kube, adapter: Json | None) -> bool:
             "finalizers": [each for each in metadata["finalizers"] if each != FINALIZER],
         }
         with suppress(Conflict, Gone):
-            await kube.patch(_ADAPTERS, *place, {"metadata": change})
+            await cluster.kube.patch(_ADAPTERS, *place, {"metadata": change})
             return True
-        adapter = await kube.get(_ADAPTERS, *place)
+        adapter = await cluster.kube.get(_ADAPTERS, *place)
     raise Outage("AdapterChanging", f"The LoraAdapter {'/'.join(place)} keeps changing: try again.")

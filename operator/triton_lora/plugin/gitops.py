@@ -2,7 +2,6 @@
 
 import json
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any
 
 from triton_lora.api.commands import COMMANDS, annotation_of
@@ -24,16 +23,8 @@ _ADDED_BY_TOOLS = {
 }
 
 
-@dataclass(frozen=True)
-class Owner:
-    tool: str
-    source: str | None = None
-
-    def __str__(self) -> str:
-        return f"{self.tool} ({self.source})" if self.source else self.tool
-
-
-def gitops_owner(found: Json) -> Owner | None:
+def gitops_owner(found: Json) -> str | None:
+    """Names the GitOps tool that syncs the object, such as `Flux (Kustomization ml/adapters)`."""
     metadata = found["metadata"]
     labels, annotations = metadata.get("labels", {}), metadata.get("annotations", {})
     managers = {each.get("manager") for each in metadata.get("managedFields", [])}
@@ -41,15 +32,15 @@ def gitops_owner(found: Json) -> Owner | None:
     if application or managers & _ARGO_MANAGERS:
         # Argo CD 2 tracks by this label. Helm charts set it too, so alone it proves nothing.
         application = application or labels.get("app.kubernetes.io/instance")
-        return Owner("Argo CD", application and f"Application {application}")
+        return f"Argo CD (Application {application})" if application else "Argo CD"
     if (labels | annotations).get("kustomize.toolkit.fluxcd.io/reconcile") == "disabled":
         return None
     for tool, kind in _FLUX.items():
         if name := labels.get(f"{tool}.toolkit.fluxcd.io/name"):
             namespace = labels.get(f"{tool}.toolkit.fluxcd.io/namespace", metadata["namespace"])
-            return Owner("Flux", f"{kind} {namespace}/{name}")
+            return f"Flux ({kind} {namespace}/{name})"
         if f"{tool}-controller" in managers:
-            return Owner("Flux")
+            return "Flux"
     return None
 
 

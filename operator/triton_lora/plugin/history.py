@@ -55,7 +55,7 @@ def entries_of(adapter: LoraAdapter) -> list[Entry]:
 
 def history_lines(entries: list[Entry], now: datetime) -> list[Text]:
     header = ("REVISION", "OUTCOME", "STARTED", "TOOK", "DIGEST", "SOURCE", "NOTE")
-    return columns([_row(each, now) for each in entries], header)
+    return columns([_row(each, now) for each in entries], *header)
 
 
 def _row(entry: Entry, now: datetime) -> list[Cell]:

@@ -4,9 +4,15 @@ import json
 from dataclasses import dataclass
 from typing import get_args
 
+from triton_lora.api.adapter import LoraAdapter
+from triton_lora.api.base_model import BaseModel
 from triton_lora.api.model import Json
 from triton_lora.api.recipe import Backend
 from triton_lora.backends.registry import Defaults
+from triton_lora.kube.client import DEPLOYMENTS
+from triton_lora.plugin.cluster import Cluster, if_allowed
+
+OPERATOR_LABEL = "app.kubernetes.io/name=triton-lora-operator"
 
 
 @dataclass(frozen=True)
@@ -64,11 +70,24 @@ class Installation:
         return str(values.get(f"TRITON_LORA_{name}", ""))
 
 
-def deployment_for(deployments: list[Json] | None, namespace: str) -> Json | None:
-    """Returns the Deployment that serves the namespace, or else any."""
+def operator_for(operators: list[Installation] | None, namespace: str) -> Installation | None:
+    """Returns the operator that serves the namespace, or else any."""
+    return max(operators or (), key=lambda e: (e.serves(namespace), e.available > 0), default=None)
 
-    def fitness(deployment: Json) -> tuple[bool, bool]:
-        installation = Installation(deployment)
-        return installation.serves(namespace), installation.available > 0
 
-    return max(deployments or (), key=fitness, default=None)
+async def find_operators(cluster: Cluster) -> list[Installation] | None:
+    """Lists the operators that the user may see. Returns None if there may be one out of sight."""
+    found = await if_allowed(cluster.kube.list(DEPLOYMENTS, None, OPERATOR_LABEL))
+    if found is None:
+        nearby = cluster.kube.list(DEPLOYMENTS, cluster.namespace, OPERATOR_LABEL)
+        found = await if_allowed(nearby) or None
+    return None if found is None else list(map(Installation, found))
+
+
+def default_backend_shown_by(adapter: LoraAdapter, base: BaseModel) -> Backend | None:
+    """Infers the default backend from status, for a user who may not read the Deployment."""
+    newest = adapter.status.candidate or adapter.status.current
+    is_left_open = base.name == adapter.spec.base_model and base.spec.engine.backend is None
+    if is_left_open and newest and newest.id == adapter.status.target:
+        return newest.recipe.engine.backend
+    return None

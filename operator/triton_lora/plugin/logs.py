@@ -18,9 +18,9 @@ from triton_lora.errors import Outage, Refusal
 from triton_lora.identity.labels import owner_label
 from triton_lora.identity.layout import log_uri
 from triton_lora.kube.client import PODS, ApiError
-from triton_lora.plugin.cluster import Cluster
+from triton_lora.plugin.cluster import Cluster, if_allowed
 from triton_lora.plugin.rollout_state import rollout_state
-from triton_lora.plugin.surroundings import base_and_pool, if_allowed, jobs_of, open_store
+from triton_lora.plugin.surroundings import base_and_pool, jobs_of, open_store
 from triton_lora.plugin.text import tell
 from triton_lora.plugin.way_back import revision_named
 
@@ -41,11 +41,9 @@ class Logs:
 
     async def show(self, revision_name: str | None, follow: bool) -> None:
         adapter = await self.cluster.get(LoraAdapter, self.name)
-        status = adapter.status
         if revision_name is not None:
-            kept = status.revisions
-            revision = revision_named(adapter, revision_name, kept)
-            if revision is not status.candidate:
+            revision = revision_named(adapter, revision_name, adapter.status.revisions)
+            if revision is not adapter.status.candidate:
                 return await self._show_builds(adapter, revision)
         running = [job for job in await self._jobs(adapter) if not job_end(job)]
         if follow and (running or _expects_a_job(adapter)):
@@ -158,14 +156,15 @@ class Logs:
         """With `newest_only`, `job` is the name up to its fingerprint."""
         pool = await self.cluster.get(TritonPool, adapter.status.pool or "")
         folder = log_uri(pool.spec.store.uri, job).removesuffix("/")
-        prefix = parse_address(folder).path
-        pattern = re.compile(re.escape(prefix) + ("[0-9a-f]{12}" if newest_only else "") + "/[^/]+")
+        rest = ("[0-9a-f]{12}" if newest_only else "") + "/[^/]+"
         try:
-            bucket = (await open_store(self.cluster, pool, self.endpoint))[0].bucket
-            keys = [each.key for each in bucket.objects(prefix) if pattern.fullmatch(each.key)]
+            store, _ = await open_store(self.cluster, pool, self.endpoint)
+            prefix = folder.removeprefix(store.uri(""))
+            pattern = re.compile(re.escape(prefix) + rest)
+            keys = [each.key for each in store.objects(prefix) if pattern.fullmatch(each.key)]
             # A log is named after the time at which its try began.
             keys.sort(key=lambda key: key.rpartition("/")[2])
-            logs = {key: bucket.read(key) for key in (keys[-1:] if newest_only else keys)}
+            logs = {key: store.read_bytes(key) for key in (keys[-1:] if newest_only else keys)}
         except Outage as error:
             raise Outage(
                 error.reason,
@@ -176,7 +175,7 @@ class Logs:
         if not logs:
             raise Refusal("NoLog", f"The Job's pod is gone, and the store has no log at {folder}.")
         for key, data in logs.items():
-            tell(f"==> s3://{bucket.name}/{key}")
+            tell(f"==> {store.uri(key)}")
             _write(data or b"")
 
     def _tell_once(self, message: str) -> None:

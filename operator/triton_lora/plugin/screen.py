@@ -36,8 +36,8 @@ def screen(summary: Summary, now: datetime, program: str, flags: str) -> list[Te
         *section("Steps", columns(_steps(summary, now))),
         *(analysis_lines(summary.analysis) if summary.analysis else []),
         *section("Triton's metrics have each revision under this label", _metrics(summary)),
-        *section("Jobs", _table(jobs, "NAME", "AGE")),
-        *section("Builds", _table(builds, "REVISION", "TARGET", "STATE", "SIZE")),
+        *section("Jobs", columns(jobs, "NAME", "AGE")),
+        *section("Builds", columns(builds, "REVISION", "TARGET", "STATE", "SIZE")),
         *section("Shared engines", _shared_engines(summary)),
         *section("Replicas", _replicas(summary)),
         *section("Notes", [plain(each) for each in summary.notes]),
@@ -46,17 +46,7 @@ def screen(summary: Summary, now: datetime, program: str, flags: str) -> list[Te
 
 
 def listing(summaries: Sequence[Summary], with_namespace: bool) -> list[Text]:
-    header = (
-        "NAMESPACE",
-        "NAME",
-        "BASE",
-        "STATUS",
-        "REASON",
-        "STEP",
-        "SERVING",
-        "CANDIDATE",
-        "PODS",
-    )
+    header = ("NAME", "BASE", "STATUS", "REASON", "STEP", "SERVING", "CANDIDATE", "PODS")
     rows: list[list[Cell]] = [
         [
             *(each.namespace, each.name, each.base_model),
@@ -67,8 +57,9 @@ def listing(summaries: Sequence[Summary], with_namespace: bool) -> list[Text]:
         ]
         for each in summaries
     ]
-    start = 0 if with_namespace else 1
-    return columns([row[start:] for row in rows], header[start:])
+    if with_namespace:
+        return columns(rows, "NAMESPACE", *header)
+    return columns([row[1:] for row in rows], *header)
 
 
 def headline(summary: Summary) -> str:
@@ -145,7 +136,7 @@ def analysis_lines(analysis: AnalysisSummary) -> list[Text]:
         f"<= old x {limits.max_latency_ratio:g}",
     ]
     rows = [row("new", analysis.new), row("old", analysis.old), allowed]
-    table = _table(rows, "", "REQUESTS", "ERRORS", "MEAN LATENCY")
+    table = columns(rows, "", "REQUESTS", "ERRORS", "MEAN LATENCY")
     return section(f"Analysis of step {analysis.step}", table)
 
 
@@ -165,7 +156,7 @@ def _shared_engines(summary: Summary) -> list[Text]:
         for each in summary.builds
         if each.engine and each.task_id is not None
     ]
-    return _table(rows, "REVISION", "ENGINE", "MEMORY", "TASK ID")
+    return columns(rows, "REVISION", "ENGINE", "MEMORY", "TASK ID")
 
 
 def _replicas(summary: Summary) -> list[Text]:
@@ -179,13 +170,9 @@ def _replicas(summary: Summary) -> list[Text]:
         ]
         for each in summary.replicas
     ]
-    return _table(
+    return columns(
         rows, "POD", "STATE", "REVISION", "ROUTED", "MEMORY", "PEAK", "POD TOTAL", "BUDGET"
     )
-
-
-def _table(rows: Sequence[Sequence[Cell]], *header: str) -> list[Text]:
-    return columns(rows, header) if rows else []
 
 
 def _size(size: int | None) -> str | None:

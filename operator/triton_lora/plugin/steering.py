@@ -13,7 +13,7 @@ from triton_lora.decide.revision.commands import _objection as operators_objecti
 from triton_lora.errors import Refusal
 from triton_lora.kube.client import Conflict
 from triton_lora.plugin.cluster import Cluster, parsed
-from triton_lora.plugin.gitops import Owner, applied_fields, gitops_owner
+from triton_lora.plugin.gitops import applied_fields, gitops_owner
 from triton_lora.plugin.rollout_state import rollout_state, unseen_change
 from triton_lora.plugin.watching import until
 
@@ -167,7 +167,7 @@ def _took_effect(
     return status.serving == revision or bool(status.under_way and status.target == revision)
 
 
-async def set_suspended(cluster: Cluster, name: str, suspended: bool) -> tuple[bool, Owner | None]:
+async def set_suspended(cluster: Cluster, name: str, suspended: bool) -> tuple[bool, str | None]:
     """Returns whether that changed anything, and the GitOps tool that would change it back."""
     for _ in range(_TRIES):
         found = await cluster.get_json(LoraAdapter, name)

@@ -9,14 +9,47 @@ from triton_lora.api.base_model import BaseModel
 from triton_lora.api.conditions import AVAILABLE
 from triton_lora.api.model import Json, Model, Time
 from triton_lora.api.recipe import Target
-from triton_lora.api.rollout import Analysis, Progress, Traffic
+from triton_lora.api.rollout import Analysis, Progress
 from triton_lora.decide.build.job_status import job_end
 from triton_lora.decide.capacity.memory import reservations_in, sum_of
+from triton_lora.decide.revision.rejections import rejections_of_candidate
+from triton_lora.errors import Refusal
 from triton_lora.plugin.rollout_state import RolloutState, Verdict
-from triton_lora.plugin.suggestions import Suggestion, suggestions
 from triton_lora.plugin.text import describe_step, public_address
+from triton_lora.plugin.way_back import base_differences, way_back
 
 StepState = Literal["Passed", "Current", "Failed", "Waiting"]
+_JOB_REASONS = ("Inspecting", "Exporting", "Building", "WaitingForBase")
+_POOL_REASONS = (
+    "NoReplicas",
+    "PoolNotFound",
+    "ReplicaUnreachable",
+    "StoreUnreachable",
+    "LoadFailed",
+    "ReloadUnsupported",
+    "SidecarMisconfigured",
+    "SidecarNeeded",
+    "SidecarRejected",
+    "SidecarUnreachable",
+)
+
+
+# Reasons, or their prefixes, whose cause can go away with no change to the spec. Any other refusal
+# would come again.
+_SOURCE_REASONS = (
+    "SourceNotFound",
+    "SourceDenied",
+    "SourceUnreachable",
+    "SourceChanged",
+    "SourceIncomplete",
+)
+_OUTSIDE_REASONS = (
+    *("Store", "Credentials", "Sidecar", "Pull", "RepositoryFull", "ArtifactMissing"),
+    *("Job", "Evicted", "Interrupted", "OutOfMemory", "DeadlineExceeded", "StorageFailed"),
+    *("UnusableExport", "NoGpu", "BuilderTooOld", "InternalError", "TritonError"),
+    *("LoadFailed", "ProbeFailed", "FlipFailed"),
+    *("NameTaken", "ReloadUnsupported", "BatchingForced"),
+)
 
 
 class RevisionSummary(Model):
@@ -34,7 +67,7 @@ class StepSummary(Model):
     since: Time | None = None
 
 
-class Figures(Model):
+class Figures(Model, from_attributes=True):
     requests: int
     failed: int
     error_rate: float
@@ -74,6 +107,11 @@ class ReplicaSummary(Model):
     pod_memory: int | None = None
     """What all adapters take there."""
     budget: int | None = None
+
+
+class Suggestion(Model):
+    command: str
+    effect: str
 
 
 class Summary(Model):
@@ -136,7 +174,7 @@ def summary_of(
         builds=_builds(status),
         replicas=_replicas(adapter, budgets or {}, neighbours),
         notes=_notes(adapter, rollout),
-        next=suggestions(adapter, rollout, base),
+        next=_suggestions(adapter, rollout, base),
     )
 
 
@@ -172,18 +210,9 @@ def analysis_of(progress: Progress | None) -> AnalysisSummary | None:
         return None
     for number, step in reversed(list(enumerate(progress.steps[: progress.passed + 1], 1))):
         if step.analysis:
-            new, old = _figures(measured.new), _figures(measured.old)
+            new, old = map(Figures.model_validate, (measured.new, measured.old))
             return AnalysisSummary(step=number, new=new, old=old, limits=step.analysis)
     return None
-
-
-def _figures(traffic: Traffic) -> Figures:
-    return Figures(
-        requests=traffic.requests,
-        failed=traffic.failed,
-        error_rate=traffic.error_rate,
-        mean_milliseconds=traffic.mean_milliseconds,
-    )
 
 
 def _builds(status: AdapterStatus) -> list[BuildSummary]:
@@ -240,3 +269,53 @@ def _notes(adapter: LoraAdapter, rollout: RolloutState) -> list[str]:
         notes.append(f"It is not on every pod, so call it through the Service {status.service}.")
     notes += newest.notes if newest else []
     return [each for each in dict.fromkeys(notes) if each not in rollout.message]
+
+
+def _suggestions(
+    adapter: LoraAdapter, rollout: RolloutState, base: BaseModel | None
+) -> list[Suggestion]:
+    """Chooses the commands to suggest. Each is offered only where it can help."""
+    status, name, options = adapter.status, adapter.name, list[tuple[str, str]]()
+    is_stalled, step = rollout.verdict == "Stalled", status.progress and status.progress.step
+    if rollout.verdict in ("Pending", "Deleting"):
+        return [Suggestion(command="doctor", effect="if this lasts, see whether the operator runs")]
+    if adapter.spec.suspend:
+        options.append((f"resume {name}", "let rollouts go on"))
+    elif status.under_way and step and step.replicas is None and not is_stalled:
+        options.append((f"promote {name}", "pass this step"))
+        options.append((f"promote {name} --full", "skip all steps"))
+    builds = status.candidate.builds if status.candidate else []
+    job_failed = status.failure and (not status.candidate or any(e.failure for e in builds))
+    if job_failed or rollout.reason == "BaseModelStalled":
+        options.append((f"logs {name}", "read the Job's log"))
+    elif rollout.reason in _JOB_REASONS:
+        options.append((f"logs {name} -f", "follow the Job's log"))
+    if rollout.reason in _POOL_REASONS:
+        options.append(("doctor", "check the pool"))
+    if status.under_way and status.current:
+        options.append((f"abort {name}", f"put every replica back on {status.current.id}"))
+    if not adapter.spec.suspend and (effect := _effect_of_retry(status)):
+        options.append((f"retry {name}", effect))
+    if is_stalled and status.current and _undo_helps(adapter, status.current, base):
+        options.append((f"undo {name}", f"point the spec back at {status.current.id}"))
+    return [Suggestion(command=command, effect=effect) for command, effect in options]
+
+
+def _effect_of_retry(status: AdapterStatus) -> str | None:
+    reason = status.failure.reason if status.failure else ""
+    if status.failure and rejections_of_candidate(status):
+        return "roll it out again"
+    if reason in _SOURCE_REASONS:
+        return "once the source can be read, fetch it again"
+    return "once the cause is gone, try again" if reason.startswith(_OUTSIDE_REASONS) else None
+
+
+def _undo_helps(adapter: LoraAdapter, serving: Revision, base: BaseModel | None) -> bool:
+    """Whether `undo` would change the spec, and that would lead to the revision that serves."""
+    try:
+        spec = way_back(adapter, serving).spec
+    except Refusal:
+        return False
+    has_base_changed = base and base.name == spec.base_model and base_differences(serving, base)
+    is_changed = spec.to_json() != adapter.spec.to_json()
+    return is_changed and adapter.status.target != serving.id and not has_base_changed

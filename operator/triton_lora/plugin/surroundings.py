@@ -1,43 +1,32 @@
 """Reads an adapter's base, pool, pods, Jobs and store. A user may lack the right to any of them."""
 
 import asyncio
-from collections.abc import Awaitable
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 from triton_lora.api.adapter import LoraAdapter
 from triton_lora.api.base_model import BaseModel
 from triton_lora.api.containers import gpus_of
 from triton_lora.api.model import Json
 from triton_lora.api.pool import PoolReplica, TritonPool
-from triton_lora.api.recipe import Backend
 from triton_lora.api.resource import Resource
 from triton_lora.decide.observation import PoolView, ReplicaView
 from triton_lora.decide.replicas import is_replica, read_pod
 from triton_lora.errors import Refusal
 from triton_lora.identity.labels import owner_label
-from triton_lora.kube.client import DEPLOYMENTS, JOBS, NODES, PODS, ApiError, Kind
-from triton_lora.plugin.cluster import Cluster
-from triton_lora.plugin.installation import Installation
+from triton_lora.kube.client import JOBS, NODES, PODS, Kind
+from triton_lora.plugin.cluster import Cluster, if_allowed
+from triton_lora.plugin.installation import (
+    Installation,
+)
 
 if TYPE_CHECKING:
     from triton_lora.store.model_store import ModelStore
     from triton_lora.store.s3 import Connection
 
-T = TypeVar("T")
 
-OPERATOR_LABEL = "app.kubernetes.io/name=triton-lora-operator"
 _STORE_SECONDS = 10
 _RUNTIME_CLASSES = Kind("node.k8s.io/v1", "runtimeclasses")
-
-
-async def if_allowed(reading: Awaitable[T]) -> T | None:
-    try:
-        return await reading
-    except ApiError as error:
-        if error.status != 403:
-            raise
-        return None
 
 
 async def base_and_pool(
@@ -54,23 +43,6 @@ async def jobs_of(cluster: Cluster, owner: Resource) -> list[Json]:
     jobs = await cluster.kube.list(JOBS, owner.namespace, owner_label(owner))
     live = (job for job in jobs if not job["metadata"].get("deletionTimestamp"))
     return sorted(live, key=lambda job: job["metadata"]["creationTimestamp"])
-
-
-async def operator_deployments(cluster: Cluster) -> list[Json] | None:
-    everywhere = await if_allowed(cluster.kube.list(DEPLOYMENTS, None, OPERATOR_LABEL))
-    if everywhere is not None:
-        return everywhere
-    nearby = cluster.kube.list(DEPLOYMENTS, cluster.namespace, OPERATOR_LABEL)
-    return await if_allowed(nearby) or None
-
-
-def default_backend_shown_by(adapter: LoraAdapter, base: BaseModel) -> Backend | None:
-    """Infers the default backend from status, for a user who may not read the Deployment."""
-    newest = adapter.status.candidate or adapter.status.current
-    is_left_open = base.name == adapter.spec.base_model and base.spec.engine.backend is None
-    if is_left_open and newest and newest.id == adapter.status.target:
-        return newest.recipe.engine.backend
-    return None
 
 
 @dataclass(frozen=True)
@@ -97,15 +69,13 @@ class Fleet:
         if self.pods is None:
             reported = (each for each in self.pool.status.replicas if each.target)
             return PoolView(self.pool, [self._from_report(each) for each in reported])
-        return PoolView(self.pool, [self._from_pod(each) for each in self.pods])
+        replicas = [read_pod(pod, self.pool.spec, self.labels_at(pod)) for pod in self.pods]
+        return PoolView(self.pool, replicas)
 
     def labels_at(self, pod: Json) -> dict[str, str]:
         if self.node_labels is None:
             return self._reported_labels(pod["metadata"]["name"])
         return self.node_labels.get(pod["spec"].get("nodeName"), {})
-
-    def _from_pod(self, pod: Json) -> ReplicaView:
-        return read_pod(pod, self.pool.spec, self.labels_at(pod))
 
     def _from_report(self, replica: PoolReplica) -> ReplicaView:
         assert replica.target
@@ -122,16 +92,9 @@ class Fleet:
         return {self.pool.spec.targets.gpu_label: target.gpu} if target and target.gpu else {}
 
 
-async def read_fleet(
-    cluster: Cluster, pool: TritonPool, operator: Json | None = None, *, with_gpus: bool = True
-) -> Fleet:
-    """Reads the pool's pods as the operator sees them. `operator` is its Deployment."""
-    fleet = await _read_pods(cluster, pool, operator)
-    return await _with_gpu_survey(cluster, fleet) if with_gpus else fleet
-
-
-async def _read_pods(cluster: Cluster, pool: TritonPool, operator: Json | None) -> Fleet:
-    reads_nodes = operator is None or Installation(operator).cluster_reads
+async def read_fleet(cluster: Cluster, pool: TritonPool, operator: Installation | None) -> Fleet:
+    """Reads the pool's pods as the operator sees them."""
+    reads_nodes = operator is None or operator.cluster_reads
     found = await if_allowed(cluster.kube.list(PODS, pool.namespace, pool.spec.selector.query()))
     if found is None:
         return Fleet(pool, None, None, reads_nodes)
@@ -146,7 +109,7 @@ async def _read_pods(cluster: Cluster, pool: TritonPool, operator: Json | None) 
     return Fleet(pool, pods, {each["name"]: each.get("labels", {}) for each in metadata})
 
 
-async def _with_gpu_survey(cluster: Cluster, fleet: Fleet) -> Fleet:
+async def with_gpu_survey(cluster: Cluster, fleet: Fleet) -> Fleet:
     """Adds the survey only for a pool that asks for GPUs, because it lists every pod there is."""
     if not any(gpus_of(each) for pod in fleet.pods or () for each in pod["spec"]["containers"]):
         return fleet

@@ -25,10 +25,11 @@ def plain(text: str, style: str = "") -> Text:
     return Text("".join(e if e.isprintable() else ascii(e)[1:-1] for e in spaced), style)
 
 
-def columns(rows: Iterable[Sequence[Cell]], header: Sequence[str] = ()) -> list[Text]:
+def columns(rows: Iterable[Sequence[Cell]], *header: str) -> list[Text]:
     """Aligns the rows as kubectl does. Nothing is cut, and `-` stands for no value."""
-    table = [[plain(each, "bold") for each in header]] if header else []
-    table += [[_cell(each) for each in row] for row in rows]
+    table = [[_cell(each) for each in row] for row in rows]
+    if table and header:
+        table.insert(0, [plain(each, "bold") for each in header])
     widths = [max(e.cell_len for e in column) for column in zip_longest(*table, fillvalue=Text())]
     lines = []
     for row in table:

@@ -5,27 +5,20 @@ from dataclasses import dataclass
 from triton_lora.api.adapter import LoraAdapter, Revision
 from triton_lora.api.base_model import BaseModel
 from triton_lora.api.model import API_VERSION, Json
-from triton_lora.api.recipe import Backend
 from triton_lora.decide.revision.corrections import corrects, is_outdated
 from triton_lora.errors import Refusal
 from triton_lora.kube.client import Conflict
-from triton_lora.plugin.cluster import Cluster, parsed
-from triton_lora.plugin.gitops import Owner, applied_fields, authored_metadata, gitops_owner
-from triton_lora.plugin.installation import Installation, deployment_for
-from triton_lora.plugin.rollout_state import rollout_state
-from triton_lora.plugin.surroundings import (
-    base_and_pool,
+from triton_lora.plugin.cluster import Cluster, if_allowed, parsed
+from triton_lora.plugin.gitops import applied_fields, authored_metadata, gitops_owner
+from triton_lora.plugin.installation import (
     default_backend_shown_by,
-    if_allowed,
-    operator_deployments,
+    find_operators,
+    operator_for,
 )
+from triton_lora.plugin.rollout_state import rollout_state
+from triton_lora.plugin.surroundings import base_and_pool
 from triton_lora.plugin.text import changes
-from triton_lora.plugin.way_back import (
-    base_differences,
-    origin_of,
-    revision_to_restore,
-    way_back,
-)
+from triton_lora.plugin.way_back import base_differences, origin_of, revision_to_restore, way_back
 
 _TRIES = 5
 
@@ -37,7 +30,7 @@ class Undo:
     """False where the BaseModel has changed too, so that the result is a new revision."""
     changes: list[tuple[str, str, str]]
     notes: list[str]
-    owner: Owner | None
+    owner: str | None
     manifest: Json
 
 
@@ -68,8 +61,11 @@ async def _prepare(
     revision = revision_to_restore(adapter, to, named_base)
     base_name = origin_of(revision).base_model
     base = await if_allowed(cluster.find(BaseModel, base_name))
-    backend = await _default_backend(cluster, adapter, base) if base else None
-    differences = base_differences(revision, base, backend) if base else []
+    differences = []
+    if base:
+        operator = operator_for(await find_operators(cluster), cluster.namespace)
+        backend = operator.defaults.backend if operator else default_backend_shown_by(adapter, base)
+        differences = base_differences(revision, base, backend)
     way = way_back(adapter, revision, bool(differences))
     before, after = adapter.spec.to_json(), way.spec.to_json()
     if differences and (before == after or not keep_base):
@@ -103,14 +99,6 @@ async def _prepare(
         notes.append(f"An earlier release built revision {revision.id}, so it may be built again.")
     result = Undo(revision.id, not differences, changes(before, after), notes, owner, manifest)
     return result, _merge_patch(before, after)
-
-
-async def _default_backend(
-    cluster: Cluster, adapter: LoraAdapter, base: BaseModel
-) -> Backend | None:
-    if operator := deployment_for(await operator_deployments(cluster), cluster.namespace):
-        return Installation(operator).defaults.backend
-    return default_backend_shown_by(adapter, base)
 
 
 async def _require_target(cluster: Cluster, adapter: LoraAdapter, revision: Revision) -> None:

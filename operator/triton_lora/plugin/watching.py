@@ -31,19 +31,18 @@ async def versions(
             listing = await cluster.kube.call("GET", path, query=query)
             is_lost = False
             known = {_key(each): parsed(LoraAdapter, each) for each in listing["items"]}
-            yield _sorted(known)
+            yield _current(known, name)
             watch = {
                 "watch": "true",
                 "resourceVersion": listing["metadata"]["resourceVersion"],
                 "timeoutSeconds": str(_WATCH_SECONDS),
             }
-            async with aclosing(
-                cluster.kube.stream(path, query | watch, _WATCH_SECONDS + 5)
-            ) as lines:
+            lines = cluster.kube.stream(path, query | watch, _WATCH_SECONDS + 5)
+            async with aclosing(lines):
                 async for line in lines:
                     if not _take(line, known):
                         break
-                    yield _sorted(known)
+                    yield _current(known, name)
         except ApiError as error:
             if not is_transient(error):
                 raise
@@ -55,20 +54,14 @@ async def versions(
 
 async def until(cluster: Cluster, name: str, check: Callable[[LoraAdapter], bool]) -> LoraAdapter:
     async with aclosing(versions(cluster, name)) as changes:
-        async for adapters in changes:
-            if not adapters:
-                break
-            if check(adapters[0]):
-                return adapters[0]
-    raise deleted(name)
+        while True:
+            (adapter,) = await anext(changes)
+            if check(adapter):
+                return adapter
 
 
 def is_transient(error: ApiError) -> bool:
     return error.status in _TRANSIENT
-
-
-def deleted(name: str) -> Refusal:
-    return Refusal("NotFound", f"The LoraAdapter {name} was deleted.")
 
 
 def _take(line: bytes, known: dict[tuple[str, str], LoraAdapter]) -> bool:
@@ -88,5 +81,7 @@ def _key(found: Json) -> tuple[str, str]:
     return found["metadata"]["namespace"], found["metadata"]["name"]
 
 
-def _sorted(known: dict[tuple[str, str], LoraAdapter]) -> list[LoraAdapter]:
+def _current(known: dict[tuple[str, str], LoraAdapter], name: str | None) -> list[LoraAdapter]:
+    if name and not known:
+        raise Refusal("NotFound", f"The LoraAdapter {name} was deleted.")
     return [known[key] for key in sorted(known)]

@@ -7,7 +7,8 @@ from tests.export.commands import exported
 from tests.llm import tiny
 from tests.plugin.test_doctor import pod, unwell
 from triton_lora.api.pool import Builder
-from triton_lora.backends.tensorrt_llm.doctor import check_llm_pool
+from triton_lora.backends.checks import BackendPool
+from triton_lora.backends.tensorrt_llm.doctor import check_pool
 from triton_lora.backends.tensorrt_llm.launch_mode import orchestrates
 
 ON = [{"name": "TRTLLM_ORCHESTRATOR", "value": "1"}]
@@ -61,6 +62,6 @@ def test_doctor_warns_of_one_process_and_of_a_later_release(release, llmapi, env
     pool = POOL.spec.model_copy(update={"builders": [Builder(server_image=image, llmapi=llmapi)]})
     triton = pod(image=image, env=env, command=["tritonserver", "--http-thread-count=32"])
 
-    found = unwell(check_llm_pool(pool, [triton], 1, False))
+    found = unwell(check_pool(BackendPool(pool, [triton], [], 1, None)))
 
     assert found == expected | {"LLM delivery": "fail"}

@@ -1,10 +1,10 @@
 """What a pool needs for the backend tensorrt-llm."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from triton_lora.api.containers import triton_container
 from triton_lora.api.model import Json
-from triton_lora.api.pool import Builder, PoolSpec
+from triton_lora.api.pool import Builder
 from triton_lora.backends.checks import BackendPool, CommandLine, Finding, by_kind_of_pod, hidden
 from triton_lora.backends.releases import llm_release_of
 from triton_lora.backends.tensorrt_llm.launch_mode import orchestrates
@@ -22,38 +22,32 @@ _LAST_WITH_LLM_ENGINES = "26.07"
 
 
 def check_pool(pool: BackendPool) -> list[Finding]:
-    return check_llm_pool(pool.spec, pool.pods, pool.ranks, pool.runtime is not None)
-
-
-def check_llm_pool(
-    pool: PoolSpec, pods: Sequence[Json], ranks: int, is_stand_in: bool
-) -> list[Finding]:
     findings = by_kind_of_pod(
-        (pod["metadata"]["name"], finding)
-        for pod in pods
-        for finding in _check_pod(pod, pool, ranks, is_stand_in)
+        (pod["metadata"]["name"], each) for pod in pool.pods for each in _check_pod(pod, pool)
     )
-    if pool.sidecar is None:
+    if pool.spec.sidecar is None:
         message = "TensorRT-LLM reads its engine from a local path, and the pool has no sidecar."
         fix = "Give the pods the sidecar, and set spec.sidecar."
         findings.append(Finding("LLM delivery", "fail", message, fix))
     return sorted(findings, key=lambda each: each.check)
 
 
-def _check_pod(pod: Json, pool: PoolSpec, ranks: int, is_stand_in: bool) -> Iterator[Finding]:
-    triton, target = triton_container(pod, pool.grpc_port), read_pod(pod, pool, {}).target
+def _check_pod(pod: Json, pool: BackendPool) -> Iterator[Finding]:
+    spec, is_stand_in = pool.spec, pool.runtime is not None
+    triton, target = triton_container(pod, spec.grpc_port), read_pod(pod, spec, {}).target
     image = target.image if target else triton["image"]
-    builder = pool.builder_for(image)
     if not is_stand_in:
-        yield _image(image, builder)
+        yield _image(image, spec.builder_for(image))
     yield _http(CommandLine.of(triton))
-    if (ranks > 1 or not is_stand_in) and not uses_llmapi(image, pool):
-        yield _orchestrator(triton, ranks)
+    if (pool.ranks > 1 or not is_stand_in) and not uses_llmapi(image, spec):
+        yield _orchestrator(triton, pool.ranks)
 
 
 def _image(image: str, builder: Builder | None) -> Finding:
     check = "LLM image"
-    if may_lack_llm_engines(image) and (builder is None or builder.llmapi is None):
+    # The tag is enough for a warning. Only a build can tell for sure.
+    is_later = (llm_release_of(image) or "") > _LAST_WITH_LLM_ENGINES
+    if is_later and (builder is None or builder.llmapi is None):
         return Finding(
             check,
             "warning",
@@ -63,24 +57,18 @@ def _image(image: str, builder: Builder | None) -> Finding:
         )
     if "trtllm" in image or builder:
         return Finding(check, "pass", f"{image} is meant for it.")
-    return Finding(
-        check,
-        "warning",
-        f"The name {image} does not say that it has TensorRT-LLM.",
-        "Use a -trtllm-python-py3 image, or name this one in spec.builders.",
-    )
+    message = f"The name {image} does not say that it has TensorRT-LLM."
+    fix = "Use a -trtllm-python-py3 image, or name this one in spec.builders."
+    return Finding(check, "warning", message, fix)
 
 
 def _http(line: CommandLine) -> Finding:
     """Checks Triton's HTTP endpoint, through which the router calls the engines."""
     check, flag = "LLM calls", f"--http-thread-count={HTTP_THREADS}"
     if not line.is_on("--allow-http", default=True):
-        return Finding(
-            check,
-            "fail",
-            "Language models need Triton's HTTP endpoint, which is turned off.",
-            "Remove --allow-http from its flags.",
-        )
+        message = "Language models need Triton's HTTP endpoint, which is turned off."
+        fix = "Remove --allow-http from its flags."
+        return Finding(check, "fail", message, fix)
     given = line.values("--http-thread-count")
     if given is None or not all(each.isdecimal() for each in given):
         return hidden(check, flag)
@@ -98,14 +86,5 @@ def _orchestrator(triton: Json, ranks: int) -> Finding:
     if ranks == 1:
         message = "An update puts two engines into one process, which NVIDIA does not support."
         return Finding(check, "warning", message, _ORCHESTRATE)
-    return Finding(
-        check,
-        "fail",
-        f"A base takes {ranks} GPUs, and Triton cannot load such an engine while it runs.",
-        _ORCHESTRATE,
-    )
-
-
-def may_lack_llm_engines(image: str) -> bool:
-    """Guesses from the tag, which is enough for a warning. Only a build can tell for sure."""
-    return (llm_release_of(image) or "") > _LAST_WITH_LLM_ENGINES
+    message = f"A base takes {ranks} GPUs, and Triton cannot load such an engine while it runs."
+    return Finding(check, "fail", message, _ORCHESTRATE)

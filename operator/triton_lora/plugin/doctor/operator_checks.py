@@ -3,13 +3,12 @@
 import asyncio
 from itertools import combinations
 
-from triton_lora.api.model import GROUP, Json
+from triton_lora.api.model import GROUP
 from triton_lora.api.pool import TritonPool
 from triton_lora.backends.checks import Finding
 from triton_lora.kube.client import Kind
-from triton_lora.plugin.cluster import Cluster
-from triton_lora.plugin.installation import Installation
-from triton_lora.plugin.surroundings import OPERATOR_LABEL, if_allowed
+from triton_lora.plugin.cluster import Cluster, if_allowed
+from triton_lora.plugin.installation import OPERATOR_LABEL, Installation
 
 _REVIEWS = Kind("authorization.k8s.io/v1", "subjectaccessreviews")
 _START_IT = "Scale it up, or see why its pod does not start with `kubectl describe`."
@@ -36,23 +35,18 @@ RIGHTS = [
 ]
 
 
-def check_running(deployments: list[Json] | None) -> Finding:
+def check_running(operators: list[Installation] | None) -> Finding:
     check = "running"
-    if deployments is None:
+    if operators is None:
         message = "You may not list Deployments, so what the pools report may be old."
         return Finding(check, "unknown", message)
-    if not deployments:
+    if not operators:
         message = f"No Deployment has the label {OPERATOR_LABEL}."
         return Finding(check, "fail", message, "Install the chart.")
-    installations = list(map(Installation, deployments))
-    running = [each for each in installations if each.available]
+    running = [each for each in operators if each.available]
     if not running:
-        return Finding(
-            check,
-            "fail",
-            f"The Deployment {installations[0].name} has no available pod.",
-            _START_IT,
-        )
+        message = f"The Deployment {operators[0].name} has no available pod."
+        return Finding(check, "fail", message, _START_IT)
     for one, other in combinations(running, 2):
         if one.overlaps(other):
             message = f"{one.name} and {other.name} would fight over the adapters that both serve."
@@ -72,61 +66,54 @@ def check_running(deployments: list[Json] | None) -> Finding:
     return Finding(check, "pass", message)
 
 
-def check_scope(installation: Installation, pool: TritonPool) -> list[Finding]:
+def check_scope(operator: Installation, pool: TritonPool) -> list[Finding]:
     """Finds what an operator that is confined to some namespaces cannot do for the pool."""
     check = "scope"
-    if not installation.serves(pool.namespace):
-        message = f"The operator serves only {', '.join(installation.namespaces)}."
+    if not operator.serves(pool.namespace):
+        message = f"The operator serves only {', '.join(operator.namespaces)}."
         fix = f"Add {pool.namespace} to the chart's watchNamespaces."
         return [Finding(check, "fail", message, fix)]
-    if installation.namespaces and not installation.available:
-        message = f"{installation.name}, which serves this namespace, has no available pod."
+    if operator.namespaces and not operator.available:
+        message = f"{operator.name}, which serves this namespace, has no available pod."
         return [Finding(check, "fail", message, _START_IT)]
-    if not installation.cluster_reads and not (pool.spec.targets.gpu and pool.spec.memory_budgets):
+    if not operator.cluster_reads and not (pool.spec.targets.gpu and pool.spec.memory_budgets):
         message = "The operator may not read nodes, so it knows no GPU's type or memory."
         fix = "If the pods have GPUs, set targets.gpu and memoryBudgets."
         return [Finding(check, "warning", message, fix)]
     return []
 
 
-async def check_rights(cluster: Cluster, deployment: Json | None, namespaces: set[str]) -> Finding:
+async def check_rights(
+    cluster: Cluster, operator: Installation | None, namespaces: set[str]
+) -> Finding:
     check = "RBAC"
-    if deployment is None:
+    if operator is None:
         message = "Without its Deployment, its service account is not known."
         return Finding(check, "unknown", message)
-    installation = Installation(deployment)
-    home = installation.home
-    account = deployment["spec"]["template"]["spec"].get("serviceAccountName") or "default"
-    identity = {
-        "user": f"system:serviceaccount:{home}:{account}",
-        "groups": [
-            "system:authenticated",
-            "system:serviceaccounts",
-            f"system:serviceaccounts:{home}",
-        ],
-    }
+    home = operator.home
+    account = operator.deployment["spec"]["template"]["spec"].get("serviceAccountName") or "default"
+    groups = ["system:authenticated", "system:serviceaccounts", f"system:serviceaccounts:{home}"]
+    identity = {"user": f"system:serviceaccount:{home}:{account}", "groups": groups}
 
     async def is_allowed(group: str, path: str, verb: str, namespace: str = "") -> bool:
         resource, _, subresource = path.partition("/")
         attributes = {"group": group, "resource": resource, "subresource": subresource}
-        names = {"namespaces": namespace or "kube-system", "leases": installation.lease}
-        attributes["name"] = names.get(resource, "")
-        spec = identity | {
-            "resourceAttributes": attributes | {"verb": verb, "namespace": namespace}
-        }
+        names = {"namespaces": namespace or "kube-system", "leases": operator.lease}
+        attributes |= {"name": names.get(resource, ""), "verb": verb, "namespace": namespace}
+        spec = {**identity, "resourceAttributes": attributes}
         review = {"apiVersion": _REVIEWS.api_version, "kind": "SubjectAccessReview", "spec": spec}
         return bool((await cluster.kube.create(_REVIEWS, None, review))["status"]["allowed"])
 
     async def denied_in(group: str, path: str, verb: str) -> list[str]:
         """Returns the namespaces that lack the right. An empty name is the whole cluster."""
         if path == "leases":
-            places = [home] if installation.lease else []
-        elif path in ("nodes", "namespaces") and installation.cluster_reads:
+            places = [home] if operator.lease else []
+        elif path in ("nodes", "namespaces") and operator.cluster_reads:
             places = [""]
         elif path == "nodes" or await is_allowed(group, path, verb):
             places = []
-        elif installation.namespaces:
-            places = installation.namespaces
+        elif operator.namespaces:
+            places = operator.namespaces
         else:
             # The watches span the cluster. For all else, a Role beside each pool will do.
             places = sorted(namespaces) if namespaces and verb not in ("list", "watch") else [""]
@@ -143,11 +130,8 @@ async def check_rights(cluster: Cluster, deployment: Json | None, namespaces: se
     if not lacking:
         return Finding(check, "pass", f"{home}/{account} has all the rights that it needs.")
     listed = "; ".join(f"{', '.join(verbs)} {path}" for path, verbs in lacking.items())
-    if installation.namespaces and (places := sorted({e for each in denials for e in each if e})):
+    if operator.namespaces and (places := sorted({e for each in denials for e in each if e})):
         listed += f" in {', '.join(places)}"
-    return Finding(
-        check,
-        "fail",
-        f"{home}/{account} may not {listed}.",
-        "Restore the chart's roles and their bindings with `helm upgrade`.",
-    )
+    message = f"{home}/{account} may not {listed}."
+    fix = "Restore the chart's roles and their bindings with `helm upgrade`."
+    return Finding(check, "fail", message, fix)

@@ -77,12 +77,9 @@ def _check_backend(
 def _report(pool: TritonPool, is_current: bool) -> Finding:
     ready = pool.status.condition(READY)
     if not (is_current and ready):
-        return Finding(
-            "status",
-            "fail",
-            "The operator has not reported on the latest spec.",
-            "If this lasts, see that the operator runs, and read its log.",
-        )
+        message = "The operator has not reported on the latest spec."
+        fix = "If this lasts, see that the operator runs, and read its log."
+        return Finding("status", "fail", message, fix)
     if ready.status == "True":
         return Finding("status", "pass", "The pool was last reported Ready.")
     return Finding(
@@ -220,9 +217,6 @@ def _budget(replica: ReplicaView, fleet: Fleet) -> Finding:
     if fleet.node_labels is None:
         message = "The pool sets none, and you may not read the nodes' labels."
         return Finding(check, "unknown", message)
-    return Finding(
-        check,
-        "warning",
-        "There is none, so one adapter too many can run the GPU out of memory.",
-        "Set spec.memoryBudgets, or give the node the label nvidia.com/gpu.memory.",
-    )
+    message = "There is none, so one adapter too many can run the GPU out of memory."
+    fix = "Set spec.memoryBudgets, or give the node the label nvidia.com/gpu.memory."
+    return Finding(check, "warning", message, fix)

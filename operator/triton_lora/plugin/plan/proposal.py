@@ -8,7 +8,7 @@ from typing import Any, Generic, TypeVar
 from triton_lora.api.adapter import LoraAdapter
 from triton_lora.api.base_model import BaseModel
 from triton_lora.api.crds import KINDS
-from triton_lora.api.model import API_VERSION, GROUP, RETRY_ANNOTATION, Json
+from triton_lora.api.model import API_VERSION, GROUP, RETRY_ANNOTATION, Json, Model
 from triton_lora.api.pool import TritonPool
 from triton_lora.api.resource import Resource
 from triton_lora.api.sources import AllowedSource
@@ -17,15 +17,19 @@ from triton_lora.decide.observation import PoolView
 from triton_lora.decide.prediction.namespace import NamespaceObservation, pool_of
 from triton_lora.plugin.cluster import parsed
 from triton_lora.plugin.gitops import applied_fields, spec_after_apply
-from triton_lora.plugin.plan.manifests import Document
-from triton_lora.plugin.plan.result import Action, Change, PlannedObject, Problem
-from triton_lora.plugin.plan.validation import faults_in
+from triton_lora.plugin.plan.manifests import Document, faults_in
 from triton_lora.plugin.text import changes
 
 R = TypeVar("R", bound=Resource)
 
 _KINDS = {kind.kind: kind for kind in KINDS}
 _LABEL = re.compile(r"[a-z0-9]([-a-z0-9]*[a-z0-9])?")
+
+
+class Problem(Model):
+    subject: str
+    reason: str
+    message: str
 
 
 @dataclass(frozen=True)
@@ -47,21 +51,6 @@ class Proposed(Generic[R]):
     @property
     def is_changed(self) -> bool:
         return self.after != self.before
-
-    def described(self, is_affected: bool = False, **findings: Any) -> PlannedObject:
-        after, before = self.after, self.before
-        action: Action = "affected" if is_affected else "unchanged"
-        if self.is_changed:
-            action = "update" if before else "create"
-        differences = changes(_spec(before), _spec(after)) if before else []
-        return PlannedObject(
-            kind=after.kind,
-            namespace=after.namespace,
-            name=after.name,
-            action=action,
-            changes=[Change(field=field, old=old, new=new) for field, old, new in differences],
-            **findings | {"notes": [*self.notes, *findings.get("notes", ())]},
-        )
 
 
 @dataclass(frozen=True)
@@ -183,19 +172,19 @@ def _applied(kind: type[R], live: Json | None, manifest: Manifest) -> Proposed[R
         return Proposed(alone, None, is_listed=True)
     before, metadata = parsed(kind, live), dict(live["metadata"])
     merged = _as_sent(spec_after_apply(live["spec"], applied_fields(live), spec))
-    if _spec(parsed(kind, live | {"spec": merged})) != _spec(before):
+    if spec_of(parsed(kind, live | {"spec": merged})) != spec_of(before):
         metadata["generation"] = before.metadata.generation + 1
     if retry := (manifest.content["metadata"].get("annotations") or {}).get(RETRY_ANNOTATION):
         metadata["annotations"] = before.metadata.annotations | {RETRY_ANNOTATION: retry}
     after = parsed(kind, live | {"metadata": metadata, "spec": merged})
     notes = tuple(
         f"{field} stays {kept}, because an apply removes only what an earlier apply has set."
-        for field, _, kept in changes(_spec(alone), _spec(after))
+        for field, _, kept in changes(spec_of(alone), spec_of(after))
     )
     return Proposed(after, before, True, notes)
 
 
-def _spec(resource: Resource) -> Json:
+def spec_of(resource: Resource) -> Json:
     return dict(resource.to_json()["spec"])
 
 

@@ -1,19 +1,58 @@
-"""Puts a namespace's prediction into the objects, notes and problems of a plan."""
+"""A plan as `-o json` prints it, and how a namespace's prediction is put into one."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any, Literal
 
 from triton_lora.api.adapter import LoraAdapter
 from triton_lora.api.base_model import BaseModel
 from triton_lora.api.memory import format_size
+from triton_lora.api.model import Model
 from triton_lora.api.pool import TritonPool
 from triton_lora.api.resource import Resource
 from triton_lora.decide.prediction.adapter import AdapterPrediction
+from triton_lora.decide.prediction.builds import PlannedBuild
 from triton_lora.decide.prediction.namespace import PodMemory, Prediction
 from triton_lora.decide.state import State, some
-from triton_lora.plugin.plan.proposal import Namespace, Proposed, subject_of
-from triton_lora.plugin.plan.result import Plan, PlannedObject, Problem, Totals
-from triton_lora.plugin.text import counted
+from triton_lora.plugin.plan.proposal import Namespace, Problem, Proposed, spec_of, subject_of
+from triton_lora.plugin.text import changes, counted
+
+Action = Literal["create", "update", "affected", "unchanged"]
+
+
+class Change(Model):
+    field: str
+    old: str
+    new: str
+
+
+class PlannedObject(Model):
+    kind: str
+    namespace: str
+    name: str
+    action: Action
+    changes: list[Change] = []
+    revision: str | None = None
+    """Absent until the bytes are known."""
+    jobs: list[str] = []
+    """The snapshot, inspect and export Jobs that are sure to run."""
+    builds: list[PlannedBuild] = []
+    notes: list[str] = []
+
+
+class Totals(Model):
+    builds: int
+    cache_hits: int
+    unknown_builds: int
+
+
+class Plan(Model):
+    ok: bool
+    totals: Totals
+    objects: list[PlannedObject]
+    memory: list[PodMemory]
+    problems: list[Problem]
+    notes: list[str]
 
 
 @dataclass
@@ -34,7 +73,7 @@ class Report:
 
     def add_prediction(self, space: Namespace, prediction: Prediction) -> None:
         self.memory += prediction.memory
-        self.objects += [pool.described() for pool in space.pools.values() if pool.is_listed]
+        self.objects += [_planned(pool) for pool in space.pools.values() if pool.is_listed]
         for name, base in space.bases.items():
             pool, predicted = space.pools.get(base.after.spec.pool), prediction.bases[name]
             is_affected = base.is_changed or bool(pool and pool.is_changed)
@@ -42,9 +81,9 @@ class Report:
             self.add_problem(base.after, predicted.obstacle if is_affected else None)
             if base.is_listed or jobs:
                 notes = _wave(base, prediction)
-                self.objects.append(base.described(bool(jobs), jobs=jobs, notes=notes))
+                self.objects.append(_planned(base, bool(jobs), notes).replace(jobs=jobs))
         for name, adapter in space.adapters.items():
-            described = adapter.described()
+            described = _planned(adapter)
             if found := prediction.adapters.get(name):
                 self.add_problem(adapter.after, found.obstacle)
                 described = _described(adapter, found)
@@ -107,17 +146,30 @@ def _wave(base: Proposed[BaseModel], prediction: Prediction) -> list[str]:
     ]
 
 
+def _planned(
+    proposed: Proposed[Any], is_affected: bool = False, notes: Sequence[str] = ()
+) -> PlannedObject:
+    after, before = proposed.after, proposed.before
+    action: Action = "affected" if is_affected else "unchanged"
+    if proposed.is_changed:
+        action = "update" if before else "create"
+    differences = changes(spec_of(before), spec_of(after)) if before else []
+    return PlannedObject(
+        kind=after.kind,
+        namespace=after.namespace,
+        name=after.name,
+        action=action,
+        changes=[Change(field=field, old=old, new=new) for field, old, new in differences],
+        notes=[*proposed.notes, *notes],
+    )
+
+
 def _described(adapter: Proposed[LoraAdapter], found: AdapterPrediction) -> PlannedObject:
     status, notes = found.status, list(_notes(adapter.after, found))
     has_new_target = status.candidate and status.candidate.id != adapter.after.status.target
     has_work = found.jobs or found.builds or status.under_way or has_new_target
-    return adapter.described(
-        bool(has_work or (notes and not found.earlier_failure)),
-        revision=found.revision,
-        jobs=found.jobs,
-        builds=found.builds,
-        notes=notes,
-    )
+    planned = _planned(adapter, bool(has_work or (notes and not found.earlier_failure)), notes)
+    return planned.replace(revision=found.revision, jobs=found.jobs, builds=found.builds)
 
 
 def _notes(adapter: LoraAdapter, found: AdapterPrediction) -> Iterator[str]:

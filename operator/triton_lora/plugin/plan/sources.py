@@ -17,7 +17,8 @@ from triton_lora.api.sources import AllowedSource
 from triton_lora.decide.prediction.sources import SourceRead
 from triton_lora.errors import Outage, Refusal, TritonLoraError
 from triton_lora.sources.schemes import web
-from triton_lora.store.s3 import AccessDenied, Bucket, Connection, NotFound
+from triton_lora.store.objects import AccessDenied, NotFound
+from triton_lora.store.s3 import Bucket, Connection
 
 _SECONDS = 10
 _LARGEST_LISTING = 16 * 2**20

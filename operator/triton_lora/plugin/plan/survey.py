@@ -8,7 +8,6 @@ from datetime import UTC, datetime
 from triton_lora.api.adapter import LoraAdapter
 from triton_lora.api.base_model import BaseModel
 from triton_lora.api.crds import KINDS
-from triton_lora.api.model import Json
 from triton_lora.api.pool import TritonPool
 from triton_lora.backends.registry import Defaults
 from triton_lora.decide.observation import PoolView, Stored
@@ -18,18 +17,17 @@ from triton_lora.errors import Refusal, TritonLoraError
 from triton_lora.identity.manifests import Artifact, Bundle, BundleKind
 from triton_lora.kube.client import Kind
 from triton_lora.plugin.cluster import Cluster
-from triton_lora.plugin.installation import Installation, deployment_for
+from triton_lora.plugin.installation import (
+    Installation,
+    default_backend_shown_by,
+    find_operators,
+    operator_for,
+)
 from triton_lora.plugin.plan.manifests import Document
 from triton_lora.plugin.plan.proposal import Manifest, Namespace, Proposed, pick_manifests, propose
-from triton_lora.plugin.plan.report import Report
-from triton_lora.plugin.plan.result import Plan
+from triton_lora.plugin.plan.report import Plan, Report
 from triton_lora.plugin.plan.sources import SourceCheck
-from triton_lora.plugin.surroundings import (
-    default_backend_shown_by,
-    open_store,
-    operator_deployments,
-    read_fleet,
-)
+from triton_lora.plugin.surroundings import open_store, read_fleet
 from triton_lora.store.model_store import ModelStore
 from triton_lora.store.s3 import Connection
 
@@ -47,10 +45,10 @@ async def make_plan(
     report = Report(problems=problems)
     # A plan for only the valid files would mislead.
     if not problems:
-        deployments = await operator_deployments(cluster)
+        operators = await find_operators(cluster)
         for name in sorted({each.namespace for each in manifests}):
             here = [each for each in manifests if each.namespace == name]
-            operator = deployment_for(deployments, name)
+            operator = operator_for(operators, name)
             await _survey(replace(cluster, namespace=name), here, operator, endpoint, report)
     return report.plan()
 
@@ -58,7 +56,7 @@ async def make_plan(
 async def _survey(
     cluster: Cluster,
     manifests: Sequence[Manifest],
-    operator: Json | None,
+    operator: Installation | None,
     endpoint: str | None,
     report: Report,
 ) -> None:
@@ -71,8 +69,8 @@ async def _survey(
     )
     pools = {each.after.name: each for each in space.affected_pools()}
     views = {n: await _pool_view(cluster, space, e, operator, report) for n, e in pools.items()}
-    defaults = Installation(operator).defaults if operator else _defaults_shown_by(space, report)
-    if operator and not Installation(operator).serves(cluster.namespace):
+    defaults = operator.defaults if operator else _defaults_shown_by(space, report)
+    if operator and not operator.serves(cluster.namespace):
         report.notes.append(
             f"No operator serves the namespace {cluster.namespace}, so none of this will happen "
             "until it is added to the chart's watchNamespaces."
@@ -110,12 +108,12 @@ async def _pool_view(
     cluster: Cluster,
     space: Namespace,
     proposed: Proposed[TritonPool],
-    operator: Json | None,
+    operator: Installation | None,
     report: Report,
 ) -> PoolView:
     pool = proposed.after
     try:
-        fleet = await read_fleet(cluster, pool, operator, with_gpus=False)
+        fleet = await read_fleet(cluster, pool, operator)
     except Refusal as refusal:
         report.add_problem(pool, State.stalled_by(refusal))
         return PoolView(pool)

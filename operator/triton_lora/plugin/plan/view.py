@@ -8,7 +8,7 @@ from triton_lora.api.memory import format_size
 from triton_lora.decide.prediction.namespace import PodMemory
 from triton_lora.decide.state import some
 from triton_lora.plugin.plan.proposal import subject_of
-from triton_lora.plugin.plan.result import Action, Plan, PlannedObject
+from triton_lora.plugin.plan.report import Action, Plan, PlannedObject
 from triton_lora.plugin.text import columns, counted, escaped, plain, section, target_name
 
 _MARKS: dict[Action, tuple[str, str]] = {
@@ -27,7 +27,7 @@ def plan_lines(plan: Plan) -> list[Text]:
         lines.append(plain(f"{mark} {_title(each)}", style))
         lines += [Text("    ") + line for line in columns(_rows(each))]
     for title, rows in _memory(plan):
-        lines += section(title, columns(rows, _MEMORY_HEADER))
+        lines += section(title, columns(rows, *_MEMORY_HEADER))
     lines += section("Notes", [plain(each) for each in plan.notes])
     lines += section("Problems", [plain(each, "red") for each in _problems(plan)])
     lines += [Text(), plain(_summary(plan), "bold")]
