@@ -7,16 +7,9 @@ from pydantic import AfterValidator, Field
 
 from triton_lora.api.commands import Acknowledged
 from triton_lora.api.conditions import Failure, Status
-from triton_lora.api.model import Duration, Model, ObjectName, Time, cel
+from triton_lora.api.model import Duration, Model, ObjectName, Time, duration_rule
 from triton_lora.api.recipe import ANY_TARGET, MergeOptions, Recipe, Target
-from triton_lora.api.resource import (
-    AGE_COLUMN,
-    MESSAGE_COLUMN,
-    PHASE_COLUMN,
-    READY_COLUMN,
-    Column,
-    Resource,
-)
+from triton_lora.api.resource import Resource
 from triton_lora.api.rollout import Progress, Rollout, RolloutSpec
 from triton_lora.api.serving import ServingSettings
 from triton_lora.api.sources import RecordedUri, Source
@@ -28,6 +21,7 @@ _NAME_RULE = (
     "an adapter's name has at most 40 lower-case letters, digits and dashes, starts with a letter, "
     f"ends with no dash, holds no '--' and does not start with '{RESERVED_PREFIX}'"
 )
+_AT_LEAST_10S = duration_rule(">= duration('10s')", "the interval must be at least 10s")
 
 
 def check_name(name: str) -> None:
@@ -36,18 +30,7 @@ def check_name(name: str) -> None:
 
 
 class AdapterSource(Source):
-    interval: (
-        Annotated[
-            Duration,
-            Field(
-                max_length=18,
-                json_schema_extra=cel(
-                    ("duration(self) >= duration('10s')", "the interval must be at least 10s")
-                ),
-            ),
-        ]
-        | None
-    ) = None
+    interval: Annotated[Duration, _AT_LEAST_10S] | None = None
     """How often to check a branch or prefix for changed files and roll them out, such as `10m`.
     Without it, the address is resolved once."""
 
@@ -374,17 +357,6 @@ class LoraAdapter(Resource):
             f" && !self.metadata.name.startsWith('{RESERVED_PREFIX}')",
             _NAME_RULE,
         ),
-    )
-    columns = (
-        Column("Base", ".spec.baseModel"),
-        READY_COLUMN,
-        PHASE_COLUMN,
-        Column("Serving", ".status.serving"),
-        Column("Target", ".status.target"),
-        Column("Pods", ".status.pods"),
-        AGE_COLUMN,
-        Column("Digest", ".status.history[0].recipe.adapter", wide=True),
-        MESSAGE_COLUMN,
     )
 
     spec: AdapterSpec

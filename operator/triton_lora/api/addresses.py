@@ -15,8 +15,8 @@ _HUB_PAGE = re.compile(
     rf"(?!datasets/|spaces/)(?P<repo>{_HUB_NAME}(/{_HUB_NAME})?)"
     r"(/(tree|blob|resolve)/(?P<revision>[^/]+)(/(?P<path>.*))?)?"
 )
-_S3 = re.compile(r"(?P<bucket>[a-z0-9][a-z0-9.-]{1,61}[a-z0-9])(/(?P<path>.*))?")
-_PVC = re.compile(r"(?P<claim>[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?)(/(?P<path>.*))?")
+_S3 = re.compile(r"(?P<root>[a-z0-9][a-z0-9.-]{1,61}[a-z0-9])(/(?P<path>.*))?")
+_PVC = re.compile(r"(?P<root>[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?)(/(?P<path>.*))?")
 _HOST = (
     r"(?P<host>[A-Za-z0-9]([A-Za-z0-9._-]{0,251}[A-Za-z0-9])?|\[[0-9A-Fa-f:.]{2,45}\])"
     r"(:(?P<port>[0-9]{1,5}))?"
@@ -27,7 +27,14 @@ _OCI = re.compile(
     r"(:(?P<tag>[A-Za-z0-9_][A-Za-z0-9._-]{0,127}))?(@(?P<digest>sha256:[0-9a-f]{64}))?)?/?"
 )
 _LOGIN = re.compile(r"[^/]*@|[^/]*:(?![0-9]+/).*@", re.DOTALL)
-_SCHEMES = ("hf", "s3", "https", "pvc", "oci")
+# Each scheme's pattern, and the fix for an address that does not match it.
+_SCHEMES = {
+    "hf": (_HUB, "write hf://org/repo, then optionally @revision and /path"),
+    "s3": (_S3, "write s3://bucket/path, with a valid bucket name"),
+    "pvc": (_PVC, "write pvc://claim/path, with a valid claim name"),
+    "https": (_HTTPS, "write https://host/path, and keep any password in a Secret"),
+    "oci": (_OCI, "write oci://registry/repository, in lower case, then :tag or @digest"),
+}
 
 
 @dataclass(frozen=True)
@@ -100,34 +107,22 @@ def _parse(uri: str) -> Address:
     scheme, _, rest = uri.partition("://")
     if not uri.isprintable() or "\\" in uri:
         raise _invalid(uri, "remove its control characters and backslashes")
+    if scheme not in _SCHEMES:
+        raise _invalid(uri, "start it with hf://, s3://, https://, pvc:// or oci://")
+    pattern, fix = _SCHEMES[scheme]
+    if not (match := pattern.fullmatch(rest)):
+        raise _invalid(uri, fix)
+    path = _plain_path(uri, match["path"])
     if scheme == "hf":
-        if not (match := _HUB.fullmatch(rest)):
-            raise _invalid(uri, "write hf://org/repo, then optionally @revision and /path")
         revision = match["revision"] and _plain_path(uri, unquote(match["revision"]))
         if revision == "":
             raise _invalid(uri, "name a branch, tag or commit after the @")
-        return Address(scheme, match["repo"], _plain_path(uri, match["path"]), revision)
-    if scheme == "s3":
-        if not (match := _S3.fullmatch(rest)):
-            raise _invalid(uri, "write s3://bucket/path, with a valid bucket name")
-        return Address(scheme, match["bucket"], _plain_path(uri, match["path"]))
-    if scheme == "pvc":
-        if not (match := _PVC.fullmatch(rest)):
-            raise _invalid(uri, "write pvc://claim/path, with a valid claim name")
-        return Address(scheme, match["claim"], _plain_path(uri, match["path"]))
+        return Address(scheme, match["repo"], path, revision)
     if scheme == "https":
-        if not (match := _HTTPS.fullmatch(rest)):
-            raise _invalid(uri, "write https://host/path, and keep any password in a Secret")
-        path = _plain_path(uri, match["path"])
         return Address(scheme, _host(uri, match), path, query=match["query"] or "")
     if scheme == "oci":
-        if not (match := _OCI.fullmatch(rest)):
-            raise _invalid(
-                uri, "write oci://registry/repository, in lower case, then :tag or @digest"
-            )
-        path = _plain_path(uri, match["path"])
         return Address(scheme, _host(uri, match), path, match["digest"] or match["tag"])
-    raise _invalid(uri, "start it with hf://, s3://, https://, pvc:// or oci://")
+    return Address(scheme, match["root"], path)
 
 
 def _host(uri: str, match: re.Match[str]) -> str:

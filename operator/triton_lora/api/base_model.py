@@ -9,14 +9,7 @@ from triton_lora.api.conditions import Failure, Status
 from triton_lora.api.memory import Size
 from triton_lora.api.model import Model, ObjectName, cel
 from triton_lora.api.recipe import EngineSettings, Task
-from triton_lora.api.resource import (
-    AGE_COLUMN,
-    MESSAGE_COLUMN,
-    PHASE_COLUMN,
-    READY_COLUMN,
-    Column,
-    Resource,
-)
+from triton_lora.api.resource import Resource
 from triton_lora.api.rollout import RolloutSpec
 from triton_lora.api.serving import ServingSettings
 from triton_lora.api.sources import AllowedSource, BaseSource, Source
@@ -107,15 +100,6 @@ class BaseModel(Resource):
 
     kind = "BaseModel"
     plural = "basemodels"
-    columns = (
-        Column("Pool", ".spec.pool"),
-        READY_COLUMN,
-        PHASE_COLUMN,
-        Column("Source", ".spec.source.uri"),
-        AGE_COLUMN,
-        Column("Digest", ".status.snapshots[0].digest", wide=True),
-        MESSAGE_COLUMN,
-    )
 
     spec: Annotated[BaseModelSpec, Field(json_schema_extra=cel(_BATCH_RULE))]
     """The base model's source, and how its adapters are built and served."""

@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from pydantic import Field, WithJsonSchema
 
-from triton_lora.api.model import Duration, Model, ObjectName, cel
+from triton_lora.api.model import Duration, Model, ObjectName, duration_rule
 
 # The API server checks these when the Job is created.
 KubernetesObject = Annotated[
@@ -51,11 +51,5 @@ class BuildSpec(Model):
     max_failures: Annotated[int, Field(ge=1, le=100000)] = 3
     """When a change rebuilds all adapters, stop once this many have failed, unless successes
     outnumber failures."""
-    timeout: Annotated[
-        Duration,
-        Field(
-            max_length=18,
-            json_schema_extra=cel(("duration(self) > duration('0s')", "must be above zero")),
-        ),
-    ] = "4h"
+    timeout: Annotated[Duration, duration_rule("> duration('0s')", "must be above zero")] = "4h"
     """The time limit for one attempt of a Job, counted from when its pod is on a node."""

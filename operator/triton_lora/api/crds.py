@@ -36,6 +36,37 @@ FORMAT_HINTS = {
 _LONGEST_VALUE = 32
 _SCALE = {"specReplicasPath": ".spec.replicas", "statusReplicasPath": ".status.readyReplicas"}
 
+_READY = '.status.conditions[?(@.type=="Ready")]'
+_STATE = {"Ready": f"{_READY}.status", "Phase": f"{_READY}.reason"}
+_AGE = ".metadata.creationTimestamp"
+# The columns of `kubectl get`. Every kind also has a last one, Message.
+_COLUMNS: dict[type[Resource], dict[str, str]] = {
+    TritonPool: {
+        **_STATE,
+        "Pods": ".status.pods",
+        "Prebuilt": '.status.conditions[?(@.type=="Prebuilt")].status',
+        "Store": ".spec.store.uri",
+        "Age": _AGE,
+    },
+    BaseModel: {
+        "Pool": ".spec.pool",
+        **_STATE,
+        "Source": ".spec.source.uri",
+        "Age": _AGE,
+        "Digest": ".status.snapshots[0].digest",
+    },
+    LoraAdapter: {
+        "Base": ".spec.baseModel",
+        **_STATE,
+        "Serving": ".status.serving",
+        "Target": ".status.target",
+        "Pods": ".status.pods",
+        "Age": _AGE,
+        "Digest": ".status.history[0].recipe.adapter",
+    },
+}
+_WIDE_COLUMNS = ("Digest", "Message")
+
 
 def crd_files() -> dict[str, str]:
     header = "# Generated from the models by `make generate`. Do not edit.\n"
@@ -63,8 +94,13 @@ def crd(kind: type[Resource]) -> Json:
     schema = schema_of(kind)
     _explain_formats(schema["properties"]["spec"])
     columns = [
-        {"name": each.name, "type": each.type, "jsonPath": each.path, "priority": int(each.wide)}
-        for each in kind.columns
+        {
+            "name": name,
+            "type": "date" if path == _AGE else "string",
+            "jsonPath": path,
+            "priority": int(name in _WIDE_COLUMNS),
+        }
+        for name, path in (_COLUMNS[kind] | {"Message": f"{_READY}.message"}).items()
     ]
     return {
         "apiVersion": "apiextensions.k8s.io/v1",

@@ -42,6 +42,11 @@ def cel(*rules: tuple[str, str]) -> Json:
     return {"x-kubernetes-validations": [{"rule": rule, "message": text} for rule, text in rules]}
 
 
+def checked_by(rule: str, message: str) -> ConfigDict:
+    """Returns the config of a model whose fields must together meet a CEL rule."""
+    return ConfigDict(json_schema_extra=cel((rule, message)))
+
+
 def _format_time(time: datetime) -> str:
     return time.astimezone(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
 
@@ -64,6 +69,11 @@ ObjectName = Annotated[
 # Kept as text: pydantic's timedelta refuses the `30s` that Kubernetes users write.
 DURATION_PATTERN = r"^([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$"
 Duration = Annotated[str, Field(min_length=2, pattern=DURATION_PATTERN)]
+
+
+def duration_rule(comparison: str, message: str) -> Any:
+    """Returns the annotation that bounds a Duration, such as by `> duration('0s')`."""
+    return Field(max_length=18, json_schema_extra=cel((f"duration(self) {comparison}", message)))
 
 
 def parse_duration(text: Duration) -> timedelta:

@@ -8,14 +8,7 @@ from triton_lora.api.conditions import Failure, Status
 from triton_lora.api.memory import Size
 from triton_lora.api.model import Duration, Model, ObjectName, SecretRef, Time
 from triton_lora.api.recipe import Target
-from triton_lora.api.resource import (
-    AGE_COLUMN,
-    MESSAGE_COLUMN,
-    PHASE_COLUMN,
-    READY_COLUMN,
-    Column,
-    Resource,
-)
+from triton_lora.api.resource import Resource
 from triton_lora.api.selectors import LabelSelector
 from triton_lora.api.sources import AllowedSource, Endpoint, Region
 
@@ -203,15 +196,6 @@ class TritonPool(Resource):
 
     kind = "TritonPool"
     plural = "tritonpools"
-    columns = (
-        READY_COLUMN,
-        PHASE_COLUMN,
-        Column("Pods", ".status.pods"),
-        Column("Prebuilt", '.status.conditions[?(@.type=="Prebuilt")].status'),
-        Column("Store", ".spec.store.uri"),
-        AGE_COLUMN,
-        MESSAGE_COLUMN,
-    )
 
     spec: PoolSpec
     """Which pods run Triton, and where they read models."""

@@ -1,28 +1,9 @@
-"""The base class of the custom resources, and their `kubectl get` columns."""
+"""The base class of the custom resources."""
 
-from dataclasses import dataclass
 from typing import ClassVar
 
 from triton_lora.api.conditions import Status
 from triton_lora.api.model import API_VERSION, RETRY_ANNOTATION, Json, Metadata, Model
-
-
-@dataclass(frozen=True)
-class Column:
-    name: str
-    path: str
-    type: str = "string"
-    wide: bool = False
-
-
-def ready_column(name: str, field: str, wide: bool = False) -> Column:
-    return Column(name, f'.status.conditions[?(@.type=="Ready")].{field}', wide=wide)
-
-
-READY_COLUMN = ready_column("Ready", "status")
-PHASE_COLUMN = ready_column("Phase", "reason")
-MESSAGE_COLUMN = ready_column("Message", "message", wide=True)
-AGE_COLUMN = Column("Age", ".metadata.creationTimestamp", type="date")
 
 
 class Resource(Model):
@@ -30,7 +11,6 @@ class Resource(Model):
     plural: ClassVar[str]
     short_names: ClassVar[tuple[str, ...]] = ()
     scales: ClassVar[bool] = False
-    columns: ClassVar[tuple[Column, ...]]
     # Names end up in the names and labels of Jobs.
     name_rules: ClassVar[tuple[tuple[str, str], ...]] = (
         (

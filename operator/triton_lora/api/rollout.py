@@ -2,9 +2,9 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import ConfigDict, Field, WithJsonSchema
+from pydantic import Field, WithJsonSchema
 
-from triton_lora.api.model import Duration, Model, Time, cel
+from triton_lora.api.model import Duration, Model, Time, cel, checked_by
 from triton_lora.api.sources import RecordedUri
 
 # A pattern, since before Kubernetes 1.34 a rule's matches() on this type exceeds the cost limit.
@@ -32,13 +32,9 @@ class Analysis(Model):
 
 
 class RolloutStep(Model):
-    model_config = ConfigDict(
-        json_schema_extra=cel(
-            (
-                "[has(self.replicas), has(self.pause), has(self.analysis)].exists_one(is, is)",
-                "a step has exactly one of replicas, pause and analysis",
-            )
-        )
+    model_config = checked_by(
+        "[has(self.replicas), has(self.pause), has(self.analysis)].exists_one(is, is)",
+        "a step has exactly one of replicas, pause and analysis",
     )
 
     replicas: CountOrShare | None = None

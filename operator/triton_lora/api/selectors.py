@@ -4,9 +4,9 @@ import re
 from collections.abc import Mapping
 from typing import Annotated, Literal
 
-from pydantic import ConfigDict, Field
+from pydantic import Field
 
-from triton_lora.api.model import Model, cel
+from triton_lora.api.model import Model, checked_by
 from triton_lora.errors import Refusal
 
 _NAME = r"[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?"
@@ -16,13 +16,9 @@ LabelValue = Annotated[str, Field(max_length=63, pattern=rf"^({_NAME})?$")]
 
 
 class Requirement(Model):
-    model_config = ConfigDict(
-        json_schema_extra=cel(
-            (
-                "(self.operator in ['In', 'NotIn']) == (size(self.values) > 0)",
-                "In and NotIn need values; Exists and DoesNotExist take none",
-            )
-        )
+    model_config = checked_by(
+        "(self.operator in ['In', 'NotIn']) == (size(self.values) > 0)",
+        "In and NotIn need values; Exists and DoesNotExist take none",
     )
 
     key: Annotated[str, Field(max_length=317)]
@@ -45,13 +41,9 @@ class Requirement(Model):
 
 
 class LabelSelector(Model):
-    model_config = ConfigDict(
-        json_schema_extra=cel(
-            (
-                "size(self.matchLabels) + size(self.matchExpressions) > 0",
-                "an empty selector would match every pod: give the labels of the Triton pods",
-            )
-        )
+    model_config = checked_by(
+        "size(self.matchLabels) + size(self.matchExpressions) > 0",
+        "an empty selector would match every pod: give the labels of the Triton pods",
     )
 
     match_labels: Annotated[dict[str, LabelValue], Field(max_length=32)] = {}
