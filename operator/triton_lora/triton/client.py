@@ -1,9 +1,14 @@
 """One Triton server, over gRPC.
 
 Over HTTP a load would block every client connection that shares its worker thread.
+
+Triton reads its key and its certificate only at its start. So a connection keeps the ones that
+work, and turns to the pool's newer ones when they fail: during a rolling restart, old and new pods
+are both reached.
 """
 
-from collections.abc import AsyncIterator, Mapping
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from typing import Any, NamedTuple
 
 import grpc
@@ -11,9 +16,16 @@ import tritonclient.grpc.aio as grpc_client
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
 from triton_lora.api.model import Json
-from triton_lora.triton.access import TritonAccess
-from triton_lora.triton.channel import Channel
-from triton_lora.triton.errors import NoAnswer, NotFound, TritonError, answered
+from triton_lora.triton.access import Key, TritonAccess
+from triton_lora.triton.errors import (
+    AccessRefused,
+    Disconnected,
+    NoAnswer,
+    NotFound,
+    TritonError,
+    answered,
+    error_of,
+)
 from triton_lora.verification.probes import Tensors
 
 READ_SECONDS = 5.0
@@ -22,6 +34,15 @@ INFER_SECONDS = 120.0
 LOAD_SECONDS = 1800.0
 # A switch takes under a second, but waits for a free load thread, and 26 s if the store is down.
 SWITCH_SECONDS = 60.0
+_OPTIONS: list[tuple[str, int | str]] = [
+    ("grpc.max_send_message_length", -1),
+    ("grpc.max_receive_message_length", -1),
+    # gRPC's own back-off grows to two minutes, for which a restarted replica would stay empty.
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 300),
+    ("grpc.use_local_subchannel_pool", 1),
+    ("grpc.enable_http_proxy", 0),
+]
 
 
 class Counts(NamedTuple):
@@ -33,14 +54,18 @@ class Counts(NamedTuple):
 class Triton:
     def __init__(self, address: str, access: TritonAccess | None = None) -> None:
         self.address = address
-        self._channel = Channel(address, access or TritonAccess())
+        self._access = access or TritonAccess()
+        """The pool's latest credentials, which this connection may not use yet."""
+        self._closed = False
+        self._connect()
 
     def use(self, access: TritonAccess) -> None:
         """Sets new credentials, which are used once the present ones fail."""
-        self._channel.access = access
+        self._access = access
 
     async def close(self) -> None:
-        await self._channel.close()
+        self._closed = True
+        await self._client.close()
 
     async def request_counts(self) -> dict[str, Counts]:
         """Returns the counts of every loaded model. Unlike the index, this spares the store."""
@@ -93,7 +118,7 @@ class Triton:
             finally:
                 stream.cancel()
 
-        responses = await self._channel.call(ask)
+        responses = await self._send(ask)
         if error := next((error for _, error in responses if error), None):
             raise answered(str(error.message()))
         answers = list(filter(None, (_outputs(result) for result, _ in responses)))
@@ -102,11 +127,64 @@ class Triton:
         return answers[0]
 
     async def _call(self, method: str, seconds: float, *arguments: Any, **options: Any) -> Any:
-        return await self._channel.call(
+        return await self._send(
             lambda client, headers: getattr(client, method)(
                 *arguments, headers=headers, client_timeout=seconds, **options
             )
         )
+
+    async def _send(self, request: Callable[[Any, dict[str, str]], Awaitable[Any]]) -> Any:
+        """Calls `request` with a tritonclient client and headers, trying each key in turn."""
+        refused: list[Key | None] = []
+        while True:
+            key = self._key
+            headers = {key.header: key.value} if key else {}
+            try:
+                return await self._translated(request(self._client, headers))
+            except AccessRefused:
+                refused.append(key)
+                untried = [each for each in self._access.keys if each not in refused]
+                # A key that is meant for TLS does not go out in plain text.
+                if not untried or (self._access.tls and not self._tls):
+                    raise
+                self._key = untried[0]
+            except Disconnected:
+                if self._tls != self._access.tls and not self._closed:
+                    former = self._client
+                    self._connect()
+                    await former.close()
+                raise
+
+    def _connect(self) -> None:
+        """Opens a channel with the latest credentials."""
+        self._key = next(iter(self._access.keys), None)
+        self._tls = self._access.tls
+        creds, options = None, list(_OPTIONS)
+        if tls := self._tls:
+            creds = grpc.ssl_channel_credentials(tls.authority, tls.private_key, tls.certificate)
+            if tls.server_name:
+                options.append(("grpc.ssl_target_name_override", tls.server_name))
+        self._client = grpc_client.InferenceServerClient(
+            self.address, creds=creds, channel_args=options
+        )
+
+    async def _translated(self, call: Awaitable[Any]) -> Any:
+        try:
+            return await call
+        except (grpc.aio.UsageError, asyncio.CancelledError) as error:
+            # Closing a channel cancels its calls, which must not cancel the callers' tasks.
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise asyncio.CancelledError from error
+            raise NoAnswer("ReplicaUnreachable", "the connection was closed") from error
+        except InferenceServerException as error:
+            raise self._error(str(error.status()), str(error.message())) from error
+        except grpc.aio.AioRpcError as error:
+            # tritonclient does not wrap what a stream raises.
+            raise self._error(str(error.code()), str(error.details())) from None
+
+    def _error(self, status: str, message: str) -> TritonError:
+        headers = [each.header for each in self._access.keys]
+        return error_of(status, message, self.address, self._tls is not None, headers)
 
 
 async def _why_unavailable(client: Any, headers: dict[str, str]) -> None:

@@ -1,6 +1,7 @@
 """Triton's errors. All matching of its wording is here."""
 
 import re
+from collections.abc import Container
 from typing import Literal
 
 from triton_lora.errors import TritonLoraError
@@ -74,7 +75,44 @@ def shows(error: BaseException | None, symptom: Symptom) -> bool:
     return error is not None and shows(error.__cause__, symptom)
 
 
-def expected_header(text: str) -> str | None:
-    """Returns the header that a restricted API asks for."""
-    match = _RESTRICTED.search(text)
-    return match[1] if match else None
+def error_of(
+    status: str, message: str, address: str, uses_tls: bool, headers: Container[str]
+) -> TritonError:
+    """Translates a gRPC status and its message. `headers` are those for which we have a key."""
+    answer = answered(message)
+    if shows(answer, "polling"):
+        return WrongControlMode(
+            "WrongControlMode",
+            "Triton refuses to load models: start it with --model-control-mode=explicit.",
+        )
+    if status.endswith(("DEADLINE_EXCEEDED", "CANCELLED")):
+        return NoAnswer("ReplicaUnreachable", message)
+    if status.endswith("NOT_FOUND"):
+        return NotFound("TritonError", message, said=message)
+    if not status.endswith(("UNAVAILABLE", "UNKNOWN")):
+        return answer
+    if restricted := _RESTRICTED.search(message):
+        return _refusal(restricted[1], headers)
+    if uses_tls and shows(answer, "TLS"):
+        cause = message.rpartition(f"{address}: ")[2].rstrip(".")
+        return Disconnected(
+            "TlsFailed",
+            f"TLS with Triton at {address} fails: {cause}. Check that it runs with "
+            "--grpc-use-ssl, and that spec.tls fits its certificate.",
+        )
+    if status.endswith("UNKNOWN"):
+        return answer
+    return Disconnected("ReplicaUnreachable", message, said=message)
+
+
+def _refusal(header: str, headers: Container[str]) -> AccessRefused:
+    name = header.removeprefix("triton-grpc-protocol-")
+    if header not in headers:
+        fix = f"set spec.restrictedApi, with the header {name} and a Secret that has the key."
+    else:
+        fix = (
+            "it was started with another key than that of spec.restrictedApi.secretRef. "
+            "Restart the pod, or put that key into the Secret as previousKey. Triton must get "
+            "its key without a line break at the end."
+        )
+    return AccessRefused("AccessRefused", f"Triton's restricted API refuses the operator: {fix}")

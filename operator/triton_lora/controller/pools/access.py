@@ -1,6 +1,7 @@
 """How the operator gets into a pool's pods, from the pool's spec and its Secrets."""
 
 import re
+import ssl
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -11,24 +12,20 @@ from triton_lora.api.containers import command_line, is_sidecar
 from triton_lora.api.model import Json
 from triton_lora.api.pool import RestrictedApiSpec, SidecarSpec, TlsSpec, TritonPool
 from triton_lora.decide.state import failure_of
-from triton_lora.errors import TritonLoraError
+from triton_lora.errors import Refusal, TritonLoraError
 from triton_lora.kube.client import Kube
 from triton_lora.sidecar.client import SidecarLink
 from triton_lora.sidecar.protocol import TOKEN_KEY, token_from
 from triton_lora.store.credentials import read_secret
-from triton_lora.triton.access import (
-    Key,
-    Tls,
-    TritonAccess,
-    certificates_from,
-    keys_from,
-    private_key_from,
-)
+from triton_lora.text import secret_bytes, secret_text
+from triton_lora.triton.access import Key, Tls, TritonAccess
 
 _S3_READER = re.compile(r"--model-(repository|store)[= ]s3://")
 
 T = TypeVar("T")
 Secrets = Callable[[str], Awaitable[dict[str, bytes]]]
+_KEY = re.compile(r"[!-~]([ -~]{0,4094}[!-~])?")
+_PRIVATE_KEY = re.compile(rb"-----BEGIN (RSA |EC )?PRIVATE KEY-----\n(?!Proc-Type)")
 
 
 @dataclass(frozen=True)
@@ -88,13 +85,47 @@ async def _tokens(
 async def _tls(secrets: Secrets, spec: TlsSpec) -> Tls:
     authority = certificate = private_key = None
     if source := spec.ca_secret_ref:
-        authority = certificates_from(source.name, await secrets(source.name), "ca.crt")
+        authority = _certificates(source.name, await secrets(source.name), "ca.crt")
     if source := spec.client_secret_ref:
         data = await secrets(source.name)
-        certificate = certificates_from(source.name, data, "tls.crt")
-        private_key = private_key_from(source.name, data)
+        certificate = _certificates(source.name, data, "tls.crt")
+        private_key = _pem(data.get("tls.key", b""))
+        if not _PRIVATE_KEY.search(private_key):
+            raise _lacking(source.name, "tls.key", "a private key without a passphrase")
     return Tls(authority, spec.server_name, certificate, private_key)
 
 
 async def _keys(secrets: Secrets, spec: RestrictedApiSpec) -> tuple[Key, ...]:
-    return keys_from(spec.header, spec.secret_ref.name, await secrets(spec.secret_ref.name))
+    name = spec.secret_ref.name
+    data = await secrets(name)
+    values = [secret_text(data.get(each, b"")) for each in ("key", "previousKey")]
+    if not all(_KEY.fullmatch(each) for each in values[: 2 if values[1] else 1]):
+        raise Refusal(
+            "CredentialsMissing",
+            f"The Secret {name} is missing, lacks `key`, or has a key that is not one line of "
+            "ASCII: give it the key that Triton's --grpc-restricted-protocol has.",
+        )
+    return tuple(Key(f"triton-grpc-protocol-{spec.header}", each) for each in values if each)
+
+
+def _certificates(secret: str, data: dict[str, bytes], name: str) -> bytes:
+    """Returns the PEM once it is checked. gRPC would only say that it cannot connect."""
+    pem = _pem(data.get(name, b""))
+    try:
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        context.load_verify_locations(cadata=pem.decode("ascii", errors="ignore"))
+    except ssl.SSLError:
+        raise _lacking(secret, name, "a certificate") from None
+    return pem
+
+
+def _pem(data: bytes) -> bytes:
+    return secret_bytes(data).replace(b"\r\n", b"\n") + b"\n"
+
+
+def _lacking(secret: str, name: str, content: str) -> Refusal:
+    return Refusal(
+        "CredentialsMissing",
+        f"The Secret {secret} is missing, or its {name} is not {content} in PEM: create it, or "
+        "correct spec.tls.",
+    )
