@@ -8,8 +8,9 @@ JOB_LABEL = f"{GROUP}/step"
 BASE_LABEL = f"{GROUP}/base-model"
 ADAPTER_LABEL = f"{GROUP}/adapter"
 TEMPLATE_ANNOTATION = f"{GROUP}/template"
+OWNER_PREFIX = f"claims.{GROUP}/"
 JOB_UID_LABEL = "batch.kubernetes.io/controller-uid"
 
 
 def owner_label(owner: Resource) -> str:
-    return f"claims.{GROUP}/{owner.metadata.uid}"
+    return OWNER_PREFIX + owner.metadata.uid

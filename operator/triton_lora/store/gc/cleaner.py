@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
 from typing import Protocol, TypeVar
 
@@ -18,13 +18,12 @@ from triton_lora.decide.observation import PoolView
 from triton_lora.decide.state import failure_of
 from triton_lora.errors import TritonLoraError
 from triton_lora.identity import layout
-from triton_lora.identity.manifests import Marks, Owner, Retention
+from triton_lora.identity.manifests import Owner, Retention
 from triton_lora.kube.client import Kube
-from triton_lora.store.gc.collector import Collector, Survey, write_owner
+from triton_lora.store.gc.collector import Collector, Survey, read_usage, write_owner
 from triton_lora.store.gc.garbage import marks_of, next_due, used_items
 from triton_lora.store.gc.inventory import Item
 from triton_lora.store.gc.keep import Keep, Loaded, Usage, retention_of, what_to_keep
-from triton_lora.store.gc.usage import read_usage
 from triton_lora.store.model_store import ModelStore
 from triton_lora.tasks import spawn, to_the_end
 
@@ -62,21 +61,16 @@ class CleanedPool(Protocol):
     def view(self) -> PoolView: ...
 
 
+@dataclass(eq=False)
 class Cleaner:
-    def __init__(
-        self,
-        kube: Kube,
-        event: Callable[[Resource, str, str, bool], None],
-        owner_record: Callable[[TritonPool], Awaitable[Owner]],
-        pool: CleanedPool,
-        on_change: Callable[[], None],
-    ) -> None:
-        self.status = pool.resource.status.cleanup
-        self._kube = kube
-        self._event = event
-        self._owner_record = owner_record
-        self._pool = pool
-        self._on_change = on_change
+    kube: Kube
+    event: Callable[[Resource, str, str, bool], None]
+    owner_record: Callable[[TritonPool], Awaitable[Owner]]
+    pool: CleanedPool
+    on_change: Callable[[], None]
+
+    def __post_init__(self) -> None:
+        self.status = self.pool.resource.status.cleanup
         self._woken = asyncio.Event()
         self._task: asyncio.Task[None] | None = None
         self._collector: Collector | None = None
@@ -104,9 +98,9 @@ class Cleaner:
             self._task.cancel()
         # Adapters that are deleted after their pool can no longer reach its store.
         if session := self._session():
-            pool = self._pool.resource
+            pool = self.pool.resource
             try:
-                usage = await read_usage(self._kube, pool, [pool.namespace], Loaded())
+                usage = await read_usage(self.kube, pool, [pool.namespace], Loaded())
                 await session.ask(lambda store: _write_retentions(store, usage, {}))
             except TritonLoraError as error:
                 log.warning("%s: retained files were not noted: %s", session.uri, error)
@@ -128,7 +122,7 @@ class Cleaner:
         return list(self._unsettled.values())
 
     def _session(self) -> Session | None:
-        return None if self._pool.view().store_problem else self._pool.store
+        return None if self.pool.view().store_problem else self.pool.store
 
     async def _run(self) -> None:
         look_at, retry = None, _FIRST_RETRY
@@ -163,11 +157,11 @@ class Cleaner:
 
     async def _clean(self, session: Session) -> datetime | None:
         """Collects if the usage has changed or an item is due. Returns when to look again."""
-        pool = self._pool.resource
+        pool = self.pool.resource
         if self._collector is None or self._collector.store is not session.files:
-            owner = await self._owner_record(pool)
+            owner = await self.owner_record(pool)
             self._collector = Collector(
-                self._kube, session.files, owner, self._loaded, session.folder_lock
+                self.kube, session.files, owner, self._loaded, session.folder_lock
             )
             self._surveyed = None
         collector = self._collector
@@ -200,7 +194,7 @@ class Cleaner:
         grace, now = parse_duration(pool.spec.cleanup.grace_period), datetime.now(UTC)
         garbage = await to_the_end(survey.garbage, grace, now)
         marks = marks_of(garbage)
-        await self._write_marks(collector, stored.marks, marks)
+        await collector.write_marks(stored.marks, marks)
         for adapter in deleted:
             self._deleted.pop(adapter.metadata.uid, None)
         if survey.shared:
@@ -210,22 +204,15 @@ class Cleaner:
 
         removed = await collector.sweep(survey, grace, now) if pool.spec.cleanup.enabled else []
         gone = {item.id for item in removed}
-        await self._write_marks(collector, marks, {k: v for k, v in marks.items() if k not in gone})
+        await collector.write_marks(marks, {k: v for k, v in marks.items() if k not in gone})
         self._due_at = next_due(garbage, now) if pool.spec.cleanup.enabled else None
         if pool.spec.cleanup.enabled and len(removed) < sum(e.is_due(now) for e in garbage):
             self._due_at = now + _FIRST_RETRY
         self._report(removed=removed)
         return survey.usage
 
-    async def _write_marks(
-        self, collector: Collector, old: Mapping[str, datetime], new: dict[str, datetime]
-    ) -> None:
-        if new != old:
-            key = layout.marks_key(collector.owner.installation)
-            await to_the_end(collector.store.write, key, Marks(unused_since=new))
-
     async def _loaded(self) -> Loaded:
-        view = self._pool.view()
+        view = self.pool.view()
         unread = [e for e in view.replicas if e.address and not e.controllable]
         return Loaded(
             frozenset(model for replica in view.replicas for model in replica.serves),
@@ -233,20 +220,20 @@ class Cleaner:
         )
 
     def _report(self, removed: Sequence[Item] = (), blocked: Failure | None = None) -> None:
-        pool, before = self._pool.resource, self.status or CleanupStatus()
+        pool, before = self.pool.resource, self.status or CleanupStatus()
         last = before.last
         if removed:
             size = sum(item.size for item in removed)
             last = Collected(time=datetime.now(UTC), count=len(removed), size=size)
             message = f"Unused items removed from the store: {len(removed)}, {format_size(size)}."
-            self._event(pool, "Collected", message, False)
+            self.event(pool, "Collected", message, False)
         if blocked and blocked != before.blocked:
             message = f"Nothing is collected from the store. {blocked.message}"
-            self._event(pool, blocked.reason, message, True)
+            self.event(pool, blocked.reason, message, True)
         status = CleanupStatus(last=last, blocked=blocked) if last or blocked else None
         if status != self.status:
             self.status = status
-            self._on_change()
+            self.on_change()
 
 
 def _survey_inputs(usage: Usage) -> object:

@@ -5,29 +5,35 @@ the item's record. So the collector first deletes the record and then reads the 
 Anyone who saw the record shows up there, and the record is put back.
 """
 
-import asyncio
-from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
-from contextlib import AsyncExitStack, suppress
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, nullcontext, suppress
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 from typing import TypeVar
 
+from pydantic import ValidationError
+
+from triton_lora.api.adapter import LoraAdapter
+from triton_lora.api.base_model import BaseModel
+from triton_lora.api.model import Json
 from triton_lora.api.pool import TritonPool
+from triton_lora.api.resource import Resource
+from triton_lora.decide.build.job_status import job_end
 from triton_lora.errors import Refusal
 from triton_lora.identity import layout
+from triton_lora.identity.jobs import REQUEST_VARIABLE, JobRequest
+from triton_lora.identity.labels import JOB_LABEL, OWNER_PREFIX
 from triton_lora.identity.manifests import Bundle, Marks, Owner, Publication, Record, Retention
-from triton_lora.kube.client import Kube
+from triton_lora.kube.client import JOBS, Kind, Kube
 from triton_lora.store.gc.garbage import Garbage, find_garbage
 from triton_lora.store.gc.inventory import Inventory, Item, inventory_of, record_type
-from triton_lora.store.gc.keep import Loaded, Usage, what_to_keep
-from triton_lora.store.gc.usage import read_usage
+from triton_lora.store.gc.keep import JobUse, Loaded, Usage, what_to_keep
 from triton_lora.store.model_store import ModelStore, in_parallel
 from triton_lora.store.objects import AccessDenied, StoredObject
 from triton_lora.tasks import to_the_end
 
 R = TypeVar("R", bound=Record)
-T = TypeVar("T")
+K = TypeVar("K", bound=Resource)
 
 # Each batch costs one listing of the adapters, and its records are hidden for about a second.
 _BATCH = 32
@@ -52,26 +58,22 @@ class Survey:
         return find_garbage(self.inventory, keep, self.marks, grace, now)
 
 
+@dataclass
 class Collector:
-    def __init__(
-        self,
-        kube: Kube,
-        store: ModelStore,
-        owner: Owner,
-        loaded: Callable[[], Awaitable[Loaded]],
-        folder_lock: Callable[[str], asyncio.Lock] | None = None,
-    ) -> None:
-        self.store = store
-        self.owner = owner
-        self._kube = kube
-        self._loaded = loaded
-        self._folder_lock = folder_lock or defaultdict[str, asyncio.Lock](asyncio.Lock).__getitem__
+    kube: Kube
+    store: ModelStore
+    owner: Owner
+    loaded: Callable[[], Awaitable[Loaded]]
+    folder_lock: Callable[[str], AbstractAsyncContextManager[object]] = nullcontext
+    """Keeps this process from publishing a model while its folder is removed."""
+
+    def __post_init__(self) -> None:
         self._records: dict[StoredObject, Record | Refusal | None] = {}
-        self._namespaces = {owner.namespace}
+        self._namespaces = {self.owner.namespace}
 
     async def usage(self, pool: TritonPool) -> Usage:
         """Reads who uses the store, without a request to the store itself."""
-        return await read_usage(self._kube, pool, sorted(self._namespaces), await self._loaded())
+        return await read_usage(self.kube, pool, sorted(self._namespaces), await self.loaded())
 
     async def survey(self, pool: TritonPool) -> Survey:
         shared = await to_the_end(self._read_owners)
@@ -90,22 +92,26 @@ class Collector:
             batch, sweep = waiting[:_BATCH], _Sweep(self.store)
             async with AsyncExitStack() as stack:
                 for model in sorted({item.name for item in batch if item.kind == "models"}):
-                    await stack.enter_async_context(self._folder_lock(model))
+                    await stack.enter_async_context(self.folder_lock(model))
                 stack.push_async_callback(to_the_end, sweep.restore)
-                await to_the_end(_each, sweep.hide, batch)
+                await to_the_end(sweep.hide, batch)
                 if shared := await to_the_end(self._read_owners):
                     raise shared
                 survey = replace(survey, usage=await self.usage(survey.usage.pool))
                 due = {item.id for item in await to_the_end(_due, survey, grace, now)}
-                erasable = [item for item in batch if item.id in due]
                 await to_the_end(sweep.restore, [item for item in batch if item.id not in due])
-                erased = await to_the_end(_each, sweep.erase, erasable)
-            removed += [item for item, done in zip(erasable, erased, strict=True) if done]
+                erased = await to_the_end(sweep.erase, [item for item in batch if item.id in due])
+            removed += erased
             # An artifact that was spared may refer to anything that is left.
-            if len(batch) != sum(erased):
+            if erased != batch:
                 break
             waiting = [item for item in waiting[_BATCH:] if item.id in due]
         return removed
+
+    async def write_marks(self, old: Mapping[str, datetime], new: dict[str, datetime]) -> None:
+        if new != old:
+            key = layout.marks_key(self.owner.installation)
+            await to_the_end(self.store.write, key, Marks(unused_since=new))
 
     def _read_inventory(self) -> Inventory:
         objects = self.store.objects()
@@ -162,10 +168,6 @@ def _due(survey: Survey, grace: timedelta, now: datetime) -> list[Item]:
     return sorted(due, key=lambda item: bool(item.multipart))
 
 
-def _each(call: Callable[[Item], T], items: Iterable[Item]) -> list[T]:
-    return [call(item) for item in items]
-
-
 def write_owner(store: ModelStore, owner: Owner) -> None:
     """Writes the record that names the pool as a user of the store, unless it is there."""
     key = layout.owner_key(owner.installation, owner.namespace)
@@ -192,17 +194,21 @@ class _Sweep:
         self._store = store
         self._hidden: dict[str, bytes] = {}
 
-    def hide(self, item: Item) -> None:
-        if item.record is None:
-            return
-        data = self._store.read_bytes(item.record)
-        if data is None or not _is_about(data, item):
-            return
-        self._hidden[item.record] = data
-        self._store.delete([item.record])
+    def hide(self, items: Iterable[Item]) -> None:
+        for item in items:
+            if (
+                item.record
+                and (data := self._store.read_bytes(item.record))
+                and _is_about(data, item)
+            ):
+                self._hidden[item.record] = data
+                self._store.delete([item.record])
 
-    def erase(self, item: Item) -> bool:
-        """Deletes the item's files. Returns False if it has been completed since the survey."""
+    def erase(self, items: Iterable[Item]) -> list[Item]:
+        """Deletes and returns the items, except those that were completed since the survey."""
+        return [item for item in items if self._erase(item)]
+
+    def _erase(self, item: Item) -> bool:
         store = self._store
         self._hidden.pop(item.record or "", None)
         if item.multipart:
@@ -245,3 +251,49 @@ def _is_about(record: bytes, item: Item) -> bool:
         return Bundle.from_bytes(record, item.path).upload == item.upload
     except Refusal:
         return False
+
+
+async def read_usage(
+    kube: Kube, pool: TritonPool, namespaces: Iterable[str], loaded: Loaded
+) -> Usage:
+    """Reads all users or raises, since the files of one that is left out would be removed."""
+
+    async def listed(kind: type[K]) -> list[K]:
+        return [
+            kind.model_validate(each)
+            for name in namespaces
+            async for page in kube.pages(Kind.of(kind), name)
+            for each in page
+        ]
+
+    try:
+        # Jobs first: when one ends, the files that it used move to its owner's status.
+        jobs = [job for name in namespaces for job in await kube.list(JOBS, name, JOB_LABEL)]
+        uses = list(filter(None, map(_job_use, jobs)))
+        pools, bases = await listed(TritonPool), await listed(BaseModel)
+        return Usage(pool, pools, bases, await listed(LoraAdapter), uses, loaded)
+    except ValidationError as error:
+        message = (
+            f"A {error.title} cannot be read, so the files that it uses are unknown: use the "
+            "release that wrote it."
+        )
+        raise Refusal("UsageUnknown", message) from error
+
+
+def _job_use(job: Json) -> JobUse | None:
+    requests = (
+        variable.get("value", "")
+        for container in job["spec"]["template"]["spec"]["containers"]
+        for variable in container.get("env", [])
+        if variable["name"] == REQUEST_VARIABLE
+    )
+    if not (request := next(requests, None)):
+        return None
+    metadata, labels = job["metadata"], job["metadata"]["labels"].items()
+    return JobUse(
+        metadata["name"],
+        JobRequest.model_validate_json(request),
+        datetime.fromisoformat(metadata["creationTimestamp"]),
+        ended=job_end(job) is not None,
+        claims={k.removeprefix(OWNER_PREFIX): v for k, v in labels if k.startswith(OWNER_PREFIX)},
+    )

@@ -17,7 +17,7 @@ from triton_lora.decide.state import failure_of
 from triton_lora.errors import Outage, Refusal, StoreError
 from triton_lora.identity import layout
 from triton_lora.identity.labels import JOB_LABEL
-from triton_lora.identity.manifests import Owner, Retention
+from triton_lora.identity.manifests import Owner
 from triton_lora.kube.client import PODS, ApiError, Kind, Kube
 from triton_lora.store.credentials import connection_for
 from triton_lora.store.gc.collector import Collector, Survey
@@ -90,7 +90,9 @@ async def _collect(kube: Kube, pool: TritonPool, store: ModelStore, options: Opt
         await asyncio.to_thread(store.delete, released)
         removed = {item.id for item in await collector.sweep(survey, grace, now)}
         if released:
-            await _tell_operator(kube, pool, now)
+            # Makes the operator survey the store, which starts the released files' grace period.
+            change = {"metadata": {"annotations": {RETRY_ANNOTATION: now.isoformat()}}}
+            await kube.patch(Kind.of(TritonPool), pool.namespace, pool.name, change)
     garbage = survey.garbage(grace, now)
     return Report(
         pool=pool.name,
@@ -98,15 +100,9 @@ async def _collect(kube: Kube, pool: TritonPool, store: ModelStore, options: Opt
         grace_period=period,
         dry_run=options.dry_run,
         items=[_line(each, now, options.dry_run, each.item.id in removed) for each in garbage],
-        retained=sorted({_name(each, pool) for each in _left_behind(survey).values()}),
+        retained=sorted(set(_left_behind(survey).values())),
         blocked=failure_of(survey.shared) if survey.shared else None,
     )
-
-
-async def _tell_operator(kube: Kube, pool: TritonPool, now: datetime) -> None:
-    """Makes the operator survey the store, which starts the grace period of released files."""
-    change = {"metadata": {"annotations": {RETRY_ANNOTATION: now.isoformat()}}}
-    await kube.patch(Kind.of(TritonPool), pool.namespace, pool.name, change)
 
 
 def _owner(store: ModelStore, pool: TritonPool) -> Owner:
@@ -124,17 +120,18 @@ def _owner(store: ModelStore, pool: TritonPool) -> Owner:
     )
 
 
-def _left_behind(survey: Survey) -> dict[str, Retention]:
+def _left_behind(survey: Survey) -> dict[str, str]:
+    """Returns the names of the deleted adapters that retain files, by the key of each record."""
     live = {each.metadata.uid for each in survey.usage.adapters}
-    return {key: each for key, each in survey.inventory.retained.items() if each.uid not in live}
-
-
-def _name(retention: Retention, pool: TritonPool) -> str:
-    return f"{retention.namespace}/{retention.adapter}".removeprefix(f"{pool.namespace}/")
+    return {
+        key: f"{each.namespace}/{each.adapter}".removeprefix(f"{survey.usage.pool.namespace}/")
+        for key, each in survey.inventory.retained.items()
+        if each.uid not in live
+    }
 
 
 def _released(survey: Survey, names: Sequence[str]) -> list[str]:
-    by_key = {key: _name(each, survey.usage.pool) for key, each in _left_behind(survey).items()}
+    by_key = _left_behind(survey)
     for name in names:
         if name not in by_key.values():
             known = ", ".join(sorted(set(by_key.values()))) or "none"
