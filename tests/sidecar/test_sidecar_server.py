@@ -19,7 +19,7 @@ from triton_lora.identity.model_folder import ModelFolder
 from triton_lora.identity.names import ROUTER, engine_model
 from triton_lora.router.files import router_files
 from triton_lora.sidecar import protocol
-from triton_lora.sidecar.gate import Gate
+from triton_lora.sidecar.protocol import Gate
 from triton_lora.sidecar.server import application
 
 BARE = ModelFolder(config="bare")

@@ -49,11 +49,10 @@ class Delivery:
         retired = sorted(set(self.repository.models()) - set(models) - set(self._pulls))
         folders = [self.repository.set_aside(model) for model in retired]
         for model, folder in zip(retired, folders, strict=True):
-            if folder:
-                await asyncio.to_thread(erase, folder)
+            await asyncio.to_thread(erase, folder)
             log.info("Removed %s", model)
 
-    def stop(self) -> None:
+    async def stop(self, _application: object) -> None:
         self._stopping = True
 
     def _ended(self, model: str, pull: asyncio.Task[None]) -> None:

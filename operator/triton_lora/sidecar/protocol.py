@@ -1,4 +1,4 @@
-"""What the operator and a pod's sidecar say to each other, and how the operator signs it.
+"""What the operator and a pod's sidecar say to each other, and how a request is signed.
 
 The token is never sent. A signature covers the pod's uid, so it is worthless on another pod. It
 also covers a challenge that the sidecar accepts only once, so it cannot be replayed. The two clocks
@@ -7,6 +7,10 @@ need not agree.
 
 import hashlib
 import hmac
+import secrets
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Annotated, Literal
 
 from pydantic import Field
@@ -29,6 +33,7 @@ LARGEST_MESSAGE = 2**20
 PATIENCE_SECONDS = 20.0
 TOKEN_KEY = "token"
 SHORTEST_TOKEN = 16
+_CHALLENGE_SECONDS = 60
 
 _Kind = Literal["refusal", "store", "outage"]
 # A StoreError is also an Outage, so it comes first.
@@ -92,3 +97,41 @@ def token_from(data: bytes, place: str) -> bytes:
 def signature(token: bytes, pod_uid: str, challenge: str, path: str, body: bytes) -> str:
     lines = ("triton-lora-sidecar", pod_uid, challenge, path, hashlib.sha256(body).hexdigest())
     return hmac.new(token, "\n".join(lines).encode(), "sha256").hexdigest()
+
+
+@dataclass
+class Gate:
+    """Admits only requests that the operator signed for this pod, and each of them once."""
+
+    pod_uid: str
+    token: Callable[[], bytes]
+    clock: Callable[[], float] = time.monotonic
+
+    def __post_init__(self) -> None:
+        # A new process does not know which challenges were used, so it must accept no older one.
+        self._seal_key = secrets.token_bytes(32)
+        self._spent: dict[str, int] = {}
+
+    def challenge(self) -> str:
+        """Returns a new challenge. It is signed and not stored, since anyone may ask for many."""
+        text = f"{int(self.clock()) + _CHALLENGE_SECONDS}.{secrets.token_hex(16)}"
+        return f"{text}.{self._seal(text)}"
+
+    def admits(self, challenge: str, signatures: str, path: str, body: bytes) -> bool:
+        if not (challenge.isascii() and signatures.isascii()):
+            return False
+        text, _, seal = challenge.rpartition(".")
+        if not hmac.compare_digest(seal, self._seal(text)):
+            return False
+        now, expiry = self.clock(), int(text.partition(".")[0])
+        if expiry <= now or challenge in self._spent:
+            return False
+        expected = signature(self.token(), self.pod_uid, challenge, path, body)
+        if not any(hmac.compare_digest(each, expected) for each in signatures.split()[:2]):
+            return False
+        self._spent = {each: end for each, end in self._spent.items() if end > now}
+        self._spent[challenge] = expiry
+        return True
+
+    def _seal(self, text: str) -> str:
+        return hmac.new(self._seal_key, text.encode(), "sha256").hexdigest()

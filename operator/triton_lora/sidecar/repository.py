@@ -10,7 +10,7 @@ import secrets
 import shutil
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -55,7 +55,7 @@ class Repository:
         # Inside, to be on the same file system, and too deep for Triton to take it for a model.
         self._work = self.folder / PRIVATE / "work"
         try:
-            shutil.rmtree(self._work, ignore_errors=True)
+            erase(self._work)
             self._work.mkdir(parents=True)
         except OSError as error:
             raise Refusal(
@@ -102,18 +102,17 @@ class Repository:
             # Without this, a power loss could leave the files in place but empty.
             for path in (*stage.rglob("*"), stage):
                 _flush(path)
-            if damaged := self.set_aside(model):
-                erase(damaged)
+            erase(self.set_aside(model))
             stage.rename(self.folder / model)
         finally:
             erase(stage)
 
-    def set_aside(self, model: str) -> Path | None:
-        """Moves a folder out of Triton's sight, and returns it for the slower erasing."""
-        try:
-            return (self.folder / model).rename(self._work / secrets.token_hex(8))
-        except FileNotFoundError:
-            return None
+    def set_aside(self, model: str) -> Path:
+        """Moves a model's folder, if any, out of Triton's sight. Returns the path to erase."""
+        aside = self._work / secrets.token_hex(8)
+        with suppress(FileNotFoundError):
+            (self.folder / model).rename(aside)
+        return aside
 
     def _capacity_left(self) -> int:
         pulls = self._reserved.values()

@@ -13,7 +13,6 @@ from triton_lora.api.pool import StoreSpec
 from triton_lora.errors import Outage, Refusal, TritonLoraError
 from triton_lora.sidecar import protocol
 from triton_lora.sidecar.delivery import Delivery
-from triton_lora.sidecar.gate import Gate
 from triton_lora.sidecar.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -29,7 +28,7 @@ _REJECTED = Outage(
 
 def application(settings: Settings, patience: float = protocol.PATIENCE_SECONDS) -> web.Application:
     _check(settings)
-    delivery, gate = Delivery(settings), Gate(settings.pod_uid, settings.token)
+    delivery, gate = Delivery(settings), protocol.Gate(settings.pod_uid, settings.token)
 
     async def health(_: web.Request) -> web.Response:
         return web.Response(text="ok\n")
@@ -48,9 +47,6 @@ def application(settings: Settings, patience: float = protocol.PATIENCE_SECONDS)
         await delivery.keep_only(message.models)
         return Model()
 
-    async def stop(_: web.Application) -> None:
-        delivery.stop()
-
     # No decompression, so that the size limit bounds the memory that an unsigned request can take.
     app = web.Application(
         client_max_size=protocol.LARGEST_MESSAGE, handler_args={"auto_decompress": False}
@@ -60,7 +56,7 @@ def application(settings: Settings, patience: float = protocol.PATIENCE_SECONDS)
     app.router.add_post(protocol.DESCRIBE, _signed(gate, Model, describe))
     app.router.add_post(protocol.PULL, _signed(gate, protocol.Pull, pull))
     app.router.add_post(protocol.KEEP, _signed(gate, protocol.Keep, keep))
-    app.on_shutdown.append(stop)
+    app.on_shutdown.append(delivery.stop)
     return app
 
 
@@ -90,7 +86,7 @@ def _check(settings: Settings) -> None:
         raise Refusal("SidecarMisconfigured", message) from None
 
 
-def _signed(gate: Gate, kind: type[M], work: Callable[[M], Awaitable[Model]]) -> Handler:
+def _signed(gate: protocol.Gate, kind: type[M], work: Callable[[M], Awaitable[Model]]) -> Handler:
     async def handle(request: web.Request) -> web.Response:
         body = await request.read()
         challenge = request.headers.get(protocol.CHALLENGE_HEADER, "")

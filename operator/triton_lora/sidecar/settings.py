@@ -1,12 +1,11 @@
 """How one sidecar is set up. Credentials are read at each use, so that new ones are picked up."""
 
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from pydantic import TypeAdapter, ValidationError
-
-from triton_lora.api.memory import Size, parse_size
+from triton_lora.api.memory import SIZE_PATTERN, parse_size
 from triton_lora.errors import Refusal, StoreError
 from triton_lora.sidecar.protocol import token_from
 from triton_lora.store.s3 import Connection
@@ -44,11 +43,10 @@ class Settings:
 
 
 def size_from(text: str) -> int:
-    try:
-        return parse_size(TypeAdapter(Size).validate_python(text))
-    except ValidationError:
+    if not re.fullmatch(SIZE_PATTERN, text):
         message = f"--size-limit {text} is not a size: write it as 100Gi or 500M."
-        raise Refusal("SidecarMisconfigured", message) from None
+        raise Refusal("SidecarMisconfigured", message)
+    return parse_size(text)
 
 
 def _content(path: Path) -> bytes:
