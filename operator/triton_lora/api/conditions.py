@@ -11,6 +11,9 @@ AVAILABLE = "Available"
 RECONCILING = "Reconciling"
 STALLED = "Stalled"
 PREBUILT = "Prebuilt"
+_KEYED_BY_TYPE = Field(
+    json_schema_extra={"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["type"]}
+)
 
 
 class Condition(Model):
@@ -39,15 +42,7 @@ class Status(Model):
     # kstatus treats an object with no status as healthy, so a new one starts behind its spec.
     observed_generation: int = -1
     """The generation of the spec that this status describes."""
-    conditions: Annotated[
-        list[Condition],
-        Field(
-            json_schema_extra={
-                "x-kubernetes-list-type": "map",
-                "x-kubernetes-list-map-keys": ["type"],
-            }
-        ),
-    ] = []
+    conditions: Annotated[list[Condition], _KEYED_BY_TYPE] = []
     """The standard conditions. While Ready is false, either Reconciling or Stalled is true."""
 
     def condition(self, type: str) -> Condition | None:

@@ -21,11 +21,11 @@ from triton_lora.text import secret_bytes, secret_text
 from triton_lora.triton.access import Key, Tls, TritonAccess
 
 _S3_READER = re.compile(r"--model-(repository|store)[= ]s3://")
+_KEY = re.compile(r"[!-~]([ -~]{0,4094}[!-~])?")
+_PRIVATE_KEY = re.compile(rb"-----BEGIN (RSA |EC )?PRIVATE KEY-----\n(?!Proc-Type)")
 
 T = TypeVar("T")
 Secrets = Callable[[str], Awaitable[dict[str, bytes]]]
-_KEY = re.compile(r"[!-~]([ -~]{0,4094}[!-~])?")
-_PRIVATE_KEY = re.compile(rb"-----BEGIN (RSA |EC )?PRIVATE KEY-----\n(?!Proc-Type)")
 
 
 @dataclass(frozen=True)

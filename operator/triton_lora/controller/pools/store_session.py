@@ -58,22 +58,19 @@ def config_of(model: ModelRef, own: StoredArtifact) -> str:
     return serve_of(model.revision.recipe.engine.backend).model_folder(served).config
 
 
+@dataclass(eq=False)
 class StoreSession:
-    def __init__(
-        self,
-        uri: str,
-        store: ModelStore,
-        on_change: Callable[[], None],
-        acquire: Callable[["StoreSession"], Awaitable[None]] | None = None,
-    ) -> None:
-        """Nothing is written until `acquire` has returned once."""
-        self.uri = uri.rstrip("/")
+    uri: str
+    files: ModelStore
+    on_change: Callable[[], None]
+    acquire: Callable[["StoreSession"], Awaitable[None]] | None = None
+    """Nothing is written until this has returned once."""
+
+    def __post_init__(self) -> None:
+        self.uri = self.uri.rstrip("/")
         self.problem: Failure | None = None
-        self.files = store
         self.restored_at: dict[str, float] = {}
         """When each model's folder was last repaired, on the monotonic clock."""
-        self._on_change = on_change
-        self._acquire = acquire
         self._models: OrderedDict[str, StoredModel] = OrderedDict()
         self._probe_bytes = 0
         self._copy_slots = asyncio.Semaphore(_PARALLEL_COPIES)
@@ -87,9 +84,9 @@ class StoreSession:
 
     async def check(self) -> None:
         try:
-            if self._acquire:
-                await self._acquire(self)
-                self._acquire = None
+            if self.acquire:
+                await self.acquire(self)
+                self.acquire = None
             await self._call(self.files.check)
         except TritonLoraError as error:
             self._set_problem(error)
@@ -123,7 +120,7 @@ class StoreSession:
 
     async def read_anew(self, model: ModelRef) -> StoredModel:
         """Reads a model from the store, bypassing the cache, and caches it."""
-        if self._acquire:
+        if self.acquire:
             await self.check()
         return await self._readings.read(model.name, lambda: self._read_and_cache(model))
 
@@ -209,7 +206,7 @@ class StoreSession:
         other_owner = problem and problem.reason == STORE_TAKEN and problem != self.problem
         if other_owner or (error and error.reason) != (self.problem and self.problem.reason):
             self.problem = problem
-            self._on_change()
+            self.on_change()
 
     async def _watch(self) -> None:
         while True:

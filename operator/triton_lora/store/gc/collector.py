@@ -196,13 +196,10 @@ class _Sweep:
 
     def hide(self, items: Iterable[Item]) -> None:
         for item in items:
-            if (
-                item.record
-                and (data := self._store.read_bytes(item.record))
-                and _is_about(data, item)
-            ):
-                self._hidden[item.record] = data
-                self._store.delete([item.record])
+            key = item.record
+            if key and (data := self._store.read_bytes(key)) and _is_about(data, item):
+                self._hidden[key] = data
+                self._store.delete([key])
 
     def erase(self, items: Iterable[Item]) -> list[Item]:
         """Deletes and returns the items, except those that were completed since the survey."""

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
+from typing import get_args
 
 from triton_lora.identity.keys import fingerprint, model_digest
 from triton_lora.identity.layout import upload_of
@@ -10,17 +11,7 @@ from triton_lora.identity.names import adapter_of, revision_model
 from triton_lora.store.gc.inventory import Inventory, Item, ItemKind
 from triton_lora.store.gc.keep import Keep
 
-# What refers to something goes before it, so that no crash leaves a record without its files.
-_ORDER: tuple[ItemKind, ...] = (
-    "models",
-    "artifacts",
-    "exports",
-    "samples",
-    "adapters",
-    "bases",
-    "timing",
-    "logs",
-)
+_ORDER = get_args(ItemKind)
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,11 @@ from triton_lora.identity.manifests import (
 from triton_lora.identity.names import DIGEST_LENGTH
 from triton_lora.store.objects import OpenUpload, StoredObject
 
-ItemKind = Literal["models", "logs", "timing"] | BundleKind
+# In the order of removal. What refers to something goes before it, so that no crash leaves a
+# record without its files.
+ItemKind = Literal[
+    "models", "artifacts", "exports", "samples", "adapters", "bases", "timing", "logs"
+]
 _Records = Mapping[str, Record | Refusal]
 
 _PRIVATE = re.escape(layout.PRIVATE)
@@ -82,26 +86,20 @@ def inventory_of(
     objects: Sequence[StoredObject], records: _Records, open_uploads: Sequence[OpenUpload]
 ) -> Inventory:
     """Builds the inventory. `records` has each record by its key, or why it cannot be read."""
-    retained = {}
-    for key, record in records.items():
-        if isinstance(record, Retention):
-            retained[key] = record
-        elif isinstance(record, Refusal) and (
-            key == layout.FORMAT_KEY or _RETENTION.fullmatch(key)
-        ):
-            raise record
-    newer = (
-        key.startswith(f"{layout.PRIVATE}/artifacts/") and record.reason == "StoreFormatTooNew"
-        for key, record in records.items()
-        if isinstance(record, Refusal)
-    )
+    refused = [(record_type(key), e) for key, e in records.items() if isinstance(e, Refusal)]
+    for model, refusal in refused:
+        # Without the format record or a retention record, what must be kept is unknown.
+        if model in (Record, Retention):
+            raise refusal
+    newer = any(model is Artifact and e.reason == "StoreFormatTooNew" for model, e in refused)
+    retained = {key: each for key, each in records.items() if isinstance(each, Retention)}
     items = [
         *_models(objects, records),
         *_uploads(objects, records),
         *_logs_and_caches(objects),
         *_multiparts(open_uploads, records),
     ]
-    return Inventory(items, retained, any(newer))
+    return Inventory(items, retained, newer)
 
 
 def record_type(key: str) -> type[Record] | None:
@@ -123,15 +121,9 @@ def _models(objects: Sequence[StoredObject], records: _Records) -> Iterator[Item
         if (copy := _copy_of(records, model)) is None:
             continue
         keys = {layout.config_key(model), *(layout.model_file_key(model, n) for n in copy.files)}
-        record = layout.publication_key(model)
         ours = [each for each in entries if each.key in keys or each.key in records]
-        item = _item("models", model, f"{model}/", ours)
-        yield replace(
-            item,
-            keys=tuple(key for key in item.keys if key in keys),
-            record=record if record in records else None,
-            copy=copy,
-        )
+        item = _item("models", model, f"{model}/", ours, layout.publication_key(model))
+        yield replace(item, copy=copy)
 
 
 def _uploads(objects: Sequence[StoredObject], records: _Records) -> Iterator[Item]:
@@ -149,15 +141,9 @@ def _uploads(objects: Sequence[StoredObject], records: _Records) -> Iterator[Ite
         bundle = records.get(manifest)
         if isinstance(bundle, Refusal):
             continue
-        item = _item(kind, name, f"{layout.upload_folder(kind, name, upload)}/", entries)
-        complete = manifest in item.keys
-        yield replace(
-            item,
-            keys=tuple(key for key in item.keys if key != manifest),
-            record=manifest if complete else None,
-            upload=upload,
-            artifact=bundle if complete and isinstance(bundle, Artifact) else None,
-        )
+        item = _item(kind, name, f"{layout.upload_folder(kind, name, upload)}/", entries, manifest)
+        artifact = bundle if item.record and isinstance(bundle, Artifact) else None
+        yield replace(item, upload=upload, artifact=artifact)
 
 
 def _logs_and_caches(objects: Sequence[StoredObject]) -> Iterator[Item]:
@@ -191,6 +177,11 @@ def _copy_of(records: _Records, model: str) -> Copy | None:
     return copy if isinstance(copy, Copy) and not isinstance(publication, Refusal) else None
 
 
-def _item(kind: ItemKind, name: str, path: str, entries: Sequence[StoredObject]) -> Item:
+def _item(
+    kind: ItemKind, name: str, path: str, entries: Sequence[StoredObject], record: str | None = None
+) -> Item:
+    """Makes an item of its files and records. It is complete if `record` is among them."""
     written, size = max(each.written for each in entries), sum(each.size for each in entries)
-    return Item(kind, name, path, written, size, tuple(each.key for each in entries))
+    files = tuple(each.key for each in entries if not record_type(each.key))
+    is_complete = any(each.key == record for each in entries)
+    return Item(kind, name, path, written, size, files, record if is_complete else None)
