@@ -59,6 +59,19 @@ class Triton:
         self._closed = False
         self._connect()
 
+    def _connect(self) -> None:
+        """Opens a channel with the latest credentials."""
+        self._key = next(iter(self._access.keys), None)
+        self._tls = self._access.tls
+        creds, options = None, list(_OPTIONS)
+        if tls := self._tls:
+            creds = grpc.ssl_channel_credentials(tls.authority, tls.private_key, tls.certificate)
+            if tls.server_name:
+                options.append(("grpc.ssl_target_name_override", tls.server_name))
+        self._client = grpc_client.InferenceServerClient(
+            self.address, creds=creds, channel_args=options
+        )
+
     def use(self, access: TritonAccess) -> None:
         """Sets new credentials, which are used once the present ones fail."""
         self._access = access
@@ -154,19 +167,6 @@ class Triton:
                     self._connect()
                     await former.close()
                 raise
-
-    def _connect(self) -> None:
-        """Opens a channel with the latest credentials."""
-        self._key = next(iter(self._access.keys), None)
-        self._tls = self._access.tls
-        creds, options = None, list(_OPTIONS)
-        if tls := self._tls:
-            creds = grpc.ssl_channel_credentials(tls.authority, tls.private_key, tls.certificate)
-            if tls.server_name:
-                options.append(("grpc.ssl_target_name_override", tls.server_name))
-        self._client = grpc_client.InferenceServerClient(
-            self.address, creds=creds, channel_args=options
-        )
 
     async def _translated(self, call: Awaitable[Any]) -> Any:
         try:
