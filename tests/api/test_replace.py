@@ -20,10 +20,10 @@ def test_a_name_that_is_no_field_is_refused():
 
 
 @pytest.mark.slow
-def test_mypy_checks_the_names_and_types_of_an_update():
-    command = [sys.executable, "-m", "mypy", "--no-error-summary", "-c", UPDATES]
+def test_mypy_checks_the_names_and_types_of_an_update(tmp_path):
+    # A file, because mypy refuses `-c` beside the `packages` of pyproject.toml.
+    (tmp_path / "updates.py").write_text(UPDATES)
+    command = [sys.executable, "-m", "mypy", "--no-error-summary", tmp_path / "updates.py"]
     found = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
-    assert [line.split(":")[1] for line in found.stdout.splitlines() if "error" in line] == [
-        "4",
-        "5",
-    ]
+    lines = [line.split(":")[1] for line in found.stdout.splitlines() if "error" in line]
+    assert lines == ["4", "5"], found.stdout + found.stderr
