@@ -16,8 +16,10 @@ from tests.plugin.test_runtime_adapters import on_an_engine
 from tests.plugin.test_status import edit_base_unseen, reach
 from triton_lora.api.addresses import parse_address
 from triton_lora.api.base_model import BaseModel
+from triton_lora.api.commands import annotation_of
 from triton_lora.decide.base import decide_base
 from triton_lora.decide.observation import BaseObservation, JobView, PoolView
+from triton_lora.decide.revision.commands import VALUE_KEPT
 from triton_lora.decide.state import State, conditions_for
 from triton_lora.identity.jobs import JobResult
 from triton_lora.identity.layout import log_uri
@@ -204,6 +206,29 @@ def test_promote_prints_the_figures_that_it_passes(world, show, monkeypatch):
 
     assert "new 7 0.00% 1.0ms" in " ".join(run("promote", "support").out.split())
     assert run("promote", "support", "-ojson").json["analysis"]["new"]["requests"] == 7
+
+
+def test_a_request_is_dealt_with_once_a_long_value_in_its_place_is(world, show, monkeypatch):
+    reach(world, {"pause": {}})
+    show(world)
+    value, status = "x" * (VALUE_KEPT + 1), world.adapter.status
+    overwritten = world.adapter.replace(
+        metadata=world.adapter.metadata.replace(annotations={annotation_of("promote"): value}),
+        status=status.replace(acknowledged=status.acknowledged.replace(promote=value[:-1])),
+    )
+
+    async def patch(_, adapter, change):
+        return adapter
+
+    async def until(cluster, name, check):
+        if not check(overwritten):
+            raise TimeoutError
+        return overwritten
+
+    monkeypatch.setattr(Cluster, "patch", patch)
+    monkeypatch.setattr(steering, "until", until)
+
+    assert run("promote", "support").code == 0
 
 
 def test_a_plan_that_cannot_be_made_says_so_in_markdown():

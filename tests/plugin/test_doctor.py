@@ -158,6 +158,10 @@ UNREPORTED = {"reachability": "unknown", "store": "unknown"}
             {"reason": "ReplicaUnreachable", "replica": "Unreachable"},
             {"status": "fail", "reachability": "fail", "store": "unknown"},
         ),
+        (
+            {"reason": "StoreTaken", "replica": "Misconfigured"},
+            {"status": "fail", "reachability": "unknown", "store": "fail"},
+        ),
         ({"reason": "StoreTaken"}, {"status": "fail", "store": "fail"}),
         (
             {"reason": "PodTaken", "replica": "Taken"},

@@ -9,6 +9,7 @@ from triton_lora.api.adapter import LoraAdapter
 from triton_lora.api.commands import Command, annotation_of
 from triton_lora.api.conditions import STALLED
 from triton_lora.api.rollout import Progress
+from triton_lora.decide.revision.commands import VALUE_KEPT
 from triton_lora.decide.revision.commands import _objection as operators_objection
 from triton_lora.errors import Refusal
 from triton_lora.kube.client import Conflict
@@ -138,7 +139,7 @@ async def _outcome(
 
     def is_dealt_with(adapter: LoraAdapter) -> bool:
         # Someone may have put a later value in the place of ours.
-        latest = adapter.metadata.annotations.get(key)
+        latest = adapter.metadata.annotations.get(key, "")[:VALUE_KEPT]
         return bool(getattr(adapter.status.acknowledged, command) == latest)
 
     try:

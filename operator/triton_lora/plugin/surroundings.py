@@ -16,9 +16,7 @@ from triton_lora.errors import Refusal
 from triton_lora.identity.labels import owner_label
 from triton_lora.kube.client import JOBS, NODES, PODS, Kind
 from triton_lora.plugin.cluster import Cluster, if_allowed
-from triton_lora.plugin.installation import (
-    Installation,
-)
+from triton_lora.plugin.installation import Installation
 
 if TYPE_CHECKING:
     from triton_lora.store.model_store import ModelStore

@@ -10,11 +10,7 @@ from triton_lora.errors import Refusal
 from triton_lora.kube.client import Conflict
 from triton_lora.plugin.cluster import Cluster, if_allowed, parsed
 from triton_lora.plugin.gitops import applied_fields, authored_metadata, gitops_owner
-from triton_lora.plugin.installation import (
-    default_backend_shown_by,
-    find_operators,
-    operator_for,
-)
+from triton_lora.plugin.installation import default_backend_shown_by, find_operators, operator_for
 from triton_lora.plugin.rollout_state import rollout_state
 from triton_lora.plugin.surroundings import base_and_pool
 from triton_lora.plugin.text import changes
@@ -107,7 +103,7 @@ async def _require_target(cluster: Cluster, adapter: LoraAdapter, revision: Revi
     # A suspended adapter keeps its target, whatever the spec asks for.
     if target in (None, revision.id) or adapter.spec.suspend:
         return
-    base = await if_allowed(cluster.find(BaseModel, adapter.spec.base_model))
+    base, pool = await base_and_pool(cluster, adapter)
     if (candidate := adapter.status.candidate) and corrects(candidate, revision, base):
         raise Refusal(
             "NoHistory",
@@ -115,7 +111,7 @@ async def _require_target(cluster: Cluster, adapter: LoraAdapter, revision: Revi
             f"{revision.id} answers, and from no change of the spec. Abort it to keep "
             f"{revision.id} serving, or retry it.",
         )
-    if rollout_state(adapter, *await base_and_pool(cluster, adapter)).verdict != "Pending":
+    if rollout_state(adapter, base, pool).verdict != "Pending":
         raise Refusal(
             "BaseModelDiffers",
             f"The spec is as it was for revision {revision.id}, and now leads to revision "

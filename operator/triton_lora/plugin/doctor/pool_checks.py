@@ -129,6 +129,11 @@ def _reach(report: PoolReplica, pool: TritonPool) -> Finding:
     if _cause(report, pool) in ("AccessRefused", "TlsFailed"):
         fix = "Make the pool's spec.tls and spec.restrictedApi fit Triton's flags."
         return Finding(check, "fail", report.message or "", fix)
+    if report.state == "Misconfigured" and _cause(report, pool) not in _CONTROL:
+        # The pool gives another problem's reason, so this pod may well refuse the operator.
+        return Finding(
+            check, "unknown", f"The pod is misconfigured. {report.message or ''}".strip()
+        )
     if report.state == "Unreachable":
         return Finding(
             check,
