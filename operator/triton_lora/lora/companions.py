@@ -13,6 +13,7 @@ from triton_lora.lora.base.checkpoint import BaseIndex, Checkpoint
 from triton_lora.lora.beside import merged_before, sentence_modules
 from triton_lora.lora.formats.dtypes import DTYPE_NAMES
 from triton_lora.lora.formats.files import read_json
+from triton_lora.lora.heads import HEAD_OF_TASK
 from triton_lora.lora.labels import labels_of, trained_config
 from triton_lora.lora.plan import MergePlan
 
@@ -24,11 +25,6 @@ _TOKENIZER = re.compile(
     rf"{_VOCABULARY.pattern}|merges\.txt|(tokenizer_config|special_tokens_map|added_tokens)\.json"
 )
 _CLASSIFIER = re.compile(r"For(Sequence|Token)Classification$")
-_HEAD_OF_TASK = {
-    "SEQ_CLS": "ForSequenceClassification",
-    "TOKEN_CLS": "ForTokenClassification",
-    "QUESTION_ANS": "ForQuestionAnswering",
-}
 
 
 def write_companions(
@@ -119,7 +115,7 @@ def _merged_config(base: BaseIndex, plan: MergePlan) -> Json:
     # DoRA rescales the weights, so a negative scale does not undo it.
     if plan.fingerprint and (plan.scale > 0 or not any(each.magnitude for each in plan.updates)):
         merged_before.update_record(config, plan.fingerprint, plan.scale)
-    head = _HEAD_OF_TASK.get(plan.task_type or "")
+    head = HEAD_OF_TASK.get(plan.task_type or "")
     kind = _CLASSIFIER.search(plan.model_class or head or "")
     if any(update.name not in base.tensors for update in plan.updates):
         if plan.model_class:

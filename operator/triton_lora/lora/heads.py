@@ -6,7 +6,6 @@ from collections.abc import Collection
 from triton_lora.errors import Refusal
 from triton_lora.lora.base.checkpoint import BaseIndex
 from triton_lora.lora.formats.tensors import Shape
-from triton_lora.lora.names import NameResolver
 from triton_lora.lora.updates import WeightUpdate
 
 _HEAD = re.compile(
@@ -31,20 +30,26 @@ _SEQUENCE_LABEL_LAYER = {
 _VOCABULARY = re.compile(r"embed|wte|head|shared|predictions|vocab|output")
 _NOT_VOCABULARY = re.compile(r"\.[0-9]+\.|position|norm|dense|transform\b", re.IGNORECASE)
 
+HEAD_OF_TASK = {
+    "SEQ_CLS": "ForSequenceClassification",
+    "TOKEN_CLS": "ForTokenClassification",
+    "QUESTION_ANS": "ForQuestionAnswering",
+}
 _TASKS_WITH_LABELS = ("SEQ_CLS", "TOKEN_CLS")
 _TASKS_WITHOUT_LM_HEAD = (*_TASKS_WITH_LABELS, "QUESTION_ANS", "FEATURE_EXTRACTION")
 
 # Layers before the classifier that a pretrained checkpoint can lack. transformers then fills them
-# at random, and PEFT does not save them unless it is told to.
-_BEFORE_SEQUENCE_CLASSIFIER = {
-    "albert": "pooler.weight",
-    "bert": "pooler.dense.weight",
-    "deberta": "pooler.dense.weight",
-    "deberta-v2": "pooler.dense.weight",
-    "distilbert": "pre_classifier.weight",
-    "ernie": "pooler.dense.weight",
-    "modernbert": "head.dense.weight",
-    "xlnet": "sequence_summary.summary.weight",
+# at random, and PEFT does not save them unless it is told to. Each layer has its model types.
+_BEFORE_TOKEN_CLASSIFIER = {"head.dense": "modernbert|modernbert-decoder|modernvbert"}
+_BEFORE_SEQUENCE_CLASSIFIER = _BEFORE_TOKEN_CLASSIFIER | {
+    "dense": "eurobert",
+    "pooler": "albert",
+    "pooler.dense": (
+        "bert|canine|deberta|deberta-v2|ernie|fnet|gte|layoutlm|luke|markuplm|megatron-bert"
+        "|mobilebert|nomic_bert|rembert|roc_bert|squeezebert|tapas"
+    ),
+    "pre_classifier": "distilbert",
+    "sequence_summary.summary": "xlnet",
 }
 
 
@@ -79,11 +84,12 @@ def _has_row_per_token(name: str, shape: Shape, base: BaseIndex) -> bool:
 
 
 def size_changes(
-    updates: dict[str, WeightUpdate], base: BaseIndex, task: str | None
+    updates: dict[str, WeightUpdate], base: BaseIndex, task: str | None, model_class: str = ""
 ) -> dict[str, int]:
     """Returns `num_labels` and `vocab_size` if the adapter sets them.
 
-    Refuses a head tensor that is missing or left at its old size.
+    Refuses a head tensor that is missing or left at its old size. `model_class` is the class
+    that PEFT wrapped, which tells the kind of head if there is no task type.
     """
     shapes = {name: tensor.shape for name, tensor in base.tensors.items()}
     # Without a task type, only the adapter's own head tells which kind of classifier it is.
@@ -93,7 +99,9 @@ def size_changes(
     if task in _TASKS_WITHOUT_LM_HEAD:
         tokens = [name for name in tokens if name in updates]
     shapes |= {name: update.shape for name, update in updates.items()}
-    _require_head(shapes, labels, base, task)
+    if task in _TASKS_WITH_LABELS and not labels:
+        raise _missing_layer(_sequence_label_layer(base, task) or "classifier")
+    _require_hidden_layer(shapes, base, HEAD_OF_TASK.get(task or "", model_class))
 
     changes = {}
     if not updates.keys().isdisjoint(labels):
@@ -124,20 +132,24 @@ def _common_rows(names: list[str], shapes: dict[str, Shape]) -> int:
     return shapes[first][0]
 
 
-def _require_head(
-    shapes: dict[str, Shape], labels: list[str], base: BaseIndex, task: str | None
-) -> None:
-    missing = None
-    if task in _TASKS_WITH_LABELS and not labels:
-        missing = f"{_sequence_label_layer(base, task) or 'classifier'}.weight"
-    elif task == "SEQ_CLS":
-        needed = _BEFORE_SEQUENCE_CLASSIFIER.get(str(base.config.get("model_type")))
-        if needed and NameResolver(shapes, base.config).resolve(needed) is None:
-            missing = needed
-    if missing:
-        module = "final_layer" if "final_layer" in missing else missing.partition(".")[0]
-        raise Refusal(
-            "AdapterMismatch",
-            f"The {task} head needs {missing}, and neither the base nor the adapter has it. "
-            f"Train with {module} in modules_to_save, or use the base that has this head.",
-        )
+def _require_hidden_layer(names: Collection[str], base: BaseIndex, model_class: str) -> None:
+    if not model_class.endswith(tuple(HEAD_OF_TASK.values())):
+        return
+    # With this setting, MobileBERT's pooler has no weights.
+    if base.config.get("classifier_activation") is False:
+        return
+    is_sequence = model_class.endswith(HEAD_OF_TASK["SEQ_CLS"])
+    layers = _BEFORE_SEQUENCE_CLASSIFIER if is_sequence else _BEFORE_TOKEN_CLASSIFIER
+    for layer, model_types in layers.items():
+        is_needed = base.config.get("model_type") in model_types.split("|")
+        if is_needed and not any(f".{name}".endswith(f".{layer}.weight") for name in names):
+            raise _missing_layer(layer)
+
+
+def _missing_layer(layer: str) -> Refusal:
+    module = "final_layer" if "final_layer" in layer else layer.partition(".")[0]
+    return Refusal(
+        "AdapterMismatch",
+        f"The task's head needs {layer}.weight, and neither the base nor the adapter has it. "
+        f"Train with {module} in modules_to_save, or use the base that has this head.",
+    )

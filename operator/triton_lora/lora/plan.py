@@ -135,7 +135,8 @@ def _plan_part(adapter: Adapter, part: Part, base: BaseIndex, options: MergeOpti
     if options.scale > 0:
         require_not_merged(identity, base.config, base.adapters_in_folder)
     task = part.config.task_type if part.config else None
-    changes = heads.size_changes(matcher.updates, base, task)
+    model_class = part.config.model_class if part.config else None
+    changes = heads.size_changes(matcher.updates, base, task, model_class or "")
     reading_notes = [*adapter.notes, *_assumptions(part, options)]
     notes = list(reading_notes)
     require_known_ties(matcher.ties, matcher.updates, base, part.config)
@@ -157,7 +158,7 @@ def _plan_part(adapter: Adapter, part: Part, base: BaseIndex, options: MergeOpti
         updates=list(matcher.updates.values()),
         config_changes=settings | changes,
         task_type=task,
-        model_class=part.config.model_class if part.config else None,
+        model_class=model_class,
         missing_prefix=matcher.missing_prefix(),
         notes=notes,
         folder=weights.parent,
