@@ -26,8 +26,8 @@ from triton_lora.lora.layouts.factors import (
     read_delta,
     read_mlx_delta,
 )
-from triton_lora.lora.layouts.file_names import PEFT_WEIGHTS
 from triton_lora.lora.layouts.folders import (
+    PEFT_WEIGHTS,
     AdapterFile,
     config_in_header,
     config_of_file,
@@ -158,7 +158,12 @@ def read_adapter(path: Path, skip: Collection[str] = ()) -> Adapter:
                 notes.append(f"Skipped {len(entries) + len(bundled)} tensors for {component}.")
                 continue
             if (first := read_from.setdefault(component, file.weights)) != file.weights:
-                raise _two_parts(component, first, file.weights)
+                names = " and ".join(f"{p.parent.name}/{p.name}" for p in (first, file.weights))
+                raise Refusal(
+                    "AmbiguousAdapter",
+                    f"{names} both have keys for {component}. Save all components with one call "
+                    "of save_lora_weights, or name one of the files.",
+                )
             part_config = config or config_in_header(contents, component)
             parts.append(_read_part(component, part_config, entries))
             if bundled:
@@ -195,15 +200,6 @@ def add_new_tokens(part: Part, embeddings: list[Embedding]) -> str:
             "Keep only those that were trained with this adapter.",
         )
     return f"The adapter adds these tokens to {part.component}: {' '.join(part.new_tokens)}."
-
-
-def _two_parts(component: str | None, *files: Path) -> Refusal:
-    names = " and ".join(f"{file.parent.name}/{file.name}" for file in files)
-    return Refusal(
-        "AmbiguousAdapter",
-        f"{names} both have keys for {component}. Save all components with one call of "
-        "save_lora_weights, or name one of the files.",
-    )
 
 
 def _first_layout(layouts: Collection[str]) -> str:

@@ -24,6 +24,7 @@ _VOCABULARY = re.compile(r"(tokenizer|vocab|spiece|spm|sentencepiece(\.bpe)?)\.(
 _TOKENIZER = re.compile(
     rf"{_VOCABULARY.pattern}|merges\.txt|(tokenizer_config|special_tokens_map|added_tokens)\.json"
 )
+_HEAD = re.compile(r"For[A-Z].*|((With)?LMHead|Base)?Model$")
 _CLASSIFIER = re.compile(r"For(Sequence|Token)Classification$")
 
 
@@ -62,12 +63,8 @@ def _sentence_files(base: Path, plan: MergePlan | None) -> dict[str, Path]:
 
 def _with_dtype(config: Json, dtype: str) -> Json:
     """Sets the config's dtype. transformers loads in that type, and would round again."""
-    return {
-        key: dtype
-        if key in ("dtype", "torch_dtype")
-        else (_with_dtype(value, dtype) if isinstance(value, dict) else value)
-        for key, value in config.items()
-    }
+    nested = {key: _with_dtype(v, dtype) for key, v in config.items() if isinstance(v, dict)}
+    return config | nested | {key: dtype for key in ("dtype", "torch_dtype") if key in config}
 
 
 def _prefer_trained_template(trained: dict[str, Path], out: Path) -> None:
@@ -121,11 +118,7 @@ def _merged_config(base: BaseIndex, plan: MergePlan) -> Json:
         if plan.model_class:
             config["architectures"] = [plan.model_class]
         elif head:
-            stems = (
-                re.sub(r"For[A-Z].*|((With)?LMHead|Base)?Model$", "", name)
-                for name in base.architectures
-            )
-            config["architectures"] = [stem + head for stem in stems]
+            config["architectures"] = [_HEAD.sub("", name) + head for name in base.architectures]
     elif labels and kind and base.architectures:
         # Sequence and token classifiers have the same tensors, so the head replaces the base's.
         config["architectures"] = [_CLASSIFIER.sub(kind[0], name) for name in base.architectures]

@@ -5,22 +5,11 @@ Each is checked from shapes alone, and multiplied out only a block of rows at a 
 
 import math
 from dataclasses import dataclass
-from typing import Protocol
 
 import numpy as np
 
 from triton_lora.lora.formats.dtypes import Floats
 from triton_lora.lora.formats.tensors import RowReader, Shape, StoredTensor
-
-
-class Delta(Protocol):
-    @property
-    def shape(self) -> Shape: ...
-
-    def load(self, scale: float) -> RowReader:
-        """Reads the factors, and returns a reader of new arrays shaped (rows, all other axes)."""
-
-    def is_zero(self) -> bool: ...
 
 
 def _matrix(values: Floats) -> Floats:
@@ -121,10 +110,8 @@ class Kronecker:
 
     @property
     def shape(self) -> Shape:
-        (rows, columns, *_), (inner_rows, inner_columns, *kernel) = (
-            self.outer.shape,
-            self.inner.shape,
-        )
+        rows, columns, *_ = self.outer.shape
+        inner_rows, inner_columns, *kernel = self.inner.shape
         return (rows * inner_rows, columns * inner_columns, *kernel)
 
     def load(self, scale: float) -> RowReader:
@@ -146,7 +133,7 @@ class Kronecker:
 class PickedRows:
     """Some rows of a fused layer's delta, for deltas whose factors cannot be sliced."""
 
-    whole: Delta
+    whole: "Delta"
     runs: tuple[range, ...]
 
     @property
@@ -171,7 +158,7 @@ class PickedRows:
 class Stacked:
     """A matrix for each expert of a layer. None stands for an expert that does not change."""
 
-    matrices: tuple[Delta | None, ...]
+    matrices: tuple["Delta | None", ...]
 
     @property
     def shape(self) -> Shape:
@@ -191,3 +178,7 @@ class Stacked:
 
     def is_zero(self) -> bool:
         return all(matrix.is_zero() for matrix in self.matrices if matrix)
+
+
+Delta = Dense | LowRank | Hadamard | Kronecker | PickedRows | Stacked
+"""`load` reads the factors, and returns a reader of new arrays shaped (rows, all other axes)."""

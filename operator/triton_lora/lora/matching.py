@@ -15,7 +15,7 @@ from triton_lora.lora.formats.dtypes import FLOAT_TYPES
 from triton_lora.lora.formats.tensors import Shape, StoredTensor
 from triton_lora.lora.layouts import peft_config
 from triton_lora.lora.layouts.factors import corrupt
-from triton_lora.lora.translation import decoders, diffusion, experts, loralib
+from triton_lora.lora.translation import diffusion, experts, trainers
 from triton_lora.lora.translation.target import Target
 from triton_lora.lora.updates import Magnitude, TokenRows, WeightUpdate
 
@@ -144,9 +144,8 @@ class Matcher:
             self._require_no_pooling(module, update.shape)
             raise self._target.wrong_shape(module.key, delta.shape, name, update.shape)
 
-        scale = self._trained_scale(module, options.alpha) * self._peft_release_factor(
-            module, update
-        )
+        scale = self._trained_scale(module, options.alpha)
+        scale *= self._peft_release_factor(module, update)
         magnitude = self._magnitude(module, delta, update, options.scale)
         if module.dora_scale is None:
             scale *= options.scale
@@ -162,9 +161,8 @@ class Matcher:
         alpha = given_alpha if module.alpha is None else module.alpha
         if alpha is None or module.rank is None:
             return 1.0
-        return alpha / (
-            self._part.config.divisor(module.rank) if self._part.config else module.rank
-        )
+        is_stabilised = self._part.config and self._part.config.use_rslora
+        return alpha / (math.sqrt(module.rank) if is_stabilised else module.rank)
 
     def _peft_release_factor(self, module: AdaptedModule, update: WeightUpdate) -> float:
         """Returns the extra factor that the adapter's release of PEFT applied in training."""
@@ -311,17 +309,15 @@ def _translated_modules(part: Part, target: Target) -> list[AdaptedModule]:
         case "cloneofsimo":
             return diffusion.from_ordered_list(modules, target)
         case "nemo":
-            return [piece for module in modules for piece in decoders.from_nemo(module, target)]
+            return [piece for module in modules for piece in trainers.from_nemo(module, target)]
         case "torchtune":
-            return decoders.from_torchtune(modules, target)
+            return trainers.from_torchtune(modules, target)
         case "mlx":
-            modules = [
-                piece for module in modules for piece in loralib.translate_mlx(module, target)
-            ]
+            modules = [piece for module in modules for piece in trainers.from_mlx(module, target)]
         case "loralib":
-            modules = [loralib.translate(module, target) for module in modules]
+            modules = [trainers.from_loralib(module, target) for module in modules]
     if part.layout == "loralib" or (config and config.enable_lora):
-        modules = [loralib.merged_linear(module, config, target) for module in modules]
+        modules = [trainers.merged_linear(module, config, target) for module in modules]
     if config and config.target_parameters:
         modules = experts.from_parameters(modules, config, target)
     modules = diffusion.translate(experts.onto_stacked(modules, target), target)

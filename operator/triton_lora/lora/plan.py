@@ -7,14 +7,14 @@ from pathlib import Path
 from triton_lora.api.model import Json
 from triton_lora.api.recipe import MergeOptions
 from triton_lora.errors import Refusal
-from triton_lora.lora import components, heads
+from triton_lora.lora import heads
 from triton_lora.lora.adapter import Adapter, Part, read_adapter
 from triton_lora.lora.base.checkpoint import BaseIndex
 from triton_lora.lora.base.ties import require_known_ties, untie
 from triton_lora.lora.beside.merged_before import fingerprint, require_not_merged
 from triton_lora.lora.beside.sentence_modules import trained_modules
 from triton_lora.lora.beside.settings import changed_settings
-from triton_lora.lora.beside.side_weights import with_side_weights
+from triton_lora.lora.beside.side_files import with_side_weights
 from triton_lora.lora.formats.files import read_json
 from triton_lora.lora.matching import Matcher
 from triton_lora.lora.updates import WeightUpdate as WeightUpdate
@@ -59,7 +59,7 @@ class MergePlan:
 def plan_merge(adapter: Path, base: BaseIndex, options: MergeOptions) -> MergePlan:
     """Makes every check that needs no base weights."""
     contents = _read(adapter, options)
-    plan = _plan_part(contents, components.part_for(base, contents.parts), base, options)
+    plan = _plan_part(contents, _part_for(base, contents.parts), base, options)
     _require_effect(contents, options)
     return plan
 
@@ -69,7 +69,7 @@ def plan_pipeline_merge(
 ) -> dict[str, MergePlan]:
     """Returns a plan for each component that the adapter changes."""
     contents = _read(adapter, options)
-    parts = components.parts_for(pipeline, contents.parts)
+    parts = _parts_for(pipeline, contents.parts)
     plans = {name: _plan_part(contents, parts[name], pipeline[name], options) for name in parts}
     _require_effect(contents, options)
     return plans
@@ -207,3 +207,84 @@ def _require_effect(adapter: Adapter, options: MergeOptions) -> None:
 
 def _no_effect(why: str) -> Refusal:
     return Refusal("AdapterHasNoEffect", f"The adapter would change nothing: {why}.")
+
+
+def _part_for(base: BaseIndex, parts: list[Part]) -> Part:
+    """Returns the adapter's part for a single model, and refuses if any other part is left.
+
+    Nothing in a CLIP checkpoint says whether it is a pipeline's first or second text encoder.
+    Its folder's name tells, and where that is gone, the part that the user did not skip does.
+    """
+    own = [part for part in parts if _may_be(base, part.component)]
+    if not own:
+        raise Refusal(
+            "AdapterMismatch",
+            f"The adapter is for {_names(parts)}, starting with {parts[0].first_key}, and the base "
+            f"is {base.component or 'not that'}. Use that component as the base.",
+        )
+    if others := [part for part in parts if part not in own]:
+        raise _left_over(others, "is a single component")
+    if len(own) > 1:
+        raise Refusal(
+            "AdapterMismatch",
+            f"The adapter has parts for {_names(own)}, and the base could be any of them. "
+            "Skip those that it is not, with --skip or skipComponents.",
+        )
+    return own[0]
+
+
+def _parts_for(pipeline: Mapping[str, BaseIndex], parts: list[Part]) -> dict[str, Part]:
+    """Returns the part for each model of a pipeline. No part is silently dropped."""
+    chosen = {part.component or _component_of(part, pipeline): part for part in parts}
+    # Wan 2.2 has a transformer for high noise and one for low, and only diffusers' keys choose.
+    part = chosen.get("transformer")
+    if part and "transformer_2" in pipeline and part.layout in ("kohya", "lycoris"):
+        raise Refusal(
+            "AdapterMismatch",
+            f"{part.first_key} does not say if it is for transformer or transformer_2 of the "
+            "pipeline. Use the component that it was trained on as the base.",
+        )
+    if others := [part for name, part in chosen.items() if name not in pipeline]:
+        raise _left_over(others, "has no such component")
+    return chosen
+
+
+def _may_be(base: BaseIndex, component: str | None) -> bool:
+    if component is None:
+        return True
+    if "model_type" not in base.config:
+        is_unet = "UNet" in str(base.config.get("_class_name"))
+        return component == ("unet" if is_unet else "transformer")
+    if base.component is not None:
+        return component == base.component
+    return component.startswith("text_encoder")
+
+
+def _component_of(part: Part, pipeline: Mapping[str, BaseIndex]) -> str:
+    """Returns the component for keys without a prefix: the one that matches most modules."""
+    counts = {name: Matcher(part, base).count_matches() for name, base in pipeline.items()}
+    denoisers = [name for name in ("unet", "transformer") if name in pipeline]
+    if not any(counts.values()) and len(denoisers) == 1:
+        return denoisers[0]  # Matching then says what does not fit.
+    best = [name for name, count in counts.items() if count and count == max(counts.values())]
+    if len(best) != 1:
+        raise Refusal(
+            "AdapterMismatch",
+            f"{part.first_key} names no component, and matches {' and '.join(best) or 'none'} "
+            "in the pipeline. Use the component that it was trained on as the base.",
+        )
+    return best[0]
+
+
+def _names(parts: list[Part]) -> str:
+    return " and ".join(str(part.component) for part in parts)
+
+
+def _left_over(parts: list[Part], why: str) -> Refusal:
+    names = [str(part.component) for part in parts]
+    return Refusal(
+        "AdapterMismatch",
+        f"The adapter also changes {_names(parts)}, starting with {parts[0].first_key}, and the "
+        f"base {why}. Merge into the whole pipeline, or leave that out with "
+        f"--skip {' --skip '.join(names)} (in a manifest, skipComponents: [{', '.join(names)}]).",
+    )

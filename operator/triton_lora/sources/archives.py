@@ -1,6 +1,6 @@
 """Unpacks untrusted zip and tar files.
 
-A member's name never becomes a path: its bytes go to a numbered file in our own folder.
+A member's name never becomes a path: its bytes go to a file that we name.
 """
 
 import gzip
@@ -11,11 +11,12 @@ import tarfile
 import zipfile
 import zlib
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
 from triton_lora.errors import Refusal
-from triton_lora.lora.layouts.file_names import is_clutter
+from triton_lora.lora.layouts.folders import is_clutter
 from triton_lora.sources.filetypes import file_type
 from triton_lora.sources.origin import MIB, Transfer
 
@@ -46,9 +47,7 @@ class Unpacker:
         """The links and devices of the last archive."""
         self._transfer = transfer
         self._skip_links = skip_links
-        self._folder = transfer.new_folder()
         self._members = 0
-        self._saved = 0
         self._packed = 0
         self._unpacked = 0
 
@@ -75,7 +74,7 @@ class Unpacker:
             for name, member in members:
                 self._admit(name, member.file_size)
                 if stat.S_IFMT(member.external_attr >> 16) not in (0, stat.S_IFREG, stat.S_IFDIR):
-                    raise self._special(name)
+                    raise self._unsafe(name)
                 if member.flag_bits & 1:
                     raise self._corrupt("it is encrypted")
                 # zipfile puts no bound on what one read of the other methods expands to.
@@ -98,7 +97,7 @@ class Unpacker:
                     yield _normal(member.name), self._save(content)
                 elif not member.isdir():
                     if not self._skip_links:
-                        raise self._special(member.name)
+                        raise self._unsafe(member.name)
                     self.skipped.append(_normal(member.name))
                 metered.allowance += 3 * tarfile.BLOCKSIZE
             has_end_marker = stream.tell() >= source.offset + tarfile.BLOCKSIZE
@@ -116,7 +115,7 @@ class Unpacker:
     def _admit(self, name: str, size: int) -> None:
         """Checks a member's name and declared size, before any of it is read."""
         if name.startswith("/") or ".." in name.replace("\\", "/").split("/"):
-            raise self._unsafe(f"{name[:120]!r}, which lies outside its folder")
+            raise self._unsafe(name, "lies outside its folder")
         if size < 0 or len(name) > _MAX_NAME_LENGTH:
             raise self._corrupt("a member's header is damaged")
         self._members += 1
@@ -127,19 +126,16 @@ class Unpacker:
             raise self._bomb(f"unpacks to over {_MAX_RATIO} times its size")
 
     def _save(self, content: IO[bytes]) -> Path:
-        self._saved += 1
-        path = self._folder / str(self._saved)
+        path = self._transfer.new_path()
         with path.open("wb") as file:
             shutil.copyfileobj(content, file, MIB)
         return path
 
-    def _special(self, name: str) -> Refusal:
-        return self._unsafe(f"{name[:120]!r}, which is a link or a device")
-
-    def _unsafe(self, what: str) -> Refusal:
+    def _unsafe(self, name: str, fault: str = "is a link or a device") -> Refusal:
         return Refusal(
             "UnsafeArchive",
-            f"{self._transfer.place} holds {what}: pack only regular files, by relative names.",
+            f"{self._transfer.place} holds {name[:120]!r}, which {fault}: "
+            "pack only regular files, by relative names.",
         )
 
     def _bomb(self, what: str) -> Refusal:
@@ -155,18 +151,18 @@ class Unpacker:
         )
 
 
+@dataclass(eq=False)
 class _Metered(io.RawIOBase):
     """A stream that refuses a read beyond its allowance, before the memory is allocated."""
 
-    def __init__(self, stream: io.BufferedIOBase, allowance: int, refusal: Refusal) -> None:
-        self._stream = stream
-        self.allowance = allowance
-        self._refusal = refusal
+    stream: io.BufferedIOBase
+    allowance: int
+    refusal: Refusal
 
     def read(self, size: int = -1, /) -> bytes:
         if size > self.allowance:
-            raise self._refusal
-        data = self._stream.read(size if size >= 0 else self.allowance)
+            raise self.refusal
+        data = self.stream.read(size if size >= 0 else self.allowance)
         self.allowance -= len(data)
         return data
 
@@ -174,7 +170,7 @@ class _Metered(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = io.SEEK_SET, /) -> int:
-        return self._stream.seek(offset, whence)
+        return self.stream.seek(offset, whence)
 
 
 def _normal(name: str) -> str:

@@ -9,12 +9,11 @@ from pathlib import Path, PurePosixPath
 
 from triton_lora.api.addresses import Address, parse_address
 from triton_lora.errors import Outage, Refusal
-from triton_lora.sources.access import Access
 from triton_lora.sources.digest import digest_files
 from triton_lora.sources.engines import content_of
 from triton_lora.sources.filetypes import ARCHIVES, file_type
 from triton_lora.sources.folders import Folder, Scratch, VolumeFolder
-from triton_lora.sources.origin import Content, Kind, Origin, Transfer, changed_meanwhile
+from triton_lora.sources.origin import Access, Content, Kind, Origin, Transfer
 from triton_lora.sources.selection import choose, named_by_content, sole_archive
 from triton_lora.sources.tree import Tree
 
@@ -131,7 +130,7 @@ def _download(origin: Origin, transfer: Transfer) -> dict[str, Path]:
         if file_type(get(single)) in ARCHIVES:
             from triton_lora.sources.archives import Unpacker
 
-            _require_unchanged(origin, [single], transfer)
+            origin.require_unchanged([single])
             origin = Scratch(Unpacker(transfer).unpack(get(single)))
             get(single).unlink()
             get, single = cache(origin.get), None
@@ -139,10 +138,5 @@ def _download(origin: Origin, transfer: Transfer) -> dict[str, Path]:
     transfer.content = content_of(origin.sizes, choice)
     origin.announce([name for name in choice.values() if name != single], transfer)
     files = {stable: get(name) for stable, name in choice.items()}
-    _require_unchanged(origin, list(choice.values()), transfer)
+    origin.require_unchanged(choice.values())
     return files
-
-
-def _require_unchanged(origin: Origin, names: list[str], transfer: Transfer) -> None:
-    if origin.changed(names):
-        raise changed_meanwhile(transfer.place)

@@ -24,10 +24,10 @@ def file_type(path: Path) -> FileType:
     if head.startswith(b"\x1f\x8b"):
         return "gzip"
     if head[257:262] == b"ustar":
-        from triton_lora.lora.formats.nemo import is_nemo_archive
+        from triton_lora.lora.formats.nemo import nemo_members
 
         # A NeMo archive counts as one weights file: unpacking would separate it from its config.
-        return "nemo" if is_nemo_archive(path) else "tar"
+        return "nemo" if nemo_members(path) else "tar"
     if head.startswith((b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")):
         return "pickle"
     return "html" if _HTML.match(head) else "unknown"

@@ -11,8 +11,16 @@ from typing import BinaryIO
 from triton_lora.api.addresses import Address
 from triton_lora.errors import Refusal
 from triton_lora.lora.beside import sentence_modules
-from triton_lora.lora.layouts.file_names import is_clutter
-from triton_lora.sources.origin import LIMITS, MIB, Kind, Limits, Origin, Transfer
+from triton_lora.lora.layouts.folders import is_clutter
+from triton_lora.sources.origin import (
+    LIMITS,
+    MIB,
+    Kind,
+    Limits,
+    Origin,
+    Transfer,
+    changed_meanwhile,
+)
 from triton_lora.sources.selection import neighbours, stands_for_folder
 
 
@@ -41,15 +49,12 @@ class Folder(Origin):
         self.sizes = {name: version[0] for name, version in self._versions.items()}
 
     def get(self, name: str) -> Path:
-        target = self._transfer.new_folder() / "file"
-        with self._open(name) as source, target.open("wb") as copy:
-            while chunk := source.read(MIB):
-                self._transfer.advance(len(chunk))
-                copy.write(chunk)
-        return target
+        with self._open(name) as source:
+            return self._transfer.save(iter(lambda: source.read(MIB), b""))
 
-    def changed(self, names: Collection[str]) -> bool:
-        return any(_version(self._files[name]) != self._versions[name] for name in names)
+    def require_unchanged(self, names: Collection[str]) -> None:
+        if any(_version(self._files[name]) != self._versions[name] for name in names):
+            raise changed_meanwhile(self._transfer.place)
 
     def _may_read(self, path: Path) -> bool:
         return True

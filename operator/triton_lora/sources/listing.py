@@ -5,9 +5,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from triton_lora.api.addresses import parse_address
-from triton_lora.sources.access import Access
 from triton_lora.sources.fetching import open_origin
-from triton_lora.sources.origin import Kind, Transfer
+from triton_lora.sources.origin import Access, Kind, Transfer
 from triton_lora.sources.selection import choose, sole_archive
 from triton_lora.sources.tree import Tree
 

@@ -1,21 +1,23 @@
 """Fetches for local commands, with the user's own files and logins and a progress bar."""
 
+import base64
+import json
+import netrc
 import os
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
 from triton_lora.api.addresses import Address, parse_address
 from triton_lora.errors import Refusal
-from triton_lora.sources.access import Access, own_access
 from triton_lora.sources.digest import digest_files, digest_folder
 from triton_lora.sources.engines import choose_engine, content_of
 from triton_lora.sources.fetching import Fetched, arrange, gather
 from triton_lora.sources.filetypes import ARCHIVES, file_type
 from triton_lora.sources.folders import list_path, unreadable
-from triton_lora.sources.origin import Content, Kind, Transfer
+from triton_lora.sources.origin import Access, Content, Kind, Transfer
 from triton_lora.sources.selection import choose, named_by_content, sole_archive
 from triton_lora.sources.tree import Tree, is_model
 
@@ -29,7 +31,7 @@ def local_copy(text: str, *, kind: Kind) -> Iterator[Fetched]:
     # An unset variable in a script must not stand for the current folder.
     if not text:
         raise Refusal("InvalidOptions", f"The {kind} is empty. Name a file, folder or address.")
-    source = parse_address(text) if "://" in text else _home_expanded(text)
+    source = parse_address(text) if "://" in text else Path(os.path.expanduser(text))
     if isinstance(source, Path) and _is_plain(source, kind):
         if kind == "base" and (engine := _engine_in(source)):
             files, content = engine
@@ -44,7 +46,7 @@ def local_copy(text: str, *, kind: Kind) -> Iterator[Fetched]:
     with tempfile.TemporaryDirectory(prefix="triton-lora-") as scratch:
         folder = Path(scratch, kind)
         with _progress_bar(f"Fetching the {kind}") as show:
-            access = own_access(source) if isinstance(source, Address) else Access()
+            access = _own_access(source) if isinstance(source, Address) else Access()
             transfer = Transfer(
                 str(source), kind, access, Path(scratch), interactive=True, on_progress=show
             )
@@ -53,11 +55,23 @@ def local_copy(text: str, *, kind: Kind) -> Iterator[Fetched]:
         yield Fetched(folder, resolved, partial(digest_folder, folder), transfer.content)
 
 
-def _home_expanded(text: str) -> Path:
-    try:
-        return Path(text).expanduser()
-    except RuntimeError:  # there is no such user
-        return Path(text)
+def _own_access(address: Address) -> Access:
+    """Returns the user's own login from .netrc or Docker's config.
+
+    A missing or malformed file counts as no login, and the server then denies access.
+    """
+    host, username, password = address.root, None, None
+    with suppress(OSError, ValueError, LookupError, TypeError, netrc.NetrcParseError):
+        if address.scheme == "https":
+            # Not the "default" entry, which would hand a password to any pasted address.
+            machines = netrc.netrc(os.environ.get("NETRC")).hosts
+            username, _, password = machines.get(host) or machines[host.rpartition(":")[0]]
+        elif address.scheme == "oci":
+            folder = Path(os.environ.get("DOCKER_CONFIG") or Path.home() / ".docker")
+            key = "https://index.docker.io/v1/" if host == "docker.io" else host
+            login = json.loads((folder / "config.json").read_bytes())["auths"][key]["auth"]
+            username, _, password = base64.b64decode(login).decode().partition(":")
+    return Access(username=username, password=password)
 
 
 def _is_plain(path: Path, kind: Kind) -> bool:

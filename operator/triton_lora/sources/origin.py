@@ -1,15 +1,18 @@
-"""What every scheme provides, a listing and downloads from it, and the limits of one fetch."""
+"""What every scheme provides, a listing and downloads, and the access and limits of a fetch."""
 
-import tempfile
 import threading
+import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
+from triton_lora.api.addresses import Address
 from triton_lora.errors import Outage, Refusal
-from triton_lora.sources.access import Access
+
+if TYPE_CHECKING:
+    from triton_lora.store.s3 import Connection
 
 Kind = Literal["base", "adapter", "samples"]
 Content = Literal["model", "engine", "repository"]
@@ -18,6 +21,33 @@ MIB = 2**20
 GIB = 2**30
 # The shard index of the largest public models is about 15 MiB.
 MAX_JSON_BYTES = 64 * MIB
+
+
+@dataclass(frozen=True)
+class Access:
+    s3: "Connection | None" = None
+    endpoint: str | None = None
+    """The Hugging Face server, where it is not the public one."""
+    token: str | None = field(default=None, repr=False)
+    username: str | None = field(default=None, repr=False)
+    password: str | None = field(default=None, repr=False)
+    volume: Path | None = None
+    """Where the claim of a pvc:// address is mounted."""
+    allowed: tuple[Address, ...] | None = None
+    """The prefixes that redirects, links and neighbouring files must stay in. None allows all."""
+
+    def permits(self, place: Address, start: Address) -> bool:
+        """Whether reading `start`, which the caller has already allowed, may lead to `place`."""
+        return self.allowed is None or any(place.is_within(p) for p in (start, *self.allowed))
+
+
+def plain_token(token: str | None) -> str | None:
+    """Returns a token that is valid in a header. HTTP clients leak an invalid one in errors."""
+    # A Secret made from a file ends in a newline.
+    token = (token or "").strip()
+    if not (token.isascii() and token.isprintable()):
+        raise Refusal("SourceDenied", "The token has invalid characters: copy it again.")
+    return token or None
 
 
 @dataclass(frozen=True)
@@ -86,8 +116,17 @@ class Transfer:
     def limits(self) -> Limits:
         return LIMITS[self.kind]
 
-    def new_folder(self) -> Path:
-        return Path(tempfile.mkdtemp(dir=self.scratch))
+    def new_path(self) -> Path:
+        """Returns an unused name in the scratch space, for a file or a folder."""
+        return self.scratch / uuid.uuid4().hex
+
+    def save(self, chunks: Iterable[bytes]) -> Path:
+        path = self.new_path()
+        with path.open("wb") as file:
+            for chunk in chunks:
+                self.advance(len(chunk))
+                file.write(chunk)
+        return path
 
     def expect(self, count: int) -> None:
         self._expected += count
@@ -119,9 +158,8 @@ class Origin(ABC):
     def announce(self, names: Collection[str], transfer: Transfer) -> None:
         transfer.expect(sum(self.sizes[name] for name in names))
 
-    def changed(self, names: Collection[str]) -> bool:
-        """Whether any of these files is no longer the one that was listed."""
-        return False
+    def require_unchanged(self, names: Collection[str]) -> None:  # noqa: B027
+        """Raises if a file is no longer the one that was listed. A pinned source cannot change."""
 
 
 def changed_meanwhile(place: str) -> Outage:

@@ -19,7 +19,7 @@ from triton_lora.lora.beside.sentence_modules import (
     module_folders,
 )
 from triton_lora.lora.beside.side_files import inversions_above, side_files, twins_of
-from triton_lora.lora.layouts.file_names import (
+from triton_lora.lora.layouts.folders import (
     CHECKPOINT_FOLDER,
     EMBEDDING,
     PEFT_CONFIG,

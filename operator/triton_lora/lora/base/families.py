@@ -69,9 +69,8 @@ def family_of(config: Json) -> Family:
 
 
 def _model_types(config: Json) -> Iterator[str]:
-    for key, value in config.items():
-        if key == "model_type" and isinstance(value, str):
-            yield value
+    if isinstance(model_type := config.get("model_type"), str):
+        yield model_type
     for value in config.values():
         if isinstance(value, dict):
             yield from _model_types(value)

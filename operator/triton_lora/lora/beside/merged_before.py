@@ -13,7 +13,7 @@ from triton_lora.api.model import Json
 from triton_lora.errors import Refusal
 from triton_lora.lora.adapter import Part, read_adapter
 from triton_lora.lora.formats.tensors import StoredTensor
-from triton_lora.lora.layouts.file_names import PEFT_WEIGHTS
+from triton_lora.lora.layouts.folders import PEFT_WEIGHTS
 
 RECORD = "_merged_adapters"
 """The key in config.json. diffusers warns of an unknown key unless it starts with an underscore."""

@@ -18,35 +18,31 @@ def open_weights(path: Path, reason: str) -> TensorFile:
     """Reads the index of a weights file. A damaged file is refused with `reason`."""
     head = _head(path, 512, reason)
     try:
-        return _read_weights(path, head)
+        # A safetensors file starts with a length, whose low bytes can look like any signature.
+        if head[4:9] == b"\0\0\0\0{":
+            return read_safetensors(path)
+        if head.startswith((b"PK\x03\x04", b"\x80")):
+            # Imported here because zipfile and pickletools would slow down every other merge.
+            from triton_lora.lora.formats.torch_file import read_torch
+
+            with path.open("rb") as file:
+                return read_torch(file, path)
+        if head[257:262] == b"ustar":
+            from triton_lora.lora.formats.nemo import read_nemo
+
+            return read_nemo(path)
+        if not head:
+            raise DamagedFileError("is empty")
+        if head.lstrip().lower().startswith((b"<!doctype", b"<html", b"<?xml")):
+            raise DamagedFileError("is a web page or a server's error, not the weights")
+        if head.startswith(b"GGUF"):
+            raise DamagedFileError("is a GGUF file, which is not supported")
+        raise DamagedFileError("is corrupt: it is neither a safetensors file nor a torch pickle")
     except DamagedFileError as error:
         raise Refusal(
             reason,
             f"{path.name} {error}. Download it again, or save its tensors again as safetensors.",
         ) from error
-
-
-def _read_weights(path: Path, head: bytes) -> TensorFile:
-    # A safetensors file starts with a length, whose low bytes can look like any other signature.
-    if head[4:9] == b"\0\0\0\0{":
-        return read_safetensors(path)
-    if head.startswith((b"PK\x03\x04", b"\x80")):
-        # Imported here because zipfile and pickletools would slow down every other merge.
-        from triton_lora.lora.formats.torch_file import read_torch
-
-        with path.open("rb") as file:
-            return read_torch(file, path)
-    if head[257:262] == b"ustar":
-        from triton_lora.lora.formats.nemo import read_nemo
-
-        return read_nemo(path)
-    if not head:
-        raise DamagedFileError("is empty")
-    if head.lstrip().lower().startswith((b"<!doctype", b"<html", b"<?xml")):
-        raise DamagedFileError("is a web page or a server's error, not the weights")
-    if head.startswith(b"GGUF"):
-        raise DamagedFileError("is a GGUF file, which is not supported")
-    raise DamagedFileError("is corrupt: it is neither a safetensors file nor a torch pickle")
 
 
 def read_json(path: Path, reason: str) -> Json:

@@ -25,7 +25,7 @@ class _SmallReads(io.FileIO):
         return super().read(size)
 
 
-def _members(path: Path) -> dict[str, tarfile.TarInfo]:
+def nemo_members(path: Path) -> dict[str, tarfile.TarInfo]:
     """Returns the files of a NeMo archive, or nothing for any other file."""
     try:
         with _SmallReads(path) as file, tarfile.open(fileobj=file, mode="r:") as archive:
@@ -39,14 +39,10 @@ def _members(path: Path) -> dict[str, tarfile.TarInfo]:
     return members if CONFIG in members and any(_WEIGHTS in name for name in members) else {}
 
 
-def is_nemo_archive(path: Path) -> bool:
-    return bool(_members(path))
-
-
 def read_nemo(path: Path) -> TensorFile:
     from triton_lora.lora.formats.torch_file import read_torch
 
-    if not (members := _members(path)):
+    if not (members := nemo_members(path)):
         raise DamagedFileError(f"is a damaged tar archive, or one without NeMo's {CONFIG}")
     if (weights := members.get(f"{_WEIGHTS}.ckpt")) is None:
         raise DamagedFileError(

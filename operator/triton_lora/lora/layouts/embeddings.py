@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from triton_lora.errors import Refusal
 from triton_lora.lora.formats.tensors import StoredTensor, TensorFile, computed, concatenated
-from triton_lora.lora.layouts.file_names import EMBEDDING
+from triton_lora.lora.layouts.folders import EMBEDDING
 
 TOKEN_EMBEDDING = "text_model.embeddings.token_embedding"
 

@@ -23,32 +23,30 @@ _FEATURES_THAT_CANNOT_MERGE = {
 }
 
 # These only steer training, or say again what the tensors say.
-_FIELDS_WITHOUT_EFFECT = frozenset(
-    {
-        # PEFT reads these five only under their own init_lora_weights.
-        "astra_config",
-        "corda_config",
-        "eva_config",
-        "loftq_config",
-        "lora_ga_config",
-        "ensure_weight_tying",
-        "inference_mode",
-        "layers_pattern",
-        "lora_dropout",
-        "megatron_config",
-        "megatron_core",
-        "merge_weights",
-        "modules_to_tie",
-        "peft_type",
-        "qalora_group_size",
-        "quantization_config",
-        "revision",
-        "runtime_config",
-        "target_modules_to_tie",
-        "use_cache",
-        "use_gradient_checkpointing",
-    }
-)
+_FIELDS_WITHOUT_EFFECT = {
+    # PEFT reads these five only under their own init_lora_weights.
+    "astra_config",
+    "corda_config",
+    "eva_config",
+    "loftq_config",
+    "lora_ga_config",
+    "ensure_weight_tying",
+    "inference_mode",
+    "layers_pattern",
+    "lora_dropout",
+    "megatron_config",
+    "megatron_core",
+    "merge_weights",
+    "modules_to_tie",
+    "peft_type",
+    "qalora_group_size",
+    "quantization_config",
+    "revision",
+    "runtime_config",
+    "target_modules_to_tie",
+    "use_cache",
+    "use_gradient_checkpointing",
+}
 # A normal pattern takes microseconds of processor time.
 _LONGEST_MATCH_SECONDS = 0.25
 _VERSION = re.compile(r"v?([0-9]{1,4})\.([0-9]{1,4})(?:\.([0-9]{1,4}))?(?P<dev>\.?dev)?")
@@ -143,9 +141,6 @@ class PeftConfig(BaseModel):
             if f".{module}".endswith(f".{owner}") if owner else may_have:
                 names.add(name)
         return names
-
-    def divisor(self, rank: int) -> float:
-        return math.sqrt(rank) if self.use_rslora else rank
 
     def saves_whole(self, parameter: str) -> bool:
         # PEFT compares the ends of names, so `classifier` covers `pre_classifier` too.

@@ -6,7 +6,9 @@ the scales are stored the same way, as indexes into 256 levels.
 
 import math
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -23,29 +25,9 @@ _TYPES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16"}
 _MAX_STATE_BYTES = 4096
 
 
-@dataclass(frozen=True)
-class _Scales:
-    """The scales of the blocks of weights, one for each."""
-
-    stored: StoredTensor
-
-    def read(self, blocks: NDArray[np.int64]) -> Floats:
-        first = int(blocks[0])
-        return self.stored.rows(first, int(blocks[-1]) + 1).take(blocks - first)
-
-
-@dataclass(frozen=True)
-class _QuantisedScales:
-    indexes: StoredTensor
-    levels: StoredTensor
-    scales: _Scales
-    block_size: int
-    offset: float
-
-    def read(self, blocks: NDArray[np.int64]) -> Floats:
-        indexes = self.indexes.stored_rows(int(blocks[0]), int(blocks[-1]) + 1)
-        scaled: Floats = self.levels.read()[indexes] * self.scales.read(blocks // self.block_size)
-        return scaled + np.float32(self.offset)
+def _scales_of(stored: StoredTensor, blocks: NDArray[np.int64]) -> Floats:
+    first = int(blocks[0])
+    return stored.rows(first, int(blocks[-1]) + 1).take(blocks - first)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,7 +35,7 @@ class FourBitTensor(StoredTensor):
     """A 4-bit weight, read in the shape and type that it had before quantisation."""
 
     levels: StoredTensor
-    scales: _Scales | _QuantisedScales
+    scales_of: Callable[[NDArray[np.int64]], Floats]
     block_size: int
 
     def stored_rows(self, start: int, stop: int) -> NDArray[Any]:
@@ -68,7 +50,7 @@ class FourBitTensor(StoredTensor):
         blocks = np.arange(first // self.block_size, (end - 1) // self.block_size + 1)
         edges = np.clip(np.append(blocks, blocks[-1] + 1) * self.block_size, first, end)
         with np.errstate(all="ignore"):
-            values *= self.scales.read(blocks).repeat(np.diff(edges))
+            values *= self.scales_of(blocks).repeat(np.diff(edges))
         return encode(values, self.dtype, self.name).reshape(stop - start, *self.shape[1:])
 
 
@@ -107,18 +89,19 @@ def _take_weight(name: str, saved: StoredTensor, tensors: dict[str, StoredTensor
 
     floats, block_size = _TYPES.values(), _block_size(state["blocksize"])
     blocks = math.ceil(count / block_size)
-    scales: _Scales | _QuantisedScales
+    scales_of: Callable[[NDArray[np.int64]], Floats]
     if "nested_blocksize" in state:
         nested_size = _block_size(state["nested_blocksize"])
-        scales = _QuantisedScales(
-            take("absmax", blocks, "U8"),
-            take("nested_quant_map", 256, *floats),
-            _Scales(take("nested_absmax", math.ceil(blocks / nested_size), *floats)),
-            nested_size,
-            float(state["nested_offset"]),
-        )
+        indexes, levels = take("absmax", blocks, "U8"), take("nested_quant_map", 256, *floats)
+        nested = take("nested_absmax", math.ceil(blocks / nested_size), *floats)
+        offset = float(state["nested_offset"])
+
+        def scales_of(wanted: NDArray[np.int64]) -> Floats:
+            picked = levels.read()[indexes.stored_rows(int(wanted[0]), int(wanted[-1]) + 1)]
+            scaled: Floats = picked * _scales_of(nested, wanted // nested_size)
+            return scaled + np.float32(offset)
     else:
-        scales = _Scales(take("absmax", blocks, *floats))
+        scales_of = partial(_scales_of, take("absmax", blocks, *floats))
     return FourBitTensor(
         name,
         packed.path,
@@ -126,7 +109,7 @@ def _take_weight(name: str, saved: StoredTensor, tensors: dict[str, StoredTensor
         _TYPES[state["dtype"]],
         tuple(shape),
         levels=take("quant_map", 16, *floats),
-        scales=scales,
+        scales_of=scales_of,
         block_size=block_size,
     )
 

@@ -9,6 +9,7 @@ import math
 import re
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from itertools import product
 
 from triton_lora.lora.adapter import AdaptedModule
@@ -242,10 +243,8 @@ def _orders(target: Target) -> Iterator[list[str]]:
         pattern = re.compile(rf"(.+\.(?:{'|'.join(kinds)}))\.weight")
         paths = [match[1] for name in target.base.tensors if (match := pattern.fullmatch(name))]
         place = {name: number for number, name in enumerate(f"{_ORDER} {block_order}".split())}
-        numbered = {
-            path: [
-                int(part) if part.isdecimal() else place.get(part, 0) for part in path.split(".")
-            ]
-            for path in paths
-        }
-        yield sorted(paths, key=numbered.__getitem__)
+        yield sorted(paths, key=partial(_position, place))
+
+
+def _position(place: dict[str, int], path: str) -> list[int]:
+    return [int(part) if part.isdecimal() else place.get(part, 0) for part in path.split(".")]

@@ -10,11 +10,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 
-import numpy as np
-
 from triton_lora.errors import Refusal
 from triton_lora.lora.adapter import AdaptedModule
-from triton_lora.lora.deltas import Delta, LowRank, Stacked
+from triton_lora.lora.deltas import LowRank, Stacked
 from triton_lora.lora.formats.dtypes import Floats
 from triton_lora.lora.formats.tensors import Shape, computed, row_slice, transposed
 from triton_lora.lora.layouts import peft_config
@@ -154,9 +152,7 @@ def _experts_of(delta: LowRank, count: int, flipped: bool) -> Iterator[LowRank]:
     rank, outputs = delta.rank // count, delta.shape[0]
 
     def read_ups() -> Floats:
-        return np.ascontiguousarray(
-            delta.up.read().reshape(outputs, rank, count).transpose(2, 0, 1)
-        )
+        return delta.up.read().reshape(outputs, rank, count).transpose(2, 0, 1).copy()
 
     def read_up(number: int) -> Floats:
         values: Floats = _recent(read_ups)[number]
@@ -194,10 +190,7 @@ def onto_stacked(modules: list[AdaptedModule], target: Target) -> list[AdaptedMo
                 raise target.wrong_shape(each.key, each.delta.shape, name, target.shape_of(name))
             if each.magnitude or (each.rank, each.alpha) != (first.rank, first.alpha):
                 raise _unsupported(each, "has DoRA or its own scale, and the base stacks experts")
-        experts: list[Delta | None] = [
-            joined[n].delta if n in joined else None for n in range(count)
-        ]
-        delta = Stacked(tuple(experts))
+        delta = Stacked(tuple(joined[n].delta if n in joined else None for n in range(count)))
         translated.append(replace(first, path=path, parameter=parameter, delta=delta))
     return translated
 

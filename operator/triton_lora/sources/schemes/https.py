@@ -9,10 +9,10 @@ from triton_lora.api.addresses import Address, hub_address_of
 from triton_lora.errors import Refusal
 from triton_lora.lora.beside.sentence_modules import MODULES, SETTINGS
 from triton_lora.lora.beside.settings import ROPE_KEYS
-from triton_lora.lora.layouts.file_names import PEFT_CONFIG, TRAINED_STATE
+from triton_lora.lora.layouts.folders import PEFT_CONFIG, TRAINED_STATE
 from triton_lora.sources.filetypes import file_type
 from triton_lora.sources.folders import Scratch
-from triton_lora.sources.origin import MAX_JSON_BYTES, Origin, Transfer
+from triton_lora.sources.origin import MAX_JSON_BYTES, MIB, Origin, Transfer
 from triton_lora.sources.schemes import web
 from triton_lora.sources.selection import module_neighbours, stands_for_folder
 
@@ -72,7 +72,7 @@ def _download(address: Address, transfer: Transfer) -> Path:
     ) as response:
         web.require_success(response, place)
         transfer.expect(response.length_remaining or 0)
-        path = web.save(response, transfer)
+        path = transfer.save(response.stream(MIB))
     if file_type(path) == "html":
         raise Refusal(
             "SourceNotFound",

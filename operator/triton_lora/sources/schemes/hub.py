@@ -11,8 +11,7 @@ from huggingface_hub.utils.tqdm import tqdm
 
 from triton_lora.api.addresses import Address
 from triton_lora.errors import Outage, Refusal, TritonLoraError
-from triton_lora.sources.access import plain_token
-from triton_lora.sources.origin import Origin, Transfer
+from triton_lora.sources.origin import Origin, Transfer, plain_token
 from triton_lora.sources.schemes.hub_limits import within_rate_limit
 from triton_lora.sources.selection import neighbours, stands_for_folder
 
@@ -24,10 +23,8 @@ class HubFiles(Origin):
         self._address = address
         self._transfer = transfer
         # None makes the library look for a token in the environment and in its token file.
-        self._token = plain_token(transfer.access.token) or (
-            None if transfer.interactive else False
-        )
-        self._api = HfApi(endpoint=transfer.access.endpoint, token=self._token)
+        token = plain_token(transfer.access.token) or (None if transfer.interactive else False)
+        self._api = HfApi(endpoint=transfer.access.endpoint, token=token)
         with self._translated():
             info = within_rate_limit(
                 lambda: self._api.model_info(
@@ -35,7 +32,6 @@ class HubFiles(Origin):
                     revision=address.revision,
                     files_metadata=True,
                     timeout=_TIMEOUT_SECONDS,
-                    token=self._token,
                 )
             )
         # The Hub redirects the old name of a repository that has moved to another owner.
@@ -59,11 +55,8 @@ class HubFiles(Origin):
             paths = [self._folder + n for n in (self.named, *neighbours(self.named, transfer.kind))]
             if stands_for_folder(self.named, transfer.kind):
                 paths = [path for path in files if path.startswith(self._folder)]
-            chosen = [
-                path
-                for path in paths
-                if path in files and transfer.access.permits(replace(address, path=path), address)
-            ]
+            places = (replace(address, path=path) for path in paths if path in files)
+            chosen = [place.path for place in places if transfer.access.permits(place, address)]
         else:
             self._folder = address.path and f"{address.path}/"
             chosen = [path for path in files if path.startswith(self._folder)]
@@ -98,8 +91,8 @@ class HubFiles(Origin):
                     self._folder + name,
                     revision=self._commit,
                     endpoint=self._api.endpoint,
-                    token=self._token,
-                    local_dir=None if transfer.interactive else transfer.new_folder(),
+                    token=self._api.token,
+                    local_dir=None if transfer.interactive else transfer.new_path(),
                     tqdm_class=Reporter,
                 )
             )
@@ -107,7 +100,7 @@ class HubFiles(Origin):
         if not transfer.interactive:
             return Path(path)
         # The caller moves what it gets, and the cache must keep its file.
-        link = transfer.new_folder() / "file"
+        link = transfer.new_path()
         link.symlink_to(Path(path).resolve())
         return link
 

@@ -59,10 +59,10 @@ class _Manifest(BaseModel):
 class Artifact(Origin):
     def __init__(self, address: Address, transfer: Transfer) -> None:
         self._repository = Repository(address, transfer)
-        manifest, digest = self._manifest(address, address.revision or "latest")
+        manifest, digest = self._repository.manifest(address.revision or "latest")
         self.pinned = str(replace(address, revision=digest))
         if manifest.manifests:
-            manifest, _ = self._manifest(address, _only_image(manifest.manifests, address).digest)
+            manifest, _ = self._repository.manifest(_only_image(manifest.manifests, address).digest)
         transfer.limits.check_files(len(manifest.layers), transfer.place)
         self._files: dict[str, _Descriptor | Path] = {}
         # An image's own system is full of links, and none of them is the model.
@@ -93,17 +93,6 @@ class Artifact(Origin):
 
     def announce(self, names: Collection[str], transfer: Transfer) -> None:
         super().announce([n for n in names if not isinstance(self._files[n], Path)], transfer)
-
-    def _manifest(self, address: Address, reference: str) -> tuple[_Manifest, str]:
-        body, digest = self._repository.manifest(reference)
-        try:
-            return _Manifest.model_validate_json(body), digest
-        except ValidationError:
-            raise Refusal(
-                "CorruptSource",
-                f"{address} is not an OCI manifest with SHA-256 digests: "
-                "check the registry's name, or push it again.",
-            ) from None
 
     def _overlay(self, layer: dict[str, Path], links: Collection[str]) -> None:
         """Applies a layer. A whiteout or a link deletes that path from the lower layers."""
@@ -142,7 +131,7 @@ class Repository:
         self._host = "registry-1.docker.io" if address.root == "docker.io" else address.root
         self._authorization = web.bearer_authorization(transfer.access.token)
 
-    def manifest(self, reference: str) -> tuple[bytes, str]:
+    def manifest(self, reference: str) -> tuple[_Manifest, str]:
         """Returns a manifest and its digest. We compute the digest, and ignore the registry's."""
         with self._get(f"manifests/{reference}", self._may_follow) as response:
             body = response.read(_MAX_MANIFEST_BYTES + 1)
@@ -155,12 +144,19 @@ class Repository:
         digest = f"sha256:{hashlib.sha256(body).hexdigest()}"
         if reference.startswith("sha256:"):
             self._check("manifest", digest, reference)
-        return body, digest
+        try:
+            return _Manifest.model_validate_json(body), digest
+        except ValidationError:
+            raise Refusal(
+                "CorruptSource",
+                f"{self._address} is not an OCI manifest with SHA-256 digests: "
+                "check the registry's name, or push it again.",
+            ) from None
 
     def blob(self, digest: str) -> Path:
         # Registries redirect to a CDN. Any host is safe, because the digest is checked.
         with self._get(f"blobs/{digest}", lambda _: True) as response:
-            path = web.save(response, self._transfer)
+            path = self._transfer.save(response.stream(MIB))
         self._check("layer", f"sha256:{file_sha256(path)}", digest)
         return path
 
@@ -199,10 +195,8 @@ class Repository:
                 f"The registry of {self._address} asks for a login without TLS: "
                 "give its token service an https:// address.",
             )
-        query = {
-            "service": fields.get("service", ""),
-            "scope": f"repository:{self._address.path}:pull",
-        }
+        scope = f"repository:{self._address.path}:pull"
+        query = {"service": fields.get("service", ""), "scope": scope}
         with web.get(
             f"{realm}{'&' if '?' in realm else '?'}{urlencode(query)}",
             self._transfer.place,

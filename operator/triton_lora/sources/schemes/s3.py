@@ -39,7 +39,7 @@ class S3Objects(Origin):
         return self._download(self._objects[name])
 
     def _download(self, entry: StoredObject) -> Path:
-        target = self._transfer.new_folder() / "file"
+        target = self._transfer.new_path()
         with self._translated():
             try:
                 self._bucket.download(entry.key, target, self._transfer.advance)
@@ -47,12 +47,13 @@ class S3Objects(Origin):
                 raise changed_meanwhile(self._transfer.place) from error
         return target
 
-    def changed(self, names: Collection[str]) -> bool:
+    def require_unchanged(self, names: Collection[str]) -> None:
         # Checked after the last download. A condition on each download would still allow the config
         # of one upload with the weights of the next.
         with self._translated():
             now = self._named_object() if self.named else self._folder()
-        return any(now.get(name) != self._objects[name] for name in names)
+        if any(now.get(name) != self._objects[name] for name in names):
+            raise changed_meanwhile(self._transfer.place)
 
     def _named_object(self) -> dict[str, StoredObject]:
         entry = self._stat(self._address.path) if self._address.path else None

@@ -5,7 +5,6 @@ import ssl
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
-from pathlib import Path
 from urllib.parse import unquote, urljoin, urlsplit
 from urllib.request import getproxies, proxy_bypass
 
@@ -13,12 +12,18 @@ import urllib3
 from urllib3 import BaseHTTPResponse, exceptions
 
 from triton_lora.api.addresses import Address, parse_address
-from triton_lora.errors import Outage, Refusal, TritonLoraError
-from triton_lora.sources.access import Access, plain_token
-from triton_lora.sources.origin import MIB, Transfer
+from triton_lora.errors import Outage, Refusal
+from triton_lora.sources.origin import Access, plain_token
 
 _MAX_REDIRECTS = 8
 _TIMEOUT = urllib3.Timeout(connect=10, read=60)
+_CAUSES = {
+    exceptions.NameResolutionError: "its name does not resolve",
+    exceptions.NewConnectionError: "it takes no connection",
+    exceptions.TimeoutError: "it does not answer in time",
+    exceptions.ProxyError: "the proxy does not let us through",
+    exceptions.SSLError: "it does not speak TLS",
+}
 
 
 def basic_authorization(access: Access) -> str | None:
@@ -79,15 +84,6 @@ def require_success(response: BaseHTTPResponse, place: str) -> None:
         raise Refusal("SourceNotFound", f"There is no {place} (HTTP {status}): check the address.")
 
 
-def save(response: BaseHTTPResponse, transfer: Transfer) -> Path:
-    path = transfer.new_folder() / "file"
-    with path.open("wb") as file:
-        for chunk in response.stream(MIB):
-            transfer.advance(len(chunk))
-            file.write(chunk)
-    return path
-
-
 def _next_hop(
     url: str, location: str, place: str, may_follow: Callable[[Address], bool]
 ) -> tuple[str, Address]:
@@ -137,26 +133,14 @@ def _translated(place: str, host: str) -> Iterator[None]:
     try:
         yield
     except exceptions.HTTPError as error:
+        cause = error.args[0] if error.args else None
+        if isinstance(cause, ssl.SSLCertVerificationError):
+            message = (
+                f"Cannot read {place}, because the certificate of {host} is not trusted "
+                f"({cause.verify_message}): renew it, or name its authority in SSL_CERT_FILE."
+            )
+        else:
+            causes = (text for kind, text in _CAUSES.items() if isinstance(error, kind))
+            message = f"Cannot read {place} from {host}: {next(causes, 'the answer broke off')}."
         # Neither quoted nor chained: urllib3's messages can hold the URL with its query.
-        raise _classify(error, place, host) from None
-
-
-def _classify(error: exceptions.HTTPError, place: str, host: str) -> TritonLoraError:
-    cause = error.args[0] if error.args else None
-    if isinstance(cause, ssl.SSLCertVerificationError):
-        return Outage(
-            "SourceUnreachable",
-            f"Cannot read {place}, because the certificate of {host} is not trusted "
-            f"({cause.verify_message}): renew it, or name its authority in SSL_CERT_FILE.",
-        )
-    causes = {
-        exceptions.NameResolutionError: "its name does not resolve",
-        exceptions.NewConnectionError: "it takes no connection",
-        exceptions.TimeoutError: "it does not answer in time",
-        exceptions.ProxyError: "the proxy does not let us through",
-        exceptions.SSLError: "it does not speak TLS",
-    }
-    text = next(
-        (t for kind, t in causes.items() if isinstance(error, kind)), "the answer broke off"
-    )
-    return Outage("SourceUnreachable", f"Cannot read {place} from {host}: {text}.")
+        raise Outage("SourceUnreachable", message) from None
