@@ -7,7 +7,7 @@ import transformers as hf
 
 from triton_lora.api.recipe import Task
 from triton_lora.builder.tasks import task_definition
-from triton_lora.builder.tasks.model_types import ENCODER_DECODERS, TABLE
+from triton_lora.builder.tasks.definition import ENCODER_DECODERS, TABLE
 
 
 def table():

@@ -9,7 +9,7 @@ import pytest
 
 from tests.export.commands import contents, export, exported
 from tests.llm import tiny
-from triton_lora.export.folders import new_entries
+from triton_lora.export.repository import new_entries
 
 
 @pytest.mark.parametrize(

@@ -20,12 +20,12 @@ from tests.llm.builds import STAND_IN
 from tests.llm.server import triton_server
 from tests.llm.tiny import END_ID, ENDING_PROMPT, PROMPTS, TOKENS, Reference
 from triton_lora.api.serving import LoraCache, ServingSettings
-from triton_lora.backends.tensorrt_llm.engine.checkpoints import write_checkpoint
 from triton_lora.backends.tensorrt_llm.engine.limits import engine_facts
 from triton_lora.backends.tensorrt_llm.engine.prebuilt import read_engine
 from triton_lora.backends.tensorrt_llm.engine.toolchain import (
     EnginePlan,
     build_engine,
+    write_checkpoint,
 )
 from triton_lora.backends.tensorrt_llm.rules import TRANSFER_BUFFER_BYTES, kv_cache_bytes
 from triton_lora.backends.tensorrt_llm.serve import engine_folder

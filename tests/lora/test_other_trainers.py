@@ -17,8 +17,8 @@ from torch.nn import functional
 from tests.lora.diffusion import tiny_unet, with_kohya
 from tests.lora.models import TOLERANCE, answer, error_of, load, merge, merge_error, tiny
 from triton_lora.api.recipe import MergeOptions
-from triton_lora.backends.tensorrt_llm.packing.rows import RuntimeLimits, runtime_rows
-from triton_lora.builder.reports.adapter import describe
+from triton_lora.backends.tensorrt_llm.packing.pack import RuntimeLimits, runtime_rows
+from triton_lora.builder.reports import describe
 from triton_lora.errors import Refusal
 from triton_lora.lora.base.checkpoint import open_checkpoint
 from triton_lora.lora.plan import plan_merge

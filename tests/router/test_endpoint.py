@@ -1,6 +1,6 @@
 import pytest
 
-from triton_lora.router.version.endpoint import Endpoint, endpoint_of
+from triton_lora.router.version.calls import Endpoint, endpoint_of
 
 
 @pytest.mark.parametrize(

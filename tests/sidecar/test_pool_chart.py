@@ -11,7 +11,7 @@ from tests.sidecar.chart import EVERYTHING, PLAIN, Refused, pod_of, render
 from triton_lora.api.containers import triton_container
 from triton_lora.api.pool import PoolReplica, PoolStatus, TritonPool
 from triton_lora.backends.registry import Defaults
-from triton_lora.backends.tensorrt_llm.launch_mode import orchestrates
+from triton_lora.backends.tensorrt_llm.rules import orchestrates
 from triton_lora.decide.replicas import read_pod
 from triton_lora.decide.state import State, conditions_for
 from triton_lora.plugin.doctor.pod_checks import check_pod

@@ -10,6 +10,7 @@ for `-`. The folder has one module for each place that it runs in:
   `check_fit` (what the adapter needs, or a refusal), `read_samples` and `build` (one artifact: a
   merged model, a shared engine or a runtime adapter). It may have `require_precision`,
   `require_toolchain` and `launch`.
+- `doctor.py` is optional. It has `check_pool`, as `checks` describes.
 
 A backend that starts from the ONNX export extends `builder.onnx.build.GraphBuilder`, and adds only
 `package`. One that generates text sets `Rules.generates_text`, gets its probes from `builder.llm`,

@@ -1,20 +1,19 @@
-"""Which tasks a base can do, and which of them an adapter was trained for."""
+"""Which tasks a base can do, which one an adapter was trained for, and what a task does not run."""
 
 import re
 from typing import get_args
 
 from triton_lora.api.recipe import Task
-from triton_lora.builder.refusals import is_idle
 from triton_lora.builder.tasks import task_definition
-from triton_lora.builder.tasks.definition import Part, architectures_of
-from triton_lora.builder.tasks.model_types import loads_as
+from triton_lora.builder.tasks.definition import Part, architectures_of, loads_as
 from triton_lora.errors import Refusal
 from triton_lora.lora.base.checkpoint import BaseIndex
 from triton_lora.lora.base.families import family_of
+from triton_lora.lora.heads import is_head, label_tensors
 from triton_lora.lora.plan import MergePlan
+from triton_lora.lora.updates import WeightUpdate
 
 _PARTS: dict[Part, str] = {
-    "classifier": r"(classifier|pre_classifier|score|logits_proj|sequence_summary)\.",
     "language-model head": r"(lm_head|embed_out|cls\.predictions|vocab_\w+)\.",
     "pooler": r"(\w+\.)?pooler\.",
     "question-answering head": r"qa_outputs\.",
@@ -68,7 +67,7 @@ def detect_task(base: BaseIndex, plan: MergePlan, has_modules: bool) -> Task:
                 f"base. Use an adapter for one of: {', '.join(possible)}.",
             )
     changed = [update.name for update in plan.updates if not is_idle(update)]
-    tasks = [task for task in tasks if all(runs(task, name) for name in changed)] or tasks
+    tasks = [task for task in tasks if all(runs(task, name, base) for name in changed)] or tasks
     if "sentence-embedding" in tasks:
         return "sentence-embedding"
     if len(tasks) == 1:
@@ -93,9 +92,38 @@ def task_of_class(class_name: str) -> Task | None:
     return matches[max(matches)] if matches else None
 
 
-def part_of(name: str) -> Part | None:
-    return next((part for part, pattern in _PARTS.items() if re.match(pattern, name)), None)
+def part_of(name: str, base: BaseIndex) -> Part | None:
+    for part, pattern in _PARTS.items():
+        if re.match(pattern, name):
+            return part
+    # Only the outermost module counts, since an expert router can have a `classifier` too.
+    is_classifier = is_head(name.partition(".")[0] + ".") or label_tensors([name], base, None)
+    return "classifier" if is_classifier else None
 
 
-def runs(task: Task, name: str) -> bool:
-    return part_of(name) in (None, *task_definition(task).parts)
+def runs(task: Task, name: str, base: BaseIndex) -> bool:
+    return part_of(name, base) in (None, *task_definition(task).parts)
+
+
+def is_idle(update: WeightUpdate) -> bool:
+    """Returns whether the update changes nothing, as for a layer that training never ran."""
+    if update.replacement or update.tokens or update.magnitude:
+        return False
+    return update.delta is None or update.delta.is_zero()
+
+
+# These two are checked twice: by name before a build, and in the real graph during it.
+def dropped_update(name: str, task: Task) -> Refusal:
+    return Refusal(
+        "UpdateNotServed",
+        f"The adapter changes {name}, which a {task} model does not run. "
+        "Choose the task that the adapter was trained for, or train it without that module.",
+    )
+
+
+def missing_head(name: str, task: Task) -> Refusal:
+    return Refusal(
+        "MissingHead",
+        f"A {task} model needs {name}, and neither the base nor the adapter has it. "
+        "Train with it in modules_to_save, or use a base that has it, or choose another task.",
+    )

@@ -1,17 +1,19 @@
-"""What `triton-lora build` and `export` share: options, and how a build starts and fails."""
+"""`triton-lora build` and `export`: what the Jobs do, into a repository without an operator."""
 
 import os
 import re
 import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Annotated, Any, TypeVar
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
 
 import typer
 from pydantic import ValidationError
 
 from triton_lora.api.model import Model
-from triton_lora.api.recipe import Backend, Precision, Task
+from triton_lora.api.recipe import Backend, EngineSettings, LoraSupport, Precision, Task
+from triton_lora.cli.merge import AllowOtherBase, Alpha, Scale, Skip, merge_options
 from triton_lora.cli.process import cleaning_up_when_terminated
 from triton_lora.errors import Outage, Refusal
 
@@ -77,7 +79,7 @@ def uses_stand_in() -> bool:
 
 
 @contextmanager
-def building(contents: "Contents") -> Iterator[None]:
+def _building(contents: "Contents") -> Iterator[None]:
     """Surrounds a build: cleans up if it is terminated, and names the cause if it fails."""
     if contents.target.runtime == "stand-in":
         report("note: This is built with the stand-in toolchain. Only the sandbox can serve it.")
@@ -96,3 +98,155 @@ def building(contents: "Contents") -> Iterator[None]:
 
 def report(message: str) -> None:
     typer.echo(message, err=True)
+
+
+def build(
+    base: Annotated[str, typer.Option(help="The base model: a folder, or an address.")],
+    adapter: Annotated[str, typer.Option(help="The adapter: a file, a folder, or an address.")],
+    name: Annotated[str, typer.Option(help="The model's name in Triton.")],
+    backend: BackendOption,
+    out: Annotated[Path, typer.Option(help="The model repository.", file_okay=False)],
+    task: TaskOption = None,
+    precision: PrecisionOption = None,
+    scale: Scale = 1.0,
+    alpha: Alpha = None,
+    skip: Skip = None,
+    allow_other_base: AllowOtherBase = False,
+    max_batch_size: MaxBatchSize = 8,
+    max_sequence_length: MaxSequenceLength = None,
+    no_text_pairs: NoTextPairs = False,
+    max_image_size: MaxImageSize = None,
+    force: Annotated[bool, typer.Option("--force", help="Replace a model of this name.")] = False,
+    mount_path: MountPath = None,
+    llmapi: Llmapi = False,
+) -> None:
+    """Merge an adapter into its base and write the model into a Triton repository."""
+    from triton_lora.export.contents import Contents
+
+    engine = settings(
+        EngineSettings,
+        backend=backend,
+        precision=precision,
+        max_batch_size=max_batch_size,
+        max_sequence_length=max_sequence_length,
+        text_pairs=False if no_text_pairs else None,
+        max_image_size=max_image_size,
+    )
+    contents = Contents(
+        base,
+        {name: adapter},
+        engine,
+        merge_options(scale, alpha, skip),
+        task=task,
+        llmapi=llmapi,
+        stand_in=uses_stand_in(),
+        allow_other_base=allow_other_base,
+    )
+    with _building(contents):
+        from triton_lora.export.repository import add_adapter
+
+        add_adapter(contents, out, mount=mount_path, replace=force, report=report)
+    print(out / name)
+
+
+def _for_llm(text: str, default: str | bool = True, **more: Any) -> Any:
+    return typer.Option(help=text, show_default=default, rich_help_panel=LLM_PANEL, **more)
+
+
+def export(
+    base: Annotated[str, typer.Option(help="A model or an engine: a folder, or an address.")],
+    adapter: Annotated[
+        list[str],
+        typer.Option(
+            metavar="NAME=ADAPTER",
+            help="The name that clients call, and a file, a folder or an address. Repeatable.",
+        ),
+    ],
+    backend: BackendOption,
+    out: Annotated[Path, typer.Option(help="A new or empty folder.", file_okay=False)],
+    sagemaker: Annotated[
+        bool, typer.Option("--sagemaker", help="Write model.tar.gz and its environment.")
+    ] = False,
+    mount_path: MountPath = None,
+    task: TaskOption = None,
+    precision: PrecisionOption = None,
+    scale: Scale = 1.0,
+    alpha: Alpha = None,
+    skip: Skip = None,
+    allow_other_base: AllowOtherBase = False,
+    max_batch_size: MaxBatchSize = 8,
+    max_sequence_length: MaxSequenceLength = None,
+    no_text_pairs: NoTextPairs = False,
+    max_image_size: MaxImageSize = None,
+    force: Annotated[bool, typer.Option("--force", help="Replace an earlier export.")] = False,
+    mode: Annotated[
+        Literal["Merged", "Runtime"],
+        _for_llm("An engine for each adapter, or one for all.", case_sensitive=False),
+    ] = "Merged",
+    llmapi: Llmapi = False,
+    max_num_tokens: Annotated[int | None, _for_llm("The most tokens in one step.", "8192")] = None,
+    tensor_parallelism: Annotated[int | None, _for_llm("GPUs to split over.", "1")] = None,
+    kv_cache_tokens: Annotated[
+        int | None, _for_llm("The size of the key-value cache.", "a full batch")
+    ] = None,
+    max_lora_rank: Annotated[int | None, _for_llm("Of runtime adapters.", "64")] = None,
+    lora_module: Annotated[
+        list[str] | None, _for_llm("One that runtime adapters may change. Repeatable.", "all")
+    ] = None,
+    lora_cache_memory: Annotated[
+        str | None, _for_llm("Host memory for runtime adapters.", "1Gi")
+    ] = None,
+) -> None:
+    """Write a Triton repository, or a SageMaker archive, that serves adapters by name."""
+    from triton_lora.api.serving import LoraCache, ServingSettings
+    from triton_lora.export.contents import Contents
+
+    lora = cache = None
+    if max_lora_rank is not None or lora_module:
+        lora = settings(LoraSupport, max_rank=max_lora_rank, target_modules=lora_module)
+    if lora_cache_memory is not None:
+        cache = settings(LoraCache, host_memory=lora_cache_memory)
+    engine = settings(
+        EngineSettings,
+        backend=backend,
+        precision=precision,
+        max_batch_size=max_batch_size,
+        max_sequence_length=max_sequence_length,
+        text_pairs=False if no_text_pairs else None,
+        max_image_size=max_image_size,
+        max_num_tokens=max_num_tokens,
+        tensor_parallelism=tensor_parallelism,
+        lora=lora,
+    )
+    contents = Contents(
+        base,
+        _named(adapter),
+        engine,
+        merge_options(scale, alpha, skip),
+        settings(ServingSettings, kv_cache_tokens=kv_cache_tokens, lora_cache=cache),
+        task,
+        "Runtime" if mode == "Runtime" else None,
+        llmapi,
+        uses_stand_in(),
+        allow_other_base,
+    )
+    with _building(contents):
+        from triton_lora.export import repository
+
+        repository.export_repository(
+            contents, out, sagemaker=sagemaker, mount=mount_path, replace=force, report=report
+        )
+    print(out / (repository.ARCHIVE if sagemaker else repository.START_SCRIPT))
+
+
+def _named(pairs: list[str]) -> dict[str, str]:
+    adapters: dict[str, str] = {}
+    for pair in pairs:
+        name, _, address = pair.partition("=")
+        # An address may have a signature after its own "=", so it is not repeated.
+        if not address or "/" in name:
+            raise Refusal("InvalidOptions", "Give each --adapter a name, as in support=./support.")
+        if name in adapters:
+            raise Refusal("InvalidOptions", f"--adapter names {name} twice.")
+        adapters[name] = address
+    return adapters

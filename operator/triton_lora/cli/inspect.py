@@ -2,8 +2,6 @@
 
 import json
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
@@ -13,9 +11,7 @@ from triton_lora.cli.process import cleaning_up_when_terminated
 from triton_lora.errors import Refusal
 
 if TYPE_CHECKING:
-    from triton_lora.api.recipe import MergeOptions
-    from triton_lora.builder.reports.adapter import Report
-    from triton_lora.builder.reports.base import BaseReport
+    from triton_lora.builder.reports import BaseReport, Report
 
 _SHOWN = 8
 _KINDS = {
@@ -24,11 +20,6 @@ _KINDS = {
     "engine": "TensorRT-LLM engine",
     "repository": "Triton repository with a TensorRT-LLM engine",
 }
-# What a base is refused with when it is read as an adapter.
-_NOT_AN_ADAPTER = (
-    *("AdapterNotFound", "AmbiguousAdapter", "UnsupportedAdapter"),
-    *("SourceAmbiguous", "SourceIncomplete", "SourceTooLarge"),
-)
 
 
 def inspect(
@@ -48,9 +39,11 @@ def inspect(
     ] = "text",
 ) -> None:
     """Say what a source is. For an adapter: its ranks and modules, and whether it fits a base."""
+    from triton_lora.builder.reports import report_on
+
     try:
         with cleaning_up_when_terminated():
-            report = _report(adapter, base, merge_options(1.0, alpha, skip), allow_other_base)
+            report = report_on(adapter, base, merge_options(1.0, alpha, skip), allow_other_base)
     except Refusal as refusal:
         if output == "json":
             print(json.dumps({"reason": refusal.reason, "message": refusal.message}, indent=2))
@@ -63,72 +56,6 @@ def inspect(
             print(f"{label + ':':<12}{text if text.isprintable() else ascii(text)}")
     if report.kind == "adapter" and report.base and not report.base.fits:
         raise typer.Exit(1)
-
-
-def _report(
-    source: str, base: str | None, options: "MergeOptions", allow_other_base: bool
-) -> "Report | BaseReport":
-    # An unset variable in a script must not pass for a base that fits.
-    if base == "":
-        raise Refusal("InvalidOptions", "--base is empty. Name a base, or leave --base out.")
-    try:
-        return _adapter_report(source, base, options, allow_other_base)
-    except Refusal as refusal:
-        if base is None and refusal.reason in _NOT_AN_ADAPTER and (report := _base_report(source)):
-            return report
-        raise
-
-
-def _adapter_report(
-    adapter: str, base: str | None, options: "MergeOptions", allow_other_base: bool
-) -> "Report":
-    from triton_lora.builder.reports.adapter import FitReport, describe
-    from triton_lora.builder.trained_on import require_trained_on
-    from triton_lora.sources import local_copy
-
-    with ExitStack() as stack:
-        fetched = stack.enter_context(local_copy(adapter, kind="adapter"))
-        base_path = stack.enter_context(local_copy(base, kind="base")).path if base else None
-        report = describe(fetched.path, base_path, options)
-        if base and base_path and report.base:
-            try:
-                if not allow_other_base:
-                    require_trained_on(fetched.path, options, base, base_path)
-                if report.base.fits:
-                    _require_servable(base_path, report.base.components)
-            except Refusal as refusal:
-                misfit = FitReport(fits=False, reason=refusal.reason, message=refusal.message)
-                report = report.replace(base=misfit)
-        try:
-            return report.replace(digest=fetched.digest)
-        except Refusal as refusal:
-            note = f"It has no digest, and a LoraAdapter cannot use it as it is: {refusal}"
-            return report.replace(notes=[*report.notes, note])
-
-
-def _require_servable(base: Path, components: list[str] | None) -> None:
-    from triton_lora.builder.bases import open_base
-    from triton_lora.builder.detection import require_servable
-
-    for component in components or [""]:
-        if not (model := open_base(base / component)).engine:
-            require_servable(model.index)
-
-
-def _base_report(source: str) -> "BaseReport | None":
-    """Describes a base, or returns None if the source is not one. An unusable base is refused."""
-    from triton_lora.builder.reports.base import describe_base
-    from triton_lora.sources import local_copy
-
-    with ExitStack() as stack:
-        try:
-            fetched = stack.enter_context(local_copy(source, kind="base"))
-            digest = fetched.digest
-        except Refusal as refusal:
-            if refusal.reason == "SourceAmbiguous":
-                raise
-            return None
-        return describe_base(fetched.path, fetched.content, digest)
 
 
 def _base_lines(report: "BaseReport") -> Iterator[tuple[str, str]]:

@@ -9,9 +9,8 @@ import typer
 from typer.core import TyperCommand
 
 from triton_lora.cli import checks, cluster, sandbox, status, steering
-from triton_lora.cli.build import build
+from triton_lora.cli.building import build, export
 from triton_lora.cli.completion import answer_kubectl
-from triton_lora.cli.export import export
 from triton_lora.cli.gc import gc
 from triton_lora.cli.inspect import inspect
 from triton_lora.cli.kubectl_flags import command_first

@@ -4,15 +4,14 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
+from pydantic import ValidationError
 
+from triton_lora.api.recipe import MergeOptions, Precision
 from triton_lora.cli.process import cleaning_up_when_terminated
 from triton_lora.errors import Refusal
-
-if TYPE_CHECKING:
-    from triton_lora.api.recipe import MergeOptions, Precision
 
 Scale = Annotated[float, typer.Option(help="The adapter's strength: 1 is as it was trained.")]
 AllowOtherBase = Annotated[
@@ -73,11 +72,7 @@ def merge(
         print(f"{name and f'{name}: '}{survival}.")
 
 
-def merge_options(scale: float, alpha: float | None, skip: list[str] | None) -> "MergeOptions":
-    from pydantic import ValidationError
-
-    from triton_lora.api.recipe import MergeOptions
-
+def merge_options(scale: float, alpha: float | None, skip: list[str] | None) -> MergeOptions:
     names = sorted({name.strip().replace("-", "_") for s in skip or () for name in s.split(",")})
     try:
         return MergeOptions.model_validate(
@@ -89,7 +84,7 @@ def merge_options(scale: float, alpha: float | None, skip: list[str] | None) -> 
         raise Refusal("InvalidOptions", f"--{flag} {first['input']}: {first['msg']}.") from error
 
 
-def precision_of(dtype: str | None) -> "Precision | None":
+def precision_of(dtype: str | None) -> Precision | None:
     from triton_lora.lora.formats.dtypes import DTYPE_NAMES
 
     if dtype is None:

@@ -33,8 +33,7 @@ def pack(
     allow_other_base: AllowOtherBase = False,
 ) -> None:
     """Pack an adapter into the lora_weights and lora_config that TensorRT-LLM takes."""
-    from triton_lora.backends.tensorrt_llm.packing.pack import pack_adapter
-    from triton_lora.backends.tensorrt_llm.packing.rows import RuntimeLimits
+    from triton_lora.backends.tensorrt_llm.packing.pack import RuntimeLimits, pack_adapter
     from triton_lora.backends.tensorrt_llm.precision import llm_precision, require_16_bits
     from triton_lora.builder.bases import open_base
     from triton_lora.builder.trained_on import require_trained_on
@@ -43,11 +42,7 @@ def pack(
     from triton_lora.sources import local_copy
 
     if warmup:
-        from triton_lora.backends.tensorrt_llm.packing.warmup import (
-            WARMUP_CONFIG,
-            WARMUP_FOLDER,
-            write_warmup,
-        )
+        from triton_lora.backends.tensorrt_llm.packing import warmup as warmups
 
     options, wanted = merge_options(scale, alpha, None), precision_of(dtype)
     require_16_bits(wanted, "--dtype")
@@ -75,8 +70,7 @@ def pack(
         with staged(out) as folder:
             packed.write(folder)
             if warmup:
-                weights, width = packed.encoded_rows(), packed.shape[1]
-                write_warmup(folder, task_id, packed.config, weights, width, precision)
+                warmups.write_warmup(folder, packed, task_id)
     notes = list(plan.reading_notes)
     if any(row.module == "qkv_proj" for row in rows):
         notes.append("qkv_proj is fused, so this is right only for an engine on one GPU.")
@@ -85,7 +79,8 @@ def pack(
     print(f"Wrote {out}, with {len(rows)} modules in {precision}.")
     if warmup:
         print(
-            f"Copy {WARMUP_FOLDER}/ beside the engine model's config.pbtxt, and append "
-            f"{WARMUP_CONFIG} to that. Its input lora_weights must be TYPE_{precision.upper()}."
+            f"Copy {warmups.WARMUP_FOLDER}/ beside the engine model's config.pbtxt, and append "
+            f"{warmups.WARMUP_CONFIG} to that. Its input lora_weights must be "
+            f"TYPE_{precision.upper()}."
         )
     print(f"Task id: {task_id}")

@@ -4,6 +4,8 @@ A language model gets the folders that the sidecar would give it: alias, revisio
 """
 
 import json
+import os
+import shutil
 from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -18,11 +20,11 @@ from triton_lora.backends.registry import build_of, serve_of
 from triton_lora.builder import pipeline
 from triton_lora.builder.bases import Base, open_base
 from triton_lora.builder.interface import BuildInputs, Built, Candidate, Launch, files_in
-from triton_lora.export.cache import cached_export
+from triton_lora.builder.onnx.description import read_description
+from triton_lora.errors import Refusal
 from triton_lora.export.contents import Contents, Report
-from triton_lora.export.folders import gather
 from triton_lora.identity.jobs import HubModel
-from triton_lora.identity.keys import fingerprint, revision_id
+from triton_lora.identity.keys import export_key, fingerprint, revision_id
 from triton_lora.identity.manifests import EngineFacts
 from triton_lora.identity.model_folder import ModelFolder
 from triton_lora.identity.names import ENGINE_PREFIX, ROUTER, engine_model, revision_model
@@ -145,13 +147,13 @@ class _Writer:
 
     def _build(self, model: str, part: Part, adapter: Path) -> Built:
         """Builds an artifact into the model's version folder."""
-        export = partial(cached_export, self.base.folder(), part.recipe, self.report)
+        export = partial(_cached_export, self.base.folder(), part.recipe, self.report)
         inputs = BuildInputs(part.recipe, part.target, self.base, lambda: adapter, export)
         version = self.folder / model / "1"
         with TemporaryDirectory(dir=self.folder) as scratch:
             built = pipeline.build(inputs, Path(scratch))
             kept = files_in(self.base.folder(), built.from_base) if built.from_base else {}
-            gather(built.files | kept, version, movable=Path(scratch))
+            _gather(built.files | kept, version, movable=Path(scratch))
         if built.survival:
             self.report(f"{built.survival}.")
         return built
@@ -169,3 +171,43 @@ def _write(model: Path, folder: ModelFolder, files: Mapping[str, bytes] = {}) ->
     texts: dict[str, bytes] = {name: text.encode() for name, text in folder.texts.items()}
     for name, content in (texts | dict(files)).items():
         (model / "1" / name).write_bytes(content)
+
+
+def _gather(files: Mapping[str, Path], version: Path, movable: Path) -> None:
+    """Moves in the files under `movable`, and copies the others: onnxruntime refuses links."""
+    for name, path in files.items():
+        (version / name).parent.mkdir(parents=True, exist_ok=True)
+        if path.is_relative_to(movable) and not path.is_symlink():
+            path.rename(version / name)
+        else:
+            shutil.copyfile(path, version / name)
+
+
+def _cached_export(base_folder: Path, recipe: Recipe, report: Report) -> Path:
+    """Returns the base's export from a cache on the local disk. Only a miss imports torch."""
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "triton-lora")
+    folder = cache / "exports" / export_key(recipe)
+    if _is_usable(folder):
+        report(f"Using the base's export in {folder}")
+        return folder
+
+    report(f"Exporting the base to {folder}. Further adapters of it skip this step")
+    from triton_lora.builder.onnx.export import export_base
+
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with TemporaryDirectory(dir=folder.parent, prefix=".partial-") as scratch:
+        fresh = Path(scratch, "export")
+        export_base(base_folder, recipe.fit, recipe.engine, fresh)
+        # Another build may have made it meanwhile, and be reading it.
+        if not _is_usable(folder):
+            shutil.rmtree(folder, ignore_errors=True)
+            fresh.rename(folder)
+    return folder
+
+
+def _is_usable(folder: Path) -> bool:
+    try:
+        read_description(folder)
+    except Refusal:
+        return False
+    return True

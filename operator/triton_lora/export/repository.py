@@ -2,13 +2,14 @@
 
 import json
 import tarfile
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from triton_lora.errors import Refusal
 from triton_lora.export import startup
 from triton_lora.export.contents import Contents, Report
-from triton_lora.export.folders import SCRATCH_PREFIX, new_entries, require_free
 from triton_lora.export.models import Served, left_behind, write_models
 from triton_lora.identity.manifests import Record
 
@@ -16,6 +17,7 @@ RECORD_FILE = "export.json"
 START_SCRIPT = "start.sh"
 ARCHIVE = "model.tar.gz"
 ENVIRONMENT_FILE = "environment.json"
+SCRATCH_PREFIX = ".partial-"
 
 
 class Export(Record):
@@ -111,3 +113,46 @@ def _readable_by_all(entry: tarfile.TarInfo) -> tarfile.TarInfo:
     mode = 0o755 if entry.isdir() else 0o644
     entry.mode, entry.uid, entry.gid, entry.uname, entry.gname = mode, 0, 0, "", ""
     return entry
+
+
+@contextmanager
+def new_entries(
+    repository: Path, *, last: str, retired: Callable[[], Iterable[str]] = tuple
+) -> Iterator[Path]:
+    """Gives an empty folder. If the block succeeds, what is in it moves into the repository.
+
+    `last` is the entry that needs the others. `retired` then names entries to remove.
+    """
+    created = [folder for folder in (repository, *repository.parents) if not folder.exists()]
+    try:
+        repository.mkdir(parents=True, exist_ok=True)
+        # Inside the repository, so that the last steps are renames within one file system.
+        with TemporaryDirectory(dir=repository, prefix=SCRATCH_PREFIX) as scratch:
+            new, old = Path(scratch, "new"), Path(scratch, "old")
+            new.mkdir()
+            old.mkdir()
+            yield new
+            coming = sorted((entry.name for entry in new.iterdir()), key=last.__eq__)
+            moves = [(repository / name, old / name) for name in {*coming, *retired()}]
+            _move_all([*moves, *((new / name, repository / name) for name in coming)])
+    except BaseException:
+        for folder in created:
+            with suppress(OSError):
+                folder.rmdir()
+        raise
+
+
+def require_free(target: Path, replace: bool) -> None:
+    if target.exists() and not replace:
+        raise Refusal(
+            "ModelExists", f"{target} already exists. Choose another name, or pass --force."
+        )
+
+
+def _move_all(moves: Iterable[tuple[Path, Path]]) -> None:
+    with ExitStack() as undo:
+        for source, target in moves:
+            with suppress(FileNotFoundError):
+                source.rename(target)
+                undo.callback(target.rename, source)
+        undo.pop_all()

@@ -182,9 +182,27 @@ def is_conclusive(probes: Probes) -> bool:
     return judge(probes, [probe.expected for probe in probes.requests]).conclusive
 
 
+def require_finite(name: str, values: NDArray[Any]) -> None:
+    if not np.isfinite(values).all():
+        raise Refusal(
+            "NonFiniteOutputs",
+            f"With the adapter, {name} holds NaN or infinity even in fp32. "
+            "Lower the scale, or check that its training did not diverge.",
+        )
+
+
 def joined(tensors: Iterable[NDArray[Any]]) -> NDArray[np.float64]:
     return np.concatenate([tensor.astype(np.float64).ravel() for tensor in tensors])
 
 
 def _wrong(output: str, finding: str) -> Refusal:
     return Refusal("WrongAnswers", f"it gives wrong answers to its probes: {output} {finding}")
+
+
+def measure_noise(rounded: NDArray[np.float64], exact: NDArray[np.float64], bits: int) -> float:
+    """Returns the error that a correct engine makes by rounding alone."""
+    # No engine can be expected to do better than the rounding of its answer alone.
+    size = float(np.linalg.norm(exact))
+    least = max(2.0 ** -(bits + 1) * size, float(np.finfo(np.float16).smallest_normal))
+    measured = float(np.linalg.norm(rounded - exact))
+    return max(measured, least) if math.isfinite(measured) else least

@@ -9,7 +9,7 @@ from tests.plugin.test_doctor import pod, unwell
 from triton_lora.api.pool import Builder
 from triton_lora.backends.checks import BackendPool
 from triton_lora.backends.tensorrt_llm.doctor import check_pool
-from triton_lora.backends.tensorrt_llm.launch_mode import orchestrates
+from triton_lora.backends.tensorrt_llm.rules import orchestrates
 
 ON = [{"name": "TRTLLM_ORCHESTRATOR", "value": "1"}]
 LAUNCHER = "python3 /app/scripts/launch_triton_server.py"

@@ -4,12 +4,12 @@ from dataclasses import replace
 
 import pytest
 
-from triton_lora.backends.tensorrt_llm.engine.checkpoints import portable_config
 from triton_lora.backends.tensorrt_llm.engine.toolchain import (
     EnginePlan,
     Toolchain,
     build_engine,
     build_flags,
+    portable_config,
 )
 from triton_lora.errors import Outage, Refusal
 

@@ -13,10 +13,10 @@ from tests.builder.generate_model_types import table
 from tests.builder.tiny_models import TEXT, TINY_MODELS
 from triton_lora.api.recipe import EngineSettings, MergeOptions
 from triton_lora.builder.bases import open_base
-from triton_lora.builder.detection import possible_tasks
+from triton_lora.builder.detection import part_of, possible_tasks
 from triton_lora.builder.interface import Candidate
 from triton_lora.builder.onnx.fit import check_fit
-from triton_lora.builder.tasks.model_types import TABLE
+from triton_lora.builder.tasks.definition import TABLE
 from triton_lora.builder.tasks.text import sequence_axis
 from triton_lora.errors import Refusal
 from triton_lora.lora.base.checkpoint import BaseIndex
@@ -94,6 +94,22 @@ def test_a_task_that_cannot_be_served_is_refused(builds):
 def test_a_head_that_nobody_brings_is_refused(builds):
     trained = builds.train("sentence-embedding", task_type=None)
     assert refusal_of(trained, "text-classification").reason == "MissingHead"
+
+
+@pytest.mark.parametrize(
+    ("model_type", "name", "part"),
+    [
+        ("distilbert", "pre_classifier.weight", "classifier"),
+        ("bart", "classification_head.out_proj.weight", "classifier"),
+        ("xlm", "sequence_summary.summary.weight", "classifier"),
+        ("perceiver", "perceiver.decoder.decoder.final_layer.weight", "classifier"),
+        ("bert", "pooler.dense.weight", "pooler"),
+        ("bert", "qa_outputs.weight", "question-answering head"),
+        ("longcat_flash", "model.layers.0.mlp.router.classifier.weight", None),
+    ],
+)
+def test_every_label_layer_counts_as_the_classifier(model_type, name, part):
+    assert part_of(name, BaseIndex(config={"model_type": model_type}, tensors={})) == part
 
 
 def test_the_bases_head_serves_only_its_own_task(builds):

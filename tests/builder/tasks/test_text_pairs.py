@@ -11,7 +11,7 @@ import transformers as hf
 
 from tests.builder.onnx.test_fit import fit_of
 from tests.builder.tiny_models import TEXT, TINY_MODELS, VOCABULARY, write_tokenizer
-from triton_lora.builder.tasks.segments import learn_segments
+from triton_lora.builder.tasks.text import learn_segments
 
 FIRST, SECOND = ["a b c d", "e", "f g"], ["h i", "j k l m n", "o"]
 CLASSIFIER = TINY_MODELS["text-classification"]

@@ -7,7 +7,6 @@ from dataclasses import replace
 from pathlib import Path
 
 from triton_lora.api.recipe import Fit, Precision
-from triton_lora.backends.tensorrt_llm.engine.checkpoints import write_checkpoint
 from triton_lora.backends.tensorrt_llm.engine.limits import (
     engine_facts,
     llmapi_facts,
@@ -20,11 +19,11 @@ from triton_lora.backends.tensorrt_llm.engine.toolchain import (
     Toolchain,
     build_engine,
     toolchain_of,
+    write_checkpoint,
 )
 from triton_lora.backends.tensorrt_llm.files import CHECKPOINT_FOLDER, ENGINE_FOLDER
 from triton_lora.backends.tensorrt_llm.fit import as_trained, check_fit, vocabulary_for
-from triton_lora.backends.tensorrt_llm.packing.pack import pack_adapter
-from triton_lora.backends.tensorrt_llm.packing.rows import RuntimeLimits
+from triton_lora.backends.tensorrt_llm.packing.pack import RuntimeLimits, pack_adapter
 from triton_lora.backends.tensorrt_llm.precision import llm_precision, require_16_bits
 from triton_lora.builder.bases import Base
 from triton_lora.builder.interface import Builder, BuildInputs, Built, Candidate, Launch, files_in

@@ -7,8 +7,7 @@ from triton_lora.api.model import Json
 from triton_lora.api.pool import Builder
 from triton_lora.backends.checks import BackendPool, CommandLine, Finding, by_kind_of_pod, hidden
 from triton_lora.backends.releases import llm_release_of
-from triton_lora.backends.tensorrt_llm.launch_mode import orchestrates
-from triton_lora.backends.tensorrt_llm.rules import uses_llmapi
+from triton_lora.backends.tensorrt_llm.rules import orchestrates, uses_llmapi
 from triton_lora.decide.replicas import read_pod
 from triton_lora.router.signature import HTTP_THREADS
 

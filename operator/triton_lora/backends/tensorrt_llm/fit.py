@@ -4,19 +4,18 @@ import json
 
 from triton_lora.api.recipe import Fit, PrebuiltEngine, Task
 from triton_lora.backends.tensorrt_llm.engine.limits import lora_limits, plan_engine
-from triton_lora.backends.tensorrt_llm.packing.pack import pack_adapter
-from triton_lora.backends.tensorrt_llm.packing.rows import use_merged
+from triton_lora.backends.tensorrt_llm.packing.pack import pack_adapter, use_merged
 from triton_lora.backends.tensorrt_llm.precision import (
     llm_precision,
     require_16_bit_engine,
     require_16_bits,
 )
 from triton_lora.builder.bases import Base
+from triton_lora.builder.detection import dropped_update, is_idle
 from triton_lora.builder.interface import Candidate
 from triton_lora.builder.llm.decoder import HEAD, read_decoder
 from triton_lora.builder.llm.forward import read_architecture
 from triton_lora.builder.llm.tokens import TOKENIZER_FILE, Vocabulary, named_token
-from triton_lora.builder.refusals import dropped_update, is_idle
 from triton_lora.errors import Refusal
 from triton_lora.lora.base.checkpoint import BaseIndex
 from triton_lora.lora.plan import MergePlan, plan_merge, require_nothing_kept

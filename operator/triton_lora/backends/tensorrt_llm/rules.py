@@ -1,7 +1,10 @@
 """The pure rules of the backend tensorrt-llm."""
 
+import re
+
 from triton_lora.api.adapter import Revision
 from triton_lora.api.conditions import Failure
+from triton_lora.api.containers import command_line
 from triton_lora.api.model import Json
 from triton_lora.api.pool import PoolSpec, TritonPool
 from triton_lora.api.recipe import EngineSettings, LoraSupport, Recipe, Target
@@ -9,7 +12,6 @@ from triton_lora.api.serving import LoraCache, ServingSettings
 from triton_lora.backends.interface import JobSize
 from triton_lora.backends.releases import llm_release_of
 from triton_lora.backends.tensorrt.rules import TensorRtRules
-from triton_lora.backends.tensorrt_llm.launch_mode import orchestrates
 from triton_lora.errors import Refusal
 from triton_lora.identity.manifests import EngineFacts
 
@@ -21,6 +23,12 @@ _CACHE_BYTES_PER_LORA_BYTE = 1.25
 _LARGEST_FRACTION = 0.9
 # The weights, and a quarter as much again for activations.
 _BYTES_PER_FILE_BYTE = 1.25
+_MPI = re.compile(r"\b(mpirun|mpiexec)\b(.*)", re.DOTALL)
+_RANKS = re.compile(r"\s--?(?:n|np|c)[\s=]+(\S+)")
+_VARIABLE = re.compile(r"\b(TRTLLM_ORCHESTRATOR\w*)=[\"']?(\w*)")
+# NVIDIA's launch script runs mpirun with that many ranks, and sets the variables itself.
+_LAUNCHER = "launch_triton_server.py"
+_WORLD_SIZE = re.compile(r"--world_size[\s=]+(\S+)")
 
 
 class TensorRtLlmRules(TensorRtRules):
@@ -129,3 +137,23 @@ def lora_gpu_fraction(facts: EngineFacts, serving: ServingSettings) -> float:
 def uses_llmapi(image: str, pool: PoolSpec) -> bool:
     builder = pool.builder_for(image)
     return bool(builder and builder.llmapi)
+
+
+def orchestrates(container: Json) -> bool:
+    """Whether Triton starts workers for each engine. If not, its ranks are fixed at the start."""
+    line = command_line(container)
+    variables = {each["name"]: each.get("value") for each in container.get("env", [])}
+    variables |= dict(_VARIABLE.findall(line))
+    is_on = variables.get("TRTLLM_ORCHESTRATOR") == "1"
+    spawns = variables.get("TRTLLM_ORCHESTRATOR_SPAWN_PROCESSES", "1") == "1"
+    if _LAUNCHER in line and "--multi-model" in line:
+        is_on, spawns = True, "--disable-spawn-processes" not in line
+    return is_on and spawns and _is_one_rank(line)
+
+
+def _is_one_rank(line: str) -> bool:
+    if _LAUNCHER in line:
+        return set(_WORLD_SIZE.findall(line)) <= {"1"}
+    # Without a count, mpirun starts a rank for each core. A colon begins a further program.
+    mpi = _MPI.search(line)
+    return mpi is None or (_RANKS.findall(mpi[2])[:1] == ["1"] and ":" not in mpi[2].split())

@@ -10,13 +10,8 @@ from triton_lora.backends.tensorrt_llm.rules import kv_cache_tokens, lora_gpu_fr
 from triton_lora.identity.manifests import EngineFacts
 from triton_lora.identity.model_folder import ModelFolder
 from triton_lora.identity.signature import Signature, TensorSpec
-from triton_lora.triton.config import (
-    as_text,
-    optional_inputs,
-    streaming_config,
-)
+from triton_lora.triton.config import as_text, optional_inputs, streaming_config
 
-_DATATYPES = {"fp32": "FP32", "fp16": "FP16", "bf16": "BF16"}
 _TORCH_TYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 _PENALTIES = ("presence_penalty", "frequency_penalty")
 
@@ -57,7 +52,7 @@ def _engine_signature(facts: EngineFacts) -> Signature:
         *optional_inputs(dict.fromkeys(("streaming", "stop", "return_log_probs"), "BOOL")),
     ]
     if facts.max_lora_rank:
-        weights = _DATATYPES[facts.precision]
+        weights = facts.precision.upper()
         inputs += [
             *optional_inputs({"lora_task_id": "UINT64"}),
             TensorSpec(name="lora_weights", datatype=weights, dims=[-1, -1], optional=True),

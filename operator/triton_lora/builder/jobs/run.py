@@ -6,6 +6,10 @@ import os
 import secrets
 import signal
 import tempfile
+import threading
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
 from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
@@ -14,7 +18,6 @@ from triton_lora.api.conditions import Failure
 from triton_lora.builder.jobs import steps
 from triton_lora.builder.jobs.context import JobContext
 from triton_lora.builder.jobs.credentials import store_connection
-from triton_lora.builder.jobs.logs import FORMAT, StoredLog
 from triton_lora.errors import Outage, Refusal, TritonLoraError
 from triton_lora.identity import jobs
 from triton_lora.identity.jobs import JobRequest, JobResult
@@ -25,11 +28,50 @@ log = logging.getLogger(__name__)
 
 # Tries of each request, over about a minute. One failed upload would repeat a whole build.
 _STORE_ATTEMPTS = 10
+_LOG_FORMAT = "%(asctime)s %(message)s"
+# A pod that is killed for memory cannot save its log, so this much of its log can be lost.
+_SAVE_SECONDS = 2.0
+_LINES_KEPT = 5000
+_LONGEST_LINE = 8000
+
+
+class StoredLog(logging.Handler):
+    """Keeps a Job's log in the store, where it outlives the pod."""
+
+    def __init__(self, save: Callable[[bytes], None]) -> None:
+        super().__init__()
+        self.setFormatter(logging.Formatter(_LOG_FORMAT))
+        self._save = save
+        self._lines: deque[str] = deque(maxlen=_LINES_KEPT)
+        self._saved = b""
+        self._ending = threading.Event()
+        self._saver = threading.Thread(target=self._keep_saving, daemon=True)
+        self._saver.start()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._lines.append(self.format(record)[-_LONGEST_LINE:])
+
+    def finish(self, keep: bool) -> None:
+        self._ending.set()
+        self._saver.join()
+        if keep or self._saved:
+            self._save_if_changed()
+
+    def _keep_saving(self) -> None:
+        while not self._ending.wait(_SAVE_SECONDS):
+            self._save_if_changed()
+
+    def _save_if_changed(self) -> None:
+        text = "".join(f"{line}\n" for line in list(self._lines)).encode(errors="replace")
+        if text != self._saved:
+            with suppress(Outage):  # the pod's own log still has it
+                self._save(text)
+                self._saved = text
 
 
 def run_job(result_file: Path) -> int:
     """Returns the exit code, by which Kubernetes knows whether to try again."""
-    logging.basicConfig(level=logging.WARNING, format=FORMAT)
+    logging.basicConfig(level=logging.WARNING, format=_LOG_FORMAT)
     logging.getLogger("triton_lora").setLevel(logging.INFO)
     # Process 1 of a container ignores a signal that it has no handler for.
     signal.signal(signal.SIGTERM, _interrupt)
@@ -40,7 +82,7 @@ def run_job(result_file: Path) -> int:
         store = ModelStore(request.store.uri, connection)
         stored_log = _store_log(store)
         # A store that is down from the start is reported at once, since no work is lost yet.
-        store.bucket.read(store.prefix + FORMAT_KEY)
+        store.read_bytes(FORMAT_KEY)
         retrying = ModelStore(request.store.uri, connection, attempts=_STORE_ATTEMPTS)
         result, code = _run(request, retrying), 0
         log.info("Done")

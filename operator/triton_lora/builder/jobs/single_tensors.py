@@ -3,7 +3,7 @@
 Part of a file cannot be checked against its digest, so no artifact is ever built from these.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, cached_property
@@ -18,7 +18,7 @@ from triton_lora.lora.base.checkpoint import BaseIndex, Checkpoint
 from triton_lora.lora.formats.files import open_weights
 from triton_lora.lora.formats.tensors import MAX_HEADER_BYTES, StoredTensor
 from triton_lora.store.model_store import ModelStore
-from triton_lora.store.s3 import NotFound
+from triton_lora.store.objects import NotFound
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,16 +70,13 @@ class SingleTensors:
                 path = self.folder / f"{number}.safetensors"
                 with path.open("wb") as sparse:
                     sparse.truncate(file.size)
-                length = int.from_bytes(b"".join(self._read(file, 0, 8)), "little")
+                length = int.from_bytes(b"".join(self.store.read_range(file.key, 0, 8)), "little")
                 self._fill(path, file, 0, 8 + min(length, MAX_HEADER_BYTES))
                 tensors = open_weights(path, "StoreCorrupt").tensors
                 found |= {each: (file, tensor) for each, tensor in tensors.items()}
         return found
 
-    def _read(self, file: StoredFile, start: int, count: int) -> Iterator[bytes]:
-        return self.store.bucket.read_range(self.store.prefix + file.key, start, count)
-
     def _fill(self, path: Path, file: StoredFile, start: int, count: int) -> None:
         with path.open("r+b") as sparse:
             sparse.seek(start)
-            sparse.writelines(self._read(file, start, count))
+            sparse.writelines(self.store.read_range(file.key, start, count))

@@ -3,19 +3,31 @@
 import hashlib
 import logging
 import math
+import shutil
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from triton_lora.builder import pipeline
 from triton_lora.builder.bases import open_base
 from triton_lora.builder.interface import BuildInputs, Candidate
-from triton_lora.builder.jobs.completion import complete, holds_all
 from triton_lora.builder.jobs.context import JobContext
+from triton_lora.builder.jobs.credentials import source_access
 from triton_lora.errors import Refusal
-from triton_lora.identity.jobs import BuildStep, ExportStep, InspectStep, JobResult, SnapshotStep
+from triton_lora.identity.jobs import (
+    BuildStep,
+    ExportStep,
+    Fetch,
+    InspectStep,
+    JobResult,
+    SnapshotStep,
+)
 from triton_lora.identity.keys import artifact_key, export_key, timing_cache_key
 from triton_lora.identity.layout import PROBES_FILE
 from triton_lora.identity.manifests import Artifact, BaseBundle, Bundle
+from triton_lora.sources import Fetched, Kind
+from triton_lora.sources.digest import file_sha256
+from triton_lora.sources.listing import stable_names
 from triton_lora.sources.origin import NeedsRoom
 from triton_lora.sources.selection import SAMPLES
 from triton_lora.verification.samples import SAMPLES_FILE, samples_to_bytes
@@ -39,7 +51,7 @@ def snapshot(step: SnapshotStep, context: JobContext) -> JobResult:
 def _store_base(step: SnapshotStep, context: JobContext) -> JobResult:
     fetched, request = None, step.fetch
     if step.completes and (stored := context.store.find("bases", step.completes, Bundle)):
-        fetched, note = complete(stored, request, "base", context, step.room)
+        fetched, note = _complete(stored, request, "base", context, step.room)
         if fetched is None:
             context.base(step.completes).require_usable()
             return JobResult(digest=step.completes, notes=[note] if note else [])
@@ -65,7 +77,7 @@ def _adapter_files(step: InspectStep, context: JobContext) -> tuple[Path, JobRes
     if step.pinned and (pinned := store.find("adapters", step.pinned, Bundle)):
         fetched, note = None, None
         if step.completion:
-            fetched, note = complete(pinned, step.completion, "adapter", context)
+            fetched, note = _complete(pinned, step.completion, "adapter", context)
         if fetched is None:
             result = JobResult(digest=step.pinned)
             if note:
@@ -74,7 +86,7 @@ def _adapter_files(step: InspectStep, context: JobContext) -> tuple[Path, JobRes
     else:
         fetched = context.fetch(step.fetch, "adapter")
         rejected = {each: store.find("adapters", each, Bundle) for each in step.rejected or ()}
-        earlier = next((d for d, e in rejected.items() if e and holds_all(fetched, e)), None)
+        earlier = next((d for d, e in rejected.items() if e and _holds_all(fetched, e)), None)
     return fetched.path, JobResult(
         digest=fetched.digest,
         resolved=fetched.resolved,
@@ -167,3 +179,53 @@ def build(step: BuildStep, context: JobContext) -> JobResult:
     )
     upload.commit(artifact)
     return JobResult()
+
+
+class Completion(NamedTuple):
+    fetched: Fetched | None = None
+    """None if the stored files are kept as they are."""
+    note: str | None = None
+
+
+def _complete(
+    stored: Bundle, request: Fetch, kind: Kind, context: JobContext, room: int | None = None
+) -> Completion:
+    """Fetches the files that an earlier release did not read, if the stored ones are unchanged.
+
+    To follow a source that has changed would be an update that nobody asked for.
+    """
+    source = request.source
+    unpinned = request.replace(source=source.replace(digest=None))
+    try:
+        access = source_access(request, context.spec, "source")
+        names = stable_names(source.uri, context.scratch, kind=kind, access=access)
+        if names is not None and names <= stored.files.keys():
+            return Completion()
+        fetched = context.fetch(unpinned, kind, room)
+    except Refusal as error:
+        return _unconfirmed(f"could not be read again ({error.reason})", kind, context)
+    if not _holds_all(fetched, stored):
+        return _unconfirmed("has other files now", kind, context)
+    if source.digest not in (None, fetched.digest):
+        raise Refusal(
+            "DigestMismatch",
+            f"This release reads more files of the {kind} than source.digest covers. The others "
+            f"are unchanged. To serve it whole, set source.digest to {fetched.digest}.",
+        )
+    return Completion(fetched)
+
+
+def _holds_all(fetched: Fetched, stored: Bundle) -> bool:
+    paths = {name: fetched.path / name for name in stored.files}
+    return all(p.is_file() and file_sha256(p) == stored.files[n].sha256 for n, p in paths.items())
+
+
+def _unconfirmed(cause: str, kind: Kind, context: JobContext) -> Completion:
+    shutil.rmtree(context.scratch / kind, ignore_errors=True)
+    note = (
+        f"The source {cause}, so the files that an earlier release stored are kept. They lack any "
+        "sentence-transformers modules, and any weights that lay beside the adapter's file. "
+        "Restore or allow the source, and retry."
+    )
+    log.warning("%s", note)
+    return Completion(note=note)

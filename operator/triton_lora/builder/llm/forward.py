@@ -1,6 +1,6 @@
 """The next token's logits, in NumPy, from a checkpoint that is never in memory as a whole."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -67,9 +67,9 @@ def next_logits(
     texts = sorted({prompt[: end + 1] for prompt in prompts for end in range(len(prompt))})
     positions = np.array([len(text) - 1 for text in texts])
     visible = np.array([[text[: len(other)] == other for other in texts] for text in texts])
-    context = _Context(decoder, *rope.tables(positions, decoder.head_size), visible)
+    names, tables = decoder.shapes(), rope.tables(positions, decoder.head_size)
 
-    models = [_Model(base, variant, context) for variant in variants]
+    models = [_Model(base, variant, decoder, names, *tables, visible) for variant in variants]
     with np.errstate(all="ignore"):
         states = [model.embed([text[-1] for text in texts]) for model in models]
         # Layer by layer, so that the second variant finds the weights in the page cache.
@@ -80,24 +80,20 @@ def next_logits(
 
 
 @dataclass(frozen=True)
-class _Context:
+class _Model:
+    base: Checkpoint
+    variant: Variant
     decoder: Decoder
+    names: Collection[str]
     cosines: Floats
     sines: Floats
     visible: NDArray[np.bool_]
     """Whether the token of a row attends to that of a column."""
 
-
-class _Model:
-    def __init__(self, base: Checkpoint, variant: Variant, context: _Context) -> None:
-        self._base, self._variant, self._context = base, variant, context
-        self._decoder = context.decoder
-        self._names = context.decoder.shapes()
-
     def embed(self, tokens: list[int]) -> Floats:
         """Looks up the tokens. Without the adapter, a token that it added gives zeros."""
         ids, start = np.array(tokens), 0
-        states = np.zeros((len(ids), self._decoder.hidden_size), np.float32)
+        states = np.zeros((len(ids), self.decoder.hidden_size), np.float32)
         for chunk in self._chunks(EMBEDDING):
             inside = (ids >= start) & (ids < start + len(chunk))
             states[inside] = chunk[ids[inside] - start]
@@ -115,16 +111,16 @@ class _Model:
         return self._round(states + self._project(inner, f"{layer}.mlp.down_proj.weight"))
 
     def logits(self, states: Floats) -> Floats:
-        has_own_head = HEAD in self._names or HEAD in self._variant.updates
+        has_own_head = HEAD in self.names or HEAD in self.variant.updates
         return self._project(self._norm(states, FINAL_NORM), HEAD if has_own_head else EMBEDDING)
 
     def _attend(self, states: Floats, module: str) -> Floats:
-        decoder = self._decoder
+        decoder = self.decoder
         queries, keys, values = (self._heads(states, module, side) for side in "qkv")
         group = decoder.num_attention_heads // decoder.kv_heads
         keys, values = keys.repeat(group, axis=0), values.repeat(group, axis=0)
         scores = queries @ keys.transpose(0, 2, 1) * np.float32(decoder.head_size**-0.5)
-        scores = np.where(self._context.visible, scores, np.float32("-inf"))
+        scores = np.where(self.visible, scores, np.float32("-inf"))
         shares = np.exp(scores - scores.max(-1, keepdims=True))
         shares = self._round(shares / shares.sum(-1, keepdims=True))
         mixed = self._round(shares @ values).transpose(1, 0, 2).reshape(len(states), -1)
@@ -133,26 +129,26 @@ class _Model:
     def _heads(self, states: Floats, module: str, side: str) -> Floats:
         """Returns the queries, keys or values as [heads, tokens, head size]."""
         heads = self._project(states, f"{module}.{side}_proj.weight")
-        heads = heads.reshape(len(states), -1, self._decoder.head_size)
-        if (norm := f"{module}.{side}_norm.weight") in self._names:
+        heads = heads.reshape(len(states), -1, self.decoder.head_size)
+        if (norm := f"{module}.{side}_norm.weight") in self.names:
             heads = self._norm(heads, norm)
         if side != "v":
             first, second = np.split(heads, 2, axis=-1)
             turned = np.concatenate([-second, first], axis=-1)
-            along = self._round(heads * self._round(self._context.cosines))
-            heads = self._round(along + self._round(turned * self._round(self._context.sines)))
+            along = self._round(heads * self._round(self.cosines))
+            heads = self._round(along + self._round(turned * self._round(self.sines)))
         return heads.transpose(1, 0, 2)
 
     def _norm(self, states: Floats, name: str) -> Floats:
-        squares = np.square(states).mean(-1, keepdims=True) + np.float32(self._decoder.rms_norm_eps)
+        squares = np.square(states).mean(-1, keepdims=True) + np.float32(self.decoder.rms_norm_eps)
         return self._round(self._round(states / np.sqrt(squares)) * self._whole(name))
 
     def _project(self, states: Floats, name: str) -> Floats:
         result = np.concatenate([states @ chunk.T for chunk in self._chunks(name)], axis=1)
-        if (bias := name.removesuffix("weight") + "bias") in self._names:
+        if (bias := name.removesuffix("weight") + "bias") in self.names:
             result += self._whole(bias)
         result = self._round(result)
-        if factors := self._variant.beside.get(name):
+        if factors := self.variant.beside.get(name):
             down, up = map(self._round, factors())
             result = self._round(result + self._round(self._round(states @ down.T) @ up.T))
         return result
@@ -161,8 +157,8 @@ class _Model:
         return np.concatenate(list(self._chunks(name)))
 
     def _chunks(self, name: str) -> Iterator[Floats]:
-        tensors = self._base.tensors
-        update = self._variant.updates.get(name) or WeightUpdate(name, tensors[name].shape, name)
+        tensors = self.base.tensors
+        update = self.variant.updates.get(name) or WeightUpdate(name, tensors[name].shape, name)
         blocks: list[Floats] = []
         for block in update.blocks(tensors[update.source].rows if update.source else None):
             blocks.append(block)
@@ -174,9 +170,9 @@ class _Model:
 
     def _round(self, values: Floats) -> Floats:
         """Rounds to the variant's significant bits, and keeps float32's range."""
-        if self._variant.bits is None:
+        if self.variant.bits is None:
             return values
-        dropped = 24 - self._variant.bits
+        dropped = 24 - self.variant.bits
         bits = np.ascontiguousarray(values).view(np.uint32)
         # Ties go to even: sums of rounded values tie often, and would otherwise drift upwards.
         rounded = (bits >> dropped) & 1

@@ -10,13 +10,13 @@ from triton_lora.api.recipe import Precision
 from triton_lora.builder.llm.forward import Factors, Tokens, Variant, next_logits
 from triton_lora.builder.llm.tokens import Vocabulary
 from triton_lora.builder.onnx.description import SIGNIFICANT_BITS
-from triton_lora.builder.probes.noise import measure_noise
 from triton_lora.errors import Refusal
 from triton_lora.lora.base.checkpoint import Checkpoint
 from triton_lora.lora.formats.dtypes import Floats
-from triton_lora.lora.plan import MergePlan, WeightUpdate
+from triton_lora.lora.plan import MergePlan
+from triton_lora.lora.updates import WeightUpdate
 from triton_lora.verification.generations import LOG_PROB, TEXT, encode_text, greedy_request
-from triton_lora.verification.probes import Probe, Probes
+from triton_lora.verification.probes import Probe, Probes, measure_noise, require_finite
 
 # A packed adapter's probes must fit every engine of its base, so none may take fewer tokens.
 PROBE_TOKENS = 32
@@ -77,12 +77,7 @@ def continue_prompts(
     rounded = Variant(beside=beside, bits=bits) if beside else Variant(updates, bits=bits)
     variants = [Variant(_without_low_rank(plan)), Variant(updates), rounded]
     logits = next_logits(base, variants, list(prompts.values()))
-    if not np.isfinite(logits[1]).all():
-        raise Refusal(
-            "NonFiniteOutputs",
-            "With the adapter, the logits hold NaN or infinity even in fp32. "
-            "Lower the scale, or check that its training did not diverge.",
-        )
+    require_finite("the output", logits[1])
     return list(map(Continuation, prompts, prompts.values(), *logits))
 
 

@@ -15,9 +15,8 @@ from triton_lora.builder.interface import Builder, BuildInputs, Built, Candidate
 from triton_lora.builder.onnx.description import read_description
 from triton_lora.builder.onnx.fit import check_fit
 from triton_lora.builder.onnx.patch import match_updates
-from triton_lora.builder.probes.probing import make_probes
 from triton_lora.builder.probes.samples import read_samples
-from triton_lora.builder.sentences.modules import trained_updates
+from triton_lora.builder.sentences import trained_updates
 from triton_lora.builder.tasks import task_definition
 from triton_lora.builder.tasks.definition import NUMPY_TYPES, Axis, Input
 from triton_lora.identity.signature import Signature, TensorSpec
@@ -55,6 +54,9 @@ class GraphBuilder(Builder):
         )
 
     def build(self, inputs: BuildInputs, out: Path) -> Built:
+        # It loads onnx and onnxruntime, which the inspect Job does without.
+        from triton_lora.builder.probes.probing import make_probes
+
         export, engine, base = inputs.export(), inputs.recipe.engine, inputs.base.index
         description = read_description(export)
         if engine.precision != description.precision:

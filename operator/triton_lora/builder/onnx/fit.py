@@ -9,6 +9,9 @@ from triton_lora.api.recipe import Fit, Task
 from triton_lora.backends.registry import text_backends
 from triton_lora.builder.detection import (
     detect_task,
+    dropped_update,
+    is_idle,
+    missing_head,
     part_of,
     require_servable,
     runs,
@@ -16,8 +19,7 @@ from triton_lora.builder.detection import (
 )
 from triton_lora.builder.interface import Candidate
 from triton_lora.builder.llm.decoder import corrupt_config
-from triton_lora.builder.refusals import dropped_update, is_idle, missing_head
-from triton_lora.builder.sentences.modules import find_sentence_model, read_modules, trained_updates
+from triton_lora.builder.sentences import find_sentence_model, read_modules, trained_updates
 from triton_lora.builder.tasks import task_definition
 from triton_lora.builder.tasks.definition import architectures_of, require_ordered
 from triton_lora.builder.tasks.image_classification import processed_size
@@ -58,7 +60,7 @@ def check_fit(candidate: Candidate) -> tuple[Fit, list[str]]:
         raise dropped_update(f"the weights in {plan.kept_files[0].name}", task)
     notes = list(plan.notes)
     for update in plan.updates:
-        if not runs(task, update.name):
+        if not runs(task, update.name, base):
             if not is_idle(update):
                 raise dropped_update(update.name, task)
             notes.append(f"Left out {update.name}: it is untrained, and {task} does not run it.")
@@ -110,5 +112,5 @@ def _require_head(base: BaseIndex, plan: MergePlan, task: Task) -> None:
     # Heads of different tasks share their names, and can share their shapes.
     if task_of_class(architectures_of(base.config)[0]) in (task, None):
         names += base.tensors
-    if head and head not in map(part_of, names):
+    if head and head not in (part_of(name, base) for name in names):
         raise missing_head(f"a {head}", task)

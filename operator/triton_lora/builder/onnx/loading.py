@@ -11,10 +11,16 @@ from typing import Any
 
 import torch
 
-from triton_lora.api.recipe import Fit, Precision
-from triton_lora.builder.sentences.layers import attach_modules
-from triton_lora.builder.tasks import segments, task_definition
-from triton_lora.builder.tasks.segments import Segments, learn_segments
+from triton_lora.api.recipe import Fit, Precision, SentenceLayer, SentenceModules
+from triton_lora.builder.sentences import ATTRIBUTE, layer_weights
+from triton_lora.builder.tasks import task_definition
+from triton_lora.builder.tasks.text import (
+    SEGMENTS_ATTRIBUTE,
+    Segments,
+    learn_segments,
+    pool,
+    unit_length,
+)
 from triton_lora.lora.base.checkpoint import Checkpoint
 
 log = logging.getLogger(__name__)
@@ -60,11 +66,11 @@ def load_model(base: Checkpoint, fit: Fit, precision: Precision, with_pairs: boo
     mismatched = (name for name, *_ in report["mismatched_keys"])
     placeholders = {*report["missing_keys"], *mismatched}
     if fit.sentence:
-        placeholders |= attach_modules(model, fit.sentence, base.folder)
+        placeholders |= _attach_modules(model, fit.sentence, base.folder)
     is_text = getattr(model, "main_input_name", None) == "input_ids"
     tokenizer = _load_tokenizer(library, base.folder) if is_text else None
     rule = learn_segments(model, tokenizer) if is_text and with_pairs else None
-    setattr(model, segments.ATTRIBUTE, rule)
+    setattr(model, SEGMENTS_ATTRIBUTE, rule)
     return LoadedModel(model.eval(), frozenset(placeholders), tokenizer, rule)
 
 
@@ -109,3 +115,51 @@ def _untie(model: Any) -> None:
             if id(parameter) in seen:
                 setattr(module, name, torch.nn.Parameter(parameter.detach().clone()))
             seen.add(id(parameter))
+
+
+class _Layer(torch.nn.Module):  # type: ignore[misc]
+    """A sentence-transformers module in fp32, with its weights named as in its own file."""
+
+    def __init__(self, layer: SentenceLayer) -> None:
+        super().__init__()
+        self.layer = layer
+        if layer.kind == "LayerNorm":
+            self.norm = torch.nn.LayerNorm(layer.inputs)
+        elif layer.kind == "Dense":
+            self.linear = torch.nn.Linear(layer.inputs, layer.outputs, bias=bool(layer.bias))
+            self.activation = getattr(torch.nn, layer.activation or "Identity")()
+            self.residual = torch.nn.Identity()
+            if layer.residual and layer.inputs != layer.outputs:
+                self.residual = torch.nn.Linear(layer.inputs, layer.outputs, bias=False)
+
+    def forward(self, vectors: Any) -> Any:
+        if self.layer.kind == "Normalize":
+            return unit_length(vectors)
+        if self.layer.kind == "LayerNorm":
+            return self.norm(vectors)
+        result = self.activation(self.linear(vectors))
+        return result + self.residual(vectors) if self.layer.residual else result
+
+
+class _Head(torch.nn.Module):  # type: ignore[misc]
+    def __init__(self, modules: SentenceModules) -> None:
+        super().__init__()
+        self.pooling, self.width = modules.pooling, modules.truncate_dim
+        self.layers = torch.nn.Sequential(*map(_Layer, modules.layers))
+
+    def forward(self, hidden: Any, mask: Any) -> Any:
+        pooled = torch.cat([pool(mode, hidden, mask) for mode in self.pooling], dim=1)
+        return self.layers(pooled)[:, : self.width]
+
+
+def _attach_modules(model: Any, modules: SentenceModules, base: Path) -> set[str]:
+    """Adds the modules to the model. Returns the weights that the adapter has to fill in."""
+    head, placeholders = _Head(modules), set()
+    for number, (layer, module) in enumerate(zip(modules.layers, head.layers, strict=True)):
+        if layer.base_folder:
+            tensors = layer_weights(layer, base / layer.base_folder, "CorruptBase")
+            module.load_state_dict({n: torch.from_numpy(t.read()) for n, t in tensors.items()})
+        else:
+            placeholders |= {f"{ATTRIBUTE}.layers.{number}.{n}" for n in module.state_dict()}
+    setattr(model, ATTRIBUTE, head)
+    return placeholders

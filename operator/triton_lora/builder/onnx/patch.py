@@ -2,12 +2,11 @@
 
 import shutil
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from triton_lora.builder.detection import dropped_update, is_idle, missing_head
 from triton_lora.builder.onnx.description import SKELETON_FILE, Description, Graph, aligned
-from triton_lora.builder.onnx.skeleton import with_weights
-from triton_lora.builder.refusals import dropped_update, is_idle, missing_head
 from triton_lora.errors import Refusal
 from triton_lora.lora.formats.dtypes import encode
 from triton_lora.lora.formats.tensors import StoredTensor
@@ -19,6 +18,7 @@ from triton_lora.lora.updates import WeightUpdate
 MODEL_FILE = "model.onnx"
 _SIDE_FILE = "adapter.data"
 _WHOLE_FILE = "model.data"
+_ONNX_TYPES = {"F32": "FLOAT", "F16": "FLOAT16", "BF16": "BFLOAT16"}
 # A replica downloads the side file and the base's whole data. Past this share of the base, one
 # patched file is the smaller burden.
 _LARGEST_SIDE_SHARE = 0.5
@@ -43,8 +43,7 @@ class Patch:
             weights = self._write_whole(graph, out / _WHOLE_FILE)
         else:
             weights = self.write_side(graph, out / _SIDE_FILE, self.survival)
-        skeleton = (self.export / SKELETON_FILE).read_bytes()
-        (out / MODEL_FILE).write_bytes(with_weights(skeleton, weights))
+        (out / MODEL_FILE).write_bytes(_with_weights(self.export / SKELETON_FILE, weights))
         data = {tensor.path.name: tensor.path for tensor in weights.values()}
         return {MODEL_FILE: out / MODEL_FILE, **data}
 
@@ -55,9 +54,7 @@ class Patch:
         weights = graph.stored(self.export)
         offset = 0
         for name in self.updates:
-            weights[name] = StoredTensor(
-                name, path, offset, weights[name].dtype, weights[name].shape
-            )
+            weights[name] = replace(weights[name], path=path, offset=offset)
             offset = aligned(offset + weights[name].nbytes)
         path.write_bytes(b"")
         self._merge_into(path, weights, survival or Survival())
@@ -79,6 +76,20 @@ class Patch:
                 file.seek(places[name].offset)
                 for block in survival.blocks(update, base[name].rows, places[name].dtype):
                     file.write(encode(block, places[name].dtype, update.name).data)
+
+
+def _with_weights(skeleton: Path, weights: Mapping[str, StoredTensor]) -> bytes:
+    """Returns the whole model, with each weight pointing into a data file beside it."""
+    import onnx
+
+    model = onnx.load(skeleton)
+    for name, stored in weights.items():
+        tensor = model.graph.initializer.add(name=name, dims=stored.shape, data_location="EXTERNAL")
+        tensor.data_type = onnx.TensorProto.DataType.Value(_ONNX_TYPES[stored.dtype])
+        place = {"location": stored.path.name, "offset": stored.offset, "length": stored.nbytes}
+        for key, value in place.items():
+            tensor.external_data.add(key=key, value=str(value))
+    return bytes(model.SerializeToString())
 
 
 def match_updates(export: Path, description: Description, plan: MergePlan) -> Patch:

@@ -14,7 +14,6 @@ from triton_lora.builder.onnx.description import ROUNDING_FILE, SIGNIFICANT_BITS
 from triton_lora.builder.onnx.evaluation import Evaluator, mapped
 from triton_lora.builder.onnx.patch import Patch
 from triton_lora.builder.probes.accumulation import with_fp16_sums
-from triton_lora.builder.probes.noise import measure_noise
 from triton_lora.builder.tasks.definition import Input, sample_inputs
 from triton_lora.errors import Refusal
 from triton_lora.verification.probes import (
@@ -23,6 +22,8 @@ from triton_lora.verification.probes import (
     Tensors,
     is_conclusive,
     joined,
+    measure_noise,
+    require_finite,
     split_probe,
 )
 
@@ -58,7 +59,8 @@ def make_probes(patch: Patch, inputs: Sequence[Input], max_batch_size: int, work
 
         exact = Evaluator(patch.export / description.reference.file)
         expected = answers(exact, merged)
-        _require_finite(expected)
+        for name in expected[0]:
+            require_finite(name, _joined(expected, name))
         base = answers(exact, unpatched | replaced)
         if replaced and _same(base, expected):
             base = answers(exact, unpatched)
@@ -117,13 +119,3 @@ def _joined(answers: Answers, name: str) -> NDArray[np.float64]:
 def _same(base: Answers, expected: Answers) -> bool:
     pairs = ((_joined(base, name), _joined(expected, name)) for name in expected[0])
     return all(np.linalg.norm(a - b) <= _NO_EFFECT * np.linalg.norm(b) for a, b in pairs)
-
-
-def _require_finite(answers: Answers) -> None:
-    for name in answers[0]:
-        if not np.isfinite(_joined(answers, name)).all():
-            raise Refusal(
-                "NonFiniteOutputs",
-                f"With the adapter, {name} holds NaN or infinity even in fp32. "
-                "Lower the scale, or check that its training did not diverge.",
-            )

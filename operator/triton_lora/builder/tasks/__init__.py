@@ -1,14 +1,16 @@
-"""One module per task, named after it, with a `TASK` that defines it.
-
-None of them imports torch at module level: the inspect and build Jobs read them too.
-"""
-
-from importlib import import_module
+"""The definition of each task. None imports torch at module level, since every Job reads them."""
 
 from triton_lora.api.recipe import Task
+from triton_lora.builder.tasks import clip_text, diffusion_unet, image_classification, text_tasks
 from triton_lora.builder.tasks.definition import TaskDefinition
+
+_TASKS: dict[Task, TaskDefinition] = text_tasks.TASKS | {
+    "clip-text": clip_text.TASK,
+    "clip-text-with-projection": clip_text.WITH_PROJECTION,
+    "diffusion-unet": diffusion_unet.TASK,
+    "image-classification": image_classification.TASK,
+}
 
 
 def task_definition(task: Task) -> TaskDefinition:
-    definition: TaskDefinition = import_module(f"{__name__}.{task.replace('-', '_')}").TASK
-    return definition
+    return _TASKS[task]

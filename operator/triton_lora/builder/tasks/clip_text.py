@@ -30,7 +30,7 @@ def _inputs(config: Json, engine: EngineSettings) -> list[Input]:
     return [replace(tokens, fill=fill)]
 
 
-def encode(model: Any, input_ids: Any, pooled: str) -> dict[str, Any]:
+def _encode(model: Any, input_ids: Any, pooled: str) -> dict[str, Any]:
     outputs = model(input_ids, output_hidden_states=True)
     return {
         "last_hidden_state": outputs.last_hidden_state,
@@ -44,7 +44,16 @@ TASK = TaskDefinition(
     accepts=lambda config: config.get("model_type") == "clip_text_model",
     needs="a CLIP text encoder, such as a pipeline's text_encoder subfolder",
     inputs=_inputs,
-    forward=lambda model, input_ids: encode(model, input_ids, "pooler_output"),
+    forward=lambda model, input_ids: _encode(model, input_ids, "pooler_output"),
     architectures=("CLIPTextModel",),
     peft_task_types=("FEATURE_EXTRACTION",),
+)
+# SDXL's second text encoder, whose `text_embeds` go into the UNet's input of that name.
+WITH_PROJECTION = replace(
+    TASK,
+    model_class="transformers.CLIPTextModelWithProjection",
+    forward=lambda model, input_ids: _encode(model, input_ids, "text_embeds"),
+    architectures=("CLIPTextModelWithProjection",),
+    parts=("text projection",),
+    head="text projection",
 )

@@ -1,7 +1,10 @@
 """What a task has to say about itself, so that it can be detected, exported and probed."""
 
+import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
@@ -19,6 +22,10 @@ Fill = Callable[["np.random.Generator", Shape], NDArray[Any]]
 Part = Literal[
     "classifier", "language-model head", "pooler", "question-answering head", "text projection"
 ]
+# Which model types each of transformers' auto classes loads, so that a base can be judged without
+# that library. tests/builder/generate_model_types.py writes it.
+TABLE = Path(__file__).with_name("model_types.json")
+ENCODER_DECODERS = "is_encoder_decoder"
 
 
 @dataclass(frozen=True)
@@ -114,3 +121,20 @@ def architectures_of(config: Json) -> list[str]:
     names = config.get("architectures")
     names = names if names and isinstance(names, list) else [config.get("_class_name", "")]
     return [str(name) for name in names]
+
+
+def loads_as(model_class: str, config: Json) -> bool:
+    """Returns whether an auto class loads the config. For any other class, its task decides."""
+    types = _table().get(model_class)
+    return types is None or config.get("model_type") in types
+
+
+def is_encoder_decoder(config: Json) -> bool:
+    """Reads the flag, which a config.json leaves out where it is its model type's default."""
+    default = config.get("model_type") in _table()[ENCODER_DECODERS]
+    return bool(config.get("is_encoder_decoder", default))
+
+
+@cache
+def _table() -> dict[str, list[str]]:
+    return {name: types.split() for name, types in json.loads(TABLE.read_bytes()).items()}

@@ -1,17 +1,21 @@
-"""What all text tasks share."""
+"""The inputs of a text model, and the ways to pool its hidden states."""
 
-from collections.abc import Callable
-from functools import partial
+import inspect
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from triton_lora.api.model import Json
-from triton_lora.api.recipe import EngineSettings
-from triton_lora.builder.tasks import segments
-from triton_lora.builder.tasks.definition import Axis, Input, Shape, TaskDefinition, require_ordered
-from triton_lora.builder.tasks.model_types import is_encoder_decoder
+from triton_lora.api.recipe import EngineSettings, Pooling
+from triton_lora.builder.tasks.definition import (
+    Axis,
+    Input,
+    Shape,
+    is_encoder_decoder,
+    require_ordered,
+)
 from triton_lora.errors import Refusal
 
 # In an export's copy of the config: the token between the two texts of a pair.
@@ -35,6 +39,10 @@ _POSITIONS_START_AT_TWO = {
     "xlm-roberta-xl",
     "xmod",
 }
+# Far below any hidden state, and still finite when a rounding is simulated on it.
+_MASKED = -1e9
+# Where the exported torch model keeps its `Segments`.
+SEGMENTS_ATTRIBUTE = "segment_rule"
 
 
 def is_text_model(config: Json) -> bool:
@@ -45,31 +53,6 @@ def is_text_model(config: Json) -> bool:
 def text_inputs(config: Json, engine: EngineSettings) -> list[Input]:
     sequence = sequence_axis(config, engine)
     return [token_ids(config, sequence), Input("attention_mask", "INT64", (sequence,), _mask)]
-
-
-def run(model: Any, input_ids: Any, mask: Any) -> Any:
-    """Calls the model with all that its tokenizer would have given it."""
-    rule = getattr(model, segments.ATTRIBUTE, None)
-    more = {"token_type_ids": rule.of(input_ids, mask)} if rule else {}
-    return model(input_ids, attention_mask=mask, **more)
-
-
-def outputs(*names: str) -> Callable[..., dict[str, Any]]:
-    """Returns a `forward` that serves these outputs of the model as they are."""
-
-    def forward(model: Any, input_ids: Any, attention_mask: Any) -> dict[str, Any]:
-        result = run(model, input_ids, attention_mask)
-        return {name: result[name] for name in names}
-
-    return forward
-
-
-text_task = partial(
-    TaskDefinition,
-    accepts=is_text_model,
-    needs="an encoder-only or decoder-only text model",
-    inputs=text_inputs,
-)
 
 
 def sequence_axis(config: Json, engine: EngineSettings) -> Axis:
@@ -116,13 +99,67 @@ def _mask(_: "np.random.Generator", shape: Shape) -> NDArray[Any]:
     return mask
 
 
-def first_token(hidden: Any, mask: Any) -> Any:
-    """Returns the hidden state of each row's first real token, whichever side is padded."""
-    is_first = mask * (mask.cumsum(1) == 1)
-    return (hidden * is_first[..., None].to(hidden.dtype)).sum(1)
+def pool(mode: Pooling, hidden: Any, mask: Any) -> Any:
+    """Returns one vector from each text's hidden states, whichever side is padded."""
+    if mode in ("cls", "lasttoken"):
+        place = 1 if mode == "cls" else mask.sum(1, keepdim=True)
+        is_chosen = mask * (mask.cumsum(1) == place)
+        return (hidden * is_chosen[..., None].to(hidden.dtype)).sum(1)
+    if mode == "max":
+        return hidden.masked_fill(mask[..., None] == 0, _MASKED).amax(1)
+    weights = (mask * mask.cumsum(1) if mode == "weightedmean" else mask).float()
+    total = weights.sum(1, keepdim=True).clamp(min=1e-9)
+    summed = (hidden * weights[..., None]).sum(1)
+    return summed / (total.sqrt() if mode == "mean_sqrt_len_tokens" else total)
 
 
-def last_token(hidden: Any, mask: Any) -> Any:
-    """Returns the hidden state of each row's last real token, whichever side is padded."""
-    is_last = mask * (mask.cumsum(1) == mask.sum(1, keepdim=True))
-    return (hidden * is_last[..., None].to(hidden.dtype)).sum(1)
+def unit_length(vectors: Any) -> Any:
+    return vectors / (vectors * vectors).sum(1, keepdim=True).sqrt().clamp(min=1e-12)
+
+
+@dataclass(frozen=True)
+class Segments:
+    """Works out a pair's `token_type_ids`, which clients do not send, from the token ids.
+
+    The second text starts after the first separator.
+    """
+
+    separator: int | None = None
+    """None where the base has no tokenizer to tell."""
+    apart: dict[int, int] = field(default_factory=dict)
+    """Tokens with a segment of their own, such as XLNet's class token."""
+
+    def of(self, input_ids: Any, mask: Any) -> Any:
+        separator = _separator_of(input_ids, mask) if self.separator is None else self.separator
+        separators = mask * (input_ids == separator)
+        segments = mask * (separators.cumsum(1) > separators)
+        for token, segment in self.apart.items():
+            segments = segments.masked_fill(input_ids == token, segment)
+        return segments
+
+
+def _separator_of(input_ids: Any, mask: Any) -> Any:
+    """Guesses each row's separator: a BERT's text ends with [SEP], whose id follows [CLS]'s.
+
+    A row that does not look like that gets -1, which is no token.
+    """
+    count = mask.cumsum(1)
+    first = (input_ids * mask * (count == 1)).sum(1, keepdim=True)
+    last = (input_ids * mask * (count == mask.sum(1, keepdim=True))).sum(1, keepdim=True)
+    return last.masked_fill(last != first + 1, -1)
+
+
+def learn_segments(model: Any, tokenizer: Any) -> Segments | None:
+    """Returns the tokenizer's rule, or None if the library puts every token in segment 0."""
+    count = getattr(model.config, "type_vocab_size", None)
+    takes_them = "token_type_ids" in inspect.signature(model.forward).parameters
+    if not takes_them or (count is not None and count < 2):
+        return None
+    if tokenizer is None:
+        return Segments() if count else None
+    pair = tokenizer("a", "b")
+    ids, segments = pair["input_ids"], pair.get("token_type_ids", [])
+    if 1 not in segments[1:] or ids[segments.index(1) - 1] not in tokenizer.all_special_ids:
+        return None
+    apart = {token: segment for token, segment in zip(ids, segments, strict=True) if segment > 1}
+    return Segments(ids[segments.index(1) - 1], apart)

@@ -2,8 +2,9 @@
 
 import math
 import secrets
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from difflib import get_close_matches
 from typing import Any
 
 from .routes import BadRequest
@@ -21,6 +22,11 @@ _RANGES = {
 }
 _PENALTIES = ("repetition_penalty", "presence_penalty", "frequency_penalty")
 _SAMPLING = ("temperature", "top_k", "top_p")
+_MOST_NAMED = 5
+# Clients of NVIDIA's ensemble send these, and with these values they ask for what happens anyway.
+_NO_EFFECT = {"bad_words": "", "exclude_input_in_output": True}
+# `/generate` takes it as the request's id, and passes it on too.
+_REQUEST_ID = "id"
 
 
 @dataclass(frozen=True)
@@ -83,3 +89,32 @@ def _sampling(numbers: Mapping[str, float], seed: int | None) -> dict[str, float
     # Without these, the engine would ignore a temperature, and draw the same each time.
     usual = {"top_p": 1.0, "seed": secrets.randbits(63) if seed is None else seed}
     return usual | penalties | given
+
+
+def refuse_unknown(
+    parameters: Mapping[str, object], inputs: Sequence[str], is_header: Callable[[str], bool]
+) -> None:
+    """Refuses a field that is no input of the model. Triton passes it on as a parameter.
+
+    Nothing would read it, so a `stop` or a mistyped `temperature` would be silently ignored.
+    """
+    unknown = sorted(
+        name
+        for name, value in parameters.items()
+        if name != _REQUEST_ID and (name, value) not in _NO_EFFECT.items() and not is_header(name)
+    )
+    if not unknown:
+        return
+    shown = [name[:64] for name in unknown[:_MOST_NAMED]]
+    message = f"Unknown field{'s' * (len(unknown) > 1)}: {', '.join(shown)}."
+    if len(shown) == 1:
+        message += _hint(shown[0], inputs)
+    raise BadRequest(f"{message} The fields are {', '.join(inputs)}.")
+
+
+def _hint(name: str, inputs: Sequence[str]) -> str:
+    if name in inputs:
+        return " Over gRPC, send it as an input and not as a parameter."
+    longer = [each for each in inputs if each.startswith(f"{name}_")]
+    meant = longer or get_close_matches(name, inputs, n=1, cutoff=0.75)
+    return f" Did you mean {' or '.join(meant)}?" if meant else ""

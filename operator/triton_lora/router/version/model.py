@@ -12,11 +12,9 @@ from typing import Any
 import numpy as np
 import triton_python_backend_utils as triton
 
-from . import engine, llmapi
-from .asking import Piece, read_ask, text_of
-from .calls import Call, CallFailed
-from .endpoint import own_endpoint
-from .fields import refuse_unknown
+from .asking import Piece, read_ask, refuse_unknown, text_of
+from .calls import Call, CallFailed, own_endpoint
+from .generation import with_engine, with_llmapi
 from .routes import DIGITS, WHICH_REVISION, BadRequest, digest_in, is_selector, read_route
 from .text import StopWords
 
@@ -55,7 +53,7 @@ class TritonPythonModel:
             refuse_unknown(json.loads(parameters or "{}"), fields, own_endpoint().forwards)
             ask = read_ask(inputs)
             route = read_route(self._repository, digest or _revision_of(inputs))
-            generate = llmapi.generate if route.llmapi else engine.generate
+            generate = with_llmapi if route.llmapi else with_engine
             pieces = generate(self._repository, route, ask)
         except Exception as error:
             _fail(sender, error)

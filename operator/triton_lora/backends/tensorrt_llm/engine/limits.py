@@ -5,7 +5,7 @@ from typing import get_args
 from triton_lora.api.recipe import EngineSettings, LoraModule, LoraSupport, Precision
 from triton_lora.backends.tensorrt_llm.engine.prebuilt import Engine
 from triton_lora.backends.tensorrt_llm.engine.toolchain import EnginePlan
-from triton_lora.backends.tensorrt_llm.packing.rows import MODULES, RuntimeLimits, engine_modules
+from triton_lora.backends.tensorrt_llm.packing.pack import MODULES, RuntimeLimits, engine_modules
 from triton_lora.backends.tensorrt_llm.precision import llm_precision
 from triton_lora.builder.llm.decoder import Decoder
 from triton_lora.builder.llm.forward import read_architecture

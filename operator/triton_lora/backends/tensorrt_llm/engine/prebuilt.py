@@ -11,7 +11,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from triton_lora.api.model import Json
 from triton_lora.api.recipe import Precision
-from triton_lora.backends.tensorrt_llm.packing.rows import RuntimeLimits
+from triton_lora.backends.tensorrt_llm.packing.pack import RuntimeLimits
 from triton_lora.builder.llm.decoder import (
     CLASS_OF_FAMILY,
     Count,

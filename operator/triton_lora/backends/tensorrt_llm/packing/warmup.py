@@ -9,23 +9,15 @@ from pathlib import Path
 
 import numpy as np
 from google.protobuf import text_format
-from numpy.typing import NDArray
 from tritonclient.grpc import model_config_pb2 as schema
 
-from triton_lora.api.recipe import Precision
+from triton_lora.backends.tensorrt_llm.packing.pack import Pack
 
 WARMUP_FOLDER = "warmup"
 WARMUP_CONFIG = "model_warmup.pbtxt"
 
 
-def write_warmup(
-    folder: Path,
-    task_id: int,
-    config: NDArray[np.int32],
-    weights: Iterable[bytes],
-    width: int,
-    precision: Precision,
-) -> None:
+def write_warmup(folder: Path, pack: Pack, task_id: int) -> None:
     """Writes a request for one token. File names have the id, so adapters can share a model."""
     model = schema.ModelConfig()
     request = model.model_warmup.add(name=f"lora_{task_id}", batch_size=1)
@@ -42,6 +34,6 @@ def write_warmup(
     for name in ("input_ids", "input_lengths", "request_output_len"):
         add(name, "INT32", [1], [np.array(1, "<i4").tobytes()])
     add("lora_task_id", "UINT64", [1], [np.array(task_id, "<u8").tobytes()])
-    add("lora_weights", precision.upper(), [len(config), width], weights)
-    add("lora_config", "INT32", config.shape, [config.tobytes()])
+    add("lora_weights", pack.precision.upper(), pack.shape, pack.encoded_rows())
+    add("lora_config", "INT32", pack.config.shape, [pack.config.tobytes()])
     (folder / WARMUP_CONFIG).write_text(text_format.MessageToString(model))

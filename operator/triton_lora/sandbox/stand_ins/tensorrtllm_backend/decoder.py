@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from .weights import Floats
-
+Floats = NDArray[np.float32]
 Lora = Mapping[tuple[int, str], tuple[Floats, Floats]]
 """A and the scaled B, by the layer and the module's name in Hugging Face."""
 

@@ -5,8 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from .decoder import Decoder, rotary_frequencies
-from .weights import Floats, read_weights
+import numpy as np
+from numpy.typing import NDArray
+
+from .decoder import Decoder, Floats, rotary_frequencies
 
 _PLUGIN_KEYS = (
     "gpt_attention_plugin",
@@ -17,6 +19,7 @@ _PLUGIN_KEYS = (
     "use_paged_context_fmha",
     "lora_plugin",
 )
+_STORAGE = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}
 
 
 @dataclass(frozen=True)
@@ -95,3 +98,24 @@ def open_checkpoint(folder: Path, max_batch_size: int | None, max_length: int | 
     length = max_length or config["max_position_embeddings"]
     decoder = Decoder(weights, layers, size, epsilon, frequencies)
     return Engine(decoder, "float32", max_batch_size or 2048, length - 1, length)
+
+
+def widen(stored: NDArray[Any]) -> Floats:
+    """NumPy has no bfloat16, so uint16 stands for it."""
+    if stored.dtype == np.uint16:
+        return (stored.astype(np.uint32) << 16).view(np.float32)
+    return np.array(stored, np.float32)
+
+
+def read_weights(path: Path) -> dict[str, Floats]:
+    """Reads a safetensors file, of which the stand-in's engines are a kind."""
+    content = np.memmap(path, np.uint8, "r")
+    start = 8 + int.from_bytes(content[:8].tobytes(), "little")
+    header = json.loads(content[8:start].tobytes())
+    header.pop("__metadata__", None)
+    weights = {}
+    for name, entry in header.items():
+        first, last = entry["data_offsets"]
+        stored = np.asarray(content[start + first : start + last]).view(_STORAGE[entry["dtype"]])
+        weights[name] = widen(stored).reshape(entry["shape"])
+    return weights

@@ -12,8 +12,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from .decoder import Lora
-from .engine import Engine
-from .weights import widen
+from .engine import Engine, widen
 
 # The runtime's id and name of each module, and its name in Hugging Face.
 _MODULES = {

@@ -1,4 +1,7 @@
-"""Reads the modules that modules.json lists. They come from the adapter, else from the base."""
+"""Reads what sentence-transformers runs after the transformer: Pooling, Dense and the like.
+
+modules.json lists these modules. They come from the adapter, or else from the base.
+"""
 
 import json
 from dataclasses import dataclass

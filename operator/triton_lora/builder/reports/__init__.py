@@ -1,1 +1,0 @@
-"""What `triton-lora inspect` prints."""

@@ -1,1 +1,0 @@
-"""What sentence-transformers runs after the transformer: Pooling, Dense, Normalize and the like."""
