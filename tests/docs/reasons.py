@@ -10,7 +10,7 @@ SOURCE = ROOT / "operator" / "triton_lora"
 # Their failures end a command, which prints the message and no reason.
 _COMMANDS = (
     *("cli", "export", "plugin", "sandbox"),
-    *("builder/repository.py", "kube/kubeconfig.py", "store/gc/manual.py"),
+    *("kube/kubeconfig.py", "store/gc/manual.py"),
 )
 _OF_COMMANDS = {"OutputExists"}
 WORD = re.compile(r"(?:[A-Z][a-z0-9]+)+")

@@ -6,13 +6,13 @@ from triton_lora.api.conditions import Failure
 from triton_lora.errors import Refusal
 from triton_lora.plugin.gitops import applied_fields, authored_metadata, gitops_owner
 from triton_lora.plugin.history import entries_of
-from triton_lora.plugin.way_back import base_differences, revision_to_restore, way_back
+from triton_lora.plugin.rollback import base_differences, revision_to_restore, rollback_spec
 
 OLD, NEW = "sha256:" + "1" * 64, "sha256:" + "2" * 64
 
 
 def undo(world, to=None):
-    way = way_back(world.adapter, revision_to_restore(world.adapter, to))
+    way = rollback_spec(world.adapter, revision_to_restore(world.adapter, to))
     world.apply("", **way.spec.to_json())
     return way
 

@@ -8,7 +8,7 @@ from tests.decide.world import World
 from triton_lora.api.adapter import AdapterStatus, Origin, Samples
 from triton_lora.api.sources import Source, hide_query
 from triton_lora.errors import Refusal
-from triton_lora.plugin.way_back import revision_to_restore, way_back
+from triton_lora.plugin.rollback import revision_to_restore, rollback_spec
 from triton_lora.store.gc.keep import retention_of
 
 OLD, NEW = (f"https://files.test/lora?signature=hunter{each}" for each in "12")
@@ -31,7 +31,7 @@ def inspection(world):
 
 
 def undo(world):
-    way = way_back(world.adapter, revision_to_restore(world.adapter, None))
+    way = rollback_spec(world.adapter, revision_to_restore(world.adapter, None))
     world.apply("", **way.spec.to_json())
     return way.spec
 
@@ -89,9 +89,9 @@ def test_undo_refuses_samples_that_it_could_not_read_again(world):
     revision = world.status.current.replace(origin=origin)
 
     with pytest.raises(Refusal, match="apply its manifest again"):
-        way_back(world.adapter, revision)
+        rollback_spec(world.adapter, revision)
     world.edit(samples={"uri": NEW})
-    assert way_back(world.adapter, revision).spec.samples.uri == NEW
+    assert rollback_spec(world.adapter, revision).spec.samples.uri == NEW
 
 
 def test_the_longest_address_still_fits_and_other_schemes_have_no_query():

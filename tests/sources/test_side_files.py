@@ -21,7 +21,8 @@ from tests.sources.servers import minio_server
 from tests.sources.test_hub import NEW, HubStandIn, no_login_and_no_telemetry  # noqa: F401
 from tests.sources.test_s3 import upload
 from triton_lora.sources import local_copy
-from triton_lora.store.s3 import AccessDenied, Bucket
+from triton_lora.store.objects import AccessDenied
+from triton_lora.store.s3 import Bucket
 
 PEFT, LAYER = "adapter_model.safetensors", "model.layers.0.self_attn.q_proj"
 

@@ -8,8 +8,7 @@ from triton_lora.api.model import Duration, Model, ObjectName, duration_rule
 
 # The API server checks these when the Job is created.
 KubernetesObject = Annotated[
-    dict[str, Any],
-    WithJsonSchema({"type": "object", "x-kubernetes-preserve-unknown-fields": True}),
+    dict[str, Any], WithJsonSchema({"type": "object", "x-kubernetes-preserve-unknown-fields": True})
 ]
 Quantity = Annotated[int | str, WithJsonSchema({"x-kubernetes-int-or-string": True})]
 

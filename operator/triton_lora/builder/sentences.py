@@ -14,7 +14,7 @@ from pydantic import BaseModel, TypeAdapter, ValidationError
 from triton_lora.api.model import Json
 from triton_lora.api.recipe import Activation, Pooling, SentenceLayer, SentenceModules
 from triton_lora.errors import Refusal
-from triton_lora.lora.beside.sentence_modules import MODULES, module_folders
+from triton_lora.lora.extra_files.sentence_modules import MODULES, module_folders
 from triton_lora.lora.formats.files import open_weights, read_json
 from triton_lora.lora.formats.tensors import Shape, StoredTensor
 from triton_lora.lora.updates import WeightUpdate

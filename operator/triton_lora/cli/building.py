@@ -44,8 +44,7 @@ NoTextPairs = Annotated[
     bool, typer.Option("--no-text-pairs", help="Keep the tokens after a separator in segment 0.")
 ]
 MaxImageSize = Annotated[
-    int | None,
-    typer.Option(help="A UNet's longest side, in pixels.", show_default="from the base"),
+    int | None, typer.Option(help="A UNet's longest side, in pixels.", show_default="from the base")
 ]
 MountPath = Annotated[
     str | None,

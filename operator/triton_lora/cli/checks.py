@@ -9,8 +9,7 @@ from triton_lora.cli.completion import pool_names, revision_ids
 from triton_lora.cli.kubectl_flags import AllNamespaces, Output
 
 StoreEndpoint = Annotated[
-    str | None,
-    typer.Option(metavar="URL", help="Reach the store here, as through a port-forward."),
+    str | None, typer.Option(metavar="URL", help="Reach the store here, as through a port-forward.")
 ]
 
 
@@ -22,8 +21,7 @@ def logs(
         bool, typer.Option("--follow", "-f", help="Follow each Job in turn, until none is left.")
     ] = False,
     revision: Annotated[
-        str | None,
-        typer.Option(help="The builds of this revision.", autocompletion=revision_ids),
+        str | None, typer.Option(help="The builds of this revision.", autocompletion=revision_ids)
     ] = None,
     endpoint: StoreEndpoint = None,
 ) -> None:

@@ -32,8 +32,7 @@ def sidecar(
         typer.Option(help="The store's Secret, mounted. Without it, the pod's own identity."),
     ] = None,
     token_file: Annotated[
-        Path | None,
-        typer.Option(help="The pool's token. Without it, $TRITON_LORA_SIDECAR_TOKEN."),
+        Path | None, typer.Option(help="The pool's token. Without it, $TRITON_LORA_SIDECAR_TOKEN.")
     ] = None,
     size_limit: Annotated[
         str | None, typer.Option(help="The volume's sizeLimit, such as 100Gi.")

@@ -19,8 +19,7 @@ AllowOtherBase = Annotated[
     typer.Option("--allow-other-base", help="Even if the adapter's config names another model."),
 ]
 Alpha = Annotated[
-    float | None,
-    typer.Option(help="The alpha of training, for a file that does not record it."),
+    float | None, typer.Option(help="The alpha of training, for a file that does not record it.")
 ]
 Skip = Annotated[
     list[str] | None,

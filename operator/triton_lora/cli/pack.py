@@ -13,8 +13,7 @@ from triton_lora.errors import Refusal
 
 def pack(
     base: Annotated[
-        str,
-        typer.Option(help="A model, an engine or a Triton repository: a folder or an address."),
+        str, typer.Option(help="A model, an engine or a Triton repository: a folder or an address.")
     ],
     adapter: Annotated[str, typer.Option(help="A file, a folder, an archive or an address.")],
     out: Annotated[Path, typer.Option(help="The folder to write. It must be new or empty.")],

@@ -31,8 +31,7 @@ def status(
         bool, typer.Option("--watch", "-w", help="Go on until it is rolled out or stalled.")
     ] = False,
     timeout: Annotated[
-        str | None,
-        typer.Option(metavar="TIME", help="Watch for at most this long, such as 30m."),
+        str | None, typer.Option(metavar="TIME", help="Watch for at most this long, such as 30m.")
     ] = None,
     all_namespaces: AllNamespaces = False,
     output: Output = None,

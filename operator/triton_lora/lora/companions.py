@@ -10,7 +10,7 @@ from triton_lora.api.model import Json
 from triton_lora.api.recipe import Precision
 from triton_lora.errors import Refusal
 from triton_lora.lora.base.checkpoint import BaseIndex, Checkpoint
-from triton_lora.lora.beside import merged_before, sentence_modules
+from triton_lora.lora.extra_files import merged_before, sentence_modules
 from triton_lora.lora.formats.dtypes import DTYPE_NAMES
 from triton_lora.lora.formats.files import read_json
 from triton_lora.lora.heads import HEAD_OF_TASK

@@ -15,8 +15,8 @@ from triton_lora.lora.base.checkpoint import (
     open_checkpoint,
     pipeline_components,
 )
-from triton_lora.lora.beside.sentence_modules import files_from_base
 from triton_lora.lora.companions import add_tokens, copy_files, write_companions
+from triton_lora.lora.extra_files.sentence_modules import files_from_base
 from triton_lora.lora.formats.dtypes import STORED_AS
 from triton_lora.lora.formats.files import read_json
 from triton_lora.lora.plan import MergePlan, plan_merge, plan_pipeline_merge

@@ -11,13 +11,13 @@ from triton_lora.lora import heads
 from triton_lora.lora.adapter import Adapter, Part, read_adapter
 from triton_lora.lora.base.checkpoint import BaseIndex
 from triton_lora.lora.base.ties import require_known_ties, untie
-from triton_lora.lora.beside.merged_before import fingerprint, require_not_merged
-from triton_lora.lora.beside.sentence_modules import trained_modules
-from triton_lora.lora.beside.settings import changed_settings
-from triton_lora.lora.beside.side_files import with_side_weights
+from triton_lora.lora.extra_files.merged_before import fingerprint, require_not_merged
+from triton_lora.lora.extra_files.sentence_modules import trained_modules
+from triton_lora.lora.extra_files.settings import changed_settings
+from triton_lora.lora.extra_files.side_files import with_side_weights
 from triton_lora.lora.formats.files import read_json
 from triton_lora.lora.matching import Matcher
-from triton_lora.lora.updates import WeightUpdate as WeightUpdate
+from triton_lora.lora.updates import WeightUpdate
 
 
 @dataclass(frozen=True)

@@ -19,10 +19,10 @@ from triton_lora.identity.labels import owner_label
 from triton_lora.identity.layout import log_uri
 from triton_lora.kube.client import PODS, ApiError
 from triton_lora.plugin.cluster import Cluster, if_allowed
+from triton_lora.plugin.rollback import revision_named
 from triton_lora.plugin.rollout_state import rollout_state
 from triton_lora.plugin.surroundings import base_and_pool, jobs_of, open_store
 from triton_lora.plugin.text import tell
-from triton_lora.plugin.way_back import revision_named
 
 _JOB_NAME_LABEL = "batch.kubernetes.io/job-name"
 _POLL_SECONDS = 1.0

@@ -9,8 +9,7 @@ from triton_lora.api.adapter import LoraAdapter
 from triton_lora.api.commands import Command, annotation_of
 from triton_lora.api.conditions import STALLED
 from triton_lora.api.rollout import Progress
-from triton_lora.decide.revision.commands import VALUE_KEPT
-from triton_lora.decide.revision.commands import _objection as operators_objection
+from triton_lora.decide.revision.commands import VALUE_KEPT, objection_to
 from triton_lora.errors import Refusal
 from triton_lora.kube.client import Conflict
 from triton_lora.plugin.cluster import Cluster, parsed
@@ -87,7 +86,7 @@ def _objection(adapter: LoraAdapter, request: Request, value: str) -> str | None
         and not status.failure
     ):
         return "no revision is on its way. To go back, use undo."
-    objection = operators_objection(adapter, request.command, value)
+    objection = objection_to(adapter, request.command, value)
     return objection and f"{objection}."
 
 

@@ -14,9 +14,9 @@ from triton_lora.decide.build.job_status import job_end
 from triton_lora.decide.capacity.memory import reservations_in, sum_of
 from triton_lora.decide.revision.rejections import rejections_of_candidate
 from triton_lora.errors import Refusal
+from triton_lora.plugin.rollback import base_differences, rollback_spec
 from triton_lora.plugin.rollout_state import RolloutState, Verdict
 from triton_lora.plugin.text import describe_step, public_address
-from triton_lora.plugin.way_back import base_differences, way_back
 
 StepState = Literal["Passed", "Current", "Failed", "Waiting"]
 _JOB_REASONS = ("Inspecting", "Exporting", "Building", "WaitingForBase")
@@ -313,7 +313,7 @@ def _effect_of_retry(status: AdapterStatus) -> str | None:
 def _undo_helps(adapter: LoraAdapter, serving: Revision, base: BaseModel | None) -> bool:
     """Whether `undo` would change the spec, and that would lead to the revision that serves."""
     try:
-        spec = way_back(adapter, serving).spec
+        spec = rollback_spec(adapter, serving).spec
     except Refusal:
         return False
     has_base_changed = base and base.name == spec.base_model and base_differences(serving, base)

@@ -11,10 +11,15 @@ from triton_lora.kube.client import Conflict
 from triton_lora.plugin.cluster import Cluster, if_allowed, parsed
 from triton_lora.plugin.gitops import applied_fields, authored_metadata, gitops_owner
 from triton_lora.plugin.installation import default_backend_shown_by, find_operators, operator_for
+from triton_lora.plugin.rollback import (
+    base_differences,
+    origin_of,
+    revision_to_restore,
+    rollback_spec,
+)
 from triton_lora.plugin.rollout_state import rollout_state
 from triton_lora.plugin.surroundings import base_and_pool
 from triton_lora.plugin.text import changes
-from triton_lora.plugin.way_back import base_differences, origin_of, revision_to_restore, way_back
 
 _TRIES = 5
 
@@ -62,7 +67,7 @@ async def _prepare(
         operator = operator_for(await find_operators(cluster), cluster.namespace)
         backend = operator.defaults.backend if operator else default_backend_shown_by(adapter, base)
         differences = base_differences(revision, base, backend)
-    way = way_back(adapter, revision, bool(differences))
+    way = rollback_spec(adapter, revision, bool(differences))
     before, after = adapter.spec.to_json(), way.spec.to_json()
     if differences and (before == after or not keep_base):
         extent = "The difference" if before == after else "Part of the difference"

@@ -64,10 +64,7 @@ class Unpacker:
             raise self._corrupt(str(error)[:200] or "it ends early") from error
 
     def _zip(self, archive: Path) -> Iterator[tuple[str, Path]]:
-        with (
-            archive.open("rb") as file,
-            zipfile.ZipFile(metered := self._metered(file)) as source,
-        ):
+        with archive.open("rb") as file, zipfile.ZipFile(metered := self._metered(file)) as source:
             metered.allowance += self._packed
             # Windows' own zip tool has written backslashes.
             members = [(member.filename.replace("\\", "/"), member) for member in source.infolist()]

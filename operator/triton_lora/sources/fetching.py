@@ -140,3 +140,14 @@ def _download(origin: Origin, transfer: Transfer) -> dict[str, Path]:
     files = {stable: get(name) for stable, name in choice.items()}
     origin.require_unchanged(choice.values())
     return files
+
+
+def stable_names(uri: str, scratch: Path, *, kind: Kind, access: Access) -> set[str] | None:
+    """Returns the stable names that a fetch would give, or None for a single file or archive."""
+    address = parse_address(uri)
+    with tempfile.TemporaryDirectory(dir=scratch) as folder:
+        transfer = Transfer(str(address), kind, access, Path(folder))
+        origin = open_origin(address, transfer)
+        if origin.named or sole_archive(origin.sizes, kind):
+            return None
+        return set(choose(Tree(origin.sizes, cache(origin.get), transfer.place), None, kind))

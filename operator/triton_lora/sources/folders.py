@@ -10,7 +10,7 @@ from typing import BinaryIO
 
 from triton_lora.api.addresses import Address
 from triton_lora.errors import Refusal
-from triton_lora.lora.beside import sentence_modules
+from triton_lora.lora.extra_files import sentence_modules
 from triton_lora.lora.layouts.folders import is_clutter
 from triton_lora.sources.origin import (
     LIMITS,

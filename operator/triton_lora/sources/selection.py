@@ -11,14 +11,14 @@ from typing import get_args
 from triton_lora.api.recipe import Component
 from triton_lora.errors import Refusal
 from triton_lora.lora.base.checkpoint import PIPELINE_INDEX
-from triton_lora.lora.beside.sentence_modules import (
+from triton_lora.lora.extra_files.sentence_modules import (
     MODULE_FILES,
     MODULES,
     SETTINGS,
     module_files,
     module_folders,
 )
-from triton_lora.lora.beside.side_files import inversions_above, side_files, twins_of
+from triton_lora.lora.extra_files.side_files import inversions_above, side_files, twins_of
 from triton_lora.lora.layouts.folders import (
     CHECKPOINT_FOLDER,
     EMBEDDING,

@@ -4,7 +4,7 @@ import copy
 import hashlib
 import secrets
 import threading
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
@@ -153,6 +153,9 @@ class ModelStore:
 
     def read_bytes(self, key: str) -> bytes | None:
         return self.bucket.read(self._key(key))
+
+    def read_range(self, key: str, start: int, count: int) -> Iterator[bytes]:
+        return self.bucket.read_range(self._key(key), start, count)
 
     def sha256(self, key: str) -> str | None:
         return self.bucket.sha256(self._key(key))

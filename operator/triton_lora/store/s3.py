@@ -22,8 +22,6 @@ from triton_lora.errors import Refusal, StoreError
 from triton_lora.store.objects import AccessDenied, NotFound, ObjectStore, OpenUpload, StoredObject
 from triton_lora.text import secret_text
 
-__all__ = ["QUICK_ATTEMPTS", "AccessDenied", "Bucket", "Connection", "NotFound", "StoredObject"]
-
 _MIB = 2**20
 _TRANSFER = TransferConfig(multipart_threshold=64 * _MIB, multipart_chunksize=32 * _MIB)
 # Smaller parts for copies: the server is silent until a part is done, which must not time out.

@@ -9,7 +9,7 @@ from triton_lora.api.recipe import Fit
 from triton_lora.decide.base import decide_base
 from triton_lora.decide.observation import BaseObservation, JobView, PoolView
 from triton_lora.identity.jobs import JobResult
-from triton_lora.plugin.way_back import revision_to_restore, way_back
+from triton_lora.plugin.rollback import revision_to_restore, rollback_spec
 
 CORRECTED = Fit(task="text-classification", definition=2)
 STEPS = {"steps": [{"replicas": 1}, {"pause": {}}]}
@@ -135,7 +135,7 @@ def test_undo_passes_over_what_was_corrected_and_a_sync_takes_the_steps(world, u
     world.serve("v1")
     world.serve("v2")
     upgraded()
-    way = way_back(world.adapter, revision_to_restore(world.adapter, None, world.base))
+    way = rollback_spec(world.adapter, revision_to_restore(world.adapter, None, world.base))
     assert (way.spec.source.uri, way.spec.source.digest) == ("s3://adapters/v1", None)
     world.serve("v1")
     world.apply("v2", rollout=STEPS)

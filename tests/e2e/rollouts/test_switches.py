@@ -14,7 +14,7 @@ from triton_lora.decide.observation import ReplicaView
 from triton_lora.errors import Outage, Refusal
 from triton_lora.sandbox.workloads import STORE_URI
 from triton_lora.store.model_store import ModelStore
-from triton_lora.store.s3 import AccessDenied
+from triton_lora.store.objects import AccessDenied
 from triton_lora.triton.access import Key, TritonAccess
 from triton_lora.triton.errors import NoAnswer, TritonError
 

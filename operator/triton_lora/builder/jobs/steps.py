@@ -27,7 +27,7 @@ from triton_lora.identity.layout import PROBES_FILE
 from triton_lora.identity.manifests import Artifact, BaseBundle, Bundle
 from triton_lora.sources import Fetched, Kind
 from triton_lora.sources.digest import file_sha256
-from triton_lora.sources.listing import stable_names
+from triton_lora.sources.fetching import stable_names
 from triton_lora.sources.origin import NeedsRoom
 from triton_lora.sources.selection import SAMPLES
 from triton_lora.verification.samples import SAMPLES_FILE, samples_to_bytes

@@ -118,10 +118,7 @@ def _pod(run: RunJob, settings: Settings, on_openshift: bool) -> Json:
         "automountServiceAccountToken": False,
         "enableServiceLinks": False,
         "imagePullSecrets": [{"name": name} for name in settings.image_pull_secrets],
-        "securityContext": {
-            "runAsNonRoot": True,
-            "seccompProfile": {"type": "RuntimeDefault"},
-        },
+        "securityContext": {"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}},
         "tolerations": build.tolerations or [],
         "containers": [_container(run, settings)],
         "volumes": [{"name": "scratch", "emptyDir": {}}],

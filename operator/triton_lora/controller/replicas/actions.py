@@ -14,14 +14,7 @@ from triton_lora.controller.replicas.replica import Replica
 from triton_lora.controller.replicas.verification import stage
 from triton_lora.controller.runtime.queue import Key, WorkQueue, key_of
 from triton_lora.controller.status import StatusWriter
-from triton_lora.decide.actions import (
-    MakeUnready,
-    ReplicaAction,
-    Stage,
-    Switch,
-    Unload,
-    Withdraw,
-)
+from triton_lora.decide.actions import MakeUnready, ReplicaAction, Stage, Switch, Unload, Withdraw
 from triton_lora.decide.observation import ActionResult, Blame
 from triton_lora.decide.rollout.load_errors import blame_for, is_for_lack_of_store
 from triton_lora.decide.state import failure_of

@@ -14,12 +14,7 @@ from triton_lora.controller.pools.access import Access
 from triton_lora.controller.replicas.engines import SharedEngines
 from triton_lora.controller.runtime.shared_reads import SharedReads
 from triton_lora.decide.actions import ReplicaAction, Stage, Switch, Withdraw, model_name
-from triton_lora.decide.observation import (
-    ActionResult,
-    AliasState,
-    LoadedModels,
-    ReplicaView,
-)
+from triton_lora.decide.observation import ActionResult, AliasState, LoadedModels, ReplicaView
 from triton_lora.decide.pool import MISCONFIGURED
 from triton_lora.decide.state import failure_of
 from triton_lora.identity.names import (

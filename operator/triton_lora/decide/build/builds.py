@@ -82,7 +82,9 @@ def provide_builds(seen: AdapterObservation, pool: PoolView, status: AdapterStat
         target = next(stored, wanted)
         progress = _progress(seen, pool, revision, target)
         if isinstance(progress, Build):
-            status = with_build(status, revision.id, target, _reused(progress, revision, status))
+            status = with_build(
+                status, revision.id, target, with_serving_model(progress, revision, status)
+            )
             continue
         if isinstance(progress, RunJob):
             rebuilds = (revision.recipe, target) if is_rebuild(status, revision.recipe) else None
@@ -95,7 +97,7 @@ def provide_builds(seen: AdapterObservation, pool: PoolView, status: AdapterStat
     return Building(status, tuple(pending), tuple(others), tuple(jobs.values()))
 
 
-def _reused(build: Build, revision: Revision, status: AdapterStatus) -> Build:
+def with_serving_model(build: Build, revision: Revision, status: AdapterStatus) -> Build:
     """A revision that differs only in its samples is checked on the model that already serves."""
     current = status.current
     if not current or (current.recipe, current.serving) != (revision.recipe, revision.serving):

@@ -6,10 +6,7 @@ from triton_lora.api.recipe import Backend, EngineSettings, Recipe, Target
 from triton_lora.backends.registry import Defaults, rules_of
 from triton_lora.decide.actions import BuildNode
 from triton_lora.decide.observation import PoolView
-from triton_lora.identity.jobs import (
-    BuildStep,
-    ExportStep,
-)
+from triton_lora.identity.jobs import BuildStep, ExportStep
 from triton_lora.identity.parts import is_packing
 
 

@@ -10,11 +10,11 @@ from triton_lora.api.model import Model
 from triton_lora.api.recipe import Recipe, Target
 from triton_lora.backends.registry import rules_of
 from triton_lora.decide.build.builds import (
-    _reused,
     provide_builds,
     store_questions,
     wanted_revisions,
     with_build,
+    with_serving_model,
 )
 from triton_lora.decide.observation import AdapterObservation, PoolView, Stored
 from triton_lora.decide.prediction.sources import is_placeholder
@@ -65,7 +65,7 @@ class PredictedStore:
             for build in revision.builds:
                 if _lacks_its_engine(revision, build):
                     self.questions |= questions
-                    whole = _reused(self._with_engine(revision, build), revision, status)
+                    whole = with_serving_model(self._with_engine(revision, build), revision, status)
                     status = with_build(status, revision.id, build.target, whole)
         return status
 

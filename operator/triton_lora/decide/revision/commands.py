@@ -40,7 +40,7 @@ def apply_commands(adapter: LoraAdapter) -> Commands:
     for command, value in values.items():
         if not value or value == getattr(before, command):
             continue
-        if objection := _objection(adapter, command, value):
+        if objection := objection_to(adapter, command, value):
             ignored.append(f"{command}={value} does nothing: {objection}.")
         else:
             given[command] = value
@@ -66,7 +66,7 @@ def apply_commands(adapter: LoraAdapter) -> Commands:
     return Commands(status, promotion, tuple(ignored))
 
 
-def _objection(adapter: LoraAdapter, command: Command, value: str) -> str | None:
+def objection_to(adapter: LoraAdapter, command: Command, value: str) -> str | None:
     status, named = adapter.status, revision_named_by(value)
     if command == "retry":
         # A source that was refused has no revision to name.

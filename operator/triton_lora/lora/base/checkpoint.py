@@ -9,7 +9,7 @@ from pydantic import ConfigDict
 
 from triton_lora.api.model import Json, Model
 from triton_lora.errors import Refusal
-from triton_lora.lora.beside.merged_before import adapters_in
+from triton_lora.lora.extra_files.merged_before import adapters_in
 from triton_lora.lora.formats.files import open_weights, read_json
 from triton_lora.lora.formats.tensors import Shape, StoredTensor
 from triton_lora.lora.precision.four_bit import FourBitTensor, dequantised

@@ -7,8 +7,8 @@ from urllib.parse import unquote
 
 from triton_lora.api.addresses import Address, hub_address_of
 from triton_lora.errors import Refusal
-from triton_lora.lora.beside.sentence_modules import MODULES, SETTINGS
-from triton_lora.lora.beside.settings import ROPE_KEYS
+from triton_lora.lora.extra_files.sentence_modules import MODULES, SETTINGS
+from triton_lora.lora.extra_files.settings import ROPE_KEYS
 from triton_lora.lora.layouts.folders import PEFT_CONFIG, TRAINED_STATE
 from triton_lora.sources.filetypes import file_type
 from triton_lora.sources.folders import Scratch

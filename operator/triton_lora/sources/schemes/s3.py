@@ -7,10 +7,11 @@ from pathlib import Path
 
 from triton_lora.api.addresses import Address
 from triton_lora.errors import Outage, Refusal, StoreError
-from triton_lora.lora.beside.sentence_modules import MODULES
+from triton_lora.lora.extra_files.sentence_modules import MODULES
 from triton_lora.sources.origin import Origin, Transfer, changed_meanwhile
 from triton_lora.sources.selection import module_neighbours, neighbours, stands_for_folder
-from triton_lora.store.s3 import AccessDenied, Bucket, Connection, NotFound, StoredObject
+from triton_lora.store.objects import AccessDenied, NotFound, StoredObject
+from triton_lora.store.s3 import Bucket, Connection
 
 _PRIVATE_FOLDER = ".triton-lora"
 

@@ -28,11 +28,7 @@ class Garbage:
 
 
 def find_garbage(
-    inventory: Inventory,
-    keep: Keep,
-    marks: Mapping[str, datetime],
-    grace: timedelta,
-    now: datetime,
+    inventory: Inventory, keep: Keep, marks: Mapping[str, datetime], grace: timedelta, now: datetime
 ) -> list[Garbage]:
     """Returns the unused items in the order of removal. `marks` says since when each is unused."""
     used, holds = used_items(inventory, keep), dict(keep.holds)

@@ -5,7 +5,7 @@ import json
 import peft
 import pytest
 
-from tests.lora.beside.both_ways import merge_both_ways, refusal_both_ways
+from tests.lora.extra_files.both_ways import merge_both_ways, refusal_both_ways
 from tests.lora.models import TOLERANCE, answer, error_of, load, tiny, train
 
 LINEAR = {"rope_type": "linear", "factor": 4.0}

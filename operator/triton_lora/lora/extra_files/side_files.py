@@ -13,7 +13,7 @@ from pathlib import Path
 
 from triton_lora.errors import Refusal
 from triton_lora.lora.adapter import Adapter, Part, WholeTensor, add_new_tokens, check_values
-from triton_lora.lora.beside.sentence_modules import MODULES, module_folders
+from triton_lora.lora.extra_files.sentence_modules import MODULES, module_folders
 from triton_lora.lora.formats.files import open_weights
 from triton_lora.lora.formats.tensors import StoredTensor
 from triton_lora.lora.layouts.embeddings import Embedding, read_inversion

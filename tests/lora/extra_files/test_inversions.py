@@ -9,9 +9,9 @@ import transformers
 from diffusers.loaders import TextualInversionLoaderMixin
 from safetensors.torch import save_file
 
-from tests.lora.beside.both_ways import merge_both_ways, refusal_both_ways
-from tests.lora.beside.test_side_weights import save
 from tests.lora.diffusion import save_pipeline, with_kohya
+from tests.lora.extra_files.both_ways import merge_both_ways, refusal_both_ways
+from tests.lora.extra_files.test_side_weights import save
 from tests.lora.test_diffusion_transformers import save_tokenizer
 from triton_lora.api.recipe import MergeOptions
 from triton_lora.errors import Refusal

@@ -6,7 +6,7 @@ from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 
 from tests.builder.test_sentence_modules import TEXTS, WIDTH, save_base, train
-from tests.lora.beside.both_ways import merge_both_ways, refusal_both_ways
+from tests.lora.extra_files.both_ways import merge_both_ways, refusal_both_ways
 from tests.sources.samples import read, write
 
 

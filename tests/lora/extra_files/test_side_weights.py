@@ -10,7 +10,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.lora.beside.both_ways import merge_both_ways, refusal_both_ways
+from tests.lora.extra_files.both_ways import merge_both_ways, refusal_both_ways
 from tests.lora.models import TOLERANCE, answer, error_of, load, shake, tiny, train
 
 PEFT = "adapter_model.safetensors"

@@ -66,7 +66,9 @@ def origin_of(revision: Revision) -> Origin:
     return revision.origin
 
 
-def way_back(adapter: LoraAdapter, revision: Revision, base_differs: bool = False) -> RollbackSpec:
+def rollback_spec(
+    adapter: LoraAdapter, revision: Revision, base_differs: bool = False
+) -> RollbackSpec:
     origin, now, notes = origin_of(revision), adapter.spec, []
     source = AdapterSource(uri=_in_full(origin.source, now.source), digest=origin.source.digest)
     is_followed = now.source.interval is not None and now.source.uri == source.uri
