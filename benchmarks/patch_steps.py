@@ -169,7 +169,7 @@ def build(folder: Path) -> None:
     export, engine = folder / "export", EngineSettings(backend="onnxruntime")
     fit, base = read_description(export).fit, open_base(folder / "base")
     recipe = Recipe(base="base", adapter="adapter", options=MergeOptions(), fit=fit, engine=engine)
-    inputs = BuildInputs(recipe, ANY_TARGET, base, lambda: folder / "adapter", lambda: export)
+    inputs = BuildInputs(recipe, ANY_TARGET, base, lambda _: folder / "adapter", lambda: export)
     built = pipeline.build(inputs, folder / "build")
     (folder / "build" / "probes").write_bytes(built.probes.to_bytes())
 

@@ -87,6 +87,9 @@ pool:
 # The nvidia.com/gpu of each pod. A TensorRT build takes one more. For a GPU slice with another
 # resource name, set 0 and name it in resources.limits.
 gpus: 1
+# Triton's pool on each GPU, through which runtime adapters' factors reach the engine. What does not
+# fit goes through host memory, slowly. 0 leaves Triton's 64 MiB, as does tensorrtLlm.enabled.
+cudaPoolMiB: 512
 # Loads the image's own CUDA driver libraries, for a data centre GPU whose driver is older than
 # the image needs. With a driver that is new enough, CUDA may then fail to start.
 cudaCompatibility: false

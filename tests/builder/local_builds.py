@@ -2,6 +2,7 @@
 
 import shutil
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from tempfile import mkdtemp
 
@@ -9,18 +10,20 @@ import numpy as np
 import onnxruntime
 
 from tests.builder.tiny_models import TINY_MODELS, Sample, TinyModel
-from triton_lora.api.recipe import ANY_TARGET, EngineSettings, MergeOptions, Recipe
+from triton_lora.api.recipe import ANY_TARGET, EngineSettings, MergeOptions, Recipe, Stacked
 from triton_lora.builder import pipeline
 from triton_lora.builder.bases import open_base
 from triton_lora.builder.interface import BuildInputs, Built, Candidate
 from triton_lora.builder.onnx.description import read_description
 from triton_lora.builder.onnx.export import export_base
 from triton_lora.builder.onnx.patch import match_updates
-from triton_lora.builder.probes.probing import make_probes
+from triton_lora.builder.probes.probing import probe_merged
 from triton_lora.builder.tasks import task_definition
 from triton_lora.identity.keys import export_key
+from triton_lora.identity.parts import engine_part, own_part
 from triton_lora.lora.base.checkpoint import read_base_index
 from triton_lora.lora.plan import plan_merge
+from triton_lora.lora.stack import Entry
 from triton_lora.sources.digest import digest_folder
 from triton_lora.verification.probes import Probes
 
@@ -36,7 +39,7 @@ class Trained:
 class LocalBuilds:
     def __init__(self, root: Path, exports: Path | None = None):
         self._root, self._exports = root, exports or root
-        self._bases = {}
+        self._bases, self._engines = {}, {}
 
     def folder(self) -> Path:
         return Path(mkdtemp(dir=self._root))
@@ -65,12 +68,47 @@ class LocalBuilds:
             recipe,
             ANY_TARGET,
             open_base(trained.base),
-            adapter=lambda: trained.adapter,
+            adapter=lambda _: trained.adapter,
             export=lambda: export or self._export(trained, recipe),
             read_timings=lambda: timings[-1],
             write_timings=timings.append,
         )
         return pipeline.build(inputs, self.folder())
+
+    def runtime(self, trained: Trained, *further: Entry, scale=1.0, per_request=None, **settings):
+        """Returns the packed adapter, and a function that builds its engine or finds it."""
+        recipe = _recipe(trained, scale, {"lora": {}} | settings, "Runtime", further)
+        recipe = recipe.replace(scale_per_request=per_request)
+        paths = {"adapter": trained.adapter} | {str(each.path): each.path for each in further}
+
+        def build(part):
+            export = partial(self._export, trained, recipe)
+            inputs = BuildInputs(*part, open_base(trained.base), paths.__getitem__, export)
+            return pipeline.build(inputs, self.folder())
+
+        def engine():
+            part = engine_part(recipe, ANY_TARGET)
+            if part.key not in self._engines:
+                self._engines[part.key] = build(part)
+            return self._engines[part.key]
+
+        return build(own_part(recipe, ANY_TARGET)), engine
+
+    def serve_runtime(self, packed: Built, engine: Built, run_engine=None):
+        """Returns a function that infers as Triton's ensemble does."""
+        folder = packed.files["factors/model.onnx"].parents[1]
+        members = {name: open_model(folder / name) for name in packed.members}
+        steps = [(members["factors"], packed.members["factors"])]
+        steps.append((run_engine or self.serve(engine), engine.signature))
+        steps += [(members["head"], packed.members["head"])] if "head" in members else []
+
+        def infer(inputs):
+            tensors = dict(inputs)
+            for run, signature in steps:
+                tensors |= run({each.name: tensors[each.name] for each in signature.inputs})
+            return {each.name: tensors[each.name] for each in packed.signature.outputs}
+
+        return infer
 
     def probes(self, trained: Trained, **settings) -> Probes:
         """Computes the probes without building an engine."""
@@ -79,7 +117,7 @@ class LocalBuilds:
         plan = plan_merge(trained.adapter, read_base_index(trained.base), MergeOptions())
         inputs = task_definition(trained.task).inputs(description.config, engine)
         patch = match_updates(export, description, plan)
-        return make_probes(patch, inputs, engine.max_batch_size, self.folder())
+        return probe_merged(patch, inputs, engine.max_batch_size, self.folder())
 
     def serve(self, built: Built):
         """Lays the files out as in a version folder, and returns a function that infers."""
@@ -89,13 +127,19 @@ class LocalBuilds:
         return open_model(version)
 
 
-def _recipe(trained: Trained, scale: float, settings: dict) -> Recipe:
+def _recipe(trained: Trained, scale: float, settings: dict, mode=None, further=()) -> Recipe:
     engine = EngineSettings(**{"backend": "onnxruntime"} | settings)
-    options = MergeOptions(scale=scale)
-    candidate = Candidate(open_base(trained.base), trained.adapter, options, engine, trained.task)
-    fit, _ = pipeline.check(candidate, None)
-    base = digest_folder(trained.base)
-    return Recipe(base=base, adapter="adapter", options=options, fit=fit, engine=engine)
+    options, base = MergeOptions(scale=scale), open_base(trained.base)
+    candidate = Candidate(base, trained.adapter, options, engine, trained.task, mode, further)
+    return Recipe(
+        base=digest_folder(trained.base),
+        adapter="adapter",
+        options=options,
+        fit=pipeline.check(candidate, None)[0],
+        engine=engine,
+        mode=mode,
+        stack=[Stacked(adapter=str(each.path), options=each.options) for each in further] or None,
+    )
 
 
 def open_model(version: Path):

@@ -58,10 +58,12 @@ class TinyModel:
         if isinstance(model, diffusers.ModelMixin):
             model.add_adapter(config)
             stand_in_for_training(model)
-            diffusers.StableDiffusionPipeline.save_lora_weights(
-                adapter,
-                unet_lora_layers=peft.get_peft_model_state_dict(model),
-                unet_lora_adapter_metadata=config.to_dict(),
+            is_unet = isinstance(model, diffusers.UNet2DConditionModel)
+            pipeline = diffusers.StableDiffusionPipeline if is_unet else diffusers.FluxPipeline
+            part = "unet" if is_unet else "transformer"
+            layers = {f"{part}_lora_layers": peft.get_peft_model_state_dict(model)}
+            pipeline.save_lora_weights(
+                adapter, **layers, **{f"{part}_lora_adapter_metadata": config.to_dict()}
             )
         else:
             wrapped = peft.get_peft_model(model, config)
@@ -117,6 +119,38 @@ def _denoising_xl(random):
     return _denoising(random) | {"text_embeds": _floats(random, 3, 12), "time_ids": time_ids}
 
 
+def _flux_step(random):
+    return {
+        "hidden_states": _floats(random, 3, 18, 4),
+        "encoder_hidden_states": _floats(random, 3, 11, 12),
+        "pooled_projections": _floats(random, 3, 6),
+        "timestep": np.array([[0.981], [0.5], [0.001]], np.float32),
+        # Each row has positions of its own, as when Triton joins requests.
+        "img_ids": random.integers(0, 64, (3, 18, 3)).astype(np.float32),
+        "txt_ids": np.zeros((3, 11, 3), np.float32),
+        "guidance": np.array([[3.5], [1], [7]], np.float32),
+    }
+
+
+def _sd3_step(random):
+    return {
+        "hidden_states": _floats(random, 3, 4, 14, 10),
+        "encoder_hidden_states": _floats(random, 3, 11, 12),
+        "pooled_projections": _floats(random, 3, 6),
+        "timestep": np.array([[981], [500], [1]], np.float32),
+    }
+
+
+def _transformed(model, **inputs):
+    """Calls diffusers once for each row, in its own shapes."""
+    unbatched = ("img_ids", "txt_ids", "timestep", "guidance")
+    rows = [
+        model(**{n: e[row] if n in unbatched else e[row, None] for n, e in inputs.items()}).sample
+        for row in range(len(inputs["timestep"]))
+    ]
+    return {"out_sample": torch.cat(rows)}
+
+
 def fields(*names):
     return lambda model, **inputs: {name: model(**inputs)[name] for name in names}
 
@@ -163,6 +197,20 @@ def _unet(levels=2, **extra):
         up_block_types=("UpBlock2D",) * levels,
         **extra,
     )
+
+
+_JOINT = {"attention_head_dim": 8, "num_attention_heads": 2, "in_channels": 4, "num_layers": 1}
+_JOINT |= {"joint_attention_dim": 12, "pooled_projection_dim": 6}
+
+
+def flux(**sizes):
+    own = {"num_single_layers": 1, "guidance_embeds": True, "axes_dims_rope": (2, 2, 4)}
+    return diffusers.FluxTransformer2DModel(**_JOINT | own | sizes)
+
+
+def sd3(**sizes):
+    own = {"caption_projection_dim": 16, "out_channels": 4, "pos_embed_max_size": 12}
+    return diffusers.SD3Transformer2DModel(**_JOINT | own | {"sample_size": 16} | sizes)
 
 
 def _bert():
@@ -257,6 +305,22 @@ TINY_MODELS = {
         _UNET_ATTENTION,
         _denoising,
         _denoised,
+    ),
+    "flux": TinyModel(
+        "diffusion-transformer",
+        flux,
+        diffusers.FluxTransformer2DModel.from_pretrained,
+        {"target_modules": ["to_q", "to_v", "add_k_proj", "proj_mlp", "norm1.linear"]},
+        _flux_step,
+        _transformed,
+    ),
+    "sd3": TinyModel(
+        "diffusion-transformer",
+        sd3,
+        diffusers.SD3Transformer2DModel.from_pretrained,
+        _UNET_ATTENTION,
+        _sd3_step,
+        _transformed,
     ),
     "diffusion-unet-xl": TinyModel(
         "diffusion-unet",

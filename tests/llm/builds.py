@@ -33,4 +33,6 @@ def _build(base, adapter, out, mode, scale=1.0, llmapi=None, **settings):
         mode=mode,
     )
     target = TARGET.replace(llmapi=llmapi)
-    return pipeline.build(BuildInputs(recipe, target, open_base(base), lambda: adapter, None), out)
+    return pipeline.build(
+        BuildInputs(recipe, target, open_base(base), lambda _: adapter, None), out
+    )

@@ -17,6 +17,11 @@ args:
   - --strict-readiness=false
   - --disable-auto-complete-config
   - --exit-timeout-secs={{ int .Values.drainSeconds }}
+  {{- if and (int .Values.cudaPoolMiB) (not .Values.tensorrtLlm.enabled) }}
+  {{- range until (int .Values.gpus | default (int (contains "nvidia.com/" (toJson .Values.resources) | ternary 1 0))) }}
+  - --cuda-memory-pool-byte-size={{ . }}:{{ mul $.Values.cudaPoolMiB 1048576 }}
+  {{- end }}
+  {{- end }}
   {{- if .Values.tensorrtLlm.enabled }}
   - --http-thread-count={{ int .Values.tensorrtLlm.httpThreads }}
   {{- end }}

@@ -7,8 +7,8 @@ from pydantic import AfterValidator, Field
 
 from triton_lora.api.commands import Acknowledged
 from triton_lora.api.conditions import Failure, Status
-from triton_lora.api.model import Duration, Model, ObjectName, Time, duration_rule
-from triton_lora.api.recipe import ANY_TARGET, MergeOptions, Recipe, Target
+from triton_lora.api.model import GROUP, Duration, Model, ObjectName, Time, duration_rule
+from triton_lora.api.recipe import ANY_TARGET, LARGEST_STACK, MergeOptions, Recipe, Target
 from triton_lora.api.resource import Resource
 from triton_lora.api.rollout import Progress, Rollout, RolloutSpec
 from triton_lora.api.serving import ServingSettings
@@ -16,6 +16,8 @@ from triton_lora.api.sources import RecordedUri, Source
 from triton_lora.errors import Refusal
 
 RESERVED_PREFIX = "triton-lora-"
+PARTS_ANNOTATION = f"{GROUP}/parts"
+"""Lists the text encoders that have a part of this adapter, each in a LoraAdapter of its own."""
 _NAME = r"^[a-z]([-a-z0-9]{0,38}[a-z0-9])?$"
 _NAME_RULE = (
     "an adapter's name has at most 40 lower-case letters, digits and dashes, starts with a letter, "
@@ -53,6 +55,11 @@ class PinnedSamples(Model):
     """The `samples.tolerance` that applies to this revision."""
 
 
+class StackEntry(MergeOptions):
+    source: Source
+    """Where this adapter's files are. Its `skipComponents` default to the LoraAdapter's."""
+
+
 class AdapterSpec(MergeOptions):
     base_model: ObjectName
     """The BaseModel in this namespace that the adapter was trained on."""
@@ -60,8 +67,13 @@ class AdapterSpec(MergeOptions):
     """Where the adapter's files are."""
     mode: Literal["Merged", "Runtime"] | None = None
     """`Merged`, the default, builds a separate model with the adapter in its weights. `Runtime`
-    applies the adapter per request on a shared engine, with no GPU build of its own. It needs the
-    backend for language models."""
+    applies the adapter per request on a shared engine, with no GPU build of its own."""
+    stack: Annotated[list[StackEntry], Field(max_length=LARGEST_STACK - 1)] | None = None
+    """Up to seven further adapters, whose updates are added to those of `source`. Each has its own
+    `scale`."""
+    scale_per_request: bool | None = None
+    """Add the FP32 input `lora_scale`, by which each request multiplies every `scale`. It needs
+    `mode: Runtime`, on `tensorrt` or `onnxruntime`."""
     samples: Samples | None = None
     """A JSON or safetensors file of inputs and the outputs that they gave in training. Every
     replica must reproduce them. Only samples can detect a wrong base of the same shape."""
@@ -79,9 +91,10 @@ class AdapterSpec(MergeOptions):
     files after the grace period. `Retain` unloads it and keeps the files. `Orphan` keeps the files
     and leaves the model loaded."""
 
-    @property
-    def merge_options(self) -> MergeOptions:
-        return MergeOptions(**{name: getattr(self, name) for name in MergeOptions.model_fields})
+    def options_of(self, entry: MergeOptions) -> MergeOptions:
+        """Returns the options of this spec itself, or of an entry of its stack."""
+        skipped = self.skip_components if entry.skip_components is None else entry.skip_components
+        return MergeOptions(scale=entry.scale, alpha=entry.alpha, skip_components=skipped)
 
 
 class Engine(Model):
@@ -116,17 +129,18 @@ class Build(Model):
     size: int | None = None
     """The size of the model's files, in bytes."""
     device_memory: DeviceMemory | None = None
-    """For `tensorrt`: the GPU memory that the engine needs on top of its files, as found by the
-    build."""
+    """For `tensorrt` and for factors: the GPU memory that the model needs on top of its files, as
+    found by the build."""
     tensors: list[str] | None = None
     """The model's inputs and outputs, with their types and shapes."""
     labels: str | None = None
     """A classifier's labels, in order. A long list is truncated and given a digest."""
     engine: Engine | None = None
-    """For language models: the engine that this model sends its requests to."""
+    """For runtime adapters and language models: the engine that this model sends its requests
+    to."""
     task_id: int | None = None
-    """For a runtime adapter: its id in the engine's cache, derived from a digest of its packed
-    weights."""
+    """For a language model's runtime adapter: its id in the engine's cache, derived from a digest
+    of its packed weights."""
 
 
 class Origin(Model):
@@ -138,6 +152,8 @@ class Origin(Model):
     """The adapter's source, as the spec gave it."""
     samples: Annotated[Samples, AfterValidator(Source.recorded)] | None = None
     """The samples' source, as the spec gave it."""
+    stack: list[Annotated[Source, AfterValidator(Source.recorded)]] | None = None
+    """The sources of the stack, as the spec gave them."""
 
 
 class Revision(Model):
@@ -268,7 +284,7 @@ class AdapterStatus(Status):
     target: str | None = None
     """The id of the revision that the spec asks for, once the source is resolved."""
     task_id: int | None = None
-    """The `lora_task_id` of the serving revision, for a runtime adapter."""
+    """The `lora_task_id` of the serving revision, for a language model's runtime adapter."""
     pods: str | None = None
     """Replicas that run the serving revision, out of all that should."""
     ready_replicas: int | None = None

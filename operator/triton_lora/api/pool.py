@@ -130,7 +130,8 @@ class PoolSpec(Model):
     """Triton's HTTP port, for the adapters' Services."""
     memory_budgets: Annotated[list[MemoryBudget], Field(max_length=32)] = []
     """How much memory adapters may use on each pod, by GPU type. The default is 90% of the node's
-    label `nvidia.com/gpu.memory`. If the GPU's memory is unknown, there is no limit."""
+    label `nvidia.com/gpu.memory`, less what Triton's CUDA pool has beyond 512 MiB. If the GPU's
+    memory is unknown, there is no limit."""
     targets: TargetSpec = TargetSpec()
     """How a pod's GPU type and image are found. The pod annotations `triton-lora.dev/gpu` and
     `triton-lora.dev/image` override them for single pods."""

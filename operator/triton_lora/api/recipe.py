@@ -13,6 +13,7 @@ from triton_lora.api.model import Json, Model
 
 # The registry of backends: each name is a folder of `triton_lora.backends`.
 Backend = Literal["tensorrt", "onnxruntime", "tensorrt-llm"]
+ONNX_BACKENDS = ("tensorrt", "onnxruntime")
 Runtime = Literal["tensorrt-rtx", "stand-in"]
 Component = Literal["unet", "transformer", "text_encoder", "text_encoder_2", "text_encoder_3"]
 Precision = Literal["fp32", "fp16", "bf16"]
@@ -27,6 +28,7 @@ Task = Literal[
     "clip-text",
     "clip-text-with-projection",
     "diffusion-unet",
+    "diffusion-transformer",
 ]
 
 
@@ -35,15 +37,18 @@ Tokens = Annotated[int, Field(ge=1, le=1048576)]
 Pixels = Annotated[int, Field(ge=64, le=8192)]
 
 
-LoraModule = Literal["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+ModuleName = Annotated[str, Field(max_length=200, pattern=r"^[A-Za-z0-9_]+(\.[A-Za-z0-9_]+)*$")]
+ALL_MODULES = "all"
+LARGEST_STACK = 8
 
 
 class LoraSupport(Model):
     max_rank: Annotated[int, Field(ge=1, le=1024)] = 64
-    """The highest rank that a runtime adapter may have."""
-    target_modules: Annotated[list[LoraModule], Field(min_length=1, max_length=7)] | None = None
-    """The modules that runtime adapters may change. The default is all. Any of `q_proj`, `k_proj`
-    and `v_proj` enables all three, and `gate_proj` or `up_proj` enables both."""
+    """The highest rank that a runtime adapter may have. The ranks of a stack add up."""
+    target_modules: Annotated[list[ModuleName], Field(min_length=1, max_length=64)] | None = None
+    """The modules that runtime adapters may change, each by the end of its name as in PEFT, such as
+    `q_proj`. `[all]` takes every linear and convolution layer. The default is the layers that
+    trainers adapt by default."""
 
 
 class EngineSettings(Model):
@@ -70,26 +75,26 @@ class EngineSettings(Model):
     segments such as BERT. The default is true, except for sentence-transformers embedding models.
     Set it to false if training joined the texts into one string."""
     min_image_size: Pixels | None = None
-    """The shortest side, in pixels, of a UNet's image. The default is 64."""
+    """The shortest side, in pixels, of a diffusion model's image. The default is 64."""
     opt_image_size: Pixels | None = None
-    """The image side, in pixels, that TensorRT tunes for. The default is the UNet's training
+    """The image side, in pixels, that TensorRT tunes for. The default is the model's training
     size."""
     max_image_size: Annotated[Pixels, Field(ge=128)] | None = None
-    """The longest side, in pixels, of a UNet's image. The default is the UNet's training size."""
+    """The longest side, in pixels, of a diffusion model's image. The default is its training
+    size."""
     max_num_tokens: Tokens | None = None
     """For `tensorrt-llm`: the most tokens in one step, over all requests. The default is 8192, or
     `maxSequenceLength` if that is more."""
     tensor_parallelism: Annotated[int, Field(ge=1, le=16)] | None = None
     """For `tensorrt-llm`: how many of a pod's GPUs the model is split across. The default is 1."""
     lora: LoraSupport | None = None
-    """For `tensorrt-llm`: the ranks and modules that the shared engine accepts from runtime
-    adapters."""
+    """The ranks and modules that the shared engine accepts from runtime adapters."""
 
     @model_validator(mode="before")
     @classmethod
     def _with_default_precision(cls, given: Any) -> Any:
         """Fills in fp32 for the ONNX backends, so that omitting it gives the same store keys."""
-        if isinstance(given, dict) and given.get("backend") in ("tensorrt", "onnxruntime"):
+        if isinstance(given, dict) and given.get("backend") in ONNX_BACKENDS:
             stated = given.get("precision") or given.get("stated_precision")
             return given | {"precision": stated or "fp32"}
         return given
@@ -173,6 +178,13 @@ class Fit(Model):
         return base | settings | self.graph
 
 
+class Stacked(Model):
+    adapter: str
+    """Digest of this adapter's files."""
+    options: MergeOptions
+    """How this adapter is applied."""
+
+
 class Recipe(Model):
     base: str
     """Digest of the base model's files."""
@@ -186,6 +198,15 @@ class Recipe(Model):
     """The engine settings, with the backend filled in."""
     mode: Literal["Runtime"] | None = None
     """`Runtime` if a shared engine applies the adapter per request. Absent for a merged adapter."""
+    stack: list[Stacked] | None = None
+    """Further adapters that are added to the first."""
+    scale_per_request: bool | None = None
+    """True if the model takes the input `lora_scale`."""
+
+    @property
+    def takes_factors(self) -> bool:
+        """Whether it is served by an ONNX or TensorRT engine that takes factors as an input."""
+        return self.mode is not None and self.engine.backend in ONNX_BACKENDS
 
     @property
     def precision(self) -> Precision | None:

@@ -109,6 +109,8 @@ class Counters(Model):
     """Requests to the alias, the model with the adapter's name, since its last switch."""
     reached: int = 0
     """The number of requests that reached the revision behind the alias."""
+    revision: Traffic | None = None
+    """Those requests in detail. They include the ones that call the revision by its own name."""
 
 
 class Reading(Model):

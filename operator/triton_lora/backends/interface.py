@@ -7,9 +7,8 @@ from triton_lora.api.adapter import Revision
 from triton_lora.api.conditions import Failure
 from triton_lora.api.model import Json
 from triton_lora.api.pool import PoolSpec, TritonPool
-from triton_lora.api.recipe import EngineSettings, Recipe, Target
+from triton_lora.api.recipe import EngineSettings, LoraSupport, Recipe, Target
 from triton_lora.api.serving import ServingSettings
-from triton_lora.errors import Refusal
 from triton_lora.identity.manifests import Artifact, EngineFacts
 from triton_lora.identity.model_folder import ModelFolder
 from triton_lora.identity.signature import Signature
@@ -32,15 +31,11 @@ class Rules:
 
     def engine_settings(self, engine: EngineSettings, is_runtime: bool) -> EngineSettings:
         """Returns the settings as they go into a recipe."""
-        return engine
+        # What runtime adapters need must not rebuild the merged ones.
+        return engine.replace(lora=engine.lora or LoraSupport() if is_runtime else None)
 
-    def require_servable(self, engine: EngineSettings, is_runtime: bool, pool: TritonPool) -> None:
-        if is_runtime:
-            raise Refusal(
-                "RuntimeUnsupported",
-                f"The mode Runtime needs the backend tensorrt-llm, and the BaseModel has "
-                f"{engine.backend}. Use Merged, or another BaseModel.",
-            )
+    def require_servable(self, engine: EngineSettings, pool: TritonPool) -> None:
+        """Refuses a pool that lacks what the backend needs."""
 
     def require_safe(self, engine: EngineSettings, serving: Revision) -> None:
         """Refuses settings that an earlier release accepted for this base, and must not have."""

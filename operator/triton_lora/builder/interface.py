@@ -17,8 +17,11 @@ from triton_lora.api.recipe import (
 )
 from triton_lora.builder.bases import Base
 from triton_lora.identity.manifests import EngineFacts
+from triton_lora.identity.names import Member
 from triton_lora.identity.signature import Signature
+from triton_lora.lora.plan import MergePlan
 from triton_lora.lora.precision.survival import Survival
+from triton_lora.lora.stack import Entry, plan_stack
 from triton_lora.verification.generations import judge_generations
 from triton_lora.verification.probes import Probe, Probes
 
@@ -34,6 +37,16 @@ class Candidate:
     task: Task | None = None
     """Detected if None."""
     mode: Literal["Runtime"] | None = None
+    further: Sequence[Entry] = ()
+    """The rest of its stack."""
+    scale_per_request: bool = False
+
+    @property
+    def stack(self) -> list[Entry]:
+        return [Entry(self.adapter, self.options), *self.further]
+
+    def plan(self) -> MergePlan:
+        return plan_stack(self.stack, self.base.index)
 
 
 @dataclass(frozen=True)
@@ -43,12 +56,19 @@ class BuildInputs:
     recipe: Recipe
     target: Target
     base: Base
-    adapter: Callable[[], Path]
+    adapter: Callable[[str], Path]
+    """Returns the files of the adapter with this digest."""
     export: Callable[[], Path]
     """Returns the folder of the base's ONNX export."""
     read_timings: Callable[[], bytes] = bytes
     """Returns the compiler's cache from earlier builds of this base and target."""
     write_timings: Callable[[bytes], None] = lambda timings: None
+
+    def plan(self) -> MergePlan:
+        named = (self.recipe, *(self.recipe.stack or ()))
+        return plan_stack(
+            [Entry(self.adapter(e.adapter), e.options) for e in named], self.base.index
+        )
 
 
 @dataclass(frozen=True)
@@ -66,6 +86,7 @@ class Built:
     device_memory: DeviceMemory | None = None
     llm: EngineFacts | None = None
     task_id: int | None = None
+    members: dict[Member, Signature] | None = None
 
     @property
     def inconclusive(self) -> bool:

@@ -11,6 +11,7 @@ from triton_lora.backends.registry import build_of
 from triton_lora.builder.interface import BuildInputs, Built, Candidate
 from triton_lora.builder.trained_on import require_trained_on
 from triton_lora.identity.jobs import HubModel
+from triton_lora.identity.parts import is_packing
 from triton_lora.verification.probes import Probe
 
 
@@ -21,7 +22,8 @@ def check(candidate: Candidate, trained_on: HubModel | None) -> tuple[Fit, list[
     """
     if trained_on:
         given = (trained_on.uri, candidate.base.settings(), trained_on.endpoint)
-        require_trained_on(candidate.adapter, candidate.options, *given)
+        for entry in candidate.stack:
+            require_trained_on(entry.path, entry.options, *given)
     return build_of(candidate.engine.backend).check_fit(candidate)
 
 
@@ -31,6 +33,7 @@ def read_samples(candidate: Candidate, fit: Fit, path: Path) -> list[Probe]:
 
 def build(inputs: BuildInputs, out: Path) -> Built:
     builder = build_of(inputs.recipe.engine.backend)
-    builder.require_toolchain(inputs.target)
+    if not is_packing(inputs.recipe):
+        builder.require_toolchain(inputs.target)
     out.mkdir(parents=True, exist_ok=True)
     return builder.build(inputs, out)

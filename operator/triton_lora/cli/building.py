@@ -13,7 +13,17 @@ from pydantic import ValidationError
 
 from triton_lora.api.model import Model
 from triton_lora.api.recipe import Backend, EngineSettings, LoraSupport, Precision, Task
-from triton_lora.cli.merge import AllowOtherBase, Alpha, Scale, Skip, merge_options
+from triton_lora.cli.merge import (
+    Adapters,
+    AllowOtherBase,
+    Alpha,
+    Alphas,
+    Scale,
+    Scales,
+    Skip,
+    merge_options,
+    stack_of,
+)
 from triton_lora.cli.process import cleaning_up_when_terminated
 from triton_lora.errors import Outage, Refusal
 
@@ -44,11 +54,29 @@ NoTextPairs = Annotated[
     bool, typer.Option("--no-text-pairs", help="Keep the tokens after a separator in segment 0.")
 ]
 MaxImageSize = Annotated[
-    int | None, typer.Option(help="A UNet's longest side, in pixels.", show_default="from the base")
+    int | None,
+    typer.Option(help="A diffusion model's longest side, in pixels.", show_default="from the base"),
 ]
 MountPath = Annotated[
     str | None,
     typer.Option(help="Where Triton will see the repository.", show_default="where it is written"),
+]
+Mode = Annotated[
+    Literal["Merged", "Runtime"],
+    typer.Option(help="An engine for each adapter, or one for all.", case_sensitive=False),
+]
+MaxLoraRank = Annotated[
+    int | None, typer.Option(help="The highest rank of runtime adapters.", show_default="64")
+]
+LoraModules = Annotated[
+    list[str] | None,
+    typer.Option(
+        help="One that runtime adapters may change, or `all`. Repeatable.",
+        show_default="those that trainers adapt",
+    ),
+]
+ScalePerRequest = Annotated[
+    bool, typer.Option("--scale-per-request", help="Give runtime adapters the input lora_scale.")
 ]
 Llmapi = Annotated[
     bool,
@@ -71,6 +99,11 @@ def settings(kind: type[_Settings], **values: Any) -> _Settings:
         field = re.sub("[A-Z]", r"_\g<0>", str(first["loc"][0])).lower()
         option = _OPTIONS.get(field, field).replace("_", "-")
         raise Refusal("InvalidOptions", f"--{option}: {first['msg']}.") from error
+
+
+def _lora(max_rank: int | None, modules: list[str] | None) -> LoraSupport | None:
+    is_given = max_rank is not None or modules
+    return settings(LoraSupport, max_rank=max_rank, target_modules=modules) if is_given else None
 
 
 def uses_stand_in() -> bool:
@@ -101,14 +134,14 @@ def report(message: str) -> None:
 
 def build(
     base: Annotated[str, typer.Option(help="The base model: a folder, or an address.")],
-    adapter: Annotated[str, typer.Option(help="The adapter: a file, a folder, or an address.")],
+    adapter: Adapters,
     name: Annotated[str, typer.Option(help="The model's name in Triton.")],
     backend: BackendOption,
     out: Annotated[Path, typer.Option(help="The model repository.", file_okay=False)],
     task: TaskOption = None,
     precision: PrecisionOption = None,
-    scale: Scale = 1.0,
-    alpha: Alpha = None,
+    scale: Scales = None,
+    alpha: Alphas = None,
     skip: Skip = None,
     allow_other_base: AllowOtherBase = False,
     max_batch_size: MaxBatchSize = 8,
@@ -116,10 +149,14 @@ def build(
     no_text_pairs: NoTextPairs = False,
     max_image_size: MaxImageSize = None,
     force: Annotated[bool, typer.Option("--force", help="Replace a model of this name.")] = False,
+    mode: Mode = "Merged",
+    max_lora_rank: MaxLoraRank = None,
+    lora_module: LoraModules = None,
+    scale_per_request: ScalePerRequest = False,
     mount_path: MountPath = None,
     llmapi: Llmapi = False,
 ) -> None:
-    """Merge an adapter into its base and write the model into a Triton repository."""
+    """Build an adapter, or a stack, into a Triton repository."""
     from triton_lora.export.contents import Contents
 
     engine = settings(
@@ -130,13 +167,18 @@ def build(
         max_sequence_length=max_sequence_length,
         text_pairs=False if no_text_pairs else None,
         max_image_size=max_image_size,
+        lora=_lora(max_lora_rank, lora_module),
     )
+    (first, options), *further = stack_of(adapter, scale, alpha, skip)
     contents = Contents(
         base,
-        {name: adapter},
+        {name: first},
         engine,
-        merge_options(scale, alpha, skip),
+        options,
         task=task,
+        mode="Runtime" if mode == "Runtime" else None,
+        further=further,
+        scale_per_request=scale_per_request,
         llmapi=llmapi,
         stand_in=uses_stand_in(),
         allow_other_base=allow_other_base,
@@ -148,8 +190,8 @@ def build(
     print(out / name)
 
 
-def _for_llm(text: str, default: str | bool = True, **more: Any) -> Any:
-    return typer.Option(help=text, show_default=default, rich_help_panel=LLM_PANEL, **more)
+def _for_llm(text: str, default: str) -> Any:
+    return typer.Option(help=text, show_default=default, rich_help_panel=LLM_PANEL)
 
 
 def export(
@@ -178,19 +220,15 @@ def export(
     no_text_pairs: NoTextPairs = False,
     max_image_size: MaxImageSize = None,
     force: Annotated[bool, typer.Option("--force", help="Replace an earlier export.")] = False,
-    mode: Annotated[
-        Literal["Merged", "Runtime"],
-        _for_llm("An engine for each adapter, or one for all.", case_sensitive=False),
-    ] = "Merged",
+    mode: Mode = "Merged",
+    max_lora_rank: MaxLoraRank = None,
+    lora_module: LoraModules = None,
+    scale_per_request: ScalePerRequest = False,
     llmapi: Llmapi = False,
     max_num_tokens: Annotated[int | None, _for_llm("The most tokens in one step.", "8192")] = None,
     tensor_parallelism: Annotated[int | None, _for_llm("GPUs to split over.", "1")] = None,
     kv_cache_tokens: Annotated[
         int | None, _for_llm("The size of the key-value cache.", "a full batch")
-    ] = None,
-    max_lora_rank: Annotated[int | None, _for_llm("Of runtime adapters.", "64")] = None,
-    lora_module: Annotated[
-        list[str] | None, _for_llm("One that runtime adapters may change. Repeatable.", "all")
     ] = None,
     lora_cache_memory: Annotated[
         str | None, _for_llm("Host memory for runtime adapters.", "1Gi")
@@ -200,9 +238,7 @@ def export(
     from triton_lora.api.serving import LoraCache, ServingSettings
     from triton_lora.export.contents import Contents
 
-    lora = cache = None
-    if max_lora_rank is not None or lora_module:
-        lora = settings(LoraSupport, max_rank=max_lora_rank, target_modules=lora_module)
+    cache = None
     if lora_cache_memory is not None:
         cache = settings(LoraCache, host_memory=lora_cache_memory)
     engine = settings(
@@ -215,7 +251,7 @@ def export(
         max_image_size=max_image_size,
         max_num_tokens=max_num_tokens,
         tensor_parallelism=tensor_parallelism,
-        lora=lora,
+        lora=_lora(max_lora_rank, lora_module),
     )
     contents = Contents(
         base,
@@ -228,6 +264,7 @@ def export(
         llmapi,
         uses_stand_in(),
         allow_other_base,
+        scale_per_request=scale_per_request,
     )
     with _building(contents):
         from triton_lora.export import repository

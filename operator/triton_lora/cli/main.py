@@ -14,14 +14,14 @@ from triton_lora.cli.completion import answer_kubectl
 from triton_lora.cli.gc import gc
 from triton_lora.cli.inspect import inspect
 from triton_lora.cli.kubectl_flags import command_first
+from triton_lora.cli.manifests import manifests
 from triton_lora.cli.merge import merge
 from triton_lora.cli.pack import pack
 from triton_lora.cli.process import trim_start_and_exit
 from triton_lora.errors import TritonLoraError
 
-# Repeating one of these looks like a stack. For other options the last counts, as scripts expect.
+# Where one of these takes no stack, a repeat looks like one. For other options the last counts.
 _ONLY_ONCE = {"--adapter", "--base", "--scale", "--alpha"}
-_FIXES = {"--adapter": "Adapters cannot be stacked: merge one, and use the result as the base."}
 
 app = typer.Typer(
     help="Take LoRA adapters to verified traffic on NVIDIA Triton.",
@@ -38,8 +38,7 @@ class NoRepeats(TyperCommand):
         for option in given:
             is_lost = _ONLY_ONCE.intersection(option.opts) and not option.multiple
             if is_lost and not ctx.resilient_parsing and given.count(option) > 1:
-                fix = _FIXES.get(option.opts[0], "Give it once.")
-                message = f"it is given more than once. {fix}"
+                message = "it is given more than once. Give it once."
                 raise typer.BadParameter(message, ctx, param_hint=option.opts[0])
         return super().parse_args(ctx, args)
 
@@ -73,7 +72,7 @@ def _options(
     pass
 
 
-for local in (merge, build, pack, export, inspect, sandbox.demo):
+for local in (merge, build, pack, export, inspect, manifests, sandbox.demo):
     app.command()(local)
 app.add_typer(sandbox.app, name="sandbox")
 for command in (

@@ -6,8 +6,15 @@ from typing import Annotated
 
 import typer
 
-from triton_lora.cli.merge import AllowOtherBase, Alpha, Scale, merge_options, precision_of
-from triton_lora.cli.process import cleaning_up_when_terminated
+from triton_lora.cli.merge import (
+    Adapters,
+    AllowOtherBase,
+    Alphas,
+    Scales,
+    fetched,
+    precision_of,
+    stack_of,
+)
 from triton_lora.errors import Refusal
 
 
@@ -15,7 +22,7 @@ def pack(
     base: Annotated[
         str, typer.Option(help="A model, an engine or a Triton repository: a folder or an address.")
     ],
-    adapter: Annotated[str, typer.Option(help="A file, a folder, an archive or an address.")],
+    adapter: Adapters,
     out: Annotated[Path, typer.Option(help="The folder to write. It must be new or empty.")],
     dtype: Annotated[
         str | None,
@@ -24,8 +31,8 @@ def pack(
             "for a base in float32."
         ),
     ] = None,
-    scale: Scale = 1.0,
-    alpha: Alpha = None,
+    scale: Scales = None,
+    alpha: Alphas = None,
     warmup: Annotated[
         bool, typer.Option("--warmup", help="Also write raw model_warmup files and their config.")
     ] = False,
@@ -35,26 +42,18 @@ def pack(
     from triton_lora.backends.tensorrt_llm.packing.pack import RuntimeLimits, pack_adapter
     from triton_lora.backends.tensorrt_llm.precision import llm_precision, require_16_bits
     from triton_lora.builder.bases import open_base
-    from triton_lora.builder.trained_on import require_trained_on
     from triton_lora.lora.merge import require_free, staged
-    from triton_lora.lora.plan import plan_merge
-    from triton_lora.sources import local_copy
+    from triton_lora.lora.stack import plan_stack
 
     if warmup:
         from triton_lora.backends.tensorrt_llm.packing import warmup as warmups
 
-    options, wanted = merge_options(scale, alpha, None), precision_of(dtype)
+    given, wanted = stack_of(adapter, scale, alpha, None), precision_of(dtype)
     require_16_bits(wanted, "--dtype")
     require_free(out)
-    with (
-        cleaning_up_when_terminated(),
-        local_copy(adapter, kind="adapter") as adapter_files,
-        local_copy(base, kind="base") as base_files,
-    ):
-        if not allow_other_base:
-            require_trained_on(adapter_files.path, options, base, base_files.path)
-        model = open_base(base_files.path)
-        plan = plan_merge(adapter_files.path, model.index, options)
+    with fetched(base, given, allow_other_base) as (base_folder, stack):
+        model = open_base(base_folder)
+        plan = plan_stack(stack, model.index)
         if model.engine:
             packed = model.pack_for_engine(plan)
         else:

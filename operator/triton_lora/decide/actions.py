@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from triton_lora.api.adapter import Build, Revision
 from triton_lora.api.base_model import BaseModel
 from triton_lora.api.recipe import Backend, Recipe, Target
+from triton_lora.backends.registry import rules_of
 from triton_lora.identity.jobs import JobRequest
 
 
@@ -41,6 +42,10 @@ class ModelRef:
     name: str
     revision: Revision
     build: Build
+
+    @property
+    def generates_text(self) -> bool:
+        return rules_of(self.revision.recipe.engine.backend).generates_text
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,9 @@
 """Reads a Triton pod's address, target and memory budget from the pod and its node."""
 
+import re
 from collections.abc import Mapping
 
-from triton_lora.api.containers import gpus_of, triton_container
+from triton_lora.api.containers import command_line, gpus_of, triton_container
 from triton_lora.api.memory import parse_size
 from triton_lora.api.model import GROUP, Json
 from triton_lora.api.pool import PoolSpec
@@ -16,6 +17,8 @@ _IMAGE_ANNOTATION = f"{GROUP}/image"
 _EVACUATE_ANNOTATION = f"{GROUP}/evacuate"
 # The rest is for CUDA's context and Triton's own pools.
 _USABLE_SHARE = 0.9
+_POOL_IN_SHARE = 2**29
+_CUDA_POOL = re.compile(r"--cuda-memory-pool-byte-size[= ][0-9]+:([0-9]{1,15})")
 
 
 def is_replica(pod: Json) -> bool:
@@ -47,7 +50,7 @@ def read_pod(pod: Json, pool: PoolSpec, node_labels: Mapping[str, str]) -> Repli
         pod_ready=any(ready),
         node_has_gpu_label=node_gpu is not None,
         node=pod["spec"].get("nodeName"),
-        budget=_budget(pool, target.gpu, gpu_memory(node_labels, container)),
+        budget=_budget(pool, target.gpu, gpu_memory(node_labels, container), container),
         runtime_class=pod["spec"].get("runtimeClassName"),
         evacuating=annotations.get(_EVACUATE_ANNOTATION) == "true",
         container=container,
@@ -56,8 +59,10 @@ def read_pod(pod: Json, pool: PoolSpec, node_labels: Mapping[str, str]) -> Repli
     )
 
 
-def _budget(pool: PoolSpec, gpu: str | None, memory: int | None) -> int | None:
+def _budget(pool: PoolSpec, gpu: str | None, memory: int | None, container: Json) -> int | None:
     sizes = {each.gpu: each.size for each in pool.memory_budgets}
     if size := sizes.get(gpu) or sizes.get(None):
         return parse_size(size)
-    return int(memory * _USABLE_SHARE) if memory else None
+    pools = (int(each) for each in _CUDA_POOL.findall(command_line(container)))
+    beyond_share = max(max(pools, default=0) - _POOL_IN_SHARE, 0)
+    return int(memory * _USABLE_SHARE) - beyond_share if memory else None

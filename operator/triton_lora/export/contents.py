@@ -1,6 +1,6 @@
 """What a repository without an operator is made from."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Literal
@@ -28,6 +28,9 @@ class Contents:
     llmapi: bool = False
     stand_in: bool = False
     allow_other_base: bool = False
+    further: Sequence[tuple[str, MergeOptions]] = ()
+    """Adapters that are stacked on each of `adapters`."""
+    scale_per_request: bool = False
 
     def __post_init__(self) -> None:
         for name in self.adapters:
@@ -36,17 +39,23 @@ class Contents:
             raise Refusal("InvalidOptions", "Name at least one --adapter.")
         for_runtime = {
             "--max-lora-rank or --lora-module": self.engine.lora,
-            "--lora-cache-memory": self.serving.lora_cache,
+            "--scale-per-request": self.scale_per_request,
         }
         for_llm = {
-            "--mode Runtime": self.mode,
+            "--lora-cache-memory": self.serving.lora_cache,
             "--llmapi": self.llmapi,
             "--max-num-tokens": self.engine.max_num_tokens,
             "--tensor-parallelism": self.engine.tensor_parallelism,
             "--kv-cache-tokens": self.serving.kv_cache_tokens,
         }
         _need(for_llm, self.generates_text, f"--backend {text_backends()}")
-        _need(for_runtime, self.mode is not None, "--mode Runtime")
+        onnx = {"--scale-per-request": self.scale_per_request}
+        _need(onnx, not self.generates_text, "--backend tensorrt or onnxruntime")
+        _need(
+            for_runtime | {"--lora-cache-memory": self.serving.lora_cache},
+            self.mode is not None,
+            "--mode Runtime",
+        )
         _need({"--llmapi": self.llmapi}, self.mode is None, "--mode Merged: it has no engine")
 
     @property

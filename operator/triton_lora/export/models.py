@@ -5,6 +5,7 @@ A language model gets the folders that the sidecar would give it: alias, revisio
 
 import json
 import os
+import re
 import shutil
 from collections.abc import Mapping
 from contextlib import ExitStack
@@ -14,7 +15,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from triton_lora.api.model import Model
-from triton_lora.api.recipe import Recipe
+from triton_lora.api.recipe import Recipe, Stacked
+from triton_lora.backends.factors import ensemble_folder, member_folders
 from triton_lora.backends.interface import ServedModel
 from triton_lora.backends.registry import build_of, serve_of
 from triton_lora.builder import pipeline
@@ -27,8 +29,9 @@ from triton_lora.identity.jobs import HubModel
 from triton_lora.identity.keys import export_key, fingerprint, revision_id
 from triton_lora.identity.manifests import EngineFacts
 from triton_lora.identity.model_folder import ModelFolder
-from triton_lora.identity.names import ENGINE_PREFIX, ROUTER, engine_model, revision_model
+from triton_lora.identity.names import ROUTER, SHARED_MODEL, engine_model, revision_model
 from triton_lora.identity.parts import Part, engine_part, own_part
+from triton_lora.lora.stack import Entry
 from triton_lora.router.config import revision_folder, router_folder
 from triton_lora.router.files import router_files
 from triton_lora.router.signature import TEXT_SIGNATURE
@@ -48,11 +51,18 @@ class Served(Model):
 class Written:
     adapters: dict[str, Served]
     engines: list[str]
+    """Those that generate text."""
     launch: Launch
+    takes_factors: bool
 
 
-def write_models(contents: Contents, folder: Path, mount: str, report: Report) -> Written:
-    """Builds every adapter into `folder`, which Triton will see at `mount`."""
+def write_models(
+    contents: Contents, folder: Path, mount: str, report: Report, beside: Path | None = None
+) -> Written:
+    """Builds every adapter into `folder`, which Triton will see at `mount`.
+
+    `beside` is a repository that the models will join. An engine for factors that it has is used.
+    """
     builder = build_of(contents.engine.backend)
     builder.require_precision(contents.engine.stated_precision, "--precision")
     builder.require_toolchain(contents.target)
@@ -61,65 +71,113 @@ def write_models(contents: Contents, folder: Path, mount: str, report: Report) -
         for name, address in contents.adapters.items():
             with contents.blaming(name):
                 adapters[name] = sources.enter_context(local_copy(address, kind="adapter"))
+        stacked = [
+            (sources.enter_context(local_copy(address, kind="adapter")), options)
+            for address, options in contents.further
+        ]
         base_files = sources.enter_context(local_copy(contents.base, kind="base"))
         base = open_base(base_files.path)
         if base.engine and contents.generates_text:
             base.require_usable()
         trained_on = None if contents.allow_other_base else HubModel(uri=contents.base)
         options, engine, mode = contents.options, contents.engine, contents.mode
+        further = [Entry(files.path, own) for files, own in stacked]
         # All are checked before the first build takes minutes.
         recipes = {}
         for name, files in adapters.items():
-            candidate = Candidate(base, files.path, options, engine, contents.task, mode)
+            candidate = Candidate(base, files.path, options, engine, contents.task, mode, further)
             with contents.blaming(name):
                 fit, notes = pipeline.check(candidate, trained_on)
             for note in notes:
                 report(f"note: {note}")
             report(f"The adapter {name} fits the base, for {fit.task}")
-            digests = {"base": base_files.digest, "adapter": files.digest}
-            recipes[name] = Recipe(**digests, options=options, fit=fit, engine=engine, mode=mode)
-        writer, served = _Writer(contents, base, folder, mount, report), {}
-        add = writer.add_routed if contents.generates_text else writer.add_model
+            recipes[name] = Recipe(
+                base=base_files.digest,
+                adapter=files.digest,
+                options=options,
+                fit=fit,
+                engine=engine,
+                mode=mode,
+                stack=[Stacked(adapter=each.digest, options=own) for each, own in stacked] or None,
+                scale_per_request=contents.scale_per_request or None,
+            )
+        paths = {e.digest: e.path for e in (*adapters.values(), *(each for each, _ in stacked))}
+        writer, served = _Writer(contents, base, paths, folder, mount, report), {}
+        add = writer.add_with_factors if mode else writer.add_model
         for name, recipe in recipes.items():
             with contents.blaming(name):
-                served[name] = add(name, recipe, adapters[name].path)
+                served[name] = (writer.add_routed if contents.generates_text else add)(name, recipe)
+        for name, part in writer.shared.items():
+            if not (beside and (beside / name).is_dir()):
+                writer.add_shared(name, part)
     if writer.engines:
         _write(folder / ROUTER, router_folder(), router_files())
-    return Written(served, sorted(writer.engines), builder.launch(list(writer.engines.values())))
+    launch = builder.launch(list(writer.engines.values()))
+    return Written(served, sorted(writer.engines), launch, bool(writer.shared))
 
 
-def left_behind(repository: Path, adapter: str) -> list[str]:
-    """Returns the folders that only this adapter needs. Triton would still load them."""
-    engines = {
-        path.parents[1].name: str(json.loads(path.read_bytes())["engine"])
-        for path in repository.glob(f"*--*/1/{ROUTE_FILE}")
-    }
-    own = [revision for revision in engines if revision.startswith(f"{adapter}--")]
-    its_engines = {engines.pop(revision) for revision in own}
-    unused = its_engines & {path.name for path in repository.glob(f"{ENGINE_PREFIX}*")}
-    return [*own, *(unused - set(engines.values()))]
+def left_behind(repository: Path, adapter: str, new: Path) -> list[str]:
+    """Returns the folders that only the earlier `adapter` needs. Triton would still load them."""
+    own = [path.parents[1].name for path in repository.glob(f"{adapter}--*/1/{ROUTE_FILE}")]
+    configs = [*repository.glob("*/config.pbtxt"), *new.glob("*/config.pbtxt")]
+    called, needed = set[str](), set[str]()
+    for path in configs:
+        is_replaced = path.parents[1] == repository and path.parent.name in (adapter, *own)
+        names = {each[0].decode() for each in re.finditer(SHARED_MODEL.encode(), path.read_bytes())}
+        (called if is_replaced else needed).update(names - {path.parent.name})
+    return [*own, *(called - needed)]
 
 
 @dataclass(frozen=True)
 class _Writer:
     contents: Contents
     base: Base
+    adapters: Mapping[str, Path]
+    """By their digests."""
     folder: Path
     mount: str
     report: Report
     engines: dict[str, EngineFacts] = field(default_factory=dict)
+    shared: dict[str, Part] = field(default_factory=dict)
+    """The engines for factors that the adapters need, by name."""
 
-    def add_model(self, name: str, recipe: Recipe, adapter: Path) -> Served:
+    def add_model(self, name: str, recipe: Recipe) -> Served:
         """Writes one model that clients call directly."""
         backend, precision = recipe.engine.backend, recipe.engine.precision
         self.report(f"Merging {name}, and building for {backend} in {precision}")
-        built = self._build(name, Part(recipe, self.contents.target), adapter)
-        if built.inconclusive:
-            self.report(f"note: The adapter's effect is below the noise of {precision} on a GPU.")
+        built = self._build(name, Part(recipe, self.contents.target))
+        self._note_noise(built, recipe)
         self._write_config(name, built, revision_id(recipe, self.contents.serving, None))
         return Served()
 
-    def add_routed(self, name: str, recipe: Recipe, adapter: Path) -> Served:
+    def add_with_factors(self, name: str, recipe: Recipe) -> Served:
+        """Writes an ensemble and its small models. The engine comes last, as it takes longest."""
+        serving, target = self.contents.serving, self.contents.target
+        shared, own = engine_part(recipe, target), own_part(recipe, target)
+        engine = engine_model(fingerprint(shared.key, serving))
+        self.report(f"Packing {name}")
+        built, digest = self._build(name, own), fingerprint(own.key, name)
+        assert built.members
+        self._note_noise(built, recipe)
+        for model, folder in member_folders(digest, built.members).items():
+            (self.folder / model).mkdir()
+            (self.folder / name / "1" / str(folder.member)).rename(self.folder / model / "1")
+            _write(self.folder / model, folder)
+        given = (built.signature, built.members, revision_id(recipe, serving, None))
+        _write(self.folder / name, ensemble_folder(name, digest, engine, *given))
+        self.shared[engine] = shared
+        return Served(engine=engine)
+
+    def add_shared(self, name: str, part: Part) -> None:
+        self.report("Building the engine for runtime adapters")
+        self._write_config(name, self._build(name, part))
+
+    def _note_noise(self, built: Built, recipe: Recipe) -> None:
+        if built.inconclusive:
+            precision = recipe.engine.precision
+            self.report(f"note: The adapter's effect is below the noise of {precision} on a GPU.")
+
+    def add_routed(self, name: str, recipe: Recipe) -> Served:
         """Writes an alias, its revision, and the engine unless an earlier adapter shares it."""
         serving, target, task_id = self.contents.serving, self.contents.target, None
         shared, own = engine_part(recipe, target), own_part(recipe, target)
@@ -128,7 +186,7 @@ class _Writer:
         if engine not in self.engines:
             what = "the engine for runtime adapters" if recipe.mode else f"{name}, merged"
             self.report("Copying the engine" if self.base.engine else f"Building {what}")
-            built = self._build(engine, shared, adapter)
+            built = self._build(engine, shared)
             assert built.llm, "every engine has them"
             self.engines[engine] = built.llm
             self._write_config(engine, built)
@@ -137,7 +195,7 @@ class _Writer:
             (self.folder / engine / "1" / "generation_config.json").write_text(end_tokens)
         if recipe.mode:
             self.report(f"Packing {name}")
-            task_id = self._build(revision, own, adapter).task_id
+            task_id = self._build(revision, own).task_id
         facts, id = self.engines[engine], revision_id(recipe, serving, None)
         _write(self.folder / revision, revision_folder(revision, engine, facts, task_id))
         alias = alias_config_text(name, revision, TEXT_SIGNATURE, id)
@@ -145,10 +203,10 @@ class _Writer:
         _write(self.folder / name, ModelFolder(config=alias), {".keep": b""})
         return Served(engine=engine, task_id=task_id)
 
-    def _build(self, model: str, part: Part, adapter: Path) -> Built:
+    def _build(self, model: str, part: Part) -> Built:
         """Builds an artifact into the model's version folder."""
         export = partial(_cached_export, self.base.folder(), part.recipe, self.report)
-        inputs = BuildInputs(part.recipe, part.target, self.base, lambda: adapter, export)
+        inputs = BuildInputs(part.recipe, part.target, self.base, self.adapters.__getitem__, export)
         version = self.folder / model / "1"
         with TemporaryDirectory(dir=self.folder) as scratch:
             built = pipeline.build(inputs, Path(scratch))

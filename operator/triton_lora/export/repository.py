@@ -4,6 +4,7 @@ import json
 import tarfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -43,7 +44,7 @@ def export_repository(
     if sagemaker:
         startup.check_for_sagemaker(contents)
     earlier = _earlier_entries(out, replace)
-    with new_entries(out, last=RECORD_FILE, retired=earlier.copy) as folder:
+    with new_entries(out, last=RECORD_FILE, retired=lambda new: earlier) as folder:
         export = (_write_archive if sagemaker else _write_repository)(
             contents, folder, mount, report
         )
@@ -58,8 +59,8 @@ def add_adapter(
     (name,) = contents.adapters
     mount = _mount(contents, repository, mount)
     require_free(repository / name, replace)
-    with new_entries(repository, last=name, retired=lambda: left_behind(repository, name)) as new:
-        write_models(contents, new, mount, report)
+    with new_entries(repository, last=name, retired=partial(left_behind, repository, name)) as new:
+        write_models(contents, new, mount, report, beside=repository)
         require_free(repository / name, replace)
 
 
@@ -117,11 +118,12 @@ def _readable_by_all(entry: tarfile.TarInfo) -> tarfile.TarInfo:
 
 @contextmanager
 def new_entries(
-    repository: Path, *, last: str, retired: Callable[[], Iterable[str]] = tuple
+    repository: Path, *, last: str, retired: Callable[[Path], Iterable[str]] = lambda new: ()
 ) -> Iterator[Path]:
     """Gives an empty folder. If the block succeeds, what is in it moves into the repository.
 
-    `last` is the entry that needs the others. `retired` then names entries to remove.
+    `last` is the entry that needs the others. `retired` is given that folder, and names the
+    entries to remove.
     """
     created = [folder for folder in (repository, *repository.parents) if not folder.exists()]
     try:
@@ -133,7 +135,7 @@ def new_entries(
             old.mkdir()
             yield new
             coming = sorted((entry.name for entry in new.iterdir()), key=last.__eq__)
-            moves = [(repository / name, old / name) for name in {*coming, *retired()}]
+            moves = [(repository / name, old / name) for name in {*coming, *retired(new)}]
             _move_all([*moves, *((new / name, repository / name) for name in coming)])
     except BaseException:
         for folder in created:

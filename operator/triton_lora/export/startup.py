@@ -4,6 +4,7 @@ import re
 import shlex
 from collections.abc import Iterable
 
+from triton_lora.backends.factors import CUDA_POOL_BYTES
 from triton_lora.backends.registry import text_backends
 from triton_lora.errors import Refusal
 from triton_lora.export.contents import Contents
@@ -18,6 +19,7 @@ _LONGEST_VALUE = 1024
 _LOCAL_HTTP = ("--allow-http=true", "--http-address=127.0.0.1")
 # Every config is complete, and filling them in would open each engine a second time.
 _NO_AUTO_COMPLETE = "--disable-auto-complete-config"
+_CUDA_POOL = f"--cuda-memory-pool-byte-size=0:{CUDA_POOL_BYTES}"
 _HTTP_THREADS = f"--http-thread-count={HTTP_THREADS}"
 
 
@@ -53,7 +55,8 @@ def check_for_sagemaker(contents: Contents) -> None:
 def triton_flags(written: Written, mount: str) -> list[str]:
     """Returns the flags. In Triton's default mode it loads every model, and clients load none."""
     threads = [_HTTP_THREADS] if written.engines else []
-    return [f"--model-repository={mount}", _NO_AUTO_COMPLETE, *threads]
+    pool = [_CUDA_POOL] if written.takes_factors else []
+    return [f"--model-repository={mount}", _NO_AUTO_COMPLETE, *threads, *pool]
 
 
 def start_script(written: Written, mount: str) -> str:
@@ -70,6 +73,8 @@ def sagemaker_environment(contents: Contents, written: Written) -> dict[str, str
         # Unless told, it logs every request.
         "SAGEMAKER_TRITON_LOG_VERBOSE": "false",
     }
+    if written.takes_factors:
+        variables["SAGEMAKER_TRITON_ADDITIONAL_ARGS"] += f" {_CUDA_POOL}"
     if contents.generates_text:
         variables |= {
             "SAGEMAKER_TRITON_DEFAULT_MODEL_NAME": ROUTER,

@@ -4,17 +4,26 @@ The request travels in an environment variable and the result in the container's
 message, so that a Job needs no API token and can report that the store is down.
 """
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
 from triton_lora.api.conditions import Failure
 from triton_lora.api.model import Model
 from triton_lora.api.pool import StoreSpec
-from triton_lora.api.recipe import EngineSettings, Fit, MergeOptions, Recipe, Target, Task
+from triton_lora.api.recipe import (
+    ONNX_BACKENDS,
+    EngineSettings,
+    Fit,
+    MergeOptions,
+    Recipe,
+    Stacked,
+    Target,
+    Task,
+)
 from triton_lora.api.sources import Source, SourceAccess
 
-JOB_FORMAT = 1
+JOB_FORMAT = 2
 REQUEST_VARIABLE = "TRITON_LORA_REQUEST"
 NAME_VARIABLE = "TRITON_LORA_JOB"
 CACHE_VARIABLE = "TRITON_LORA_CACHE"
@@ -24,7 +33,12 @@ REFUSED_EXIT_CODE = 3
 RESULT_BYTES = 4096
 
 
-Role = Literal["store", "source", "samples"]
+Role = str
+"""What a Secret or a volume is for: `store`, `source`, `samples`, or an entry of the stack."""
+
+
+def stack_role(number: int) -> Role:
+    return f"stack{number}"
 
 
 def secret_prefix(role: Role) -> str:
@@ -59,6 +73,12 @@ class HubModel(Model):
     endpoint: str | None = None
 
 
+class StackedFetch(Model):
+    fetch: Fetch
+    pinned: str | None = None
+    options: MergeOptions
+
+
 class InspectStep(Model):
     """Check an adapter against its base and copy it into the store."""
 
@@ -80,6 +100,28 @@ class InspectStep(Model):
     task: Task | None = None
     engine: EngineSettings
     mode: Literal["Runtime"] | None = None
+    stack: list[StackedFetch] | None = None
+    scale_per_request: bool | None = None
+
+    @property
+    def packs(self) -> bool:
+        """Whether the Job also packs the factors, so that an update takes a single Job."""
+        return self.mode is not None and self.engine.backend in ONNX_BACKENDS
+
+    def recipe(self, result: "JobResult") -> Recipe:
+        assert result.digest
+        assert result.fit
+        pairs = zip(result.stack or (), self.stack or (), strict=True)
+        return Recipe(
+            base=self.base,
+            adapter=result.digest,
+            options=self.options,
+            fit=result.fit,
+            engine=self.engine,
+            mode=self.mode,
+            stack=[Stacked(adapter=digest, options=e.options) for digest, e in pairs] or None,
+            scale_per_request=self.scale_per_request,
+        )
 
 
 class ExportStep(Model):
@@ -98,20 +140,32 @@ class BuildStep(Model):
 Step = SnapshotStep | InspectStep | ExportStep | BuildStep
 
 
+def _format_for(given: dict[str, Any]) -> int:
+    """Returns 2 only for a stack or for factors, which an earlier builder would leave out."""
+    step = given.get("step")
+    if isinstance(step, InspectStep):
+        return 2 if step.stack or step.packs else 1
+    return (
+        2 if isinstance(step, BuildStep) and (step.recipe.stack or step.recipe.takes_factors) else 1
+    )
+
+
 class JobRequest(Model):
-    format: int = JOB_FORMAT
     store: StoreSpec
     step: Annotated[Step, Field(discriminator="name")]
+    format: int = Field(default_factory=_format_for)
 
 
 class JobResult(Model):
-    format: int = JOB_FORMAT
+    format: int = 1
     failure: Failure | None = None
     digest: str | None = None
     resolved: str | None = None
     completed_from: str | None = None
     unconfirmed: bool | None = None
     fit: Fit | None = None
+    stack: list[str] | None = None
+    """The digests of the stack."""
     samples_digest: str | None = None
     samples_key: str | None = None
     size: int | None = None

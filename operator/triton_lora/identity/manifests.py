@@ -10,6 +10,7 @@ from triton_lora.api.adapter import DeviceMemory, Revision
 from triton_lora.api.model import Model, Time
 from triton_lora.api.recipe import Precision, Recipe, Target
 from triton_lora.errors import Refusal
+from triton_lora.identity.names import Member
 from triton_lora.identity.signature import Signature
 
 STORE_FORMAT = 1
@@ -89,7 +90,16 @@ class Artifact(Bundle):
     llm: EngineFacts | None = None
     """Set for the engine of a language model, or the checkpoint that is served in its place."""
     task_id: int | None = None
-    """Set for a packed runtime adapter."""
+    """Set for a language model's packed runtime adapter."""
+    members: dict[Member, Signature] | None = None
+    """The models of an adapter for an engine that takes factors. Each has a folder in `files`."""
+
+    def only(self, member: Member | None) -> Self:
+        """Returns it with one member's files, or for None with those that are no member's."""
+        if member:
+            own = {n: file for n, file in self.files.items() if n.startswith(f"{member}/")}
+            return self.replace(files={name.partition("/")[2]: own[name] for name in own})
+        return self.replace(files={}) if self.members else self
 
 
 class Publication(Record):

@@ -22,10 +22,12 @@ class Part(NamedTuple):
 def own_part(recipe: Recipe, target: Target) -> Part:
     """Returns the artifact with the adapter's weights and the probes.
 
-    Of the engine's settings, packed runtime weights depend only on the precision.
+    Of the engine's settings, a language model's packed weights depend only on the precision.
     """
     if recipe.mode is None:
         return Part(recipe, target)
+    if recipe.takes_factors:
+        return Part(recipe, ANY_TARGET)
     engine = EngineSettings(backend=recipe.engine.backend, stated_precision=recipe.precision)
     return Part(recipe.replace(engine=engine), ANY_TARGET)
 
@@ -34,10 +36,15 @@ def engine_part(recipe: Recipe, target: Target) -> Part:
     """Returns the artifact that runs the model. All runtime adapters of a base share one."""
     if recipe.mode is None:
         return Part(recipe, target)
-    return Part(recipe.replace(adapter=NO_ADAPTER, options=MergeOptions()), target)
+    bare = recipe.replace(adapter=NO_ADAPTER, options=MergeOptions())
+    return Part(bare.replace(stack=None, scale_per_request=None), target)
 
 
 def engine_name(part: Part, upload: str, serving: ServingSettings) -> str:
+    if part.recipe.takes_factors:
+        return engine_model(
+            fingerprint(part.key, upload, serving.instances, serving.dynamic_batching)
+        )
     caches = (serving.kv_cache_tokens, serving.lora_cache if part.recipe.mode else None)
     return engine_model(fingerprint(part.key, upload, *caches))
 

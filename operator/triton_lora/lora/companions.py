@@ -109,9 +109,8 @@ def _merged_config(base: BaseIndex, plan: MergePlan) -> Json:
     config |= changes
     if base.text_config is not base.config:
         config["text_config"] |= changes
-    # DoRA rescales the weights, so a negative scale does not undo it.
-    if plan.fingerprint and (plan.scale > 0 or not any(each.magnitude for each in plan.updates)):
-        merged_before.update_record(config, plan.fingerprint, plan.scale)
+    for fingerprint, scale in plan.records:
+        merged_before.update_record(config, fingerprint, scale)
     head = HEAD_OF_TASK.get(plan.task_type or "")
     kind = _CLASSIFIER.search(plan.model_class or head or "")
     if any(update.name not in base.tensors for update in plan.updates):

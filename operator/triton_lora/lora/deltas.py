@@ -47,7 +47,8 @@ class LowRank:
 
     @property
     def rank(self) -> int:
-        return self.down.shape[0]
+        """The inner size of `factors`."""
+        return (self.core or self.down).shape[0]
 
     @property
     def shape(self) -> Shape:
@@ -64,9 +65,13 @@ class LowRank:
             return False
         if self.core is None:
             return inner == self.rank
-        return self.core.shape[:2] == (inner, self.rank) and math.prod(self.down.shape[2:]) == 1
+        return (
+            self.core.shape[:2] == (inner, self.down.shape[0])
+            and math.prod(self.down.shape[2:]) == 1
+        )
 
-    def load(self, scale: float) -> RowReader:
+    def factors(self, scale: float) -> tuple[Floats, Floats]:
+        """Returns the two matrices whose product is the delta, with its kernel axes flattened."""
         left, right = _matrix(self.up.read()), _matrix(self.down.read())
         if self.up_is_transposed:
             left = left.T
@@ -75,7 +80,10 @@ class LowRank:
         if self.transposed:
             left, right = right.T, left.T
         with np.errstate(all="ignore"):
-            left = left * np.float32(scale)
+            return left * np.float32(scale), right
+
+    def load(self, scale: float) -> RowReader:
+        left, right = self.factors(scale)
         return lambda start, stop: left[start:stop] @ right
 
     def is_zero(self) -> bool:
@@ -180,5 +188,23 @@ class Stacked:
         return all(matrix.is_zero() for matrix in self.matrices if matrix)
 
 
-Delta = Dense | LowRank | Hadamard | Kronecker | PickedRows | Stacked
+@dataclass(frozen=True)
+class Sum:
+    """The deltas that several adapters add to one weight, each with its scale."""
+
+    terms: tuple[tuple["Delta", float], ...]
+
+    @property
+    def shape(self) -> Shape:
+        return self.terms[0][0].shape
+
+    def load(self, scale: float) -> RowReader:
+        readers = [delta.load(scale * own) for delta, own in self.terms]
+        return lambda start, stop: np.sum([read(start, stop) for read in readers], axis=0)
+
+    def is_zero(self) -> bool:
+        return all(delta.is_zero() for delta, _ in self.terms)
+
+
+Delta = Dense | LowRank | Hadamard | Kronecker | PickedRows | Stacked | Sum
 """`load` reads the factors, and returns a reader of new arrays shaped (rows, all other axes)."""

@@ -19,8 +19,9 @@ from triton_lora.lora.companions import add_tokens, copy_files, write_companions
 from triton_lora.lora.extra_files.sentence_modules import files_from_base
 from triton_lora.lora.formats.dtypes import STORED_AS
 from triton_lora.lora.formats.files import read_json
-from triton_lora.lora.plan import MergePlan, plan_merge, plan_pipeline_merge
+from triton_lora.lora.plan import MergePlan
 from triton_lora.lora.precision.survival import Survival
+from triton_lora.lora.stack import Entry, plan_pipeline_stack, plan_stack
 from triton_lora.lora.writing import MergedWeights
 
 Progress = Callable[[int, int], None]
@@ -99,17 +100,18 @@ def _add_new_tokens(plan: MergePlan, tokenizer: Path) -> None:
     add_tokens(tokenizer, plan.new_tokens, rows)
 
 
-def prepare_merge(base: Path, adapter: Path, options: MergeOptions) -> Merge:
+def prepare_merge(base: Path, adapter: Path, options: MergeOptions, *further: Entry) -> Merge:
     """Checks all that can be checked before any weights of the base are read."""
+    stack = [Entry(adapter, options), *further]
     if not (base / PIPELINE_INDEX).exists():
         checkpoint = open_checkpoint(base)
-        plan = plan_merge(adapter, checkpoint.index, options)
+        plan = plan_stack(stack, checkpoint.index)
         from_base = files_from_base(plan.folder, base) if plan.owns_folder else []
         return Merge(base, {"": checkpoint}, {"": plan}, from_base)
     # Components that do not change are rewritten too, so that all load without a `variant`.
     checkpoints = {name: open_checkpoint(base / name) for name in pipeline_components(base)}
     indexes = {name: checkpoint.index for name, checkpoint in checkpoints.items()}
-    return Merge(base, checkpoints, plan_pipeline_merge(adapter, indexes, options))
+    return Merge(base, checkpoints, plan_pipeline_stack(stack, indexes))
 
 
 def write_plain(base: Checkpoint, out: Path) -> Checkpoint:

@@ -46,9 +46,8 @@ class MergePlan:
     """Trained weights with no place in the base, such as a value head. They cannot be served."""
     new_tokens: list[str]
     """Tokens to append to the tokenizer. They have the embedding's last rows, in order."""
-    fingerprint: str | None
-    """Identifies the low-rank weights, for the record in the merged config."""
-    scale: float
+    records: list[tuple[str, float]]
+    """Each adapter's fingerprint and scale, for the record in the merged config."""
 
     def companion(self, name: str) -> Path | None:
         """Returns a file of the adapter's folder, if it exists and belongs to the adapter."""
@@ -154,6 +153,8 @@ def _plan_part(adapter: Adapter, part: Part, base: BaseIndex, options: MergeOpti
         settings = changed_settings(base, read_json(trained, "CorruptAdapter"))
     if settings:
         notes.append(f"Took {', '.join(settings)} from the config.json beside the adapter.")
+    # DoRA rescales the weights, so a negative scale does not undo it.
+    is_recorded = options.scale > 0 or not any(each.magnitude for each in matcher.updates.values())
     return MergePlan(
         updates=list(matcher.updates.values()),
         config_changes=settings | changes,
@@ -167,8 +168,7 @@ def _plan_part(adapter: Adapter, part: Part, base: BaseIndex, options: MergeOpti
         settings=settings,
         kept_files=adapter.kept_files,
         new_tokens=part.new_tokens,
-        fingerprint=identity,
-        scale=options.scale,
+        records=[(identity, options.scale)] if identity and is_recorded else [],
     )
 
 

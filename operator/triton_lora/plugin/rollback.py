@@ -2,7 +2,14 @@
 
 from dataclasses import dataclass
 
-from triton_lora.api.adapter import AdapterSource, AdapterSpec, LoraAdapter, Origin, Revision
+from triton_lora.api.adapter import (
+    AdapterSource,
+    AdapterSpec,
+    LoraAdapter,
+    Origin,
+    Revision,
+    StackEntry,
+)
 from triton_lora.api.base_model import BaseModel
 from triton_lora.api.recipe import Backend
 from triton_lora.api.sources import Source, has_hidden_query, hide_query
@@ -10,6 +17,7 @@ from triton_lora.backends.registry import Defaults
 from triton_lora.decide.build.targets import engine_settings
 from triton_lora.decide.revision.corrections import corrects
 from triton_lora.decide.revision.migration import completed
+from triton_lora.decide.revision.resolve import pinned_entry
 from triton_lora.errors import Refusal
 from triton_lora.plugin.rollout_state import unseen_change
 from triton_lora.plugin.text import changes, public_address, short_digest
@@ -105,7 +113,27 @@ def rollback_spec(
         )
     spec = now.replace(base_model=origin.base_model, source=source, samples=samples)
     spec = spec.replace(mode=revision.recipe.mode or ("Merged" if now.mode else None))
+    spec = spec.replace(
+        stack=_stack_of(adapter, revision), scale_per_request=revision.recipe.scale_per_request
+    )
     return RollbackSpec(spec.replace(**dict(revision.recipe.options)), tuple(notes))
+
+
+def _stack_of(adapter: LoraAdapter, revision: Revision) -> list[StackEntry] | None:
+    """Returns the revision's stack. An address that has given other files since gets a digest."""
+    entries, recipe = [], revision.recipe
+    for source, stacked in zip(origin_of(revision).stack or (), recipe.stack or (), strict=True):
+        now = (each.source for each in adapter.spec.stack or ())
+        source = source.replace(
+            uri=next((e.uri for e in now if e.recorded().uri == source.uri), source.uri)
+        )
+        if has_hidden_query(source.uri) or pinned_entry(source, adapter.status) != stacked.adapter:
+            source = source.replace(digest=stacked.adapter)
+        options = stacked.options
+        if options.skip_components == recipe.options.skip_components:
+            options = options.replace(skip_components=None)
+        entries.append(StackEntry(source=source, **dict(options)))
+    return entries or None
 
 
 def _in_full(recorded: Source, now: Source | None) -> str:

@@ -95,6 +95,7 @@ def _facts(summary: Summary, now: datetime) -> list[tuple[str, Cell]]:
         "Base:": summary.base_model + (f", on the pool {summary.pool}" if summary.pool else ""),
         "Mode:": None if summary.mode == "Merged" else summary.mode,
         "Source:": summary.source,
+        "Stack:": ", ".join(summary.stack),
         "Serving:": _revision(summary.serving, now) or "nothing",
         "Candidate:": _revision(summary.candidate, None),
         "Service:": summary.service,
@@ -152,9 +153,14 @@ def _metrics(summary: Summary) -> list[Text]:
 def _shared_engines(summary: Summary) -> list[Text]:
     """Lists the engines, whose memory counts in each pod's total and in no adapter's own."""
     rows = [
-        (each.revision, each.engine.model, _size(each.engine.memory), str(each.task_id))
+        (
+            each.revision,
+            each.engine.model,
+            _size(each.engine.memory),
+            each.task_id and str(each.task_id),
+        )
         for each in summary.builds
-        if each.engine and each.task_id is not None
+        if each.engine and each.is_shared
     ]
     return columns(rows, "REVISION", "ENGINE", "MEMORY", "TASK ID")
 

@@ -88,6 +88,7 @@ class BuildSummary(Model):
     state: str
     size: int | None = None
     engine: Engine | None = None
+    is_shared: bool
     task_id: int | None = None
 
 
@@ -125,6 +126,7 @@ class Summary(Model):
     base_model: str
     mode: str = "Merged"
     source: str
+    stack: list[str]
     pool: str | None
     service: str | None
     pods: str | None
@@ -160,6 +162,7 @@ def summary_of(
         base_model=adapter.spec.base_model,
         mode=adapter.spec.mode or "Merged",
         source=public_address(adapter.spec.source.uri),
+        stack=[f"{public_address(e.source.uri)} at {e.scale:g}" for e in adapter.spec.stack or ()],
         pool=status.pool,
         service=status.service,
         pods=status.pods,
@@ -223,6 +226,7 @@ def _builds(status: AdapterStatus) -> list[BuildSummary]:
             state=build.failure.reason if build.failure else "Built",
             size=build.size,
             engine=build.engine,
+            is_shared=revision.recipe.mode is not None,
             task_id=build.task_id,
         )
         for revision in filter(None, (status.candidate, status.current))

@@ -63,7 +63,9 @@ class Delivery:
     def _write_folder(self, model: str, wanted: ModelFolder) -> None:
         if self.repository.is_complete(model):
             return
-        artifact = self._artifact(wanted.artifact, wanted.upload) if wanted.artifact else None
+        artifact = None
+        if wanted.artifact:
+            artifact = self._artifact(wanted.artifact, wanted.upload).only(wanted.member)
         written = {f"1/{name}": text.encode() for name, text in wanted.texts.items()}
         written["config.pbtxt"] = wanted.config.encode()
         if model == ROUTER:

@@ -17,14 +17,12 @@ from pathlib import Path
 from triton_lora.errors import Outage, Refusal
 from triton_lora.identity.layout import PRIVATE
 from triton_lora.identity.manifests import Record
-from triton_lora.identity.names import DIGEST_LENGTH, ENGINE_PREFIX, ROUTER
+from triton_lora.identity.names import DIGEST_LENGTH, ROUTER, SHARED_MODEL
 
 _RECEIPT = "receipt.json"
 # A kubelet counts whole blocks, and folders too.
 _USABLE_SHARE = 0.98
-_OURS = re.compile(
-    rf"{ROUTER}|({ENGINE_PREFIX}|[a-z][-a-z0-9]{{0,62}}--)[0-9a-f]{{{DIGEST_LENGTH}}}"
-)
+_OURS = re.compile(rf"{ROUTER}|{SHARED_MODEL}|[a-z][-a-z0-9]{{0,62}}--[0-9a-f]{{{DIGEST_LENGTH}}}")
 
 
 class Receipt(Record):

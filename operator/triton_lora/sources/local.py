@@ -14,7 +14,7 @@ from triton_lora.api.addresses import Address, parse_address
 from triton_lora.errors import Refusal
 from triton_lora.sources.digest import digest_files, digest_folder
 from triton_lora.sources.engines import choose_engine, content_of
-from triton_lora.sources.fetching import Fetched, arrange, gather
+from triton_lora.sources.fetching import Fetched, arrange, gather, open_origin
 from triton_lora.sources.filetypes import ARCHIVES, file_type
 from triton_lora.sources.folders import list_path, unreadable
 from triton_lora.sources.origin import Access, Content, Kind, Transfer
@@ -53,6 +53,16 @@ def local_copy(text: str, *, kind: Kind) -> Iterator[Fetched]:
             files, resolved = gather(source, transfer)
         arrange(files, folder)
         yield Fetched(folder, resolved, partial(digest_folder, folder), transfer.content)
+
+
+def list_folder(address: Address) -> list[str]:
+    """Returns the names of all files below an address, with the user's own login."""
+    with tempfile.TemporaryDirectory(prefix="triton-lora-") as scratch:
+        given = (_own_access(address), Path(scratch))
+        origin = open_origin(address, Transfer(str(address), "adapter", *given, interactive=True))
+    if origin.named:
+        raise Refusal("InvalidSource", f"{address} is a file. Name the folder that holds it.")
+    return list(origin.sizes)
 
 
 def _own_access(address: Address) -> Access:

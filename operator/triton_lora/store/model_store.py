@@ -23,6 +23,7 @@ from triton_lora.identity.manifests import (
     Record,
     StoredFile,
 )
+from triton_lora.identity.model_folder import ModelFolder
 from triton_lora.store.objects import NotFound, ObjectStore, OpenUpload, StoredObject
 from triton_lora.store.s3 import QUICK_ATTEMPTS, Bucket, Connection
 
@@ -116,22 +117,24 @@ class ModelStore:
         in_parallel(download_one, bundle.files)
         return folder
 
-    def publish(self, model: str, key: str, artifact: Artifact, config: str) -> None:
+    def publish(self, model: str, key: str, artifact: Artifact, folder: ModelFolder) -> None:
         """Copies an artifact into a model's folder, unless that folder is already complete."""
+        files = artifact.only(folder.member).files
 
         def copy_one(name: str) -> None:
-            file = artifact.files[name]
             try:
-                self.copy(file.key, layout.model_file_key(model, name))
+                self.copy(files[name].key, layout.model_file_key(model, name))
             except NotFound as error:
-                raise self._damaged(file) from error
+                raise self._damaged(files[name]) from error
 
         if self.read(layout.publication_key(model), Publication):
             return
-        begun = Copy(artifact=key, upload=artifact.upload, files=list(artifact.files))
+        begun = Copy(artifact=key, upload=artifact.upload, files=[*files, *folder.texts])
         self.write(layout.copy_key(model), begun)
-        in_parallel(copy_one, artifact.files)
-        self.write_bytes(layout.config_key(model), config.encode())
+        in_parallel(copy_one, files)
+        for name, text in folder.texts.items():
+            self.write_bytes(layout.model_file_key(model, name), text.encode())
+        self.write_bytes(layout.config_key(model), folder.config.encode())
         record = Publication(artifact=key, upload=artifact.upload)
         self.write_once(layout.publication_key(model), record.to_bytes())
 

@@ -1,11 +1,13 @@
 """Triton model configs, built as protobuf messages so that no name is ever pasted into text."""
 
 import json
+from collections.abc import Mapping
 from typing import Any
 
 from google.protobuf import json_format, text_format
 from tritonclient.grpc import model_config_pb2 as schema
 
+from triton_lora.api.adapter import PARTS_ANNOTATION
 from triton_lora.api.model import GROUP, Json
 from triton_lora.api.serving import ServingSettings
 from triton_lora.identity.signature import Signature, TensorSpec
@@ -47,16 +49,32 @@ def model_config_text(
     if revision:
         config.parameters[_REVISION_PARAMETER].string_value = revision
     config.instance_group.add(count=serving.instances, kind=kind)
-    if batching.enabled:
+    if batching.enabled and signature.max_batch_size:
         config.dynamic_batching.SetInParent()
         config.dynamic_batching.max_queue_delay_microseconds = batching.max_queue_delay_microseconds
         config.dynamic_batching.preferred_batch_size.extend(batching.preferred_batch_sizes)
     return as_text(config)
 
 
-def alias_config(name: str, target: str, signature: Signature, revision: str) -> str:
+def member_config(name: str, signature: Signature) -> str:
+    """Returns the config of a runtime adapter's small model, of which a pod may hold hundreds."""
+    config = _bare_config(name, signature)
+    config.backend = "onnxruntime"
+    config.instance_group.add(count=1)
+    # By default each session starts a thread for each core, and doubles its GPU arena to grow it.
+    for parameter in ("intra_op_thread_count", "arena_extend_strategy"):
+        config.parameters[parameter].string_value = "1"
+    return as_text(config)
+
+
+def alias_config(
+    name: str, target: str, signature: Signature, revision: str, parts: str | None = None
+) -> str:
     """Returns a one-step ensemble that passes every tensor to and from `target`."""
-    return _as_json(_alias(name, target, signature, revision))
+    config = _alias(name, target, signature, revision)
+    if parts:
+        config.parameters[PARTS_ANNOTATION].string_value = parts
+    return _as_json(config)
 
 
 def alias_config_text(name: str, target: str, signature: Signature, revision: str) -> str:
@@ -71,11 +89,25 @@ def _alias(name: str, target: str, signature: Signature, revision: str) -> Any:
 
 
 def passing_on(name: str, target: str, signature: Signature) -> Any:
+    tensors = [each.name for each in signature.inputs], [each.name for each in signature.outputs]
+    return ensemble_config(name, {target: tensors}, signature)
+
+
+def ensemble_config(
+    name: str,
+    steps: Mapping[str, tuple[list[str], list[str]]],
+    signature: Signature,
+    revision: str | None = None,
+) -> Any:
+    """`steps` has each model's inputs and outputs. Tensors of one name are connected."""
     config = _bare_config(name, signature)
     config.platform = "ensemble"
-    step = config.ensemble_scheduling.step.add(model_name=target, model_version=-1)
-    step.input_map.update({tensor.name: tensor.name for tensor in signature.inputs})
-    step.output_map.update({tensor.name: tensor.name for tensor in signature.outputs})
+    for model, (inputs, outputs) in steps.items():
+        step = config.ensemble_scheduling.step.add(model_name=model, model_version=-1)
+        step.input_map.update(zip(inputs, inputs, strict=True))
+        step.output_map.update(zip(outputs, outputs, strict=True))
+    if revision:
+        config.parameters[_REVISION_PARAMETER].string_value = revision
     return config
 
 
@@ -122,9 +154,11 @@ def signature_of(config: Json) -> Signature:
     )
 
 
-def engine_of(config: Json) -> str | None:
-    """Returns the shared engine that a model calls, if it calls one."""
-    return _parameter(config, ENGINE_PARAMETER)
+def called_by(config: Json) -> set[str]:
+    """Returns the models that a model calls, as steps or through the router."""
+    steps = config.get("ensemble_scheduling", {}).get("step", ())
+    names = (*(step["model_name"] for step in steps), _parameter(config, ENGINE_PARAMETER))
+    return set(filter(None, names))
 
 
 def readiness_config(name: str) -> str:

@@ -181,3 +181,25 @@ def test_timings_open_only_whole_and_for_the_version_that_wrote_them():
 def test_bf16_is_refused_for_onnxruntime(builds):
     with pytest.raises(Refusal, match="lacks bf16"):
         builds.export(builds.train("causal-lm"), backend="onnxruntime", precision="bf16")
+
+
+@pytest.mark.usefixtures("rtx")
+@pytest.mark.parametrize(
+    ("name", "precision", "modules"),
+    [
+        ("text-classification", "fp16", None),
+        pytest.param("diffusion-unet", "fp16", ["all"], marks=pytest.mark.slow),
+        pytest.param("flux", "fp16", None, marks=pytest.mark.slow),
+        pytest.param("sd3", "bf16", ["all"], marks=pytest.mark.release),
+    ],
+)
+def test_an_engine_for_factors_is_built(builds, name, precision, modules):
+    settings = {"precision": precision, "lora": {"maxRank": 32, "targetModules": modules}}
+    packed, engine = builds.runtime(builds.train(name), backend="tensorrt", **settings)
+
+    assert list(engine().files) == ["model.plan"]
+    assert engine().toolchain["tensorrt-rtx"]
+    # Triton reserves room for factors of the highest rank.
+    rows, width, _ = packed.members["factors"].outputs[0].dims
+    assert engine().device_memory.buffers > (8 if rows < 0 else 1) * width * 32 * 2
+    assert "tensorrt-rtx" not in packed.toolchain

@@ -1,6 +1,6 @@
 import pytest
 
-from triton_lora.decide.capacity.eviction import folders_to_keep, spare_engines
+from triton_lora.decide.capacity.eviction import folders_to_keep, spare_models
 from triton_lora.identity.names import READINESS_MODEL, engine_model
 
 OLD, NEW, REVISION = engine_model("0" * 12), engine_model("1" * 12), "x--0123456789ab"
@@ -16,7 +16,9 @@ OLD, NEW, REVISION = engine_model("0" * 12), engine_model("1" * 12), "x--0123456
     ],
 )
 def test_an_engine_goes_only_when_it_is_known_that_nothing_needs_it(held, engines, spare):
-    assert spare_engines({OLD, NEW, REVISION, "x"}, held, engines) == spare
+    assert (
+        spare_models({OLD, NEW, REVISION, "x"}, held, {r: {e} for r, e in engines.items()}) == spare
+    )
 
 
 def test_a_restarted_triton_keeps_all_its_folders():

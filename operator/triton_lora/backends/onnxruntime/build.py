@@ -6,7 +6,7 @@ from pathlib import Path
 from triton_lora.api.recipe import Precision
 from triton_lora.builder.interface import BuildInputs
 from triton_lora.builder.onnx.build import GraphBuilder, Packaged
-from triton_lora.builder.onnx.patch import MODEL_FILE
+from triton_lora.builder.onnx.description import MODEL_FILE
 from triton_lora.builder.tasks.definition import Axis, Input
 from triton_lora.errors import Refusal
 

@@ -18,7 +18,7 @@ from triton_lora.api.recipe import EngineSettings, Target
 from triton_lora.backends.releases import release_of
 from triton_lora.builder.interface import BuildInputs
 from triton_lora.builder.onnx.build import GraphBuilder, Packaged
-from triton_lora.builder.onnx.patch import MODEL_FILE
+from triton_lora.builder.onnx.description import MODEL_FILE
 from triton_lora.builder.tasks.definition import Input, Shape
 from triton_lora.errors import Outage, Refusal
 

@@ -34,7 +34,7 @@ from triton_lora.builder.llm.tokens import TOKENIZER_FILE, Vocabulary, named_tok
 from triton_lora.errors import Refusal
 from triton_lora.identity.manifests import EngineFacts
 from triton_lora.identity.parts import is_packing
-from triton_lora.lora.plan import plan_merge, require_nothing_kept
+from triton_lora.lora.plan import require_nothing_kept
 from triton_lora.router.signature import TEXT_SIGNATURE
 from triton_lora.verification.probes import Probe, Probes, is_conclusive
 
@@ -55,9 +55,7 @@ class TensorRtLlmBuilder(Builder):
         if candidate.mode:
             vocabulary = Vocabulary(base.settings())
         else:
-            vocabulary = vocabulary_for(
-                base, plan_merge(candidate.adapter, base.index, candidate.options)
-            )
+            vocabulary = vocabulary_for(base, candidate.plan())
         if engine := base.engine:
             limits = engine.max_input_length, engine.build_config.max_seq_len
         else:
@@ -94,7 +92,7 @@ def _merge(inputs: BuildInputs, out: Path) -> Built:
     code = toolchain.llmapi_files() if inputs.target.llmapi else None
     if code is None:
         toolchain.programs()
-    plan = plan_merge(inputs.adapter(), base.index, inputs.recipe.options)
+    plan = inputs.plan()
     require_nothing_kept(plan)
     index = as_trained(base, plan)
     wanted = plan_engine(index, inputs.recipe.engine, with_lora=False)
@@ -137,7 +135,7 @@ def _pack(inputs: BuildInputs, out: Path) -> Built:
     base = inputs.base
     precision = llm_precision(base.index, inputs.recipe.precision)
     log.info("Packing in %s", precision)
-    plan = plan_merge(inputs.adapter(), base.index, inputs.recipe.options)
+    plan = inputs.plan()
     pack = pack_adapter(plan, base, RuntimeLimits(), precision)
     task_id, probes = pack.task_id(), probing.unchecked_probes()
     if base.engine is None:

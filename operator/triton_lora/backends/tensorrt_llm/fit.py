@@ -18,7 +18,7 @@ from triton_lora.builder.llm.forward import read_architecture
 from triton_lora.builder.llm.tokens import TOKENIZER_FILE, Vocabulary, named_token
 from triton_lora.errors import Refusal
 from triton_lora.lora.base.checkpoint import BaseIndex
-from triton_lora.lora.plan import MergePlan, plan_merge, require_nothing_kept
+from triton_lora.lora.plan import MergePlan, require_nothing_kept
 
 _TASK: Task = "causal-lm"
 
@@ -52,7 +52,7 @@ def check_fit(candidate: Candidate) -> tuple[Fit, list[str]]:
         if engine.stated_precision is None:
             notes.append(f"The precision is {precision}, which follows from the base's weights.")
 
-    plan = plan_merge(candidate.adapter, base.index, candidate.options)
+    plan = candidate.plan()
     if not built:
         plan_engine(base.index if mode else as_trained(base, plan), engine, with_lora=bool(mode))
     _require_generation(base, plan)

@@ -7,7 +7,7 @@ from triton_lora.api.conditions import Failure
 from triton_lora.api.containers import command_line
 from triton_lora.api.model import Json
 from triton_lora.api.pool import PoolSpec, TritonPool
-from triton_lora.api.recipe import EngineSettings, LoraSupport, Recipe, Target
+from triton_lora.api.recipe import EngineSettings, Recipe, Target
 from triton_lora.api.serving import LoraCache, ServingSettings
 from triton_lora.backends.interface import JobSize
 from triton_lora.backends.releases import llm_release_of
@@ -34,11 +34,7 @@ _WORLD_SIZE = re.compile(r"--world_size[\s=]+(\S+)")
 class TensorRtLlmRules(TensorRtRules):
     generates_text = True
 
-    def engine_settings(self, engine: EngineSettings, is_runtime: bool) -> EngineSettings:
-        # What runtime adapters need must not rebuild the merged ones.
-        return engine.replace(lora=engine.lora or LoraSupport() if is_runtime else None)
-
-    def require_servable(self, engine: EngineSettings, is_runtime: bool, pool: TritonPool) -> None:
+    def require_servable(self, engine: EngineSettings, pool: TritonPool) -> None:
         if pool.spec.sidecar is None:
             raise Refusal(
                 "SidecarNeeded",

@@ -15,7 +15,7 @@ from triton_lora.builder.bases import Base
 from triton_lora.builder.jobs.credentials import source_access
 from triton_lora.builder.jobs.single_tensors import SingleTensors
 from triton_lora.errors import Outage
-from triton_lora.identity.jobs import Fetch
+from triton_lora.identity.jobs import Fetch, Role
 from triton_lora.identity.keys import fingerprint
 from triton_lora.identity.manifests import BaseBundle, Bundle, BundleKind, StoredFile
 from triton_lora.lora.base.checkpoint import BaseIndex, open_checkpoint
@@ -40,7 +40,8 @@ class JobContext:
     def download(self, kind: BundleKind, identity: str) -> Path:
         """Returns a bundle's folder. Bases and exports are cached, since many Jobs need them."""
         log.info("Downloading the %s", name := kind.removesuffix("s"))
-        bundle, folder = self.store.require(kind, identity, Bundle), self.scratch / name
+        bundle = self.store.require(kind, identity, Bundle)
+        folder = self.scratch / f"{name}-{identity[-12:]}"
         if self.cache and kind != "adapters":
             folder = _cached_download(self.store, bundle, self.cache, folder)
         else:
@@ -58,13 +59,17 @@ class JobContext:
         with suppress(Outage):  # it only saves time, and the engine has taken minutes
             self.store.write_timings(key, timings)
 
-    def fetch(self, request: Fetch, kind: Kind, room: int | None = None) -> Fetched:
+    def fetch(
+        self, request: Fetch, kind: Kind, room: int | None = None, role: Role | None = None
+    ) -> Fetched:
+        """`role` is for an entry of the stack."""
         log.info("Fetching the %s", kind)
+        usual = "samples" if kind == "samples" else "source"
         return fetch(
             request.source.uri,
-            self.scratch / kind,
+            self.scratch / (role or kind),
             kind=kind,
-            access=source_access(request, self.spec, "samples" if kind == "samples" else "source"),
+            access=source_access(request, self.spec, role or usual),
             expected_digest=request.source.digest,
             room=room,
         )

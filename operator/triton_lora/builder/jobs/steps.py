@@ -4,10 +4,12 @@ import hashlib
 import logging
 import math
 import shutil
-from functools import partial
+from collections.abc import Callable
+from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
+from triton_lora.api.recipe import ANY_TARGET
 from triton_lora.builder import pipeline
 from triton_lora.builder.bases import open_base
 from triton_lora.builder.interface import BuildInputs, Candidate
@@ -21,10 +23,14 @@ from triton_lora.identity.jobs import (
     InspectStep,
     JobResult,
     SnapshotStep,
+    StackedFetch,
+    stack_role,
 )
-from triton_lora.identity.keys import artifact_key, export_key, timing_cache_key
+from triton_lora.identity.keys import export_key, timing_cache_key
 from triton_lora.identity.layout import PROBES_FILE
 from triton_lora.identity.manifests import Artifact, BaseBundle, Bundle
+from triton_lora.identity.parts import Part, own_part
+from triton_lora.lora.stack import Entry
 from triton_lora.sources import Fetched, Kind
 from triton_lora.sources.digest import file_sha256
 from triton_lora.sources.fetching import stable_names
@@ -94,13 +100,26 @@ def _adapter_files(step: InspectStep, context: JobContext) -> tuple[Path, JobRes
     )
 
 
+def _stacked_files(number: int, entry: StackedFetch, context: JobContext) -> tuple[str, Path]:
+    """Returns the digest and the folder of an entry of the stack."""
+    if entry.pinned and context.store.find("adapters", entry.pinned, Bundle):
+        return entry.pinned, context.download("adapters", entry.pinned)
+    fetched = context.fetch(entry.fetch, "adapter", role=stack_role(number))
+    return fetched.digest, fetched.path
+
+
 def inspect(step: InspectStep, context: JobContext) -> JobResult:
     folder, result = _adapter_files(step, context)
     digest = result.digest
     assert digest
     log.info("Checking %s against the base", digest)
     base = context.base_to_inspect(step.base)
-    candidate = Candidate(base, folder, step.options, step.engine, step.task, step.mode)
+    stacked = [_stacked_files(number, e, context) for number, e in enumerate(step.stack or ())]
+    further = [
+        Entry(path, e.options) for (_, path), e in zip(stacked, step.stack or (), strict=True)
+    ]
+    given = (step.engine, step.task, step.mode, further, bool(step.scale_per_request))
+    candidate = Candidate(base, folder, step.options, *given)
     fit, notes = pipeline.check(candidate, step.must_be_trained_on)
     if fit.prebuilt and not (step.samples or step.keeps_samples):
         raise Refusal(
@@ -108,7 +127,8 @@ def inspect(step: InspectStep, context: JobContext) -> JobResult:
             "The base is an engine, so there are no weights to compute the right answers from. "
             "Give samples: a JSON file of prompts with the adapter's greedy completions.",
         )
-    result = result.replace(fit=fit, notes=[*result.notes, *notes])
+    stack = [each for each, _ in stacked] or None
+    result = result.replace(fit=fit, stack=stack, notes=[*result.notes, *notes])
     if step.samples:
         fetched = context.fetch(step.samples, "samples")
         data = samples_to_bytes(pipeline.read_samples(candidate, fit, fetched.path / SAMPLES))
@@ -118,9 +138,15 @@ def inspect(step: InspectStep, context: JobContext) -> JobResult:
             files = {SAMPLES_FILE: upload.add_bytes(SAMPLES_FILE, data)}
             upload.commit(Bundle(upload=upload.name, files=files))
         result = result.replace(samples_digest=fetched.digest, samples_key=key)
-    if context.store.find("adapters", digest, Bundle) is None:
-        upload = context.store.begin("adapters", digest)
-        upload.commit(Bundle(upload=upload.name, files=upload.add_folder(folder)))
+    folders = dict([(digest, folder), *stacked])
+    for name, path in folders.items():
+        if context.store.find("adapters", name, Bundle) is None:
+            upload = context.store.begin("adapters", name)
+            upload.commit(Bundle(upload=upload.name, files=upload.add_folder(path)))
+    recipe = step.recipe(result)
+    # Before the base's first export, a build Job does this later.
+    if step.packs and context.store.find("exports", export_key(recipe), Bundle):
+        _build(own_part(recipe, ANY_TARGET), folders.__getitem__, context)
     return result
 
 
@@ -138,15 +164,20 @@ def export(step: ExportStep, context: JobContext) -> JobResult:
 
 
 def build(step: BuildStep, context: JobContext) -> JobResult:
-    recipe, store, key = step.recipe, context.store, artifact_key(step.recipe, step.target)
+    _build(Part(step.recipe, step.target), cache(partial(context.download, "adapters")), context)
+    return JobResult()
+
+
+def _build(part: Part, adapter: Callable[[str], Path], context: JobContext) -> None:
+    (recipe, target), store, key = part, context.store, part.key
     if store.find("artifacts", key, Bundle):
-        return JobResult()
-    timings = timing_cache_key(recipe, step.target)
+        return
+    timings = timing_cache_key(recipe, target)
     inputs = BuildInputs(
         recipe,
-        step.target,
+        target,
         context.base(recipe.base),
-        adapter=partial(context.download, "adapters", recipe.adapter),
+        adapter=adapter,
         export=partial(context.download, "exports", export_key(recipe)),
         read_timings=partial(context.read_timings, timings),
         write_timings=partial(context.write_timings, timings),
@@ -167,7 +198,7 @@ def build(step: BuildStep, context: JobContext) -> JobResult:
         upload=upload.name,
         files=stored | new,
         recipe=recipe,
-        target=step.target,
+        target=target,
         signature=built.signature,
         probes=upload.add_bytes(PROBES_FILE, built.probes.to_bytes()),
         toolchain=built.toolchain,
@@ -176,9 +207,9 @@ def build(step: BuildStep, context: JobContext) -> JobResult:
         device_memory=built.device_memory,
         llm=built.llm,
         task_id=built.task_id,
+        members=built.members,
     )
     upload.commit(artifact)
-    return JobResult()
 
 
 class Completion(NamedTuple):

@@ -14,6 +14,8 @@ from triton_lora.lora.formats.tensors import Shape, StoredTensor
 
 FORMAT = 1
 DESCRIPTION_FILE = "export.json"
+# What a build calls the whole model.
+MODEL_FILE = "model.onnx"
 # The reference graph, made to round as half precision does.
 ROUNDING_FILE = "rounding.onnx"
 # The served graph without its weight inputs, which a build completes.

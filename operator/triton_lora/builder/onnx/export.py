@@ -63,9 +63,6 @@ def _export(base: Checkpoint, fit: Fit, engine: EngineSettings, out: Path) -> No
         stem = "base" if engine.precision == "fp32" else "reference"
         reference = _write_graph(traced, names, served.model, out, stem)
         known = [*ask_torch(served), *ask_library(served, loaded.tokenizer, with_pairs)]
-        check_graph(reference, "fp32", known, out)
-        add_rounding(traced, names, engine.precision)
-        ir.save(traced, out / ROUNDING_FILE)
         description = Description(
             fit=fit,
             precision=engine.precision,
@@ -80,16 +77,28 @@ def _export(base: Checkpoint, fit: Fit, engine: EngineSettings, out: Path) -> No
                 for name in ("torch", "onnx", "onnxscript", task.model_class.partition(".")[0])
             },
         )
+        # The check reads the weights from the file, which would be a second copy.
+        del loaded
+        _release(served)
+        check_graph(reference, "fp32", known, out)
+        add_rounding(traced, names, engine.precision)
+        ir.save(traced, out / ROUNDING_FILE)
         if engine.precision != "fp32":
-            del loaded, served
             # Converting the fp32 graph would lose the steps that a model keeps in fp32 on
             # purpose, such as RMS norms and rotary angles.
             served = Served(load_model(base, fit, engine.precision, with_pairs).model, task, inputs)
             half = _write_graph(*trace(served), served.model, out, "base")
+            _release(served)
             check_graph(half, engine.precision, known[:1], out)
             description = description.replace(served=half)
     _write_skeleton(description.served, out)
     description.write(out)
+
+
+def _release(served: Served) -> None:
+    """Frees the weights, to which torch's tracer keeps references."""
+    for parameter in served.parameters():
+        parameter.data = torch.empty(0)
 
 
 @contextmanager

@@ -17,6 +17,7 @@ from triton_lora.builder.detection import (
     runs,
     task_of_class,
 )
+from triton_lora.builder.factors.limits import require_plan_as_factors
 from triton_lora.builder.interface import Candidate
 from triton_lora.builder.llm.decoder import corrupt_config
 from triton_lora.builder.sentences import find_sentence_model, read_modules, trained_updates
@@ -28,7 +29,7 @@ from triton_lora.identity.definitions import TASK_DEFINITIONS
 from triton_lora.lora.base.checkpoint import BaseIndex
 from triton_lora.lora.formats.files import read_json
 from triton_lora.lora.heads import size_changes
-from triton_lora.lora.plan import MergePlan, plan_merge
+from triton_lora.lora.plan import MergePlan
 
 _PROCESSOR = "preprocessor_config.json"
 
@@ -39,7 +40,7 @@ def check_fit(candidate: Candidate) -> tuple[Fit, list[str]]:
     _require_no_llm_settings(candidate)
     require_servable(base, candidate.task)
     require_ordered("BatchSize", engine.opt_batch_size, engine.max_batch_size)
-    plan = plan_merge(candidate.adapter, base, candidate.options)
+    plan = candidate.plan()
     modules = find_sentence_model(plan.folder if plan.owns_folder else None, whole.settings())
     task = candidate.task or detect_task(base, plan, modules is not None)
     definition = task_definition(task)
@@ -68,6 +69,10 @@ def check_fit(candidate: Candidate) -> tuple[Fit, list[str]]:
     # Asked again, since an adapter need not record the task whose head it must complete.
     updates = {update.name: update for update in plan.updates}
     graph = size_changes(updates, base, next(iter(definition.peft_task_types), None))
+    if candidate.mode:
+        require_plan_as_factors(plan, base, engine)
+        # Each adapter has its own head, so all share one export and one engine.
+        graph.pop("num_labels", None)
     sentence = None
     if task == "question-answering":
         graph["num_labels"] = 2  # a start and an end, whatever the base was tuned for
@@ -93,10 +98,8 @@ def _require_no_llm_settings(candidate: Candidate) -> None:
     engine = candidate.engine
     candidate.base.require_checkpoint(engine.backend)
     for setting, is_set in (
-        ("mode: Runtime", candidate.mode),
         ("engine.maxNumTokens", engine.max_num_tokens),
         ("engine.tensorParallelism", (engine.tensor_parallelism or 1) > 1),
-        ("engine.lora", engine.lora),
     ):
         if is_set:
             raise Refusal(

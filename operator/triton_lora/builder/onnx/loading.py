@@ -47,6 +47,8 @@ def load_model(base: Checkpoint, fit: Fit, precision: Precision, with_pairs: boo
     options = {"variant": _variant(base), "local_files_only": True, "output_loading_info": True}
     torch.manual_seed(0)  # so that placeholders, and with them the export, can be reproduced
     if library_name == "diffusers":
+        # The task has accepted this class by its name.
+        loader = getattr(library, base.config["_class_name"])
         model, report = loader.from_pretrained(
             base.folder, torch_dtype=_TORCH_TYPES[precision], **options
         )

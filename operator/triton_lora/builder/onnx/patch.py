@@ -1,12 +1,20 @@
 """Merges an adapter into an exported base, a block of rows at a time, and writes the ONNX model."""
 
 import shutil
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+import onnx
+
 from triton_lora.builder.detection import dropped_update, is_idle, missing_head
-from triton_lora.builder.onnx.description import SKELETON_FILE, Description, Graph, aligned
+from triton_lora.builder.onnx.description import (
+    MODEL_FILE,
+    SKELETON_FILE,
+    Description,
+    Graph,
+    aligned,
+)
 from triton_lora.errors import Refusal
 from triton_lora.lora.formats.dtypes import encode
 from triton_lora.lora.formats.tensors import StoredTensor
@@ -15,7 +23,6 @@ from triton_lora.lora.plan import MergePlan
 from triton_lora.lora.precision.survival import Survival
 from triton_lora.lora.updates import WeightUpdate
 
-MODEL_FILE = "model.onnx"
 _SIDE_FILE = "adapter.data"
 _WHOLE_FILE = "model.data"
 _ONNX_TYPES = {"F32": "FLOAT", "F16": "FLOAT16", "BF16": "BFLOAT16"}
@@ -43,9 +50,7 @@ class Patch:
             weights = self._write_whole(graph, out / _WHOLE_FILE)
         else:
             weights = self.write_side(graph, out / _SIDE_FILE, self.survival)
-        (out / MODEL_FILE).write_bytes(_with_weights(self.export / SKELETON_FILE, weights))
-        data = {tensor.path.name: tensor.path for tensor in weights.values()}
-        return {MODEL_FILE: out / MODEL_FILE, **data}
+        return write_model(onnx.load(self.export / SKELETON_FILE), weights, out)
 
     def write_side(
         self, graph: Graph, path: Path, survival: Survival | None = None
@@ -78,22 +83,27 @@ class Patch:
                     file.write(encode(block, places[name].dtype, update.name).data)
 
 
-def _with_weights(skeleton: Path, weights: Mapping[str, StoredTensor]) -> bytes:
-    """Returns the whole model, with each weight pointing into a data file beside it."""
-    import onnx
-
-    model = onnx.load(skeleton)
+def write_model(
+    model: onnx.ModelProto, weights: Mapping[str, StoredTensor], out: Path
+) -> dict[str, Path]:
+    """Writes a skeleton with each weight pointing into a data file. Returns the model's files."""
     for name, stored in weights.items():
         tensor = model.graph.initializer.add(name=name, dims=stored.shape, data_location="EXTERNAL")
         tensor.data_type = onnx.TensorProto.DataType.Value(_ONNX_TYPES[stored.dtype])
         place = {"location": stored.path.name, "offset": stored.offset, "length": stored.nbytes}
         for key, value in place.items():
             tensor.external_data.add(key=key, value=str(value))
-    return bytes(model.SerializeToString())
+    (out / MODEL_FILE).write_bytes(model.SerializeToString())
+    return {MODEL_FILE: out / MODEL_FILE} | {e.path.name: e.path for e in weights.values()}
 
 
-def match_updates(export: Path, description: Description, plan: MergePlan) -> Patch:
-    """Pairs each update with its weight. Refuses a stray update, or a placeholder without one."""
+def match_updates(
+    export: Path, description: Description, plan: MergePlan, resizable: Collection[str] = ()
+) -> Patch:
+    """Pairs each update with its weight. Refuses a stray update, or a placeholder without one.
+
+    The weights in `resizable` may get another number of rows.
+    """
     weights = description.reference.weights
     resolver = NameResolver(weights, description.config)
     updates: dict[str, WeightUpdate] = {}
@@ -103,7 +113,8 @@ def match_updates(export: Path, description: Description, plan: MergePlan) -> Pa
             if is_idle(update):
                 continue
             raise dropped_update(update.name, description.fit.task)
-        if name in updates or update.shape != weights[name].shape:
+        fixed = slice(1 if name in resizable else 0, None)
+        if name in updates or update.shape[fixed] != weights[name].shape[fixed]:
             raise Refusal(
                 "AdapterMismatch",
                 f"The adapter's {update.name}, of shape {update.shape}, cannot take the place of "

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from triton_lora.api.model import Json
 from triton_lora.api.recipe import EngineSettings
-from triton_lora.builder.tasks.definition import Input, Shape, TaskDefinition
+from triton_lora.builder.tasks.definition import IN_BLOCKS, Input, Shape, TaskDefinition
 from triton_lora.builder.tasks.text import sequence_axis, token_ids
 
 # Early configs give this wrong id. For them, transformers takes the highest id as the end.
@@ -47,6 +47,8 @@ TASK = TaskDefinition(
     forward=lambda model, input_ids: _encode(model, input_ids, "pooler_output"),
     architectures=("CLIPTextModel",),
     peft_task_types=("FEATURE_EXTRACTION",),
+    usual_modules=IN_BLOCKS,
+    mixes_adapters=False,
 )
 # SDXL's second text encoder, whose `text_embeds` go into the UNet's input of that name.
 WITH_PROJECTION = replace(

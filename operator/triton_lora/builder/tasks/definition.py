@@ -13,11 +13,14 @@ from numpy.typing import NDArray
 from triton_lora.api.model import Json
 from triton_lora.api.recipe import EngineSettings
 from triton_lora.errors import Refusal
+from triton_lora.identity.signature import TensorSpec
 
-NUMPY_TYPES = {"FP32": np.float32, "INT64": np.int64}
+NUMPY_TYPES = {"FP16": np.float16, "FP32": np.float32, "INT64": np.int64}
 
 Shape = tuple[int, ...]
 Fill = Callable[["np.random.Generator", Shape], NDArray[Any]]
+IN_BLOCKS = r"(layers?|blocks|h)\.[0-9]+\."
+"""Finds the weights of a transformer's numbered blocks."""
 # The pieces of a checkpoint that only some tasks run.
 Part = Literal[
     "classifier", "language-model head", "pooler", "question-answering head", "text projection"
@@ -70,16 +73,24 @@ def standard_normal(random: "np.random.Generator", shape: Shape) -> NDArray[Any]
 @dataclass(frozen=True)
 class Input:
     name: str
-    datatype: Literal["FP32", "INT64"]
+    datatype: Literal["FP16", "FP32", "INT64"]
     dims: tuple[int | Axis, ...]
     """Without the batch dimension, which every input has."""
     fill: Fill = standard_normal
     """Makes plausible values of a given shape."""
     choices: int | None = None
     """Set where the values are numbers of things, counted from 0."""
+    is_shared: bool = False
+    """Whether it has one row for the whole batch."""
 
     def shape(self, batch: int, size_of: Callable[[Axis], int]) -> Shape:
-        return (batch, *(size_of(dim) if isinstance(dim, Axis) else dim for dim in self.dims))
+        sizes = (size_of(dim) if isinstance(dim, Axis) else dim for dim in self.dims)
+        return (1 if self.is_shared else batch, *sizes)
+
+    def spec(self, with_batch: bool = False) -> TensorSpec:
+        """`with_batch` is for a model that Triton does not batch."""
+        dims = self.shape(-1, lambda axis: -1)[0 if with_batch else 1 :]
+        return TensorSpec(name=self.name, datatype=self.datatype, dims=list(dims))
 
 
 def sample_inputs(
@@ -114,6 +125,10 @@ class TaskDefinition:
     """The optional parts that the graph runs. An update to any other part would be lost."""
     head: Part | None = None
     """The part that a base may lack, in which case the adapter has to bring it."""
+    usual_modules: str = "(?i)att(n|ention)"
+    """Finds the layers that trainers adapt by default, in the names of the weights."""
+    mixes_adapters: bool = True
+    """Whether each row of a batch has its own factors. Those of most generators are too large."""
 
 
 def architectures_of(config: Json) -> list[str]:

@@ -48,18 +48,20 @@ def _inputs(config: Json, engine: EngineSettings) -> list[Input]:
     return inputs
 
 
-def _latent_axes(config: Json, engine: EngineSettings) -> tuple[Axis, Axis]:
+def latent_sizes(trained: int, engine: EngineSettings) -> list[int]:
+    """Returns the smallest, the typical and the largest side of a latent."""
     small = _SMALLEST_LATENT
-    size = config.get("sample_size") or 64
-    trained = max(*(size if isinstance(size, list) else [size]), 2 * small)
-    usual = trained * _PIXELS_PER_LATENT
+    usual = max(trained, 2 * small) * _PIXELS_PER_LATENT
     low, typical, high = engine.min_image_size, engine.opt_image_size, engine.max_image_size
     high = high or max(usual, low or 0, typical or 0)
     require_ordered("ImageSize", low, typical, high)
-    sizes = [
-        pixels // _PIXELS_PER_LATENT
-        for pixels in (low or small * _PIXELS_PER_LATENT, typical or usual, high)
-    ]
+    sides = (low or small * _PIXELS_PER_LATENT, typical or usual, high)
+    return [pixels // _PIXELS_PER_LATENT for pixels in sides]
+
+
+def _latent_axes(config: Json, engine: EngineSettings) -> tuple[Axis, Axis]:
+    small, size = _SMALLEST_LATENT, config.get("sample_size") or 64
+    sizes = latent_sizes(max(size) if isinstance(size, list) else size, engine)
     # With an odd size the UNet scales up to the size of each skip connection, which is right for
     # all sizes. With an even one it just doubles.
     odd = 2 ** len(config["block_out_channels"]) + 1
@@ -99,4 +101,6 @@ TASK = TaskDefinition(
     inputs=_inputs,
     forward=_forward,
     architectures=("UNet2DConditionModel",),
+    usual_modules=r"attentions\.[0-9]+\.",
+    mixes_adapters=False,
 )

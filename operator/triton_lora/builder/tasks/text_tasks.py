@@ -7,7 +7,7 @@ from typing import Any
 from triton_lora.api.model import Json
 from triton_lora.api.recipe import Task
 from triton_lora.builder.sentences import ATTRIBUTE
-from triton_lora.builder.tasks.definition import TaskDefinition, architectures_of
+from triton_lora.builder.tasks.definition import IN_BLOCKS, TaskDefinition, architectures_of
 from triton_lora.builder.tasks.text import (
     SEGMENTS_ATTRIBUTE,
     is_text_model,
@@ -89,6 +89,8 @@ TASKS: dict[Task, TaskDefinition] = {
         needs="a decoder-only language model with its head",
         forward=_outputs("logits"),  # at every position, from one pass with no key-value cache
         architectures=_LANGUAGE_MODELS,
+        usual_modules=IN_BLOCKS,
+        mixes_adapters=False,
         peft_task_types=("CAUSAL_LM",),
         parts=("language-model head",),
     ),

@@ -12,7 +12,7 @@ from triton_lora.decide.actions import BuildNode, RunJob
 from triton_lora.decide.build.job_status import QUEUE_LABEL
 from triton_lora.decide.build.resources import GPU, given_resources, with_needs
 from triton_lora.identity import jobs
-from triton_lora.identity.jobs import BuildStep, ExportStep, Fetch, InspectStep
+from triton_lora.identity.jobs import BuildStep, ExportStep, Fetch, InspectStep, SnapshotStep
 from triton_lora.identity.keys import short_fingerprint
 from triton_lora.identity.labels import BASE_LABEL, JOB_LABEL, TEMPLATE_ANNOTATION
 
@@ -123,17 +123,20 @@ def _pod(run: RunJob, settings: Settings, on_openshift: bool) -> Json:
         "containers": [_container(run, settings)],
         "volumes": [{"name": "scratch", "emptyDir": {}}],
     }
-    if isinstance(step, ExportStep | BuildStep):
-        if build.cache_volume:
-            pod = _merged(pod, _volume(build.cache_volume.claim_name, jobs.CACHE_VARIABLE))
-            pod["securityContext"]["fsGroupChangePolicy"] = "OnRootMismatch"
-            # OpenShift gives each namespace a group, and refuses a pod that names another.
-            if not on_openshift:
-                pod["securityContext"]["fsGroup"] = _IMAGES_GROUP
-    else:
+    if not isinstance(step, ExportStep | BuildStep):
         pod = _merged(pod, _source("source", step.fetch))
-        if isinstance(step, InspectStep) and step.samples:
+    if isinstance(step, InspectStep):
+        if step.samples:
             pod = _merged(pod, _source("samples", step.samples))
+        for number, each in enumerate(step.stack or ()):
+            pod = _merged(pod, _source(jobs.stack_role(number), each.fetch))
+    builds = step.packs if isinstance(step, InspectStep) else not isinstance(step, SnapshotStep)
+    if build.cache_volume and builds:
+        pod = _merged(pod, _volume(build.cache_volume.claim_name, jobs.CACHE_VARIABLE))
+        pod["securityContext"]["fsGroupChangePolicy"] = "OnRootMismatch"
+        # OpenShift gives each namespace a group, and refuses a pod that names another.
+        if not on_openshift:
+            pod["securityContext"]["fsGroup"] = _IMAGES_GROUP
     return dict(_merged(pod, _on_node(run.node, settings) if run.node else {}))
 
 

@@ -10,6 +10,7 @@ from urllib.parse import urlsplit
 from weakref import WeakValueDictionary
 
 from triton_lora.api.conditions import Failure
+from triton_lora.backends.factors import ensemble_folder, member_folders
 from triton_lora.backends.interface import ServedModel
 from triton_lora.backends.registry import serve_of
 from triton_lora.controller.runtime.shared_reads import SharedReads
@@ -20,6 +21,7 @@ from triton_lora.decide.state import failure_of
 from triton_lora.errors import Outage, Refusal, StoreError, TritonLoraError
 from triton_lora.identity.layout import manifest_key
 from triton_lora.identity.manifests import Artifact, Bundle, BundleKind, StoredArtifact
+from triton_lora.identity.model_folder import ModelFolder
 from triton_lora.identity.parts import engine_part, own_part
 from triton_lora.store.model_store import ModelStore
 from triton_lora.tasks import spawn
@@ -53,9 +55,22 @@ class StoredModel:
     probes: Probes
 
 
-def config_of(model: ModelRef, own: StoredArtifact) -> str:
-    served = ServedModel(model.name, own.artifact.signature, model.revision.serving)
-    return serve_of(model.revision.recipe.engine.backend).model_folder(served).config
+Folders = dict[str, tuple[StoredArtifact, ModelFolder]]
+"""By the names of their models, each with the artifact that it is made from."""
+
+
+def folders_of(model: ModelRef, own: StoredArtifact, engine: StoredArtifact) -> Folders:
+    """Returns the folders of a revision on an ONNX backend. Its own is the last."""
+    artifact, shared = own.artifact, model.build.engine
+    computing = shared.model if shared else model.name
+    served = ServedModel(computing, engine.artifact.signature, model.revision.serving)
+    backend = serve_of(model.revision.recipe.engine.backend)
+    folders = {computing: (engine, backend.model_folder(served))}
+    if members := artifact.members:
+        ensemble = ensemble_folder(model.name, model.name, computing, artifact.signature, members)
+        for name, folder in (member_folders(model.name, members) | {model.name: ensemble}).items():
+            folders[name] = own, folder
+    return folders
 
 
 @dataclass(eq=False)
@@ -125,22 +140,25 @@ class StoreSession:
         return await self._readings.read(model.name, lambda: self._read_and_cache(model))
 
     async def publish(self, model: ModelRef) -> StoredModel:
-        """Makes sure that the model's folder in the store is complete."""
+        """Makes sure that the model's folders in the store are complete."""
         return await self._publishings.read(model.name, lambda: self._publish(model))
 
     async def _publish(self, model: ModelRef) -> StoredModel:
         stored = await self.read_anew(model)
-        own, config = stored.own, config_of(model, stored.own)
+        for name, folder in folders_of(model, stored.own, stored.engine).items():
+            await self._publish_folder(name, *folder)
+        return stored
+
+    async def _publish_folder(self, name: str, stored: StoredArtifact, folder: ModelFolder) -> None:
         # A second copy would touch the files of a model that the first has let Triton load.
-        async with self.folder_lock(model.name):
+        async with self.folder_lock(name):
             try:
-                await self.work_on(lambda e: e.publish(model.name, own.key, own.artifact, config))
+                await self.work_on(lambda e: e.publish(name, stored.key, stored.artifact, folder))
             except StoreError as error:
                 # An outage is waited out. A store that answers, but is full or read-only, is not.
                 await self.check()
                 message = f"The operator can read the store but not write to it. {error}"
                 raise Outage("StoreNotWritable", message) from error
-        return stored
 
     async def model(self, model: ModelRef) -> StoredModel:
         if model.name not in self._models:

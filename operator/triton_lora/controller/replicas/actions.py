@@ -5,7 +5,7 @@ import logging
 from collections import defaultdict
 from functools import partial
 
-from triton_lora.api.adapter import LoraAdapter
+from triton_lora.api.adapter import PARTS_ANNOTATION, LoraAdapter
 from triton_lora.controller import metrics
 from triton_lora.controller.pools.store_session import StaleModel, StoreSession
 from triton_lora.controller.replicas.alias import Alias
@@ -80,7 +80,8 @@ class Actions:
         store: StoreSession | None,
         action: ReplicaAction,
     ) -> ActionResult:
-        alias, failure = Alias(replica, adapter.name), None
+        parts = adapter.metadata.annotations.get(PARTS_ANNOTATION)
+        alias, failure = Alias(replica, adapter.name, parts), None
         blame: Blame = "unclear"
         try:
             with metrics.replica_action(action):

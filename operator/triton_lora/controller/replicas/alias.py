@@ -8,6 +8,7 @@ from triton_lora.decide.actions import ModelRef
 from triton_lora.decide.observation import AliasState
 from triton_lora.errors import TritonLoraError
 from triton_lora.identity.names import trial_alias
+from triton_lora.identity.signature import Signature
 from triton_lora.triton.config import (
     ALIAS_FILES,
     alias_config,
@@ -22,10 +23,11 @@ from triton_lora.triton.errors import Disconnected, NoAnswer, TritonError
 class Alias:
     """An adapter's name on one replica, for the duration of one action."""
 
-    def __init__(self, replica: Replica, name: str) -> None:
+    def __init__(self, replica: Replica, name: str, parts: str | None = None) -> None:
         self.state: AliasState | None = None
         """Set once this action has reloaded or unloaded it."""
         self._replica, self._triton, self._name = replica, replica.triton, name
+        self._parts = parts
         self._lock = replica.activity[name].alias_lock
 
     async def drop_if_dormant(self) -> None:
@@ -74,7 +76,7 @@ class Alias:
         try:
             if (target := await self._triton.config(model.name)) is None:
                 raise TritonError("FlipFailed", "it is no longer loaded.")
-            config = alias_config(self._name, model.name, signature_of(target), model.revision.id)
+            config = self._config(model, signature_of(target))
             async with self._lock:
                 await self._own_config()
                 error = await self._reload(config)
@@ -85,7 +87,7 @@ class Alias:
 
     async def _switch(self, model: ModelRef, stored: StoredModel) -> None:
         before, signature = await self._own_config(), stored.own.artifact.signature
-        config = alias_config(self._name, model.name, signature, model.revision.id)
+        config = self._config(model, signature)
         error, is_read = await self._reload(config), False
         try:
             after, is_read = await self._triton.config(self._name), True
@@ -101,6 +103,9 @@ class Alias:
             elif not _leads_to(before, model):
                 await self._reload(reloadable(before))
             raise
+
+    def _config(self, model: ModelRef, signature: Signature) -> str:
+        return alias_config(self._name, model.name, signature, model.revision.id, self._parts)
 
     async def _own_config(self) -> Json | None:
         config = await self._triton.config(self._name)

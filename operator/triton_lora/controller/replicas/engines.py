@@ -1,4 +1,4 @@
-"""Loads and evicts what a replica's adapters share: engines, the router and local folders."""
+"""Loads and evicts what a replica's adapters share: engines, factors, the router and folders."""
 
 import asyncio
 import logging
@@ -7,13 +7,13 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from typing import Protocol
 
-from triton_lora.decide.capacity.eviction import folders_to_keep, spare_engines, unheld_engines
+from triton_lora.decide.capacity.eviction import folders_to_keep, spare_models, unheld_shared
 from triton_lora.errors import TritonLoraError
 from triton_lora.identity.names import READINESS_MODEL, ROUTER, adapter_of
 from triton_lora.router.client import router_has_died
 from triton_lora.tasks import spawn
 from triton_lora.triton.client import Triton
-from triton_lora.triton.config import engine_of
+from triton_lora.triton.config import called_by
 from triton_lora.triton.errors import TritonError
 
 log = logging.getLogger(__name__)
@@ -39,7 +39,7 @@ class SharedEngines:
     def __init__(self, server: Server) -> None:
         self._server = server
         self._held: Counter[str] = Counter()
-        self._engines: dict[str, str | None] = {}
+        self._called: dict[str, set[str]] = {}
         self._loads: dict[str, asyncio.Task[None]] = {}
         self._evicting = asyncio.Lock()
         self._woken = asyncio.Event()
@@ -94,7 +94,7 @@ class SharedEngines:
                 async with self.holding(model):
                     if not await self._server.triton.is_loaded(model):
                         async with self._evicting:
-                            await self._unload_spare_engines()
+                            await self._unload_spare()
                         await load()
             finally:
                 del self._loads[model]
@@ -134,8 +134,6 @@ class SharedEngines:
         is_first = True
         while await self._woken.wait():
             self._woken.clear()
-            if self._server.sidecar is None:
-                continue
             try:
                 if is_first and await self._server.triton.is_loaded(READINESS_MODEL):
                     await asyncio.sleep(_HANDOVER_SECONDS)
@@ -148,25 +146,25 @@ class SharedEngines:
 
     async def _evict(self) -> None:
         async with self._evicting:
-            loaded = await self._unload_spare_engines()
+            loaded = await self._unload_spare()
             kept = folders_to_keep(loaded, self._held.keys())
             if kept is not None and (sidecar := self._server.sidecar):
                 await sidecar.keep_only(kept)
 
-    async def _unload_spare_engines(self) -> set[str]:
+    async def _unload_spare(self) -> set[str]:
         """Returns what stays loaded."""
         triton = self._server.triton
         loaded = set(await triton.request_counts())
         held = set(self._held)
-        if not unheld_engines(loaded, held):
+        if not unheld_shared(loaded, held):
             return loaded
-        known, self._engines = self._engines, {}
+        known, self._called = self._called, {}
         for revision in (each for each in loaded if adapter_of(each) != each):
             if revision in known:
-                self._engines[revision] = known[revision]
+                self._called[revision] = known[revision]
             elif config := await triton.config(revision):
-                self._engines[revision] = engine_of(config)
-        spare = spare_engines(loaded, held, self._engines)
-        for engine in spare:
-            await triton.unload(engine)
+                self._called[revision] = called_by(config)
+        spare = spare_models(loaded, held, self._called)
+        for model in spare:
+            await triton.unload(model)
         return loaded - spare

@@ -5,16 +5,17 @@ manifest, so it is built again, and comes back under a new model name.
 """
 
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager
 from functools import partial
 
-from triton_lora.controller.pools.store_session import StaleModel, StoreSession, config_of
+from triton_lora.controller.pools.store_session import StaleModel, StoreSession, folders_of
 from triton_lora.decide.actions import ModelRef
 from triton_lora.decide.build.repair import Repair, repair_for, require_rebuildable
 from triton_lora.errors import Outage, StoreError, TritonLoraError
 from triton_lora.identity import layout
-from triton_lora.identity.manifests import Publication, StoredArtifact
+from triton_lora.identity.manifests import Publication, StoredArtifact, StoredFile
+from triton_lora.identity.model_folder import ModelFolder
 from triton_lora.store import repair
 from triton_lora.store.model_store import ModelStore
 
@@ -56,38 +57,41 @@ async def _repair(
     """Returns whether the folder was restored. Raises StaleModel if a rebuild is needed."""
     own, engine = await store.artifacts(model)
 
-    async def require_intact(found: StoredArtifact, names: list[str] | None = None) -> None:
-        if damage := await store.work_on(partial(_give_up_if_damaged, found, names)):
+    async def require_intact(found: StoredArtifact, files: Iterable[StoredFile]) -> None:
+        if damage := await store.work_on(partial(_give_up_if_damaged, found, files)):
             tell(f"{damage} was missing or not as it was written, so the model is built again.")
             raise StaleModel
+
+    async def restore(name: str, found: StoredArtifact, folder: ModelFolder) -> bool:
+        artifact = found.artifact.only(folder.member)
+        names = await store.work_on(
+            lambda files: repair.damaged_copies(files, name, artifact, wanted.by_digest)
+        )
+        sources = {each: artifact.files[each] for each in names}
+        await require_intact(found, sources.values())
+        await store.work_on(lambda files: repair.restore(files, name, sources))
+        has_new_config = wanted.config and await store.ask(
+            lambda files: repair.restore_config(files, name, folder.config)
+        )
+        if names or has_new_config:
+            tell(f"The folder of {name} in the store was damaged, and was restored.")
+        return bool(names or has_new_config)
 
     if not wanted.has_folder or not await store.ask(
         lambda files: files.read(layout.publication_key(model.name), Publication)
     ):
         for found in {each.key: each for each in (own, engine)}.values():
-            await require_intact(found)
+            await require_intact(found, found.artifact.files.values())
         return False
-    names = await store.work_on(
-        lambda files: repair.damaged_copies(files, model.name, own.artifact, wanted.by_digest)
-    )
-    await require_intact(own, names)
-    sources, config = {name: own.artifact.files[name] for name in names}, config_of(model, own)
-    await store.work_on(lambda files: repair.restore(files, model.name, sources))
-    has_new_config = wanted.config and await store.ask(
-        lambda files: repair.restore_config(files, model.name, config)
-    )
-    if not (names or has_new_config):
-        return False
-    tell(f"The folder of {model.name} in the store was damaged, and was restored.")
-    return True
+    restored = [await restore(name, *each) for name, each in folders_of(model, own, engine).items()]
+    return any(restored)
 
 
 def _give_up_if_damaged(
-    found: StoredArtifact, names: list[str] | None, store: ModelStore
+    found: StoredArtifact, files: Iterable[StoredFile], store: ModelStore
 ) -> str | None:
-    """Checks the probes and these files, or all. Returns the address of a damaged one."""
+    """Checks the probes and these files. Returns the address of a damaged one."""
     artifact = found.artifact
-    files = [file for name, file in artifact.files.items() if names is None or name in names]
     if not (damaged := repair.damaged_files(store, [artifact.probes, *files])):
         return None
     require_rebuildable(found, damaged, repair.count_uploads(store, found.key), store.uri)

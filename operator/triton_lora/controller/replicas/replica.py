@@ -22,6 +22,7 @@ from triton_lora.identity.names import (
     READINESS_MODEL,
     ROUTER,
     adapter_of,
+    member_model,
     trial_alias,
 )
 from triton_lora.sidecar.client import Sidecar
@@ -186,10 +187,12 @@ class Replica:
         )
 
     def _counters(self, adapter: str, target: str | None) -> Counters:
-        succeeded, failed, nanoseconds = self._counts.get(adapter, _UNCALLED)
-        revision = self._counts.get(target or "", _UNCALLED)
-        alias = Traffic(succeeded=succeeded, failed=failed, microseconds=nanoseconds // 1000)
-        return Counters(front=alias, reached=revision.succeeded + revision.failed)
+        def traffic(model: str | None) -> Traffic:
+            succeeded, failed, nanoseconds = self._counts.get(model or "", _UNCALLED)
+            return Traffic(succeeded=succeeded, failed=failed, microseconds=nanoseconds // 1000)
+
+        revision = traffic(target)
+        return Counters(front=traffic(adapter), reached=revision.requests, revision=revision)
 
     async def refresh(self, switched: str | None = None) -> None:
         """Reads Triton again. Reads run in turn, so an older one never overwrites a newer."""
@@ -254,7 +257,12 @@ class Replica:
         for name in left:
             if activity := self.activity.get(adapter_of(name)):
                 activity.verified = {each for each in activity.verified if each[0] != name}
-        still = (name for name in aliases if counts.get(name) == self._counts.get(name))
+        # A client may call the revision by its own name.
+        still = (
+            name
+            for name, route in aliases.items()
+            if all(counts.get(e) == self._counts.get(e) for e in (name, route.target or name))
+        )
         last_calls = {name: self._called_at.get(name, now) for name in still}
         if self._read_at is None or arrived or left:
             self.engines.wake()
@@ -273,7 +281,8 @@ class Replica:
     async def _find_device(self, models: set[str]) -> None:
         """Finds out whether Triton has fallen back to the CPU, which it does without an error."""
         for name in models if self.pod.asks_for_gpu else ():
-            if self._on_cpu is None and adapter_of(name) != name:
+            is_ours = adapter_of(name) != name or name == member_model("factors", name)
+            if self._on_cpu is None and is_ours:
                 self._on_cpu = runs_on_cpu(await self.triton.config(name) or {})
 
     async def _read_aliases(

@@ -40,7 +40,7 @@ async def probe(replica: Replica, name: str, model: ModelRef, stored: StoredMode
     try:
         answers = await _ask(replica, name, model, probes.requests)
         return await asyncio.to_thread(
-            judge_generations if model.build.engine else judge, probes, answers
+            judge_generations if model.generates_text else judge, probes, answers
         )
     except TritonError as error:
         raise TritonError("ProbeFailed", f"{subject} it fails its probes: {error}") from error
@@ -56,7 +56,7 @@ async def _check_samples(
     subject = f"{model.name} passes its probes on pod {replica.pod.pod}, but"
     samples = await store.samples(pinned.key)
     try:
-        if model.build.engine:
+        if model.generates_text:
             answers = await _ask(replica, model.name, model, samples)
             judge_completions(samples, answers, pinned.tolerance)
             return
@@ -73,7 +73,9 @@ async def _check_samples(
 async def _check_batching(replica: Replica, model: ModelRef) -> None:
     if model.revision.serving.dynamic_batching.enabled:
         return
-    if "dynamic_batching" in (await replica.triton.config(model.name) or {}):
+    engine = model.build.engine
+    computing = engine.model if engine and not model.generates_text else model.name
+    if "dynamic_batching" in (await replica.triton.config(computing) or {}):
         raise Refusal(
             "BatchingForced",
             f"Triton on pod {replica.pod.pod} turns dynamic batching on by itself: start it with "
@@ -84,7 +86,7 @@ async def _check_batching(replica: Replica, model: ModelRef) -> None:
 async def _ask(
     replica: Replica, name: str, model: ModelRef, requests: Sequence[Probe]
 ) -> list[Tensors]:
-    if model.build.engine:
+    if model.generates_text:
         async with replica.engines.calling_router():
             return await generate(replica.triton, name, requests)
     return [await replica.triton.infer(name, each.inputs) for each in requests]

@@ -25,7 +25,7 @@ from triton_lora.decide.state import State
 from triton_lora.identity.jobs import BuildStep, JobRequest, Step
 from triton_lora.identity.layout import log_uri
 from triton_lora.identity.manifests import BundleKind
-from triton_lora.identity.parts import is_packing, own_part
+from triton_lora.identity.parts import engine_part, is_packing, own_part
 
 # Each image upgrade adds a target. A build that is dropped here is found in the store again.
 _BUILDS_KEPT = 32
@@ -60,7 +60,7 @@ def _former_places(
     revision: Revision, wanted: Target, status: AdapterStatus, pool: PoolView
 ) -> dict[str, Target]:
     """Returns, by key, the targets under which 0.2 may have stored a model that suits all."""
-    if wanted != ANY_TARGET:
+    if wanted != ANY_TARGET or revision.recipe.mode:
         return {}
     alike = (each for each in status.revisions if each.recipe == revision.recipe)
     targets = [*(build.target for each in alike for build in each.builds), *present_targets(pool)]
@@ -180,19 +180,20 @@ def _progress(
     if failure := rules.unbuildable(recipe, target):
         return Build(target=target, failure=failure)
     tasks = build_tasks(recipe, target)
-    first, own = tasks[0], tasks[-1]
-    stored = uploads.get(own.key)
+    stored = uploads.get(own_part(recipe, target).key)
     # A shared engine is needed to serve, and an export only to build.
-    computing = uploads.get(first.key) if recipe.mode else stored
+    computing = uploads.get(engine_part(recipe, target).key)
     if isinstance(stored, Stored) and isinstance(computing, Stored):
         return build_from(seen.adapter.name, revision, target, stored, computing, store.uri)
-    for finding in (stored, uploads.get(first.key)):
-        if isinstance(finding, Failure):
+    for each in reversed(tasks):
+        if isinstance(finding := uploads.get(each.key), Failure):
             return Build(target=target, failure=finding)
 
-    # A packed adapter is for all targets, so its Job says nothing about this one's engine.
-    has_begun = own.job(store.uri) in seen.jobs and not (recipe.mode and first.key in uploads)
-    task = own if uploads.get(first.key) or has_begun else first
+    task, *later = (each for each in tasks if not uploads.get(each.key))
+    # A Job that has begun shows that its export was there. It says nothing of another artifact,
+    # since a packed adapter is for all targets.
+    if task.kind == "exports" or task.key not in uploads:
+        task = next((e for e in reversed(later) if e.job(store.uri) in seen.jobs), task)
     name, step = task.job(store.uri), task.step
     job, looked_up = seen.jobs.get(name), all(each.key in uploads for each in tasks)
 

@@ -38,27 +38,24 @@ def _beyond_least(step: Step, base: BaseModel) -> tuple[float, float]:
     if isinstance(step, SnapshotStep):
         # An archive lies beside what it unpacks to.
         return 0, (step.room or 0) * (2 if _may_be_archive(step) else 1)
-    if isinstance(step, InspectStep):
+    if isinstance(step, InspectStep) and not step.packs:
         return 0, 0
-    recipe = step.recipe
-    snapshot = _snapshot(base, recipe)
+    asked = step if isinstance(step, InspectStep) else step.recipe
+    snapshot, rules = _snapshot(base, asked.base), rules_of(asked.engine.backend)
     # A prebuilt engine stays in the store.
-    if snapshot is None or recipe.fit.prebuilt:
+    if snapshot is None or (isinstance(asked, Recipe) and asked.fit.prebuilt):
         return 0, 0
     parameters, files = snapshot.parameters or 0, snapshot.size or 0
     # What many Jobs download lies on the cache volume, where there is one.
     downloaded = 0 if base.spec.build.cache_volume else 1
-    if is_packing(recipe):
-        return 0, downloaded * files
     full, half = 4 * parameters, 2 * parameters
     # A 16-bit export keeps the fp32 graph as well, for the probes.
-    served, graphs = (half, full + half) if recipe.engine.precision in _HALVES else (full, full)
+    served, graphs = (half, full + half) if asked.engine.precision in _HALVES else (full, full)
     # A graph holds a tied embedding twice.
     export = 1.25 * graphs
     if isinstance(step, ExportStep):
         return full + graphs, downloaded * files + export
-    rules = rules_of(recipe.engine.backend)
-    memory, disk = rules.build_size(full, served)
+    memory, disk = rules.build_size(full, served) if holds_model(step) else (0, 0)
     return memory, disk + downloaded * (files if rules.generates_text else export)
 
 
@@ -67,10 +64,10 @@ def _may_be_archive(step: SnapshotStep) -> bool:
     return uri.startswith(("https://", "oci://")) or uri.endswith(_ARCHIVES)
 
 
-def _snapshot(base: BaseModel, recipe: Recipe) -> Snapshot | None:
-    """Returns the recipe's snapshot. If status has dropped it, the newest is a fair guess."""
+def _snapshot(base: BaseModel, digest: str) -> Snapshot | None:
+    """Returns the snapshot of that digest. If status has dropped it, the newest is a fair guess."""
     sized = [each for each in base.status.snapshots if each.size]
-    own = (each for each in sized if recipe.base in (each.digest, each.completed_from))
+    own = (each for each in sized if digest in (each.digest, each.completed_from))
     return next(own, sized[0] if sized else None)
 
 

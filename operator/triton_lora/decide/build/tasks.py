@@ -6,6 +6,7 @@ from triton_lora.api.adapter import Build, Engine, Revision
 from triton_lora.api.recipe import Recipe, Target
 from triton_lora.backends.registry import rules_of
 from triton_lora.decide.build.jobs import job_name
+from triton_lora.decide.capacity.memory import loaded_bytes
 from triton_lora.decide.observation import Stored
 from triton_lora.identity.jobs import BuildStep, ExportStep
 from triton_lora.identity.keys import export_key, model_digest
@@ -30,15 +31,17 @@ class BuildTask:
 
 
 def build_tasks(recipe: Recipe, target: Target) -> list[BuildTask]:
-    """Returns the task that a base's adapters share, if any, and then the adapter's own."""
+    """Returns the tasks in the order in which they run."""
 
     def build(part: Part) -> BuildTask:
         return BuildTask("artifacts", part.key, BuildStep(recipe=part.recipe, target=part.target))
 
     own = build(own_part(recipe, target))
-    if not rules_of(recipe.engine.backend).generates_text:
-        return [BuildTask("exports", export_key(recipe), ExportStep(recipe=recipe)), own]
-    return [build(engine_part(recipe, target)), own] if recipe.mode else [own]
+    engine = [build(engine_part(recipe, target))] if recipe.mode else []
+    if rules_of(recipe.engine.backend).generates_text:
+        return [*engine, own]
+    # Packing can still refuse the adapter, which then has not waited for a GPU.
+    return [BuildTask("exports", export_key(recipe), ExportStep(recipe=recipe)), own, *engine]
 
 
 def build_from(
@@ -63,9 +66,12 @@ def build_from(
 
 
 def engine_for(revision: Revision, target: Target, stored: Stored) -> Engine | None:
-    if stored.llm is None:
-        return None
     rules, serving = rules_of(revision.recipe.engine.backend), revision.serving
-    memory = rules.engine_memory(stored.llm, stored.size or 0, serving, target)
+    if stored.llm:
+        memory = rules.engine_memory(stored.llm, stored.size or 0, serving, target)
+    elif revision.recipe.takes_factors and stored.size:
+        memory = loaded_bytes(stored.size, stored.device_memory, serving.instances)
+    else:
+        return None
     name = engine_name(engine_part(revision.recipe, target), stored.upload, serving)
     return Engine(model=name, upload=stored.upload, memory=memory)

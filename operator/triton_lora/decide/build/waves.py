@@ -31,7 +31,8 @@ def is_rebuild(status: AdapterStatus, recipe: Recipe) -> bool:
     Only rebuilds can halt, so that one user's broken upload stops nobody else's builds.
     """
     served = status.current and status.current.recipe
-    return bool(served and (served.adapter, served.options) == (recipe.adapter, recipe.options))
+    adapters = (recipe.adapter, recipe.options, recipe.stack)
+    return bool(served and (served.adapter, served.options, served.stack) == adapters)
 
 
 def throttle(wanted: Sequence[RunJob], status: AdapterStatus, wave: Wave | None) -> Throttled:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from triton_lora.api.adapter import AdapterStatus, Build, Revision
+from triton_lora.api.adapter import AdapterStatus, Build, DeviceMemory, Revision
 from triton_lora.api.base_model import BaseModel
 from triton_lora.api.memory import parse_size
 from triton_lora.decide.base import snapshot_of
@@ -22,11 +22,15 @@ def memory_of(revision: Revision, build: Build, base: BaseModel | None) -> int:
         return parse_size(base.spec.memory)
     if build.engine:
         return build.engine.memory
-    if measured := build.device_memory:
+    return loaded_bytes(build.size or 0, build.device_memory, revision.serving.instances)
+
+
+def loaded_bytes(size: int, measured: DeviceMemory | None, instances: int) -> int:
+    """Estimates the memory of an ONNX or TensorRT model whose files have this size."""
+    if measured:
         # The instances on one GPU share the engine's weights.
-        each = measured.activations + measured.buffers
-        return (build.size or 0) + each * revision.serving.instances
-    return int((build.size or 0) * _BYTES_PER_FILE_BYTE * revision.serving.instances)
+        return size + (measured.activations + measured.buffers) * instances
+    return int(size * _BYTES_PER_FILE_BYTE * instances)
 
 
 def memory_by_model(
@@ -48,7 +52,9 @@ def memory_by_model(
         for build in revision.builds:
             shared = shared_engine(revision, build)
             if build.model and shared:
-                memory[build.model] = 0
+                # A language model's adapters lie in a cache that counts as the engine's.
+                own = loaded_bytes(build.size or 0, build.device_memory, 1)
+                memory[build.model] = own if revision.recipe.takes_factors else 0
             name = shared or build.model
             if name and (name not in memory or is_described(revision)):
                 memory[name] = memory_of(revision, build, base)

@@ -18,8 +18,12 @@ only after the revision that serves is unloaded."""
 
 
 def need(pod: AdapterPod, revision: Revision | None) -> int:
-    if engine := pod.shared_engine(revision):
-        return 0 if engine in pod.others.engines else pod.memory[engine]
+    engine = pod.shared_engine(revision)
+    shared = pod.memory[engine] if engine and engine not in pod.others.engines else 0
+    return shared + _own_need(pod, revision)
+
+
+def _own_need(pod: AdapterPod, revision: Revision | None) -> int:
     model = pod.model(revision)
     return pod.memory[model.name] if model else 0
 
@@ -55,11 +59,12 @@ def may_load(pod: AdapterPod, revision: Revision) -> bool:
     """Whether status already reserves the memory, so that a restart cannot give it away."""
     if pod.replica.budget is None or not _lacks(pod, revision):
         return True
-    if engine := pod.shared_engine(revision):
-        is_reserved = bool(pod.report and engine in (pod.report.engines or {}))
-        return is_reserved and not is_cramped(pod, revision)
-    reserved = (pod.report and pod.report.peak_memory) or 0
-    return not is_cramped(pod, revision) and reserved >= _held(pod) + need(pod, revision)
+    engine = pod.shared_engine(revision)
+    if engine and not (pod.report and engine in (pod.report.engines or {})):
+        return False
+    reserved, own = (pod.report and pod.report.peak_memory) or 0, _own_need(pod, revision)
+    is_reserved = reserved >= _held(pod) + own or bool(engine and not own)
+    return is_reserved and not is_cramped(pod, revision)
 
 
 def reserve(
@@ -81,15 +86,13 @@ def reserve(
             short = room_for(pod, candidate) == "later"
             if is_open:
                 coming.append(candidate)
-            elif status.current is None and not pod.shared_engine(candidate):
-                steady = max(steady, need(pod, candidate))
+            elif status.current is None:
+                steady = max(steady, _own_need(pod, candidate))
         for revision in coming:
-            how, size = room_for(pod, revision), need(pod, revision)
+            how, size = room_for(pod, revision), _own_need(pod, revision)
             short |= how == "later"
-            if engine := pod.shared_engine(revision):
-                if how in ("now", "instead"):
-                    engines[engine] = pod.memory[engine]
-                continue
+            if (engine := pod.shared_engine(revision)) and how in ("now", "instead"):
+                engines[engine] = pod.memory[engine]
             steady = max(steady, size if how != "never" else 0)
             if how == "instead":
                 peak = max(peak, size)
@@ -150,8 +153,8 @@ def _lacks(pod: AdapterPod, revision: Revision | None) -> bool:
 
 
 def _is_free(pod: AdapterPod, revision: Revision | None) -> bool:
-    """Whether this is a runtime adapter whose engine is already loaded or reserved."""
-    return pod.shared_engine(revision) in pod.others.engines
+    """Whether this is a runtime adapter that needs only an engine which is loaded or reserved."""
+    return pod.shared_engine(revision) in pod.others.engines and not _own_need(pod, revision)
 
 
 def _held(pod: AdapterPod) -> int:

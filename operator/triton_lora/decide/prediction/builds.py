@@ -21,7 +21,7 @@ from triton_lora.decide.prediction.sources import is_placeholder
 from triton_lora.identity.jobs import BuildStep, ExportStep
 from triton_lora.identity.keys import artifact_key, export_key
 from triton_lora.identity.manifests import BundleKind
-from triton_lora.identity.parts import engine_name, engine_part, own_part
+from triton_lora.identity.parts import engine_name, engine_part, is_packing, own_part
 
 Need = Literal["build", "history", "store", "shared", "unknown"]
 
@@ -52,8 +52,8 @@ class PredictedStore:
         """Returns the adapter's status once all its Jobs have succeeded."""
         status = seen.adapter.status
         questions = store_questions(status, pool, seen.defaults)
-        # A Job for what the adapters share, one for the adapter's own, and a round to find both.
-        for _ in range(3):
+        # A Job each for the export, the adapter and a shared engine, and a round to find them.
+        for _ in range(4):
             uploads = {key: self._find(key) for key in questions}
             building = provide_builds(replace(seen, uploads=uploads), pool, status)
             status = building.status
@@ -142,7 +142,9 @@ class PredictedStore:
         if isinstance(step, BuildStep):
             key = artifact_key(step.recipe, step.target)
             alike = self._alike(step.recipe, step.target)
-            if largest := max(alike, key=lambda each: each[1].size or 0, default=None):
+            largest = max(alike, key=lambda each: each[1].size or 0, default=None)
+            # The size of a build with factors is not that of its engine.
+            if largest and (is_packing(step.recipe) or not step.recipe.takes_factors):
                 revision, build = largest
                 made = replace(made, size=build.size, device_memory=build.device_memory)
                 if build.engine:
@@ -173,5 +175,5 @@ class PredictedStore:
 
 
 def _lacks_its_engine(revision: Revision, build: Build) -> bool:
-    has_one = rules_of(revision.recipe.engine.backend).generates_text
+    has_one = bool(revision.recipe.mode) or rules_of(revision.recipe.engine.backend).generates_text
     return has_one and build.model is not None and build.engine is None

@@ -46,7 +46,9 @@ class SourceJobs:
     def inspect(self, pool: str, step: InspectStep) -> JobResult:
         known = self.inspected(step)
         # Files that have been inspected before are read from the store.
-        fetches = (None if known or step.pinned else step.fetch, step.samples)
+        stack = step.stack or []
+        fetches = [None if known or step.pinned else step.fetch, step.samples]
+        fetches += [each.fetch for each in stack if not each.pinned]
         failures = [self._refusal(step), *(self._read(pool, each) for each in fetches if each)]
         if failure := next(filter(None, failures), None):
             return JobResult(failure=failure)
@@ -54,6 +56,7 @@ class SourceJobs:
         return JobResult(
             digest=step.pinned or _digest(step.fetch.source),
             fit=known.fit if known else self._likely_fit(step),
+            stack=[each.pinned or _digest(each.fetch.source) for each in stack],
             samples_digest=samples,
             samples_key=samples,
         )
@@ -61,11 +64,17 @@ class SourceJobs:
     def inspected(self, step: InspectStep) -> Recipe | None:
         """Returns a recipe that holds the result of the same inspection, if one has run before."""
         digest = step.pinned or step.fetch.source.digest
-        return next((each for each in self._on_same_base(step) if each.adapter == digest), None)
+        stack = [each.pinned or each.fetch.source.digest for each in step.stack or ()]
+        for recipe in self._on_same_base(step):
+            if recipe.adapter == digest and stack == [e.adapter for e in recipe.stack or ()]:
+                return recipe
+        return None
 
     def _on_same_base(self, step: InspectStep) -> list[Recipe]:
         recipes = (each.recipe for each in self.revisions if each.recipe.base == step.base)
-        return [each for each in recipes if step.task in (None, each.fit.task)]
+        # The fit of a classifier differs between the modes.
+        alike = (e for e in recipes if e.takes_factors == step.packs)
+        return [each for each in alike if step.task in (None, each.fit.task)]
 
     def _likely_fit(self, step: InspectStep) -> Fit:
         """Guesses the fit of another adapter of the base, so that the two share an engine."""

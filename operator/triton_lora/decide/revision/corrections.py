@@ -23,7 +23,8 @@ def corrects(new: Revision, old: Revision, base: BaseModel | None) -> bool:
 
     def asked(revision: Revision) -> tuple[object, ...]:
         recipe = revision.recipe
-        return revision.first_digest, recipe.options, recipe.engine, revision.serving
+        adapters = revision.first_digest, recipe.options, recipe.stack, recipe.scale_per_request
+        return adapters, recipe.engine, revision.serving
 
     bases = (old.recipe.base, new.recipe.base)
     completions = [(e.completed_from, e.digest) for e in base.status.snapshots] if base else []
@@ -35,6 +36,8 @@ def corrects(new: Revision, old: Revision, base: BaseModel | None) -> bool:
 def correction_step(step: InspectStep, current: Revision) -> InspectStep:
     """Restricts the inspection to the revision's stored files, so no new bytes come in."""
     has_samples = current.samples is not None or None
+    pairs = zip(step.stack or (), current.recipe.stack or (), strict=True)
+    step = step.replace(stack=[e.replace(pinned=known.adapter) for e, known in pairs] or None)
     return step.replace(samples=None, keeps_samples=has_samples, pinned=current.recipe.adapter)
 
 

@@ -5,7 +5,7 @@ from datetime import datetime
 from typing import NamedTuple, Self
 
 from triton_lora.api.adapter import AdapterStatus, Revision
-from triton_lora.api.recipe import MergeOptions
+from triton_lora.api.recipe import MergeOptions, Stacked
 from triton_lora.api.rollout import Rollout
 
 HISTORY_KEPT = 10
@@ -15,12 +15,13 @@ _MESSAGE_KEPT = 300
 
 class Served(NamedTuple):
     id: str
-    adapter: tuple[str, MergeOptions]
+    adapter: tuple[str, MergeOptions, list[Stacked] | None]
     """What stays the same when only the base is edited."""
 
     @classmethod
     def of(cls, revision: Revision) -> Self:
-        return cls(revision.id, (revision.first_digest, revision.recipe.options))
+        recipe = revision.recipe
+        return cls(revision.id, (revision.first_digest, recipe.options, recipe.stack))
 
 
 def undone_after(new: Served, served: Sequence[Served], undone: Set[str]) -> set[str]:

@@ -107,6 +107,10 @@ def _settings(revision: Revision) -> dict[str, str]:
     """Returns all settings that the revision's id covers, by path: `engine.precision`."""
     recipe, samples = revision.recipe.to_json(), revision.samples
     options = recipe.pop("options")
+    # By digest, so that a rejected entry stays away at any strength and in any place.
+    for each in recipe.pop("stack", ()):
+        name = "stack." + each["adapter"].removeprefix("sha256:")[:12]
+        recipe |= {name: "included", f"{name}.options": each["options"]}
     settings = _flattened(recipe | options | {"serving": revision.serving.to_json()})
     if samples:
         settings["samples"] = f"{samples.digest} within {samples.tolerance}"

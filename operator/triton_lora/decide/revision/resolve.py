@@ -8,9 +8,8 @@ from triton_lora.api.adapter import AdapterStatus, Origin, PinnedSamples, Revisi
 from triton_lora.api.base_model import BaseModel
 from triton_lora.api.conditions import STALLED
 from triton_lora.api.model import parse_duration
-from triton_lora.api.recipe import Recipe
 from triton_lora.api.serving import ServingSettings
-from triton_lora.api.sources import hide_query
+from triton_lora.api.sources import Source, hide_query
 from triton_lora.backends.registry import rules_of
 from triton_lora.decide.actions import RunJob
 from triton_lora.decide.base import is_being_completed, snapshot_of
@@ -34,7 +33,7 @@ from triton_lora.decide.revision.rejections import rejections_of_candidate
 from triton_lora.decide.state import State, did_you_mean, failure_of, pool_missing
 from triton_lora.errors import Refusal
 from triton_lora.identity.definitions import INSPECTION_RULES
-from triton_lora.identity.jobs import HubModel, InspectStep, JobRequest, JobResult
+from triton_lora.identity.jobs import HubModel, InspectStep, JobRequest, JobResult, StackedFetch
 from triton_lora.identity.keys import revision_id, short_fingerprint
 
 
@@ -91,15 +90,20 @@ def resolve(seen: AdapterObservation, now: datetime) -> Resolution:
 
     store, allowed = pool.resource.spec.store, pool.resource.spec.allowed_sources or ()
     source, samples = step.fetch.source, adapter.spec.samples
-    # The mode shows in the engine's settings.
+    stack = step.stack or []
+    # The mode shows in the engine's settings. Later fields count only where they are set.
+    later = [part for each in stack for part in (each.fetch.source, each.options)]
     request = short_fingerprint(
-        source, samples, step.base, step.options, step.task, step.engine, store.uri
+        *(source, samples, step.base, step.options, step.task, step.engine, store.uri),
+        *later,
+        *(["scalePerRequest"] if step.scale_per_request else []),
     )
     # Any edit counts, because it may have brought the credentials or the builder that was missing.
     wave = short_fingerprint(
         base.metadata.generation, base.retry_token, store, *pool.resource.spec.builders, *allowed
     )
-    origin = Origin(base_model=base.name, source=source, samples=samples)
+    stacked = [each.fetch.source for each in stack] or None
+    origin = Origin(base_model=base.name, source=source, samples=samples, stack=stacked)
     attempt, desired = (
         _attempt(seen, request, wave),
         DesiredRevision(request, base.spec.serving, origin),
@@ -196,7 +200,9 @@ def _withheld_credentials(
     """Returns why no Job may read the adapter's sources. Stored files need no credentials."""
     spec = seen.adapter.spec
     try:
-        for source in filter(None, (spec.source, spec.samples)):
+        for source in filter(
+            None, (spec.source, spec.samples, *(e.source for e in spec.stack or ()))
+        ):
             permitted_fetch(source, base, pool.resource)
     except CredentialsWithheld as refusal:
         return refusal
@@ -210,7 +216,21 @@ def _inspect_step(seen: AdapterObservation, base: BaseModel, pool: PoolView) -> 
     is_runtime = spec.mode == "Runtime"
     engine = engine_settings(base, is_runtime, seen.defaults)
     rules, current = rules_of(engine.backend), seen.adapter.status.current
-    rules.require_servable(engine, is_runtime, pool.resource)
+    rules.require_servable(engine, pool.resource)
+    if spec.scale_per_request and (rules.generates_text or not is_runtime):
+        raise Refusal(
+            "InvalidOptions",
+            "scalePerRequest needs mode: Runtime, on the backend tensorrt or onnxruntime. Set "
+            "those, or remove it.",
+        )
+    stack = [
+        StackedFetch(
+            fetch=fetch_of(each.source, base, pool.resource),
+            pinned=pinned_entry(each.source, seen.adapter.status),
+            options=spec.options_of(each),
+        )
+        for each in spec.stack or ()
+    ]
     if (snapshot := snapshot_of(base, store)) is None:
         return None
     # No Job inspects a revision that already serves, so check it here.
@@ -221,10 +241,12 @@ def _inspect_step(seen: AdapterObservation, base: BaseModel, pool: PoolView) -> 
         samples=samples,
         base=snapshot.digest,
         must_be_trained_on=None if spec.allow_other_base else _hub_model(base),
-        options=spec.merge_options,
+        options=spec.options_of(spec),
         task=base.spec.task,
         engine=engine,
         mode="Runtime" if is_runtime else None,
+        stack=stack or None,
+        scale_per_request=spec.scale_per_request or None,
     )
 
 
@@ -292,19 +314,22 @@ def _pinned_digest(seen: AdapterObservation, status: AdapterStatus) -> str | Non
     return None
 
 
+def pinned_entry(source: Source, status: AdapterStatus) -> str | None:
+    """Returns the digest that the address of an entry of the stack is pinned to."""
+    for each in status.history:
+        sources = (each.origin and each.origin.stack) or ()
+        for earlier, entry in zip(sources, each.recipe.stack or (), strict=False):
+            if earlier.uri == hide_query(source.uri) and source.digest in (None, entry.adapter):
+                return entry.adapter
+    return None
+
+
 def _take_result(
     status: AdapterStatus, result: JobResult, step: InspectStep, desired: DesiredRevision
 ) -> AdapterStatus:
     if not (result.digest and result.fit):
         return status.replace(failure=result.failure, candidate=None)
-    recipe = Recipe(
-        base=step.base,
-        adapter=result.digest,
-        options=step.options,
-        fit=result.fit,
-        engine=step.engine,
-        mode=step.mode,
-    )
+    recipe = step.recipe(result)
     samples = status.current.samples if step.keeps_samples and status.current else None
     if (asked := desired.origin.samples) and result.samples_digest and result.samples_key:
         samples = PinnedSamples(

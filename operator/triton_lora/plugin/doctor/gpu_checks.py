@@ -1,5 +1,6 @@
 """Whether Triton can use its GPU, and whether one is left for the builds."""
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 
@@ -7,9 +8,10 @@ from triton_lora.api.adapter import LoraAdapter, Revision
 from triton_lora.api.base_model import BaseModel
 from triton_lora.api.build import BuildSpec
 from triton_lora.api.containers import gpus_of, triton_container
+from triton_lora.api.memory import format_size
 from triton_lora.api.model import Json
 from triton_lora.api.recipe import Backend, PrebuiltEngine, Target
-from triton_lora.backends.checks import Finding, Result, by_kind_of_pod
+from triton_lora.backends.checks import CommandLine, Finding, Result, by_kind_of_pod, hidden
 from triton_lora.backends.registry import rules_of
 from triton_lora.backends.releases import llm_release_of, release_of
 from triton_lora.decide.build.targets import build_node, present_targets
@@ -17,6 +19,7 @@ from triton_lora.identity.labels import JOB_LABEL
 from triton_lora.plugin.surroundings import Fleet, GpuSurvey
 
 _GPU = "nvidia.com/gpu"
+_DEFAULT_CUDA_POOL = 64 * 2**20
 _DRIVER_LABELS = ("nvidia.com/cuda.driver-version.major", "nvidia.com/cuda.driver.major")
 # The first releases with CUDA 13, which needs the driver R580. CUDA 12 runs from R525 on.
 _CUDA_13, _CUDA_13_FOR_LLMS = "25.08", "25.12"
@@ -38,9 +41,40 @@ def check_gpus(
         *by_kind_of_pod((n, _driver(e, fleet, n in proven)) for n, e in pods.items()),
         *by_kind_of_pod((n, _runtime_class(e, survey, n in proven)) for n, e in pods.items()),
     ]
+    if size := _largest_factors(fleet, adapters):
+        findings += by_kind_of_pod(
+            (name, _cuda_pool(triton_container(pod, port), size)) for name, pod in pods.items()
+        )
     waiting = [pod for pod in pods.values() if not pod["spec"].get("nodeName")]
     builds = _builds_on_gpu(fleet, bases, default, adapters)
     return findings + list(dict.fromkeys(_build_gpu(*e, fleet, survey, waiting) for e in builds))
+
+
+def _largest_factors(fleet: Fleet, adapters: Sequence[LoraAdapter]) -> int:
+    """Returns the most bytes of factors that one batch sends to an engine."""
+    ours = (
+        e for each in adapters if each.status.pool == fleet.pool.name for e in each.status.revisions
+    )
+    builds = (build for each in ours if each.recipe.takes_factors for build in each.builds)
+    return max((e.device_memory.buffers for e in builds if e.device_memory), default=0)
+
+
+def _cuda_pool(container: Json, factors: int) -> Finding:
+    check, flag = "CUDA pool", "--cuda-memory-pool-byte-size"
+    given = CommandLine.of(container).values(flag)
+    if given is None or not all(re.fullmatch("[0-9]+:[0-9]+", each) for each in given):
+        return hidden(check, flag)
+    sizes = {int(gpu): int(size) for gpu, size in (each.split(":") for each in given)}
+    size = min(
+        sizes.get(gpu, _DEFAULT_CUDA_POOL) for gpu in range(sum(gpus_of(container).values()))
+    )
+    # One batch runs while the next one waits.
+    needed = 2 * factors
+    message = f"It has {format_size(size)}, and two batches' factors take {format_size(needed)}."
+    if size >= needed:
+        return Finding(check, "pass", message)
+    fix = f"Raise the chart's cudaPoolMiB, or start Triton with {flag}=0:{needed} for each GPU."
+    return Finding(check, "warning", f"{message} The rest goes through host memory.", fix)
 
 
 def _builds_on_gpu(

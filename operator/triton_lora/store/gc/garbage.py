@@ -86,6 +86,8 @@ def _is_being_loaded(
     artifact = complete.get(("artifacts", copy.artifact)) if copy else None
     if copy is None or artifact is None or artifact.upload != copy.upload:
         return False
+    if artifact.artifact and artifact.artifact.recipe.takes_factors:
+        return fingerprint(artifact.artifact.recipe) in keep.recipes
     return any(
         revision_model(adapter, model_digest(id, copy.artifact, copy.upload)) == model.name
         for id in keep.revisions.get(adapter, ())

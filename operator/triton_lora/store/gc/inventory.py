@@ -21,7 +21,7 @@ from triton_lora.identity.manifests import (
     Record,
     Retention,
 )
-from triton_lora.identity.names import DIGEST_LENGTH
+from triton_lora.identity.names import DIGEST_LENGTH, SHARED_MODEL
 from triton_lora.store.objects import OpenUpload, StoredObject
 
 # In the order of removal. What refers to something goes before it, so that no crash leaves a
@@ -34,7 +34,7 @@ _Records = Mapping[str, Record | Refusal]
 _PRIVATE = re.escape(layout.PRIVATE)
 _BUNDLE = rf"{_PRIVATE}/(?P<kind>{'|'.join(get_args(BundleKind))})/(?P<name>[0-9a-f]{{64}})"
 _UPLOAD_NAME = "[0-9a-f]{12}"
-_MODEL = rf"(?P<name>[a-z][-a-z0-9]*--[0-9a-f]{{{DIGEST_LENGTH}}})"
+_MODEL = rf"(?P<name>[a-z][-a-z0-9]*--[0-9a-f]{{{DIGEST_LENGTH}}}|{SHARED_MODEL})"
 
 _MANIFEST = re.compile(rf"{_BUNDLE}/manifest\.json")
 _UPLOADED = re.compile(

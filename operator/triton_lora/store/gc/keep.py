@@ -88,7 +88,8 @@ class Keep:
         parts = (own_part(recipe, ANY_TARGET), engine_part(recipe, ANY_TARGET))
         self.recipes.update(fingerprint(part.recipe) for part in parts)
         self.add("bases", recipe.base)
-        self.add("adapters", recipe.adapter)
+        for each in (recipe, *(recipe.stack or ())):
+            self.add("adapters", each.adapter)
         self.add("exports", export_key(recipe))
 
     def add(self, kind: ItemKind, name: str | None) -> None:
@@ -145,6 +146,8 @@ def _add_job(keep: Keep, job: JobUse, usage: Usage) -> None:
         keep.holds["adapters"] = f"Job {job.name} may be about to use it."
         if step.samples:
             keep.holds["samples"] = keep.holds["adapters"]
+        if step.packs:
+            keep.holds["artifacts"] = keep.holds["exports"] = keep.holds["adapters"]
     elif not isinstance(step, ExportStep | BuildStep):
         keep.holds["bases"] = f"Job {job.name} may be about to use it."
     elif isinstance(step, ExportStep):

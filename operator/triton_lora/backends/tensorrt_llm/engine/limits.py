@@ -1,8 +1,6 @@
 """Works out an engine's limits from its settings, and the facts that serving it needs."""
 
-from typing import get_args
-
-from triton_lora.api.recipe import EngineSettings, LoraModule, LoraSupport, Precision
+from triton_lora.api.recipe import ALL_MODULES, EngineSettings, LoraSupport, Precision
 from triton_lora.backends.tensorrt_llm.engine.prebuilt import Engine
 from triton_lora.backends.tensorrt_llm.engine.toolchain import EnginePlan
 from triton_lora.backends.tensorrt_llm.packing.pack import MODULES, RuntimeLimits, engine_modules
@@ -17,6 +15,7 @@ from triton_lora.lora.formats.dtypes import STORAGE, STORED_AS
 
 _LONGEST_DEFAULT = 4096
 _TOKENS_PER_STEP = 8192
+_LORA_MODULES = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
 
 
 def plan_engine(base: BaseIndex, settings: EngineSettings, *, with_lora: bool) -> EnginePlan:
@@ -55,7 +54,12 @@ def plan_engine(base: BaseIndex, settings: EngineSettings, *, with_lora: bool) -
 
 def lora_limits(settings: EngineSettings) -> RuntimeLimits:
     lora = settings.lora or LoraSupport()
-    modules = engine_modules(lora.target_modules or get_args(LoraModule))
+    names = lora.target_modules or [ALL_MODULES]
+    if unknown := set(names) - {ALL_MODULES, *_LORA_MODULES}:
+        raise _invalid(
+            f"lora.targetModules has {min(unknown)}. Choose from {', '.join(_LORA_MODULES)}"
+        )
+    modules = engine_modules(_LORA_MODULES if ALL_MODULES in names else names)
     return RuntimeLimits(lora.max_rank, modules, settings.tensor_parallelism or 1)
 
 

@@ -1,0 +1,1 @@
+"""Runtime adapters for ONNX and TensorRT: one engine that takes the LoRA factors as an input."""
