@@ -39,6 +39,7 @@ test-release: setup ## The longest stories, every task, and the demo from a whee
 
 test-gpu: setup ## Build, run and compare real TensorRT engines; skips without a GPU
 	$(BIN)/pytest tests/gpu
+	$(BIN)/python -m benchmarks.gpu_modes
 
 SUITE = $(BIN)/pytest tests/node/suite -m 'not release' $(ARGS)
 

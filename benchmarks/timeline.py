@@ -19,7 +19,10 @@ from triton_lora.sandbox.session import Session, condition, has_settled, holds, 
 
 Span = tuple[float, float]
 _ADAPTERS = Kind.of(LoraAdapter)
-_LOAD = re.compile(r"^I(\d{4} [\d:.]+) .*\"(loading: |successfully loaded ')([-\w]+--\w+)", re.M)
+_LOAD = re.compile(
+    r"^I(\d{4} [\d:.]+) .*\"(loading: |successfully loaded ')([-\w]+(?:--|-factors-|-head-)\w+)",
+    re.M,
+)
 
 
 @dataclass(frozen=True)
@@ -47,9 +50,9 @@ def variant(adapter: Path, number: int) -> Path:
     return folder
 
 
-def serve_first(session: Session, base: Json, name: str, uri: str) -> None:
+def serve_first(session: Session, base: Json, name: str, uri: str, **more: str) -> None:
     """Pays for the base's snapshot and export, which further adapters share."""
-    spec = {"baseModel": base["metadata"]["name"], "source": {"uri": uri}}
+    spec = {"baseModel": base["metadata"]["name"], "source": {"uri": uri}, **more}
     session.kubectl.apply(base, manifest("LoraAdapter", name, **spec))
     _require_ready(next(filter(has_settled, session.watch(f"lora/{name}", 900))))
 

@@ -261,6 +261,7 @@ spec:
                 - clip-text
                 - clip-text-with-projection
                 - diffusion-unet
+                - diffusion-transformer
                 type: string
                 description: The task to build the model for, which sets its inputs and outputs. It is
                   detected if the base and the adapter allow only one.
@@ -320,19 +321,20 @@ spec:
                     maximum: 8192
                     minimum: 64
                     type: integer
-                    description: The shortest side, in pixels, of a UNet's image. The default is 64.
+                    description: The shortest side, in pixels, of a diffusion model's image. The default
+                      is 64.
                   optImageSize:
                     maximum: 8192
                     minimum: 64
                     type: integer
                     description: The image side, in pixels, that TensorRT tunes for. The default is the
-                      UNet's training size.
+                      model's training size.
                   maxImageSize:
                     maximum: 8192
                     minimum: 128
                     type: integer
-                    description: The longest side, in pixels, of a UNet's image. The default is the UNet's
-                      training size.
+                    description: The longest side, in pixels, of a diffusion model's image. The default
+                      is its training size.
                   maxNumTokens:
                     maximum: 1048576
                     minimum: 1
@@ -349,30 +351,24 @@ spec:
                     properties:
                       maxRank:
                         default: 64
-                        description: The highest rank that a runtime adapter may have.
+                        description: The highest rank that a runtime adapter may have. The ranks of a
+                          stack add up.
                         maximum: 1024
                         minimum: 1
                         type: integer
                       targetModules:
                         items:
-                          enum:
-                          - q_proj
-                          - k_proj
-                          - v_proj
-                          - o_proj
-                          - gate_proj
-                          - up_proj
-                          - down_proj
+                          maxLength: 200
+                          pattern: ^[A-Za-z0-9_]+(\.[A-Za-z0-9_]+)*$
                           type: string
-                        maxItems: 7
+                        maxItems: 64
                         minItems: 1
                         type: array
-                        description: The modules that runtime adapters may change. The default is all.
-                          Any of `q_proj`, `k_proj` and `v_proj` enables all three, and `gate_proj` or
-                          `up_proj` enables both.
+                        description: The modules that runtime adapters may change, each by the end of
+                          its name as in PEFT, such as `q_proj`. `[all]` takes every linear and convolution
+                          layer. The default is the layers that trainers adapt by default.
                     type: object
-                    description: 'For `tensorrt-llm`: the ranks and modules that the shared engine accepts
-                      from runtime adapters.'
+                    description: The ranks and modules that the shared engine accepts from runtime adapters.
                 type: object
                 default:
                   maxBatchSize: 8

@@ -460,8 +460,8 @@ spec:
               memoryBudgets:
                 default: []
                 description: How much memory adapters may use on each pod, by GPU type. The default is
-                  90% of the node's label `nvidia.com/gpu.memory`. If the GPU's memory is unknown, there
-                  is no limit.
+                  90% of the node's label `nvidia.com/gpu.memory`, less what Triton's CUDA pool has beyond
+                  512 MiB. If the GPU's memory is unknown, there is no limit.
                 items:
                   properties:
                     gpu:

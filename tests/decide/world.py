@@ -29,7 +29,7 @@ from triton_lora.decide.revision.commands import apply_commands
 from triton_lora.identity.jobs import JobResult
 from triton_lora.identity.keys import artifact_key, export_key, short_fingerprint
 from triton_lora.identity.manifests import EngineFacts
-from triton_lora.identity.parts import is_packing
+from triton_lora.identity.parts import is_packing, own_part
 
 START = datetime(2026, 1, 1, tzinfo=UTC)
 POOL = TritonPool.model_validate(
@@ -250,6 +250,12 @@ class World:
                     result = result.model_copy(update=update | {"digest": self.completed[digest]})
                 if step.completion and self.is_source_gone:
                     result = JobResult(digest=digest, fit=self.fit, unconfirmed=True)
+                stack = [e.pinned or e.fetch.source.uri for e in step.stack or ()]
+                result = result.replace(stack=[self.digests.get(e, e) for e in stack] or None)
+                if step.packs and export_key(recipe := step.recipe(result)) in self.store:
+                    self.store[own_part(recipe, None).key] = Stored(
+                        "upload", size=4, tensors=self.tensors
+                    )
                 if step.samples:
                     key = short_fingerprint(step.samples.source.uri)
                     samples = {"samples_digest": key, "samples_key": key}
@@ -259,7 +265,9 @@ class World:
             else:
                 built = Stored("upload", size=self.size, tensors=self.tensors, labels=self.labels)
                 built = replace(built, device_memory=self.device_memory)
-                if is_packing(step.recipe):
+                if is_packing(step.recipe) and step.recipe.takes_factors:
+                    built = replace(built, size=4)
+                elif is_packing(step.recipe):
                     built = replace(built, size=1, task_id=len(self.store))
                 elif rules_of(step.recipe.engine.backend).generates_text:
                     built = replace(built, llm=ENGINE)

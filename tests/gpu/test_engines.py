@@ -1,10 +1,11 @@
 """Builds real TensorRT engines, runs them, and compares. `make test-gpu` runs these."""
 
-import numpy as np
 import pytest
 import torch
 
 from tests.builder.local_builds import LocalBuilds, assert_answers
+from tests.builder.tiny_models import Sample
+from tests.gpu.engines import open_engine
 from triton_lora.backends.tensorrt.build import RTX_VARIABLE
 from triton_lora.errors import Refusal
 from triton_lora.verification.probes import judge
@@ -27,27 +28,6 @@ def trt(monkeypatch):
     return pytest.importorskip("tensorrt", reason="TensorRT is missing: pip install tensorrt")
 
 
-def open_engine(trt, built):
-    runtime = trt.Runtime(trt.Logger(trt.Logger.WARNING))
-    engine = runtime.deserialize_cuda_engine(built.files["model.plan"].read_bytes())
-    context = engine.create_execution_context()
-
-    def infer(inputs, _alive=(runtime, engine)):
-        buffers = {name: torch.tensor(np.asarray(each)).cuda() for name, each in inputs.items()}
-        for name, buffer in buffers.items():
-            assert context.set_input_shape(name, tuple(buffer.shape))
-        outputs = [each.name for each in built.signature.outputs]
-        for name in outputs:
-            buffers[name] = torch.empty(tuple(context.get_tensor_shape(name)), device="cuda")
-        for name, buffer in buffers.items():
-            context.set_tensor_address(name, buffer.data_ptr())
-        assert context.execute_async_v3(torch.cuda.current_stream().cuda_stream)
-        torch.cuda.synchronize()
-        return {name: buffers[name].cpu().numpy() for name in outputs}
-
-    return infer
-
-
 @pytest.mark.parametrize("precision", TOLERANCE)
 @pytest.mark.parametrize(
     "name", ["text-classification", "causal-lm", "diffusion-unet", "diffusion-unet-xl"]
@@ -65,3 +45,16 @@ def test_an_engine_answers_as_peft_does_and_a_wrong_one_is_rejected(trt, builds,
     infer = open_engine(trt, halved)
     with pytest.raises(Refusal, match="wrong answers"):
         judge(built.probes, [infer(each.inputs) for each in requests])
+
+
+@pytest.mark.parametrize("precision", TOLERANCE)
+@pytest.mark.parametrize("name", ["text-classification", "diffusion-unet", "flux"])
+def test_both_modes_give_the_same_answers(trt, builds, name, precision):
+    trained, settings = builds.train(name), {"backend": "tensorrt", "precision": precision}
+    packed, engine = builds.runtime(trained, lora={"targetModules": ["all"]}, **settings)
+    infer = builds.serve_runtime(packed, engine(), open_engine(trt, engine()))
+    merged = open_engine(trt, builds.build(trained, **settings))(trained.sample.inputs)
+
+    assert_answers(infer, trained.sample, TOLERANCE[precision])
+    assert_answers(infer, Sample(trained.sample.inputs, merged), 2 * TOLERANCE[precision])
+    assert judge(packed.probes, [infer(each.inputs) for each in packed.probes.requests]).conclusive

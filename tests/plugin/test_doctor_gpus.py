@@ -6,8 +6,9 @@ from pathlib import Path
 import pytest
 import yaml
 
-from tests.decide.world import POOL, stored_base
+from tests.decide.world import POOL, World, stored_base
 from tests.sidecar.chart import PLAIN, pod_of, render
+from triton_lora.api.adapter import DeviceMemory
 from triton_lora.backends.registry import Defaults
 from triton_lora.identity.labels import JOB_LABEL
 from triton_lora.plugin.doctor.pool_checks import check_pool
@@ -86,3 +87,35 @@ def test_the_manuals_recipes_fit_their_gpus(title, gpus, backend):
 
     assert examined([node(gpus)], [triton] * spec["replicas"], engine={"backend": backend}) == {}
     assert spec["replicas"] + spec["strategy"]["rollingUpdate"]["maxSurge"] <= gpus
+
+
+@pytest.mark.parametrize(
+    ("values", "factors", "result"),
+    [
+        ({}, 200, "pass"),
+        ({"gpus": 2}, 200, "pass"),
+        ({"gpus": 0, "resources": {"limits": {"nvidia.com/mig-1g.10gb": 1}}}, 200, "pass"),
+        ({}, 300, "warning"),
+        ({"cudaPoolMiB": 600}, 300, "pass"),
+        ({"cudaPoolMiB": 0}, 33, "warning"),
+        (
+            {
+                "cudaPoolMiB": 0,
+                "gpus": 2,
+                "extraArgs": ["--cuda-memory-pool-byte-size=0:999999999"],
+            },
+            33,
+            "warning",
+        ),
+    ],
+)
+def test_the_charts_cuda_pool_must_hold_two_batches_of_factors(values, factors, result):
+    world = World()
+    world.device_memory = DeviceMemory(activations=0, buffers=factors * 2**20)
+    world.serve("v1", mode="Runtime")
+    pods = [pod_of(render(PLAIN | values))]
+    fleet = Fleet(POOL, pods, {}, gpus=GpuSurvey([], pods, []))
+
+    findings = check_pool(fleet, [world.base], Defaults(), False, [world.adapter])
+
+    assert [each.result for each in findings if each.check == "CUDA pool"] == [result]

@@ -181,3 +181,16 @@ def test_undo_takes_a_change_of_mode_back_in_both_directions():
         undo(world)
         assert (world.status.target, world.wanted_jobs) == (revision, [])
         world.finish()
+
+
+def test_on_tensorrt_they_need_no_gpu_either_and_count_only_their_factors():
+    world = worlds.World()
+    world.replicas = {"a": worlds.replica("a", budget=GI)}
+    world.serve("v1", mode="Runtime")
+
+    result = plan(world, *NEWCOMERS)
+
+    assert result.ok
+    assert messages(result) == ["one packing, with no GPU"] * 3
+    assert memory(result) == (150 + 6, 150 + 4 * 6, 150 + 4 * 6)
+    assert "triton-lora-engine-" in shown(world)

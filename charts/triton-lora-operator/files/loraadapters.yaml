@@ -131,7 +131,8 @@ spec:
                 description: The id of the revision that the spec asks for, once the source is resolved.
               taskId:
                 type: integer
-                description: The `lora_task_id` of the serving revision, for a runtime adapter.
+                description: The `lora_task_id` of the serving revision, for a language model's runtime
+                  adapter.
               pods:
                 type: string
                 description: Replicas that run the serving revision, out of all that should.
@@ -363,11 +364,31 @@ spec:
                             exclusiveMinimum: true
                             maximum: 1
                             type: number
-                        required: &id004
+                        required: &id005
                         - uri
                         type: object
                         description: The samples' source, as the spec gave it.
-                    required: &id005
+                      stack:
+                        items:
+                          properties:
+                            uri:
+                              description: 'The address of a folder, a weights file, a `.zip` or a `.tar.gz`:
+                                `hf://org/repo[@revision][/path]`, `s3://bucket/path`, `https://host/path`,
+                                `pvc://claim/path` or `oci://registry/repo[:tag|@digest]`. A branch, tag
+                                or prefix is resolved once and pinned in status. Trailing spaces are ignored.'
+                              maxLength: 1024
+                              pattern: ^(hf|s3|https|pvc|oci)://.+$
+                              type: string
+                            digest:
+                              pattern: ^sha256:[0-9a-f]{64}$
+                              type: string
+                              description: The digest that the files must have, as status and `triton-lora
+                                inspect` show it.
+                          required: *id003
+                          type: object
+                        type: array
+                        description: The sources of the stack, as the spec gave them.
+                    required: &id006
                     - baseModel
                     - source
                     type: object
@@ -396,7 +417,7 @@ spec:
                               it. For diffusion adapters, the default is the rank.
                           skipComponents:
                             items:
-                              enum: &id006
+                              enum: &id004
                               - unet
                               - transformer
                               - text_encoder
@@ -425,6 +446,7 @@ spec:
                             - clip-text
                             - clip-text-with-projection
                             - diffusion-unet
+                            - diffusion-transformer
                             type: string
                           definition:
                             type: integer
@@ -594,20 +616,20 @@ spec:
                             maximum: 8192
                             minimum: 64
                             type: integer
-                            description: The shortest side, in pixels, of a UNet's image. The default
-                              is 64.
+                            description: The shortest side, in pixels, of a diffusion model's image. The
+                              default is 64.
                           optImageSize:
                             maximum: 8192
                             minimum: 64
                             type: integer
                             description: The image side, in pixels, that TensorRT tunes for. The default
-                              is the UNet's training size.
+                              is the model's training size.
                           maxImageSize:
                             maximum: 8192
                             minimum: 128
                             type: integer
-                            description: The longest side, in pixels, of a UNet's image. The default is
-                              the UNet's training size.
+                            description: The longest side, in pixels, of a diffusion model's image. The
+                              default is its training size.
                           maxNumTokens:
                             maximum: 1048576
                             minimum: 1
@@ -624,30 +646,26 @@ spec:
                             properties:
                               maxRank:
                                 default: 64
-                                description: The highest rank that a runtime adapter may have.
+                                description: The highest rank that a runtime adapter may have. The ranks
+                                  of a stack add up.
                                 maximum: 1024
                                 minimum: 1
                                 type: integer
                               targetModules:
                                 items:
-                                  enum: &id018
-                                  - q_proj
-                                  - k_proj
-                                  - v_proj
-                                  - o_proj
-                                  - gate_proj
-                                  - up_proj
-                                  - down_proj
+                                  maxLength: 200
+                                  pattern: ^[A-Za-z0-9_]+(\.[A-Za-z0-9_]+)*$
                                   type: string
-                                maxItems: 7
+                                maxItems: 64
                                 minItems: 1
                                 type: array
-                                description: The modules that runtime adapters may change. The default
-                                  is all. Any of `q_proj`, `k_proj` and `v_proj` enables all three, and
-                                  `gate_proj` or `up_proj` enables both.
+                                description: The modules that runtime adapters may change, each by the
+                                  end of its name as in PEFT, such as `q_proj`. `[all]` takes every linear
+                                  and convolution layer. The default is the layers that trainers adapt
+                                  by default.
                             type: object
-                            description: 'For `tensorrt-llm`: the ranks and modules that the shared engine
-                              accepts from runtime adapters.'
+                            description: The ranks and modules that the shared engine accepts from runtime
+                              adapters.
                         type: object
                         description: The engine settings, with the backend filled in.
                       mode:
@@ -656,6 +674,46 @@ spec:
                         type: string
                         description: '`Runtime` if a shared engine applies the adapter per request. Absent
                           for a merged adapter.'
+                      stack:
+                        items:
+                          properties:
+                            adapter:
+                              description: Digest of this adapter's files.
+                              type: string
+                            options:
+                              properties:
+                                scale:
+                                  default: 1.0
+                                  description: The adapter's strength. At 1, it is applied as it was trained.
+                                  maximum: 100
+                                  minimum: -100
+                                  type: number
+                                alpha:
+                                  minimum: 0
+                                  exclusiveMinimum: true
+                                  maximum: 65536
+                                  type: number
+                                  description: The LoRA alpha used in training, for a file that does not
+                                    record it. For diffusion adapters, the default is the rank.
+                                skipComponents:
+                                  items:
+                                    enum: *id004
+                                    type: string
+                                  maxItems: 5
+                                  type: array
+                                  description: Parts of a diffusion adapter to leave out, such as `text_encoder`
+                                    when the base is a UNet.
+                              type: object
+                              description: How this adapter is applied.
+                          required: &id018
+                          - adapter
+                          - options
+                          type: object
+                        type: array
+                        description: Further adapters that are added to the first.
+                      scalePerRequest:
+                        type: boolean
+                        description: True if the model takes the input `lora_scale`.
                     required: &id019
                     - base
                     - adapter
@@ -844,8 +902,8 @@ spec:
                           - activations
                           - buffers
                           type: object
-                          description: 'For `tensorrt`: the GPU memory that the engine needs on top of
-                            its files, as found by the build.'
+                          description: 'For `tensorrt` and for factors: the GPU memory that the model
+                            needs on top of its files, as found by the build.'
                         tensors:
                           items:
                             type: string
@@ -871,12 +929,12 @@ spec:
                           - upload
                           - memory
                           type: object
-                          description: 'For language models: the engine that this model sends its requests
-                            to.'
+                          description: 'For runtime adapters and language models: the engine that this
+                            model sends its requests to.'
                         taskId:
                           type: integer
-                          description: 'For a runtime adapter: its id in the engine''s cache, derived
-                            from a digest of its packed weights.'
+                          description: 'For a language model''s runtime adapter: its id in the engine''s
+                            cache, derived from a digest of its packed weights.'
                       required: &id030
                       - target
                       type: object
@@ -1088,6 +1146,23 @@ spec:
                                   description: The number of requests that reached the revision behind
                                     the alias.
                                   type: integer
+                                revision:
+                                  description: Those requests in detail. They include the ones that call
+                                    the revision by its own name.
+                                  properties:
+                                    succeeded:
+                                      default: 0
+                                      description: The number of successful requests.
+                                      type: integer
+                                    failed:
+                                      default: 0
+                                      description: The number of failed requests.
+                                      type: integer
+                                    microseconds:
+                                      default: 0
+                                      description: The total time of the successful requests.
+                                      type: integer
+                                  type: object
                               type: object
                               description: The pod's request counters when this step first read them.
                           required:
@@ -1168,10 +1243,31 @@ spec:
                               exclusiveMinimum: true
                               maximum: 1
                               type: number
-                          required: *id004
+                          required: *id005
                           type: object
                           description: The samples' source, as the spec gave it.
-                      required: *id005
+                        stack:
+                          items:
+                            properties:
+                              uri:
+                                description: 'The address of a folder, a weights file, a `.zip` or a `.tar.gz`:
+                                  `hf://org/repo[@revision][/path]`, `s3://bucket/path`, `https://host/path`,
+                                  `pvc://claim/path` or `oci://registry/repo[:tag|@digest]`. A branch,
+                                  tag or prefix is resolved once and pinned in status. Trailing spaces
+                                  are ignored.'
+                                maxLength: 1024
+                                pattern: ^(hf|s3|https|pvc|oci)://.+$
+                                type: string
+                              digest:
+                                pattern: ^sha256:[0-9a-f]{64}$
+                                type: string
+                                description: The digest that the files must have, as status and `triton-lora
+                                  inspect` show it.
+                            required: *id003
+                            type: object
+                          type: array
+                          description: The sources of the stack, as the spec gave them.
+                      required: *id006
                       type: object
                     recipe:
                       properties:
@@ -1198,7 +1294,7 @@ spec:
                                 it. For diffusion adapters, the default is the rank.
                             skipComponents:
                               items:
-                                enum: *id006
+                                enum: *id004
                                 type: string
                               maxItems: 5
                               type: array
@@ -1347,20 +1443,20 @@ spec:
                               maximum: 8192
                               minimum: 64
                               type: integer
-                              description: The shortest side, in pixels, of a UNet's image. The default
-                                is 64.
+                              description: The shortest side, in pixels, of a diffusion model's image.
+                                The default is 64.
                             optImageSize:
                               maximum: 8192
                               minimum: 64
                               type: integer
                               description: The image side, in pixels, that TensorRT tunes for. The default
-                                is the UNet's training size.
+                                is the model's training size.
                             maxImageSize:
                               maximum: 8192
                               minimum: 128
                               type: integer
-                              description: The longest side, in pixels, of a UNet's image. The default
-                                is the UNet's training size.
+                              description: The longest side, in pixels, of a diffusion model's image.
+                                The default is its training size.
                             maxNumTokens:
                               maximum: 1048576
                               minimum: 1
@@ -1377,23 +1473,26 @@ spec:
                               properties:
                                 maxRank:
                                   default: 64
-                                  description: The highest rank that a runtime adapter may have.
+                                  description: The highest rank that a runtime adapter may have. The ranks
+                                    of a stack add up.
                                   maximum: 1024
                                   minimum: 1
                                   type: integer
                                 targetModules:
                                   items:
-                                    enum: *id018
+                                    maxLength: 200
+                                    pattern: ^[A-Za-z0-9_]+(\.[A-Za-z0-9_]+)*$
                                     type: string
-                                  maxItems: 7
+                                  maxItems: 64
                                   minItems: 1
                                   type: array
-                                  description: The modules that runtime adapters may change. The default
-                                    is all. Any of `q_proj`, `k_proj` and `v_proj` enables all three,
-                                    and `gate_proj` or `up_proj` enables both.
+                                  description: The modules that runtime adapters may change, each by the
+                                    end of its name as in PEFT, such as `q_proj`. `[all]` takes every
+                                    linear and convolution layer. The default is the layers that trainers
+                                    adapt by default.
                               type: object
-                              description: 'For `tensorrt-llm`: the ranks and modules that the shared
-                                engine accepts from runtime adapters.'
+                              description: The ranks and modules that the shared engine accepts from runtime
+                                adapters.
                           type: object
                           description: The engine settings, with the backend filled in.
                         mode:
@@ -1402,6 +1501,45 @@ spec:
                           type: string
                           description: '`Runtime` if a shared engine applies the adapter per request.
                             Absent for a merged adapter.'
+                        stack:
+                          items:
+                            properties:
+                              adapter:
+                                description: Digest of this adapter's files.
+                                type: string
+                              options:
+                                properties:
+                                  scale:
+                                    default: 1.0
+                                    description: The adapter's strength. At 1, it is applied as it was
+                                      trained.
+                                    maximum: 100
+                                    minimum: -100
+                                    type: number
+                                  alpha:
+                                    minimum: 0
+                                    exclusiveMinimum: true
+                                    maximum: 65536
+                                    type: number
+                                    description: The LoRA alpha used in training, for a file that does
+                                      not record it. For diffusion adapters, the default is the rank.
+                                  skipComponents:
+                                    items:
+                                      enum: *id004
+                                      type: string
+                                    maxItems: 5
+                                    type: array
+                                    description: Parts of a diffusion adapter to leave out, such as `text_encoder`
+                                      when the base is a UNet.
+                                type: object
+                                description: How this adapter is applied.
+                            required: *id018
+                            type: object
+                          type: array
+                          description: Further adapters that are added to the first.
+                        scalePerRequest:
+                          type: boolean
+                          description: True if the model takes the input `lora_scale`.
                       required: *id019
                       type: object
                       description: Everything that determines the model's bytes.
@@ -1577,8 +1715,8 @@ spec:
                                 type: integer
                             required: *id028
                             type: object
-                            description: 'For `tensorrt`: the GPU memory that the engine needs on top
-                              of its files, as found by the build.'
+                            description: 'For `tensorrt` and for factors: the GPU memory that the model
+                              needs on top of its files, as found by the build.'
                           tensors:
                             items:
                               type: string
@@ -1602,12 +1740,12 @@ spec:
                                 type: integer
                             required: *id029
                             type: object
-                            description: 'For language models: the engine that this model sends its requests
-                              to.'
+                            description: 'For runtime adapters and language models: the engine that this
+                              model sends its requests to.'
                           taskId:
                             type: integer
-                            description: 'For a runtime adapter: its id in the engine''s cache, derived
-                              from a digest of its packed weights.'
+                            description: 'For a language model''s runtime adapter: its id in the engine''s
+                              cache, derived from a digest of its packed weights.'
                         required: *id030
                         type: object
                       type: array
@@ -1879,7 +2017,66 @@ spec:
                 type: string
                 description: '`Merged`, the default, builds a separate model with the adapter in its weights.
                   `Runtime` applies the adapter per request on a shared engine, with no GPU build of its
-                  own. It needs the backend for language models.'
+                  own.'
+              stack:
+                items:
+                  properties:
+                    scale:
+                      default: 1.0
+                      description: The adapter's strength. At 1, it is applied as it was trained.
+                      maximum: 100
+                      minimum: -100
+                      type: number
+                    alpha:
+                      minimum: 0
+                      exclusiveMinimum: true
+                      maximum: 65536
+                      type: number
+                      description: The LoRA alpha used in training, for a file that does not record it.
+                        For diffusion adapters, the default is the rank.
+                    skipComponents:
+                      items:
+                        enum:
+                        - unet
+                        - transformer
+                        - text_encoder
+                        - text_encoder_2
+                        - text_encoder_3
+                        type: string
+                      maxItems: 5
+                      type: array
+                      description: Parts of a diffusion adapter to leave out, such as `text_encoder` when
+                        the base is a UNet.
+                    source:
+                      properties:
+                        uri:
+                          description: 'The address of a folder, a weights file, a `.zip` or a `.tar.gz`:
+                            `hf://org/repo[@revision][/path]`, `s3://bucket/path`, `https://host/path`,
+                            `pvc://claim/path` or `oci://registry/repo[:tag|@digest]`. A branch, tag or
+                            prefix is resolved once and pinned in status. Trailing spaces are ignored.'
+                          maxLength: 1024
+                          pattern: ^(hf|s3|https|pvc|oci)://.+$
+                          type: string
+                        digest:
+                          pattern: ^sha256:[0-9a-f]{64}$
+                          type: string
+                          description: The digest that the files must have, as status and `triton-lora
+                            inspect` show it.
+                      required: *id003
+                      type: object
+                      description: Where this adapter's files are. Its `skipComponents` default to the
+                        LoraAdapter's.
+                  required:
+                  - source
+                  type: object
+                maxItems: 7
+                type: array
+                description: Up to seven further adapters, whose updates are added to those of `source`.
+                  Each has its own `scale`.
+              scalePerRequest:
+                type: boolean
+                description: 'Add the FP32 input `lora_scale`, by which each request multiplies every
+                  `scale`. It needs `mode: Runtime`, on `tensorrt` or `onnxruntime`.'
               samples:
                 properties:
                   uri:
@@ -1903,7 +2100,7 @@ spec:
                     exclusiveMinimum: true
                     maximum: 1
                     type: number
-                required: *id004
+                required: *id005
                 type: object
                 description: A JSON or safetensors file of inputs and the outputs that they gave in training.
                   Every replica must reproduce them. Only samples can detect a wrong base of the same

@@ -43,11 +43,16 @@ def demo(
     llm: Annotated[
         bool, typer.Option("--llm", help="Show runtime adapters on a small language model.")
     ] = False,
+    diffusion: Annotated[
+        bool, typer.Option("--diffusion", help="Show styles on one engine, from files to images.")
+    ] = False,
 ) -> None:
     """Roll out, update, break and revert an adapter on the sandbox, under traffic."""
     from triton_lora.sandbox.install import check_system
 
+    if llm and diffusion:
+        raise typer.BadParameter("choose it or --llm.", param_hint="--diffusion")
     check_system()
     from triton_lora.sandbox.demo.story import run_demo
 
-    raise typer.Exit(run_demo(llm))
+    raise typer.Exit(run_demo("llm" if llm else "diffusion" if diffusion else "classifier"))

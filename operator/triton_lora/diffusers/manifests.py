@@ -66,7 +66,7 @@ def manifests_for(source: str, template: Template) -> tuple[list[Json], list[str
         )
     address = parse_address(source)
     own_name = address.segments[-1]
-    stems = {path: stem or own_name for path, stem in _adapters(list_folder(address))}
+    stems = {path: stem or own_name for path, stem in adapters_in(list_folder(address))}
     if not stems:
         raise Refusal("AdapterNotFound", f"{address} holds no adapter. Name a folder that does.")
     manifests, problems = [], []
@@ -79,7 +79,7 @@ def manifests_for(source: str, template: Template) -> tuple[list[Json], list[str
     return manifests, problems
 
 
-def _adapters(names: Iterable[str]) -> Iterator[tuple[str, str]]:
+def adapters_in(names: Iterable[str]) -> Iterator[tuple[str, str]]:
     """Yields each adapter's path and the stem of its name: a trainer's folder, or a file."""
     folders = defaultdict(list)
     for name in sorted(each for each in names if not is_clutter(each)):
@@ -99,7 +99,7 @@ def _adapters(names: Iterable[str]) -> Iterator[tuple[str, str]]:
             stem = stem_of(file).removesuffix(".tar")
             is_twin = file.endswith(TWIN_ENDINGS) and list(map(stem_of, files)).count(stem) > 1
             is_copy = f"{stem}.safetensors" in files and not file.endswith(".safetensors")
-            is_earlier = run_of(file) != stem and run_of(file) in stems
+            is_earlier = run_of(file) != stem_of(file) and run_of(file) in stems
             if not (is_twin or is_copy or is_earlier or file.endswith("embeddings.pti")):
                 yield "/".join(filter(None, (folder, file))), stem
 

@@ -157,7 +157,7 @@ def _shared_engines(summary: Summary) -> list[Text]:
             each.revision,
             each.engine.model,
             _size(each.engine.memory),
-            each.task_id and str(each.task_id),
+            str(each.task_id or ""),
         )
         for each in summary.builds
         if each.engine and each.is_shared

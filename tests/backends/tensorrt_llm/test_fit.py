@@ -57,9 +57,7 @@ def test_settings_that_cannot_work_are_refused(llm, settings, reason, cause):
         check(*llm, **settings)
 
 
-@pytest.mark.parametrize(
-    "setting", [{"max_num_tokens": 64}, {"tensor_parallelism": 2}, {"lora": {}}]
-)
+@pytest.mark.parametrize("setting", [{"max_num_tokens": 64}, {"tensor_parallelism": 2}])
 def test_other_backends_refuse_its_settings(llm, setting):
     engine = EngineSettings(backend="onnxruntime", **setting)
     with fails("InvalidEngineSettings", "Only tensorrt-llm"):

@@ -135,11 +135,11 @@ def test_each_row_chooses_its_strength_on_top_of_the_scale(builds, name):
 def test_a_stack_equals_pefts_with_both_adapters_active(builds):
     model = TINY_MODELS["feature-extraction"]
     first, second = builds.train(model), builds.train(model, r=3, target_modules=["key", "value"])
-    both = peft.PeftModel.from_pretrained(model.load(first.base), first.adapter, "a")
-    both.load_adapter(second.adapter, "b")
-    both.base_model.set_adapter(["a", "b"])
+    both = peft.PeftModel.from_pretrained(model.load(first.base), first.adapter, "one")
+    both.load_adapter(second.adapter, "two")
+    both.base_model.set_adapter(["one", "two"])
     for layer in (e for e in both.modules() if isinstance(e, peft.tuners.lora.LoraLayer)):
-        layer.set_scale("b", -0.5)
+        layer.set_scale("two", -0.5)
     with torch.no_grad():
         right = both.eval()(**{n: torch.tensor(e) for n, e in first.sample.inputs.items()})[0]
     further = Entry(second.adapter, MergeOptions(scale=-0.5))

@@ -69,9 +69,6 @@ def test_a_runtime_adapter_and_its_shared_engine(run):
     assert shared.llm.largest_lora_bytes == 2 * np.count_nonzero(weights)
     assert (shared.llm.precision, weights.dtype) == ("fp16", np.float16)
 
-    with fails("InvalidEngineSettings", "mode: Runtime"):
-        run.inspect(recipe.base, EngineSettings(backend="onnxruntime"), "Runtime")
-
 
 def test_an_engine_in_a_repository_is_served_as_it_is(run):
     repository = run.volume / "repository"

@@ -186,17 +186,13 @@ def test_llama_3_8b_and_its_successor_load_in_the_memory_that_is_counted(rank, t
         assert free > -2
 
 
-@pytest.mark.parametrize(
-    ("engine", "sidecar", "reason"),
-    [({"backend": "tensorrt"}, SIDECAR, "RuntimeUnsupported"), (LLM, None, "SidecarNeeded")],
-)
-def test_what_cannot_be_served_starts_no_job(engine, sidecar, reason):
+def test_without_a_sidecar_no_job_starts():
     world = llm_world()
-    world.edit_pool(sidecar=sidecar)
+    world.edit_pool(sidecar=None)
 
-    state = world.edit_base(engine=engine)
+    state = world.edit_base(engine=LLM)
 
-    assert (state.kind, state.reason, world.wanted_jobs) == ("stalled", reason, [])
+    assert (state.kind, state.reason, world.wanted_jobs) == ("stalled", "SidecarNeeded", [])
 
 
 def test_leader_mode_is_reported_and_nothing_is_loaded():

@@ -3,6 +3,8 @@ import pytest
 from tests.decide.world import replica
 from triton_lora.api.conditions import Failure
 from triton_lora.api.recipe import Target
+from triton_lora.api.rollout import Counters, Traffic
+from triton_lora.decide.rollout.analysis import traffic_between
 from triton_lora.decide.rollout.steps import replica_count
 from triton_lora.identity.signature import Signature
 
@@ -329,3 +331,13 @@ def test_the_log_of_rollouts_is_bounded(world):
         world.serve(f"v{number}")
     assert len(world.status.rollouts) == 20
     assert world.status.rollouts[0].digest == world.status.current.recipe.adapter
+
+
+def test_clients_that_call_the_revision_by_its_own_name_count_in_an_analysis():
+    start = Counters(reached=2, revision=Traffic(succeeded=2, microseconds=9))
+    own = Traffic(succeeded=30, failed=10, microseconds=300)
+    end = Counters(reached=42, revision=start.revision.plus(own))
+
+    assert traffic_between(start, end) == own
+    through_alias = Traffic(succeeded=29, failed=20, microseconds=310)
+    assert traffic_between(start, end.replace(front=through_alias)).microseconds == 310

@@ -109,7 +109,7 @@ def _settings(revision: Revision) -> dict[str, str]:
     options = recipe.pop("options")
     # By digest, so that a rejected entry stays away at any strength and in any place.
     for each in recipe.pop("stack", ()):
-        name = "stack." + each["adapter"].removeprefix("sha256:")[:12]
+        name = "stack." + each["adapter"][-12:]
         recipe |= {name: "included", f"{name}.options": each["options"]}
     settings = _flattened(recipe | options | {"serving": revision.serving.to_json()})
     if samples:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from triton_lora.api.model import Json
+from triton_lora.sandbox.demo.screen import Screen
 from triton_lora.sandbox.traffic import Client
 from triton_lora.verification.probes import Tensors
 
@@ -22,3 +23,5 @@ class Example:
     recognise: Callable[[Tensors], str | None]
     """Returns the version for which PEFT gives this answer."""
     describe: Callable[[Tensors], list[str]]
+    encore: Callable[[Screen], None] = lambda screen: None
+    """What else it shows, once the story has ended."""

@@ -5,6 +5,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
+from typing import Literal
 
 from triton_lora.api.conditions import READY, STALLED
 from triton_lora.api.model import Json
@@ -17,12 +18,14 @@ from triton_lora.sandbox.state import NO_TELEMETRY
 from triton_lora.sandbox.traffic import Traffic
 from triton_lora.sandbox.workloads import POOL
 
+Kind = Literal["classifier", "llm", "diffusion"]
+
 _NAME = "support"
 # The base is downloaded during the first rollout, perhaps over a slow line.
 _ROLLOUT_SECONDS = 600
 
 
-def run_demo(llm: bool) -> int:
+def run_demo(kind: Kind) -> int:
     # Before the libraries that train are imported.
     os.environ.update(NO_TELEMETRY)
     install_toolchain()
@@ -31,7 +34,7 @@ def run_demo(llm: bool) -> int:
         folder = Path(name)
         screen.heading("1. A local cluster: Kubernetes, MinIO, two Triton replicas, the operator")
         with running(folder / "sandbox") as state:
-            traffic = Story(screen, Session(state)).play(folder, llm)
+            traffic = Story(screen, Session(state)).play(folder, kind)
     screen.heading("Result")
     screen.tally(traffic)
     for failure in traffic.failures[:5]:
@@ -51,9 +54,9 @@ class Story:
         self._session = session
         self._traffic: Traffic | None = None
 
-    def play(self, folder: Path, llm: bool) -> Traffic:
+    def play(self, folder: Path, kind: Kind) -> Traffic:
         screen, session = self._screen, self._session
-        backend = "tensorrtllm" if llm else "onnxruntime"
+        backend = "tensorrtllm" if kind == "llm" else "onnxruntime"
         screen.say(f"Stand-ins: pods run as local processes, and the {backend} backend is Python.")
         self._show("get", "pods")
 
@@ -61,7 +64,12 @@ class Story:
         with screen.busy(lambda: "Training"):
             from triton_lora.sandbox.demo import replies, training
 
-            example = (replies if llm else training).prepare(folder)
+            if kind == "diffusion":
+                from triton_lora.sandbox.demo import styles
+
+                example = styles.prepare(folder, session)
+            else:
+                example = (replies if kind == "llm" else training).prepare(folder)
         screen.say(f"{example.about} v3 has a NaN in its weights.")
         folders = {**example.versions, "v3": training.write_diverged(folder / "v2", folder / "v3")}
         uris = {name: session.upload(each, f"{_NAME}/{name}") for name, each in folders.items()}
@@ -99,6 +107,7 @@ class Story:
                 if not self._traffic.await_only(serving):
                     raise Refusal("DemoFailed", f"Not every replica answers as {serving} does.")
                 ask()
+            example.encore(screen)
         return self._traffic
 
     def _roll_out(self, adapter: Json, outcome: str, *others: Json) -> None:

@@ -106,7 +106,7 @@ def _download(kind: Any, **options: int) -> Any:
 
 def write_diverged(adapter: Path, folder: Path) -> Path:
     """Copies the adapter and puts in one NaN, as a training run that diverged would."""
-    weights = shutil.copytree(adapter, folder) / "adapter_model.safetensors"
+    (weights,) = shutil.copytree(adapter, folder).glob("*.safetensors")
     tensors = {name: array.copy() for name, array in safetensors.numpy.load_file(weights).items()}
     tensors[max(name for name in tensors if "lora_B" in name)][0, 0] = np.nan
     safetensors.numpy.save_file(tensors, weights)
