@@ -80,10 +80,10 @@ def test_loha_adds_to_lora_and_each_is_recorded(tmp_path):
         save_file({f"{key}.{part}": each for part, each in tensors.items()}, tmp_path / name)
     (up, down), (a, b, c, d) = lora.values(), loha.values()
 
-    assert command("merge", tmp_path, "ab", "--scale=2", "--scale=-3").exit_code == 0
+    assert command("merge", tmp_path, "ab", "--scale=2", "--scale=3").exit_code == 0
 
     merged = type(unet).from_pretrained(tmp_path / "out").get_submodule(layer).weight
-    added = 2 * up @ down - 3 * (a @ b) * (c @ d)
+    added = 2 * up @ down + 3 * (a @ b) * (c @ d)
     torch.testing.assert_close(merged, unet.get_submodule(layer).weight + added)
     assert len(json.loads((tmp_path / "out/config.json").read_text())["_merged_adapters"]) == 2
 

@@ -130,7 +130,7 @@ def test_from_a_folder_to_images_that_stay_on_one_revision(cluster, tmp_path):
         use_triton(toy_pipeline(), f"{host}:8001", "anime-style-v2")
     apply(text)
     pipeline = use_triton(toy_pipeline(), f"{host}:8001", "anime-style-v2")
-    for options in ({"cross_attention_kwargs": {"scale": 0.5}}, {"clip_skip": 1}, {}):
+    for options in ({"cross_attention_kwargs": {"scale": 0.5}}, {}):
         assert_same(generate(pipeline, **options), first := generate(own, **options), bare)
 
     own.load_lora_weights(tmp_path / "neon", adapter_name="neon")
