@@ -2,7 +2,7 @@
 
     python -m benchmarks.by_hand [--models bert smol unet] [--rounds 3]
 
-Both routes end with two replicas of the sandbox serving. The script merges with PEFT, exports,
+Each route has two replicas of its own. The script merges with PEFT, exports,
 uploads, and loads on both replicas at once. It has the base on its disk and verifies nothing.
 The operator runs with its defaults, and as the script does: with a cache volume and loadAllAtOnce.
 It also compares the two modes by the bytes that they load, and by the time of a request.
@@ -10,6 +10,7 @@ It also compares the two modes by the bytes that they load, and by the time of a
 
 import argparse
 import itertools
+import json
 import os
 import subprocess
 import sys
@@ -26,9 +27,9 @@ from tritonclient.grpc import InferenceServerClient
 
 from benchmarks.parts.modes import REQUESTS, interleaved
 from benchmarks.patch_steps import TASKS, prepare
-from benchmarks.s3_reader import use_s3_reader
 from benchmarks.timeline import Timeline, serve_first, time_change, variant
 from triton_lora.api.model import Json
+from triton_lora.sandbox import workloads
 from triton_lora.sandbox.lifecycle import running
 from triton_lora.sandbox.session import Session, manifest
 from triton_lora.sandbox.traffic import GrpcClient
@@ -40,8 +41,19 @@ _BYTES = "| MiB of 40 adapters | Merged | Runtime | Its engine | Each adapter | 
 _REQUESTS = "| Request | Merged, ms | Runtime, ms | Ratio |"
 
 
+def start_their_replicas(session: Session) -> None:
+    """They read the store themselves, and have an open API."""
+    Bucket("models", session.state.s3).write(f"{_THEIRS}/.keep", b"")
+    state, store = session.state, f"s3://models/{_THEIRS}"
+    # The pool has no adapters. It only makes the pods ready.
+    session.kubectl.apply(
+        workloads.triton(state, _THEIRS, 2, store), workloads.pool(state, _THEIRS, store)
+    )
+    session.kubectl("rollout", "status", f"deployment/{_THEIRS}", "--timeout=120s")
+
+
 def time_by_hand(session: Session, folder: Path) -> float:
-    hosts = list(session.ready_replicas().values())
+    hosts = list(session.ready_replicas(_THEIRS).values())
     arguments = f"Path({str(folder)!r}), {_THEIRS!r}, {hosts!r}"
     call = f"from benchmarks.patch_steps import Path, serve_by_hand; serve_by_hand({arguments})"
     environment = os.environ | session.state.environment()
@@ -105,7 +117,10 @@ def bytes_loaded(session: Session, model: str) -> str:
         session.kubectl.get(f"lora/{mode.lower()}")["status"]["history"][0]["builds"][0]
         for mode in _MODES
     )
-    engine = sum(each.size for each in store.objects(f"triton/{runtime['engine']['model']}/1/"))
+    upload = f"/{runtime['engine']['upload']}/"
+    (key,) = {e.key.partition(upload)[0] for e in store.objects("triton/") if upload in e.key}
+    files = json.loads(store.read(f"{key}/manifest.json"))["files"]
+    engine = sum(each["size"] for each in files.values())
     whole, shared = _ADAPTERS * merged["size"], engine + _ADAPTERS * runtime["size"]
     sizes = " | ".join(f"{each / 2**20:,.0f}" for each in (whole, shared, engine, runtime["size"]))
     return f"| {model} | {sizes} | {shared / whole:.3f} |"
@@ -130,7 +145,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as name, running(Path(name, "sandbox")) as state:
-        use_s3_reader(Session(state))
+        start_their_replicas(Session(state))
         found = [compare(Session(state), Path(name, e), arguments.rounds) for e in arguments.models]
     for heading in (_UPDATES, _BYTES, _REQUESTS):
         rule = "|---" * (heading.count("|") - 1) + "|"

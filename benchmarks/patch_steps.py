@@ -139,8 +139,8 @@ def serve_by_hand(folder: Path, name: str, hosts: list[str]) -> None:
         kind = "FP32" if tensor.is_floating_point() else "INT64"
         config += f'input {{name: "{key}" data_type: TYPE_{kind} dims: {[-1] * tensor.ndim}}}\n'
     s3 = boto3.client("s3")
-    s3.put_object(Bucket="models", Key=f"triton/{name}/config.pbtxt", Body=config.encode())
-    s3.upload_file(str(folder / "by_hand/model.onnx"), "models", f"triton/{name}/1/model.onnx")
+    s3.put_object(Bucket="models", Key=f"{name}/{name}/config.pbtxt", Body=config.encode())
+    s3.upload_file(str(folder / "by_hand/model.onnx"), "models", f"{name}/{name}/1/model.onnx")
     with ThreadPoolExecutor() as pool:
         list(pool.map(lambda host: InferenceServerClient(f"{host}:8001").load_model(name), hosts))
 

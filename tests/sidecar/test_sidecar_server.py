@@ -21,6 +21,7 @@ from triton_lora.router.files import router_files
 from triton_lora.sidecar import protocol
 from triton_lora.sidecar.protocol import Gate
 from triton_lora.sidecar.server import application
+from triton_lora.store.s3 import Bucket
 
 BARE = ModelFolder(config="bare")
 
@@ -53,6 +54,22 @@ def test_a_folder_is_pulled_once_and_then_left_alone_even_by_the_next_process(po
     with closed_port() as port:
         pod.run(lambda sidecar: sidecar.pull(MODEL, folder), endpoint=f"http://127.0.0.1:{port}")
     assert (pod.stamps(MODEL), pod.files()) == (before, whole)
+
+
+@pytest.mark.parametrize(("local", "downloads"), [(b"abc", 0), (b"abd", 1)])
+def test_a_file_that_another_model_has_is_copied_unless_it_was_damaged(pod, local, downloads):
+    folder, _ = pod.stored({"base.data": b"abc"})
+
+    async def story(sidecar):
+        await sidecar.pull(MODEL, folder)
+        (pod.repository / MODEL / "1/base.data").write_bytes(local)
+        with patch.object(Bucket, "download", autospec=True, side_effect=Bucket.download) as calls:
+            await sidecar.pull(OTHER, folder)
+        assert calls.call_count == downloads
+
+    pod.run(story)
+    copy = pod.repository / OTHER / "1/base.data"
+    assert (copy.read_bytes(), copy.stat().st_nlink) == (b"abc", 1)
 
 
 def test_a_folder_that_has_lost_a_file_is_pulled_again(pod):

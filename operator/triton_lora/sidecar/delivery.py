@@ -30,6 +30,8 @@ class Delivery:
         self._store_with = lru_cache(maxsize=1)(partial(ModelStore, settings.store))
         self._pulls: dict[str, asyncio.Task[None]] = {}
         self._stopping = False
+        self._pulled: dict[str, Path] = {}
+        """A place of each file's content, by its digest. Merged models share the base's data."""
 
     async def pull(self, model: str, wanted: ModelFolder, patience: float) -> bool:
         """Starts or joins a pull. Returns False if it still runs after `patience` seconds."""
@@ -51,6 +53,9 @@ class Delivery:
         for model, folder in zip(retired, folders, strict=True):
             await asyncio.to_thread(erase, folder)
             log.info("Removed %s", model)
+        for digest, path in list(self._pulled.items()):
+            if not path.exists():
+                self._pulled.pop(digest, None)
 
     async def stop(self, _application: object) -> None:
         self._stopping = True
@@ -90,6 +95,8 @@ class Delivery:
                 raise repository_full(f"the disk filled up while {model} was written") from error
             message = f"Cannot write {model} to {self.repository.folder}: {error}."
             raise Outage("PullFailed", f"{message} Check the pod's volume.") from error
+        for name, file in artifact.files.items() if artifact else ():
+            self._pulled[file.sha256] = self.repository.folder / model / "1" / name
         log.info("Pulled %s, %d bytes", model, size)
 
     def _artifact(self, key: str, upload: str | None) -> Artifact:
@@ -110,7 +117,8 @@ class Delivery:
                 raise Outage("SidecarUnreachable", "It is shutting down.")
             reservation.written += size
 
-        self._store_with(self._settings.connection()).download(artifact, folder, count)
+        store = self._store_with(self._settings.connection())
+        store.download(artifact, folder, count, nearby=self._pulled.get)
 
 
 def _check(model: str, wanted: ModelFolder) -> None:

@@ -3,9 +3,11 @@
 import copy
 import hashlib
 import secrets
+import shutil
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -82,9 +84,16 @@ class ModelStore:
         return data
 
     def download(
-        self, bundle: Bundle, folder: Path, on_bytes: Callable[[int], None] | None = None
+        self,
+        bundle: Bundle,
+        folder: Path,
+        on_bytes: Callable[[int], None] | None = None,
+        nearby: Callable[[str], Path | None] = lambda digest: None,
     ) -> Path:
-        """Downloads and verifies every file. `on_bytes` is called by one thread at a time."""
+        """Downloads and verifies every file. `on_bytes` is called by one thread at a time.
+
+        `nearby` finds a local file that had this digest. It is copied instead, if it still has.
+        """
         received, counting = dict.fromkeys(bundle.files, 0), threading.Lock()
 
         def count(name: str, size: int) -> None:
@@ -98,6 +107,9 @@ class ModelStore:
 
         def download_one(name: str) -> None:
             file = bundle.files[name]
+            if _is_copied(nearby(file.sha256), folder / name, file):
+                count(name, file.size)
+                return
             try:
                 self.bucket.download(self._key(file.key), folder / name, partial(count, name))
             except NotFound as error:
@@ -240,6 +252,16 @@ def is_intact(bundle: Bundle, folder: Path) -> bool:
         return (folder / name).is_file() and _sha256(folder / name) == bundle.files[name].sha256
 
     return all(in_parallel(matches, bundle.files))
+
+
+def _is_copied(source: Path | None, target: Path, file: StoredFile) -> bool:
+    with suppress(FileNotFoundError):
+        if source and source.stat().st_size == file.size:
+            target.parent.mkdir(parents=True, exist_ok=True)
+            if _sha256(Path(shutil.copyfile(source, target))) == file.sha256:
+                return True
+            target.unlink()
+    return False
 
 
 def _stays_inside(path: str) -> bool:

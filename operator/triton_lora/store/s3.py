@@ -23,7 +23,9 @@ from triton_lora.store.objects import AccessDenied, NotFound, ObjectStore, OpenU
 from triton_lora.text import secret_text
 
 _MIB = 2**20
-_TRANSFER = TransferConfig(multipart_threshold=64 * _MIB, multipart_chunksize=32 * _MIB)
+_TRANSFER = TransferConfig(
+    multipart_threshold=64 * _MIB, multipart_chunksize=32 * _MIB, io_chunksize=_MIB
+)
 # Smaller parts for copies: the server is silent until a part is done, which must not time out.
 _COPY = TransferConfig(multipart_threshold=16 * _MIB, multipart_chunksize=16 * _MIB)
 # Shared, because reading the description of S3's API takes a quarter of a second.
