@@ -77,6 +77,7 @@ bench: setup ## Measure what docs/performance.md reports
 	$(BIN)/python -m benchmarks.fleet
 	$(BIN)/python -m benchmarks.merge
 	$(BIN)/python -m benchmarks.patch
+	$(BIN)/python -m benchmarks.export_memory
 
 REGISTRY ?= localhost
 VERSION := $(shell sed -n 's/^appVersion: //p' $(CHART)/Chart.yaml)

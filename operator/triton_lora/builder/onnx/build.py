@@ -3,7 +3,9 @@
 import logging
 import math
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -64,7 +66,10 @@ class GraphBuilder(Builder):
         ]
 
     def build(self, inputs: BuildInputs, out: Path) -> Built:
-        source = _Source(inputs, inputs.export())
+        with ThreadPoolExecutor(1) as meanwhile:
+            # onnx and onnxruntime take a fifth of an update's Job to import.
+            meanwhile.submit(import_module, "triton_lora.builder.probes.probing")
+            source = _Source(inputs, inputs.export())
         engine = inputs.recipe.engine
         if engine.precision != source.description.precision:
             raise ValueError("the settings must have the precision of the export")

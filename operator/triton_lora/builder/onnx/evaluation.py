@@ -16,7 +16,7 @@ from triton_lora.verification.probes import Tensors
 class Evaluator:
     """The weights are inputs, so a session opens at once and serves base and adapter alike."""
 
-    def __init__(self, graph: Path | bytes) -> None:
+    def __init__(self, graph: Path | bytes, optimise: bool = True) -> None:
         options = onnxruntime.SessionOptions()
         options.log_severity_level = 3
         # The thread count follows the node's cores, and spinning would burn a pod's CPU quota.
@@ -24,6 +24,8 @@ class Evaluator:
         # In the file's order and with no planned buffer, a rounded weight lives only while used.
         options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
         options.enable_mem_pattern = False
+        if not optimise:
+            options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         self._session = onnxruntime.InferenceSession(graph, options, ["CPUExecutionProvider"])
 
     def run(self, inputs: Tensors, weights: Tensors) -> dict[str, NDArray[Any]]:

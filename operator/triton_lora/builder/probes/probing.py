@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -79,25 +80,32 @@ def make_probes(
     def answers(evaluator: Evaluator, weights: Tensors) -> Answers:
         return [evaluator.run(batch, weights) for batch in batches]
 
-    exact = Evaluator(subject.reference)
-    expected = answers(exact, subject.adapted)
-    for name in expected[0]:
-        require_finite(name, _joined(expected, name))
-    # A new head alone makes answers quite unlike the base's. Counting that as the adapter's
-    # effect would let an engine pass that has the head and lacks all the rest.
-    base = answers(exact, {**subject.bare, **subject.replaced})
-    if subject.replaced and _same(base, expected):
-        base = answers(exact, subject.bare)
+    def rough_answers() -> tuple[Answers, Answers | None]:
+        # These graphs have so many nodes that optimising them takes longer than running them.
+        rounded = answers(Evaluator(subject.rounding, optimise=False), subject.adapted)
+        if description.precision != "fp16":
+            return rounded, None
+        summing = Evaluator(with_fp16_sums(subject.rounding), optimise=False)
+        return rounded, answers(summing, subject.adapted)
+
+    # Batches this small leave cores idle.
+    with ThreadPoolExecutor(1) as meanwhile:
+        rough, exact = meanwhile.submit(rough_answers), Evaluator(subject.reference)
+        expected = answers(exact, subject.adapted)
+        for name in expected[0]:
+            require_finite(name, _joined(expected, name))
+        # A new head alone makes answers quite unlike the base's. Counting that as the adapter's
+        # effect would let an engine pass that has the head and lacks all the rest.
+        base = answers(exact, {**subject.bare, **subject.replaced})
+        if subject.replaced and _same(base, expected):
+            base = answers(exact, subject.bare)
     if _same(base, expected):
         raise Refusal(
             "AdapterHasNoEffect",
             f"The adapter changes no output of the {description.fit.task} model. "
             "Check that it was trained, and that the scale is not 0.",
         )
-    rounded = answers(Evaluator(subject.rounding), subject.adapted)
-    summed = None
-    if description.precision == "fp16":
-        summed = answers(Evaluator(with_fp16_sums(subject.rounding)), subject.adapted)
+    rounded, summed = rough.result()
 
     bits = SIGNIFICANT_BITS[description.precision]
 

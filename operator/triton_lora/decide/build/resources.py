@@ -54,7 +54,9 @@ def _beyond_least(step: Step, base: BaseModel) -> tuple[float, float]:
     # A graph holds a tied embedding twice.
     export = 1.25 * graphs
     if isinstance(step, ExportStep):
-        return full + graphs, downloaded * files + export
+        # These have no embedding that a load would hold twice.
+        is_lean = step.recipe.fit.task == "diffusion-transformer"
+        return 1.25 * full if is_lean else full + graphs, downloaded * files + export
     memory, disk = rules.build_size(full, served) if holds_model(step) else (0, 0)
     return memory, disk + downloaded * (files if rules.generates_text else export)
 
