@@ -9,7 +9,7 @@ from tests.docs.pages import ROOT
 SOURCE = ROOT / "operator" / "triton_lora"
 # Their failures end a command, which prints the message and no reason.
 _COMMANDS = (
-    *("cli", "export", "plugin", "sandbox"),
+    *("cli", "diffusers", "export", "plugin", "sandbox"),
     *("kube/kubeconfig.py", "store/gc/manual.py"),
 )
 _OF_COMMANDS = {"OutputExists"}
