@@ -47,8 +47,16 @@ def test_a_folder_as_people_keep_it():
 
     assert dict(adapters_in(listing)) == {
         "Oil.safetensors": "Oil",
+        "Oil-000003.safetensors": "Oil-000003",
         "people/Ada.safetensors": "Ada",
         "run": "run",
         "peft": "peft",
         "pack.tar.gz": "pack",
     }
+
+
+@pytest.mark.parametrize("stray", ["", "checkpoint-500/", "unet/"])
+def test_a_trainers_file_among_the_styles_hides_none_of_them(stray):
+    files = ["Anime.safetensors", "Oil.safetensors", f"{stray}pytorch_lora_weights.safetensors"]
+
+    assert sorted(dict(adapters_in(files))) == sorted(files)

@@ -58,3 +58,12 @@ def test_the_llm_demo_runs_on_a_sandbox_without_the_options_of_the_tests(tools, 
 
     assert re.findall(r"Agent:'\s+->\s+'\s+(\w+)", shown) == ["Billing", "Stay", "Stay", "Billing"]
     assert re.search(r"[1-9][\d,]* requests, 0 failed", shown)
+
+
+@pytest.mark.release
+@pytest.mark.timeout(1200)
+def test_the_diffusion_demo_ends_with_images(tools, tmp_path):
+    shown = demo_from(wheel, tools, tmp_path, "--diffusion")
+
+    assert shown.count("No pixel differs from diffusers' own image") == 2
+    assert re.search(r"[1-9][\d,]* requests, 0 failed", shown)

@@ -139,3 +139,15 @@ def test_a_refusal_says_which_adapter_and_the_options_must_add_up(tmp_path):
     assert "Adapter 2 of the stack" in str(command("merge", tmp_path, "ab").exception)
     assert "at most 8" in str(command("merge", tmp_path, "a" * 9).exception)
     assert command("merge", tmp_path, "aaa", "--scale=1", "--scale=2").exit_code == 2
+
+
+def test_a_text_encoder_takes_the_same_stack_although_one_style_has_no_part_for_it(tmp_path):
+    toy_pipeline().text_encoder.save_pretrained(tmp_path / "base")
+    write_style(tmp_path / "a", 1, "unet")
+    right = write_style(tmp_path / "b", 2, "unet", "text_encoder").text_encoder
+
+    assert "every component" in str(command("merge", tmp_path, "aa", "--skip=unet").exception)
+    assert command("merge", tmp_path, "ab", "--skip=unet").exit_code == 0
+
+    ids = torch.arange(8)[None]
+    torch.testing.assert_close(load(type(right), tmp_path / "out")(ids)[0], right(ids)[0])

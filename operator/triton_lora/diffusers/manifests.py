@@ -18,15 +18,19 @@ from triton_lora.lora.adapter import read_adapter
 from triton_lora.lora.extra_files.side_files import with_side_weights
 from triton_lora.lora.layouts.folders import (
     CHECKPOINT_FOLDER,
+    TRAINED_STATE,
     TWIN_ENDINGS,
     USUAL_WEIGHTS,
+    WHOLE_MODEL,
     is_clutter,
     is_weights,
-    run_of,
     stem_of,
 )
 from triton_lora.lora.plan import notes_without_base
 from triton_lora.sources.local import list_folder, local_copy
+
+# A run's checkpoints, and PEFT's folder for each component, belong to the folder above.
+_INNER_FOLDER = re.compile(rf"(^|/)({CHECKPOINT_FOLDER}|{'|'.join(get_args(Component))})(/.*)?$")
 
 
 @dataclass(frozen=True)
@@ -71,7 +75,7 @@ def manifests_for(source: str, template: Template) -> tuple[list[Json], list[str
         raise Refusal("AdapterNotFound", f"{address} holds no adapter. Name a folder that does.")
     manifests, problems = [], []
     for path, name in sorted(names_for(stems).items(), key=lambda each: each[1]):
-        uri = str(replace(address, path="/".join(filter(None, (address.path, path)))))
+        uri = str(replace(address, path=_joined(address.path, path)))
         try:
             manifests += list(_manifests(name, uri, template))
         except Refusal as refusal:
@@ -86,22 +90,35 @@ def adapters_in(names: Iterable[str]) -> Iterator[tuple[str, str]]:
         folder, _, file = name.rpartition("/")
         if is_weights(file) or file.endswith((".zip", ".tar.gz", ".tgz")):
             folders[folder].append(file)
-    # A run's checkpoints, and PEFT's folder for each component, belong to the folder above.
-    inner = rf"(^|/)({CHECKPOINT_FOLDER}|{'|'.join(get_args(Component))})(/.*)?$"
-    usual = (name for name, files in folders.items() if not set(USUAL_WEIGHTS).isdisjoint(files))
-    runs = {re.sub(inner, "", name) for name in usual}
-    yield from ((run, run.rpartition("/")[2]) for run in sorted(runs))
+    named = {folder: _named_adapters(files) for folder, files in folders.items()}
+    runs = set()
     for folder, files in folders.items():
-        if re.sub(inner, "", folder) in runs:
-            continue
-        stems = set(map(stem_of, files))
-        for file in files:
-            stem = stem_of(file).removesuffix(".tar")
-            is_twin = file.endswith(TWIN_ENDINGS) and list(map(stem_of, files)).count(stem) > 1
-            is_copy = f"{stem}.safetensors" in files and not file.endswith(".safetensors")
-            is_earlier = run_of(file) != stem_of(file) and run_of(file) in stems
-            if not (is_twin or is_copy or is_earlier or file.endswith("embeddings.pti")):
-                yield "/".join(filter(None, (folder, file))), stem
+        yield from ((_joined(folder, e), stem_of(e).removesuffix(".tar")) for e in named[folder])
+        if usual := next((each for each in USUAL_WEIGHTS if each in files), None):
+            run = _INNER_FOLDER.sub("", folder)
+            if not named.get(run):
+                runs.add(run)
+            elif run == folder or set(USUAL_WEIGHTS).isdisjoint(folders[run]):
+                # Among other adapters, the folder's own address would not say which is meant.
+                yield _joined(folder, usual), folder.rpartition("/")[2]
+    yield from ((run, run.rpartition("/")[2]) for run in sorted(runs))
+
+
+def _named_adapters(files: list[str]) -> list[str]:
+    """Returns the files that are adapters with a name of their own, and no other's companions."""
+    stems, has_run = list(map(stem_of, files)), not set(USUAL_WEIGHTS).isdisjoint(files)
+
+    def is_companion(file: str) -> bool:
+        is_twin = file.endswith(TWIN_ENDINGS) and (has_run or stems.count(stem_of(file)) > 1)
+        is_copy = f"{stem_of(file)}.safetensors" in files and not file.endswith(".safetensors")
+        is_usual = file in (*USUAL_WEIGHTS, *TRAINED_STATE) or WHOLE_MODEL.fullmatch(file)
+        return bool(is_twin or is_copy or is_usual)
+
+    return [each for each in files if not is_companion(each)]
+
+
+def _joined(*parts: str) -> str:
+    return "/".join(filter(None, parts))
 
 
 def _manifests(name: str, uri: str, template: Template) -> Iterator[Json]:
@@ -120,8 +137,10 @@ def _manifests(name: str, uri: str, template: Template) -> Iterator[Json]:
     for component in sorted(served, key=lambda each: PART_ENDINGS.get(each or "", "")):
         ending = PART_ENDINGS.get(component or "", "")
         metadata: Json = {"name": name + ending}
-        if parts and not ending:
-            metadata["annotations"] = {PARTS_ANNOTATION: ",".join(map(str, sorted(parts, key=str)))}
+        if component and not ending:
+            metadata["annotations"] = {
+                PARTS_ANNOTATION: ",".join(sorted(map(str, parts))) or "none"
+            }
         spec = {
             "baseModel": template.base_of(component),
             # With the digest, a file that was overwritten gives another manifest, and so an update.

@@ -9,9 +9,11 @@ from tritonclient.grpc import InferInput
 from tritonclient.utils import InferenceServerException, triton_to_np_dtype
 
 from triton_lora.api.adapter import PARTS_ANNOTATION
+from triton_lora.diffusers.names import PART_ENDINGS
 from triton_lora.errors import Outage, Refusal
 from triton_lora.triton.config import alias_target, signature_of
 
+DENOISER = "denoiser"
 SCALE = "lora_scale"
 _CONFIG_SECONDS, _INFER_SECONDS = 30, 600
 # Triton's answers for a model that has left, and for a replica that has.
@@ -26,12 +28,12 @@ class Revision:
     """What an adapter's name led to when an image was begun."""
 
     def __init__(self, client: Any, name: str, config: Mapping[str, Any]) -> None:
-        self._client, self._name = client, name
+        self._client, self.name = client, name
         # An export has no alias, and never changes.
         self._model = alias_target(dict(config)) or name
         self.signature = signature_of(dict(config))
-        parts = config.get("parameters", {}).get(PARTS_ANNOTATION, {}).get("string_value", "")
-        self.parts = [each.strip() for each in parts.split(",") if each]
+        parts = config.get("parameters", {}).get(PARTS_ANNOTATION, {}).get("string_value")
+        self.parts = [each.strip() for each in parts.split(",")] if parts else None
 
     def infer(self, tensors: Mapping[str, NDArray[Any]], scale: float) -> dict[str, NDArray[Any]]:
         """Sends the rows in as few requests as the model takes."""
@@ -42,13 +44,13 @@ class Revision:
         elif scale != 1:
             raise Refusal(
                 "InvalidOptions",
-                f"{self._name} has a fixed strength. Set scalePerRequest on its LoraAdapter, or "
+                f"{self.name} has a fixed strength. Set scalePerRequest on its LoraAdapter, or "
                 "pass no scale.",
             )
         if tensors.keys() != inputs.keys():
             raise Refusal(
                 "InvalidOptions",
-                f"{self._name} takes {', '.join(inputs)}, and the pipeline gives "
+                f"{self.name} takes {', '.join(inputs)}, and the pipeline gives "
                 f"{', '.join(tensors)}. Load the pipeline of the adapter's base.",
             )
         answers = []
@@ -61,13 +63,33 @@ class Revision:
                 answers.append(self._client.infer(self._model, sent, client_timeout=_INFER_SECONDS))
             except InferenceServerException as error:
                 if error.status() in _GONE:
-                    raise RevisionGone("NotServed", f"{self._name} has left: {error}") from error
+                    raise RevisionGone("NotServed", f"{self.name} has left: {error}") from error
                 raise
         names = (each.name for each in self.signature.outputs)
         return {name: np.concatenate([each.as_numpy(name) for each in answers]) for name in names}
 
 
-def current_revision(client: Any, name: str) -> Revision | None:
+def current_revisions(client: Any, adapter: str) -> dict[str, Revision]:
+    """Returns the revision of each component that Triton serves for the adapter."""
+
+    def required(name: str) -> Revision:
+        if revision := _current_revision(client, name):
+            return revision
+        message = f"Triton does not serve {name}. Wait until its LoraAdapter is Ready."
+        raise Refusal("NotServed", message)
+
+    found = {DENOISER: required(adapter)}
+    listed = found[DENOISER].parts
+    for component, ending in PART_ENDINGS.items():
+        # A list is complete, so a part that an earlier file left behind is not used.
+        if listed and component in listed:
+            found[component] = required(adapter + ending)
+        elif not listed and (revision := _current_revision(client, adapter + ending)):
+            found[component] = revision
+    return found
+
+
+def _current_revision(client: Any, name: str) -> Revision | None:
     """Returns None if the replica serves no model of this name."""
     try:
         if not client.is_model_ready(name, client_timeout=_CONFIG_SECONDS):

@@ -11,6 +11,7 @@ import numpy as np
 
 from triton_lora.api.recipe import MergeOptions
 from triton_lora.errors import Refusal
+from triton_lora.lora.adapter import read_adapter
 from triton_lora.lora.base.checkpoint import BaseIndex
 from triton_lora.lora.deltas import Delta, LowRank, Sum
 from triton_lora.lora.extra_files.sentence_modules import trained_modules
@@ -43,18 +44,27 @@ def plan_pipeline_stack(
 
 
 def _plan_each(stack: Sequence[Entry], plan: Callable[[Entry], _Plan]) -> list[_Plan]:
-    plans, has_effect = [], any(each.options.scale for each in stack)
+    plans, idle = [], list[Refusal]()
     for number, entry in enumerate(stack, 1):
         try:
             plans.append(plan(entry))
         except Refusal as refusal:
             if len(stack) == 1:
                 raise
-            # A scale of 0 turns one adapter of a stack off.
-            if refusal.reason != "AdapterHasNoEffect" or entry.options.scale or not has_effect:
-                message = f"Adapter {number} of the stack: {refusal.message}"
-                raise Refusal(refusal.reason, message) from refusal
+            idle.append(
+                Refusal(refusal.reason, f"Adapter {number} of the stack: {refusal.message}")
+            )
+            if refusal.reason != "AdapterHasNoEffect" or not _is_turned_off(entry):
+                raise idle[-1] from refusal
+    if not plans:
+        raise idle[0]
     return plans
+
+
+def _is_turned_off(entry: Entry) -> bool:
+    """Whether its scale is 0, or it has no part for this component, as for a text encoder."""
+    skipped = entry.options.skip_components or ()
+    return not (entry.options.scale and read_adapter(entry.path, skipped).parts)
 
 
 def _both(first: MergePlan, second: MergePlan) -> MergePlan:

@@ -16,6 +16,7 @@ from triton_lora.identity.signature import Signature, TensorSpec
 _ALIAS_PARAMETER = f"{GROUP}/front"
 _ALIAS_FORMAT = "1"
 ENGINE_PARAMETER = f"{GROUP}/engine"
+_MANAGED_PARAMETER = f"{GROUP}/managed"
 # Clients read these two.
 _LABELS_PARAMETER = f"{GROUP}/labels"
 _REVISION_PARAMETER = f"{GROUP}/revision"
@@ -62,8 +63,10 @@ def member_config(name: str, signature: Signature) -> str:
     config.backend = "onnxruntime"
     config.instance_group.add(count=1)
     # By default each session starts a thread for each core, and doubles its GPU arena to grow it.
-    for parameter in ("intra_op_thread_count", "arena_extend_strategy"):
-        config.parameters[parameter].string_value = "1"
+    config.parameters["intra_op_thread_count"].string_value = "1"
+    # Where the batch sets the size, doubling wastes less: each exact region would be kept.
+    if -1 not in signature.outputs[0].dims:
+        config.parameters["arena_extend_strategy"].string_value = "1"
     return as_text(config)
 
 
@@ -152,6 +155,17 @@ def signature_of(config: Json) -> Signature:
         max_batch_size=parsed.max_batch_size,
         labels=json.loads(parsed.parameters[_LABELS_PARAMETER].string_value or "null"),
     )
+
+
+def as_managed(config: str) -> str:
+    """Marks a shared model's config as the operator's. `export` writes models of such names too."""
+    mark = schema.ModelConfig()
+    mark.parameters[_MANAGED_PARAMETER].string_value = "true"
+    return config + as_text(mark)
+
+
+def is_managed(config: Json) -> bool:
+    return _parameter(config, _MANAGED_PARAMETER) is not None
 
 
 def called_by(config: Json) -> set[str]:

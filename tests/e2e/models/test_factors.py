@@ -1,16 +1,18 @@
 """Runtime adapters on onnxruntime and real Triton, against the libraries that trained them."""
 
+import json
 import os
 import re
 import shutil
 import subprocess
 import sys
 
+import accelerate
 import numpy as np
 import pytest
 import yaml
 
-from tests.e2e.cluster import eventually, message, reason, triton_at
+from tests.e2e.cluster import INPUTS, eventually, message, reason, triton_at
 from triton_lora.diffusers import use_triton
 from triton_lora.errors import Refusal
 from triton_lora.sandbox.demo.styles import STYLE_FILE, generate, toy_pipeline, write_style
@@ -73,8 +75,20 @@ def test_a_pool_that_reads_the_store_itself_repairs_restarts_and_cleans_up(clust
     cluster.serve("kept", v1.uri, base="direct", **RUNTIME)
     cluster.serve("gone", v2.uri, base="direct", **RUNTIME)
     assert folders() == ["engine", "factors", "factors", "head", "head"]
+    (host,) = cluster.hosts("direct", count=1)
+    # The same kind of model, as a user's own export has it.
+    (engine,) = shared_models(host, "engine")
+    theirs = "triton-lora-engine-0123456789ab"
+    for each in cluster.store.objects(f"direct/{engine}/"):
+        data = cluster.store.read(each.key)
+        if each.key.endswith("config.pbtxt"):
+            data = data.replace(engine.encode(), theirs.encode()).rpartition(b"parameters")[0]
+        cluster.store.write(each.key.replace(engine, theirs), data)
+    with triton_at(host) as triton:
+        triton.load_model(theirs)
     cluster.kubectl("delete", "lora/gone")
-    eventually(lambda: folders() == ["engine", "factors", "head"])
+    eventually(lambda: folders() == ["engine", "engine", "factors", "head"])
+    assert shared_models(host, "engine") == {engine, theirs}
 
     (data,) = (
         e.key for e in cluster.store.objects("direct/triton-lora-factors") if "data" in e.key
@@ -133,6 +147,20 @@ def test_from_a_folder_to_images_that_stay_on_one_revision(cluster, tmp_path):
     for options in ({"cross_attention_kwargs": {"scale": 0.5}}, {}):
         assert_same(generate(pipeline, **options), first := generate(own, **options), bare)
 
+    prompt = ("a cat", "cpu", 1, False)
+    embeds = (each.encode_prompt(*prompt, lora_scale=0.3)[0].detach() for each in (pipeline, own))
+    np.testing.assert_allclose(*embeds, atol=1e-4)
+    # Offloading puts each module's forward back after an image, and this does the same.
+    accelerate.hooks.add_hook_to_module(pipeline.unet, accelerate.hooks.ModelHook())
+    accelerate.hooks.remove_hook_from_module(pipeline.unet)
+    assert_same(generate(pipeline), first, bare)
+    with pytest.raises(Refusal, match="each pipeline that shares it"):
+        generate(type(own)(**pipeline.components, requires_safety_checker=False))
+    with pytest.raises(Refusal, match="LoRAs of its own"):
+        generate(
+            use_triton(write_style(tmp_path / "x", 1, "unet"), f"{host}:8001", "anime-style-v2")
+        )
+
     own.load_lora_weights(tmp_path / "neon", adapter_name="neon")
     own.set_adapters(["default", "neon"], [1, 0.5])
     stacked = generate(own)
@@ -157,6 +185,33 @@ def test_from_a_folder_to_images_that_stay_on_one_revision(cluster, tmp_path):
 
     # Its revision has left, so it begins again.
     assert_same(image_across(revert_and_unload), first, stacked)
+
+
+@pytest.mark.release
+def test_a_placed_adapter_takes_a_canary_with_samples_and_is_aborted(cluster, tmp_path):
+    v1, v2 = cluster.shared(), cluster.shared(1)
+    analysis = {"duration": "2s", "minRequests": 20, "maxLatencyRatio": 1000}
+    rollout = {"steps": [{"replicas": 1}, {"analysis": analysis}, {"pause": {}}]}
+    spec = RUNTIME | {"replicas": 2, "rollout": rollout}
+    sample = {
+        "inputs": {n: e.tolist() for n, e in INPUTS.items()},
+        "outputs": {"logits": v2.logits.tolist()},
+    }
+    (tmp_path / "samples.json").write_text(json.dumps(sample))
+    samples = {"uri": cluster.upload(tmp_path, "canary-samples")}
+    cluster.serve("canary", v1.uri, **spec)
+
+    with cluster.traffic("canary", v1, v2) as traffic:
+        cluster.kubectl.apply(cluster.adapter("canary", v2.uri, samples=samples, **spec))
+        paused = cluster.until(
+            "lora/canary", lambda e: reason(e) == "Paused" or holds(e, "Stalled")
+        )
+        assert reason(paused) == "Paused", message(paused)
+        assert set(traffic.totals()) == {v1.name, v2.name}
+        target = paused["status"]["target"]
+        cluster.kubectl("annotate", "lora/canary", f"triton-lora.dev/abort={target}")
+        assert traffic.await_only(v1.name)
+    assert traffic.failures == []
 
 
 @pytest.mark.release

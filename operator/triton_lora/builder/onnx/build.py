@@ -163,12 +163,14 @@ def _pack(source: _Source, out: Path) -> Built:
     plan, layout, recipe = source.plan(), source.layout(), source.inputs.recipe
     packed = pack(source.export, source.description, layout, source.tensors, plan, recipe, out)
     rows = source.max_batch_size if layout.mixes else 1
+    buffers = rows * packed.row_bytes
     return Built(
         packed.files,
         source.signature(plan, packed.inputs, packed.outputs),
         packed.probes,
         source.description.libraries,
-        device_memory=DeviceMemory(activations=0, buffers=rows * packed.row_bytes),
+        # An arena that doubles to fit each larger batch ends with about three times the largest.
+        device_memory=DeviceMemory(activations=2 * buffers if layout.mixes else 0, buffers=buffers),
         members=packed.members,
     )
 

@@ -25,6 +25,7 @@ from triton_lora.identity.model_folder import ModelFolder
 from triton_lora.identity.parts import engine_part, own_part
 from triton_lora.store.model_store import ModelStore
 from triton_lora.tasks import spawn
+from triton_lora.triton.config import as_managed
 from triton_lora.verification.probes import Probe, Probes
 from triton_lora.verification.samples import SAMPLES_FILE, samples_from_bytes
 
@@ -70,6 +71,9 @@ def folders_of(model: ModelRef, own: StoredArtifact, engine: StoredArtifact) -> 
         ensemble = ensemble_folder(model.name, model.name, computing, artifact.signature, members)
         for name, folder in (member_folders(model.name, members) | {model.name: ensemble}).items():
             folders[name] = own, folder
+        return {
+            name: (of, e.replace(config=as_managed(e.config))) for name, (of, e) in folders.items()
+        }
     return folders
 
 

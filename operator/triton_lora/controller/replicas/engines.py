@@ -13,7 +13,7 @@ from triton_lora.identity.names import READINESS_MODEL, ROUTER, adapter_of
 from triton_lora.router.client import router_has_died
 from triton_lora.tasks import spawn
 from triton_lora.triton.client import Triton
-from triton_lora.triton.config import called_by
+from triton_lora.triton.config import called_by, is_managed
 from triton_lora.triton.errors import TritonError
 
 log = logging.getLogger(__name__)
@@ -166,5 +166,7 @@ class SharedEngines:
                 self._called[revision] = called_by(config)
         spare = spare_models(loaded, held, self._called)
         for model in spare:
-            await triton.unload(model)
+            # Without a sidecar, Triton may serve models of the user's own.
+            if self._server.sidecar or is_managed(await triton.config(model) or {}):
+                await triton.unload(model)
         return loaded - spare

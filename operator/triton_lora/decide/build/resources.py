@@ -17,6 +17,8 @@ GIB = 2**30
 _LEAST = GIB
 # What a first snapshot Job may download. For more, it reports the size and a second one runs.
 FIRST_ROOM = GIB
+# For each parameter and rank. SDXL has a factor's value for 1,000 parameters, held in two copies.
+_PACKING_BYTES = 8 / 1000
 _HALVES = ("fp16", "bf16")
 _ARCHIVES = (".zip", ".tar", ".tgz", ".gz")
 GPU = "nvidia.com/gpu"
@@ -57,7 +59,10 @@ def _beyond_least(step: Step, base: BaseModel) -> tuple[float, float]:
         # These have no embedding that a load would hold twice.
         is_lean = step.recipe.fit.task == "diffusion-transformer"
         return 1.25 * full if is_lean else full + graphs, downloaded * files + export
-    memory, disk = rules.build_size(full, served) if holds_model(step) else (0, 0)
+    memory, disk = rules.build_size(full, served)
+    if not holds_model(step):
+        rank = asked.engine.lora.max_rank if asked.engine.lora and not rules.generates_text else 0
+        memory, disk = parameters * rank * _PACKING_BYTES, 0
     return memory, disk + downloaded * (files if rules.generates_text else export)
 
 
