@@ -1,4 +1,4 @@
-"""The peak memory of exporting a Flux or SD3 transformer, at two sizes that are ten times apart.
+"""The peak memory of exporting a Flux or SD3 transformer, at two sizes over ten times apart.
 
     python -m benchmarks.export_memory [--models flux sd3] [--precision bf16] [--width 1280]
 
@@ -56,7 +56,7 @@ def main() -> None:
     parser.add_argument("--precision", default="bf16")
     parser.add_argument("--width", type=int, default=1280, help="of the larger base")
     arguments = parser.parse_args()
-    print("| Base | MiB in fp32 | Peak | Ten times as large | Peak | Growth, in fp32 copies |")
+    print("| Base | MiB in fp32 | Peak | Larger | Peak | Growth, in fp32 copies |")
     print("|---" * 6 + "|")
     for model in arguments.models:
         widths = (round(arguments.width / 10**0.5), arguments.width)

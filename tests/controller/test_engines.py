@@ -3,10 +3,10 @@ from types import SimpleNamespace
 
 from tests.simulation.stand_ins.clock import VirtualLoop
 from triton_lora.controller.replicas.engines import SharedEngines
-from triton_lora.identity.names import ENGINE_PREFIX, ROUTER
+from triton_lora.identity.names import ROUTER, engine_model
 from triton_lora.triton.errors import answered
 
-ENGINE = f"{ENGINE_PREFIX}0"
+ENGINE = engine_model("0" * 64)
 
 
 class TritonWhoseRouterKeepsDying:

@@ -1,6 +1,7 @@
 """Runtime adapters on onnxruntime, as `export` and `build` write them, on real Triton."""
 
 import numpy as np
+import pytest
 
 from tests.builder.conftest import builds  # noqa: F401
 from tests.export.commands import contents, exported, run
@@ -11,6 +12,7 @@ def kinds(repository):
     return sorted(path.name.split("-")[2] for path in repository.glob("triton-lora-*"))
 
 
+@pytest.mark.slow
 def test_a_further_build_leaves_the_engine_alone_and_a_replaced_one_leaves_nothing(
     builds,  # noqa: F811
     tmp_path,

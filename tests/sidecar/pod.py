@@ -89,9 +89,9 @@ def held_downloads():
     """Each real download waits at its end, with its files on the disk."""
     hold, download = Hold(), ModelStore.download
 
-    def held(*arguments):
+    def held(*arguments, **options):
         hold.downloads += 1
-        download(*arguments)
+        download(*arguments, **options)
         hold.reached.set()
         assert hold.released.wait(60)
 

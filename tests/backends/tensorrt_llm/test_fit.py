@@ -221,3 +221,14 @@ def test_samples_as_people_save_them(llm, tmp_path, data):
 def test_samples_that_cannot_be_sent_are_refused(llm, tmp_path, data, cause):
     with fails("InvalidSamples", cause):
         read(llm, tmp_path, data)
+
+
+def test_its_engine_takes_only_the_seven_modules(llm):
+    def check(*modules):
+        engine = EngineSettings(backend="tensorrt-llm", lora={"targetModules": modules})
+        base = open_base(llm[0])
+        return pipeline.check(Candidate(base, llm[1], MergeOptions(), engine, mode="Runtime"), None)
+
+    assert check("all")[0].task == "causal-lm"
+    with fails("InvalidEngineSettings", "has lm_head. Choose from q_proj"):
+        check("q_proj", "lm_head")

@@ -191,7 +191,9 @@ ARCHITECTURES = {
 @pytest.mark.parametrize(
     "name",
     [
-        name if name in ("deberta-v3", "gpt2") else pytest.param(name, marks=pytest.mark.release)
+        pytest.param(
+            name, marks=pytest.mark.slow if name in ("deberta-v3", "gpt2") else pytest.mark.release
+        )
         for name in ARCHITECTURES
     ],
 )
