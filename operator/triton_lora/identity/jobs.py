@@ -166,6 +166,8 @@ class JobResult(Model):
     fit: Fit | None = None
     stack: list[str] | None = None
     """The digests of the stack."""
+    packed: bool | None = None
+    """An inspect Job has stored an artifact, which names its log."""
     samples_digest: str | None = None
     samples_key: str | None = None
     size: int | None = None

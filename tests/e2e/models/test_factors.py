@@ -41,7 +41,9 @@ def test_updates_a_bad_one_a_revert_and_a_change_of_mode_fail_no_request(cluster
     engine = engine_of(cluster.serve("styled", v1.uri, **RUNTIME))
     with cluster.traffic("styled", v1, v2) as traffic:
         jobs = len(cluster.jobs_created())
-        assert engine_of(cluster.serve("styled", v2.uri, **RUNTIME)) == engine
+        updated = cluster.serve("styled", v2.uri, **RUNTIME)
+        assert engine_of(updated) == engine
+        assert "Building for" in cluster.log_of(updated["status"]["history"][0]["builds"][0])
         assert traffic.await_only(v2.name)
         assert len(cluster.jobs_created()) == jobs + 1
 

@@ -87,7 +87,7 @@ def run_job(result_file: Path) -> int:
         result, code = _run(request, retrying), 0
         log.info("Done")
         # A followed source would otherwise leave a log at every interval.
-        keep_log = not isinstance(request.step, jobs.InspectStep)
+        keep_log = bool(result.packed) or not isinstance(request.step, jobs.InspectStep)
     except TritonLoraError as error:
         log.error("%s: %s", error.reason, error.message)
         result = JobResult(failure=Failure(reason=error.reason, message=error.message))

@@ -146,7 +146,8 @@ def inspect(step: InspectStep, context: JobContext) -> JobResult:
     recipe = step.recipe(result)
     # Before the base's first export, a build Job does this later.
     if step.packs and context.store.find("exports", export_key(recipe), Bundle):
-        _build(own_part(recipe, ANY_TARGET), folders.__getitem__, context)
+        is_new = _build(own_part(recipe, ANY_TARGET), folders.__getitem__, context)
+        return result.replace(packed=is_new)
     return result
 
 
@@ -168,10 +169,11 @@ def build(step: BuildStep, context: JobContext) -> JobResult:
     return JobResult()
 
 
-def _build(part: Part, adapter: Callable[[str], Path], context: JobContext) -> None:
+def _build(part: Part, adapter: Callable[[str], Path], context: JobContext) -> bool:
+    """Returns False if the store has the artifact already."""
     (recipe, target), store, key = part, context.store, part.key
     if store.find("artifacts", key, Bundle):
-        return
+        return False
     timings = timing_cache_key(recipe, target)
     inputs = BuildInputs(
         recipe,
@@ -210,6 +212,7 @@ def _build(part: Part, adapter: Callable[[str], Path], context: JobContext) -> N
         members=built.members,
     )
     upload.commit(artifact)
+    return True
 
 
 class Completion(NamedTuple):
