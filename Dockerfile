@@ -44,7 +44,7 @@ ENTRYPOINT ["triton-lora"]
 FROM ${PYTHON_IMAGE} AS operator
 COPY --from=wheel /wheel /wheel
 COPY requirements-dev.txt /wheel/pins.txt
-RUN pip install --no-cache-dir -c /wheel/pins.txt "$(echo /wheel/*.whl)[controller]"
+RUN pip install --no-cache-dir -c /wheel/pins.txt "$(echo /wheel/*.whl)[controller,gateway]"
 USER 65532:65532
 ENTRYPOINT ["triton-lora"]
 CMD ["operator"]

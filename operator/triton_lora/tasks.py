@@ -1,8 +1,8 @@
-"""Background tasks of the operator."""
+"""Tasks that run beside each other on an event loop."""
 
 import asyncio
 import logging
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterable
 from typing import Any, ParamSpec, TypeVar
 
 log = logging.getLogger(__name__)
@@ -32,6 +32,19 @@ async def cancel_all() -> None:
         for task in _running:
             task.cancel()
         await asyncio.wait(set(_running))
+
+
+async def together(works: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
+    """Runs all at once. The first error cancels the others, and is raised as it is."""
+    coroutines = list(works)
+    if len(coroutines) == 1:
+        return [await coroutines[0]]
+    tasks = list(map(asyncio.create_task, coroutines))
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
 
 
 async def to_the_end(call: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:

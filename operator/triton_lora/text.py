@@ -1,6 +1,7 @@
 """Reads the value of a Secret."""
 
 from codecs import BOM_UTF8
+from pathlib import Path
 
 
 def secret_bytes(data: bytes) -> bytes:
@@ -14,3 +15,11 @@ def secret_bytes(data: bytes) -> bytes:
 def secret_text(data: bytes) -> str:
     """Returns the value as text, without a byte order mark or surrounding white space."""
     return secret_bytes(data).decode(errors="replace").strip()
+
+
+def mounted(path: Path) -> bytes:
+    """Returns a value of a mounted Secret, which is empty if the Secret lacks it."""
+    try:
+        return path.read_bytes()
+    except OSError:
+        return b""

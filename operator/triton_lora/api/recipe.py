@@ -12,7 +12,7 @@ from pydantic import Field, model_validator
 from triton_lora.api.model import Json, Model
 
 # The registry of backends: each name is a folder of `triton_lora.backends`.
-Backend = Literal["tensorrt", "onnxruntime", "tensorrt-llm"]
+Backend = Literal["tensorrt", "onnxruntime", "tensorrt-llm", "vllm"]
 ONNX_BACKENDS = ("tensorrt", "onnxruntime")
 Runtime = Literal["tensorrt-rtx", "stand-in"]
 Component = Literal["unet", "transformer", "text_encoder", "text_encoder_2", "text_encoder_3"]
@@ -56,8 +56,8 @@ class EngineSettings(Model):
     """The Triton backend to build for. The default is the operator's `defaultBackend`."""
     stated_precision: Annotated[Precision | None, Field(alias="precision")] = None
     """The type of the weights and the arithmetic. Floating-point inputs and outputs stay FP32. The
-    default is `fp32`. `tensorrt-llm` refuses `fp32`, and defaults to `bf16` for a bf16 base and to
-    `fp16` for any other."""
+    default is `fp32`. For `tensorrt-llm` and `vllm` it is `bf16` for a bf16 base and `fp16` for any
+    other. `tensorrt-llm` refuses `fp32`, and so does `vllm` for runtime adapters on a GPU."""
     opt_batch_size: BatchSize | None = None
     """The batch size that TensorRT tunes for. The default is `maxBatchSize`."""
     max_batch_size: BatchSize = 8
@@ -69,7 +69,8 @@ class EngineSettings(Model):
     length."""
     max_sequence_length: Annotated[Tokens, Field(ge=2)] | None = None
     """The most tokens in a text input. The default is the model's own limit, up to 1024. For
-    `tensorrt-llm` it counts the prompt and the answer, and the default goes up to 4096."""
+    `tensorrt-llm` and `vllm` it counts the prompt and the answer, and the default goes up to
+    4096."""
     text_pairs: bool | None = None
     """Whether a separator token in the input starts the second text of a pair, for models with
     segments such as BERT. The default is true, except for sentence-transformers embedding models.
@@ -83,10 +84,11 @@ class EngineSettings(Model):
     """The longest side, in pixels, of a diffusion model's image. The default is its training
     size."""
     max_num_tokens: Tokens | None = None
-    """For `tensorrt-llm`: the most tokens in one step, over all requests. The default is 8192, or
-    `maxSequenceLength` if that is more."""
+    """For `tensorrt-llm` and `vllm`: the most tokens in one step, over all requests. The default is
+    8192, or for `tensorrt-llm` the `maxSequenceLength` if that is more."""
     tensor_parallelism: Annotated[int, Field(ge=1, le=16)] | None = None
-    """For `tensorrt-llm`: how many of a pod's GPUs the model is split across. The default is 1."""
+    """For `tensorrt-llm` and `vllm`: how many of a pod's GPUs the model is split across. The
+    default is 1."""
     lora: LoraSupport | None = None
     """The ranks and modules that the shared engine accepts from runtime adapters."""
 
@@ -171,6 +173,8 @@ class Fit(Model):
     """What sentence-transformers runs after the transformer, as modules.json lists it."""
     prebuilt: PrebuiltEngine | None = None
     """Set if the base is a prebuilt engine. These values then override the engine settings."""
+    quantised: bool | None = None
+    """True if the base's weights are quantised, so that samples take the place of probes."""
 
     def config_of(self, base: Json) -> Json:
         """Returns the base's config.json with the adapter's changes applied."""

@@ -24,11 +24,14 @@ class DynamicBatching(Model):
 
 class LoraCache(Model):
     host_memory: Size = "1Gi"
-    """Host memory for cached adapters. It is raised if it cannot hold one adapter of
-    `engine.lora.maxRank`."""
+    """For `tensorrt-llm`: host memory for cached adapters. It is raised if it cannot hold one
+    adapter of `engine.lora.maxRank`."""
     gpu_fraction: Annotated[float, Field(gt=0, le=0.9)] = 0.05
-    """The share of free GPU memory that holds the adapters of running requests. It is raised if it
-    cannot hold one adapter of `engine.lora.maxRank`."""
+    """For `tensorrt-llm`: the share of free GPU memory that holds the adapters of running requests.
+    It is raised if it cannot hold one adapter of `engine.lora.maxRank`."""
+    max_adapters: Annotated[int, Field(ge=1, le=256)] | None = None
+    """For `vllm`: how many adapters the engine holds at once. Each reserves the GPU memory of an
+    adapter of `engine.lora.maxRank`. The default is `engine.maxBatchSize`, up to 16."""
 
 
 class ServingSettings(Model):

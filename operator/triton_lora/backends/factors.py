@@ -6,11 +6,12 @@ a classifier its model `head` turns the engine's hidden states into the adapter'
 
 from collections.abc import Mapping
 
-from triton_lora.identity.model_folder import MODEL_FOLDER_FORMAT, ModelFolder
+from triton_lora.identity.model_folder import ModelFolder
 from triton_lora.identity.names import Member, member_model
 from triton_lora.identity.signature import Signature
 from triton_lora.triton.config import as_text, ensemble_config, member_config
 
+_FOLDER_FORMAT = 2
 CUDA_POOL_BYTES = 2**29
 """For the factors on their way to the engine. Triton's own 64 MiB hold no SDXL adapter."""
 
@@ -20,7 +21,7 @@ def member_folders(digest: str, members: Mapping[Member, Signature]) -> dict[str
     names = {member: member_model(member, digest) for member in members}
     return {
         name: ModelFolder(
-            format=MODEL_FOLDER_FORMAT, config=member_config(name, members[member]), member=member
+            format=_FOLDER_FORMAT, config=member_config(name, members[member]), member=member
         )
         for member, name in names.items()
     }
@@ -46,4 +47,4 @@ def ensemble_folder(
     steps[engine] = (sent + supplied, computed)
     config = as_text(ensemble_config(name, steps, signature, revision))
     # The file keeps the version folder, which an ensemble needs, in an object store and in Git.
-    return ModelFolder(format=MODEL_FOLDER_FORMAT, config=config, texts={".keep": ""})
+    return ModelFolder(format=_FOLDER_FORMAT, config=config, texts={".keep": ""})

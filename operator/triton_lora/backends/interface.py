@@ -55,6 +55,10 @@ class Rules:
         """Estimates what a build takes beyond its downloads, from the sizes of the weights."""
         raise NotImplementedError
 
+    def packing_size(self, fp32_bytes: int) -> float:
+        """Estimates the memory in which a language model's runtime adapter gets its probes."""
+        return 0
+
     def unbuildable(self, recipe: Recipe, target: Target) -> Failure | None:
         return None
 

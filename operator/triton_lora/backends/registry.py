@@ -6,14 +6,14 @@ for `-`. The folder has one module for each place that it runs in:
 - `rules.py` has `RULES`, a `Rules`. It is pure, and `decide` and `plan` ask it.
 - `serve.py` has `model_folder`, which the operator and `export` call. It loads no ML library.
 - `build.py` has `BUILDER`, a `builder.interface.Builder`, which `builder.pipeline` calls in Jobs
-  and in local builds. It loads no Kubernetes or Triton client, and no torch. It must have
+  and in local builds. It loads no Kubernetes or Triton client. It must have
   `check_fit` (what the adapter needs, or a refusal), `read_samples` and `build` (one artifact: a
   merged model, a shared engine or a runtime adapter). It may have `require_precision`,
   `require_toolchain` and `launch`.
 - `doctor.py` is optional. It has `check_pool`, as `checks` describes.
 
 A backend that starts from the ONNX export extends `builder.onnx.build.GraphBuilder`, and adds only
-`package`. One that generates text sets `Rules.generates_text`, gets its probes from `builder.llm`,
+`package`. One that generates text extends `text.TextRules`, gets its probes from `builder.llm`,
 and is served through the router.
 """
 

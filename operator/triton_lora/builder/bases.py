@@ -21,8 +21,10 @@ from triton_lora.lora.base.checkpoint import (
     Checkpoint,
     holds_engine,
     open_checkpoint,
+    quantised_refusal,
     read_base_index,
 )
+from triton_lora.lora.base.quantised import read_quantised_index
 from triton_lora.lora.plan import MergePlan
 
 
@@ -57,6 +59,10 @@ class Base:
                 "backend to tensorrt-llm, or name the Hugging Face model as the base.",
             )
 
+    def require_unquantised(self) -> None:
+        if self.index.quantised:
+            raise quantised_refusal("its config has a quantization_config")
+
     def pack_for_engine(self, plan: MergePlan) -> Pack:
         """Packs an adapter within the limits of the engine that this base is."""
         assert self.engine
@@ -66,6 +72,8 @@ class Base:
 
 def open_base(folder: Path) -> Base:
     """Opens the folder that `fetch` or `local_copy` gave."""
-    is_engine = holds_engine(folder)
-    index = read_engine_index(folder / ENGINE_FOLDER) if is_engine else read_base_index(folder)
+    if holds_engine(folder):
+        index = read_engine_index(folder / ENGINE_FOLDER)
+    else:
+        index = read_quantised_index(folder) or read_base_index(folder)
     return Base(index, lambda: folder, lambda: folder, cache(lambda: open_checkpoint(folder)))

@@ -74,7 +74,7 @@ class BuildInputs:
 @dataclass(frozen=True)
 class Built:
     files: dict[str, Path]
-    """By their names in Triton's version folder. One that is unchanged lies in the export."""
+    """By their names in Triton's version folder. An unchanged one lies in the export or base."""
     signature: Signature
     probes: Probes
     toolchain: dict[str, str] = field(default_factory=dict)
@@ -103,7 +103,7 @@ class Launch(NamedTuple):
 
 
 class Builder:
-    """A backend's build steps. Only an ONNX export may load torch."""
+    """A backend's build steps. Those that run in NVIDIA's images must not load torch."""
 
     def require_precision(self, stated: Precision | None, setting: str) -> None:
         """Refuses a type that the backend cannot compute in. `setting` is where it was given."""

@@ -11,6 +11,7 @@ from typer.core import TyperCommand
 from triton_lora.cli import checks, cluster, sandbox, status, steering
 from triton_lora.cli.building import build, export
 from triton_lora.cli.completion import answer_kubectl
+from triton_lora.cli.gateway import gateway
 from triton_lora.cli.gc import gc
 from triton_lora.cli.inspect import inspect
 from triton_lora.cli.kubectl_flags import command_first
@@ -78,7 +79,7 @@ app.add_typer(sandbox.app, name="sandbox")
 for command in (
     *(status.status, status.history, checks.logs),
     *(steering.promote, steering.abort, steering.retry, steering.undo),
-    *(steering.suspend, steering.resume, checks.plan, checks.doctor, gc, steering.detach),
+    *(steering.suspend, steering.resume, checks.plan, checks.doctor, gc, steering.detach, gateway),
 ):
     app.command(rich_help_panel="On a cluster")(command)
 for internal in (cluster.operator, cluster.job, cluster.sidecar, cluster.crds):

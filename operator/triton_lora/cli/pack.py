@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from triton_lora.builder.llm.precision import llm_precision
 from triton_lora.cli.merge import (
     Adapters,
     AllowOtherBase,
@@ -40,7 +41,7 @@ def pack(
 ) -> None:
     """Pack an adapter into the lora_weights and lora_config that TensorRT-LLM takes."""
     from triton_lora.backends.tensorrt_llm.packing.pack import RuntimeLimits, pack_adapter
-    from triton_lora.backends.tensorrt_llm.precision import llm_precision, require_16_bits
+    from triton_lora.backends.tensorrt_llm.precision import require_16_bits
     from triton_lora.builder.bases import open_base
     from triton_lora.lora.merge import require_free, staged
     from triton_lora.lora.stack import plan_stack

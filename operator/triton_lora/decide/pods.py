@@ -216,6 +216,12 @@ class AdapterPod:
             return Failure(reason=fault.reason, message=fault.message)
         return self.unloadable(revision)
 
+    @property
+    def lacks_engine(self) -> bool:
+        """Whether the alias leads to a model whose engine has gone."""
+        models = filter(None, map(self.model, self.catalog.status.revisions))
+        return any(e.name == self.models.alias and not self._has_engine(e) for e in models)
+
     def _has_engine(self, model: ModelRef) -> bool:
         """Triton does not know that a revision needs it, and lets anyone unload it."""
         engine = model.build.engine

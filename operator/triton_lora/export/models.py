@@ -33,7 +33,7 @@ from triton_lora.identity.names import ROUTER, SHARED_MODEL, engine_model, revis
 from triton_lora.identity.parts import Part, engine_part, own_part
 from triton_lora.lora.stack import Entry
 from triton_lora.router.config import revision_folder, router_folder
-from triton_lora.router.files import router_files
+from triton_lora.router.files import engine_files, router_files
 from triton_lora.router.signature import TEXT_SIGNATURE
 from triton_lora.router.version.routes import ROUTE_FILE
 from triton_lora.sources import local_copy
@@ -227,7 +227,7 @@ def _write(model: Path, folder: ModelFolder, files: Mapping[str, bytes] = {}) ->
     (model / "1").mkdir(parents=True, exist_ok=True)
     (model / "config.pbtxt").write_text(folder.config, "utf-8")
     texts: dict[str, bytes] = {name: text.encode() for name, text in folder.texts.items()}
-    for name, content in (texts | dict(files)).items():
+    for name, content in (texts | engine_files(folder.code) | dict(files)).items():
         (model / "1" / name).write_bytes(content)
 
 

@@ -58,6 +58,14 @@ class BaseBundle(Bundle):
     """The config and every tensor's shape: enough to check an adapter without the weights."""
 
 
+class VllmFacts(Model):
+    weight_bytes: int
+    """In the engine's type, which need not be that of the files."""
+    vocabulary_size: int
+    max_num_tokens: int
+    lora_modules: list[str] | None = None
+
+
 class EngineFacts(Model):
     """An engine's limits, as read back from the build, which may differ from the request."""
 
@@ -74,6 +82,7 @@ class EngineFacts(Model):
     largest_lora_bytes: int | None = None
     """The size of an adapter with that rank on every module that is enabled."""
     llmapi: bool = False
+    vllm: VllmFacts | None = None
 
 
 class Artifact(Bundle):

@@ -5,16 +5,16 @@ from typing import Literal
 from triton_lora.api.model import Model
 from triton_lora.identity.names import Member
 
-MODEL_FOLDER_FORMAT = 2
+MODEL_FOLDER_FORMAT = 3
 
-TextFile = Literal["route.json", "model.yaml", ".keep"]
+TextFile = Literal["route.json", "model.yaml", "engine.json", ".keep"]
 
 
 class ModelFolder(Model):
-    """One model's folder. It carries no code: the sidecar has its own copy of the router."""
+    """One model's folder. It carries no code: the sidecar has its own copy of our python models."""
 
     format: int = 1
-    """2 only where `member` or `.keep` is used, so that earlier sidecars still take all else."""
+    """2 with `member` or `.keep`, and 3 with `code`. Earlier sidecars still take all else."""
     config: str
     """Its config.pbtxt."""
     artifact: str | None = None
@@ -24,3 +24,5 @@ class ModelFolder(Model):
     """Which of the artifact's models this is, if it has several."""
     texts: dict[TextFile, str] = {}
     """Further files of its version folder."""
+    code: Literal["vllm"] | None = None
+    """The backend whose engine model goes into the version folder."""

@@ -20,9 +20,9 @@ from triton_lora.lora.plan import MergePlan
 _KEPT = re.compile(r"[^.].*\.(json|txt|model|jinja|py|tiktoken|codes|spm)|LICENSE.*")
 # With an adapter's config in the folder, transformers would apply the adapter a second time.
 _STALE = re.compile(r"adapter_config\.json|.*\.index(\.\w+)?\.json")
-_VOCABULARY = re.compile(r"(tokenizer|vocab|spiece|spm|sentencepiece(\.bpe)?)\.(json|txt|model)")
-_TOKENIZER = re.compile(
-    rf"{_VOCABULARY.pattern}|merges\.txt|(tokenizer_config|special_tokens_map|added_tokens)\.json"
+VOCABULARY = re.compile(r"(tokenizer|vocab|spiece|spm|sentencepiece(\.bpe)?)\.(json|txt|model)")
+TOKENIZER = re.compile(
+    rf"{VOCABULARY.pattern}|merges\.txt|(tokenizer_config|special_tokens_map|added_tokens)\.json"
 )
 _HEAD = re.compile(r"For[A-Z].*|((With)?LMHead|Base)?Model$")
 _CLASSIFIER = re.compile(r"For(Sequence|Token)Classification$")
@@ -37,10 +37,10 @@ def write_companions(
     if plan and plan.owns_folder and "model_type" in base.config:
         trained = {path.name: path for path in _small_files(plan.folder)}
         # Files of two tokenizers must not mix, so the adapter's replaces the base's as a whole.
-        if any(map(_VOCABULARY.fullmatch, trained)):
-            files = {name: path for name, path in files.items() if not _TOKENIZER.fullmatch(name)}
+        if any(map(VOCABULARY.fullmatch, trained)):
+            files = {name: path for name, path in files.items() if not TOKENIZER.fullmatch(name)}
         for name, path in trained.items():
-            if _TOKENIZER.fullmatch(name) or name.startswith("chat_template."):
+            if TOKENIZER.fullmatch(name) or name.startswith("chat_template."):
                 files[name] = path
     files |= _sentence_files(base.folder, plan)
     files |= {path.name: path for path in plan.kept_files} if plan else {}

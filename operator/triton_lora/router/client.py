@@ -8,7 +8,8 @@ import numpy as np
 from triton_lora.identity.names import ROUTER
 from triton_lora.router.version.routes import DIGITS, WHICH_REVISION, selectors_of
 from triton_lora.triton.client import Triton
-from triton_lora.triton.errors import TritonError, shows
+from triton_lora.triton.config import HEALTH_INPUT
+from triton_lora.triton.errors import AccessRefused, NoAnswer, TritonError, shows
 from triton_lora.verification.generations import LOG_PROB, TEXT
 from triton_lora.verification.probes import Probe, Tensors
 
@@ -44,4 +45,13 @@ async def router_has_died(triton: Triton) -> bool:
         await triton.infer_decoupled(ROUTER, inputs | {"text_input": np.array([[b"?"]], object)})
     except TritonError as error:
         return shows(error, "dead process")
+    return False
+
+
+async def engine_has_died(triton: Triton, engine: str) -> bool:
+    """Asks an engine that has the health input. Triton calls it ready even when it is dead."""
+    try:
+        await triton.infer_decoupled(engine, {HEALTH_INPUT: np.array([True])})
+    except TritonError as error:
+        return not isinstance(error, NoAnswer | AccessRefused) and await triton.is_loaded(engine)
     return False

@@ -15,7 +15,7 @@ import psutil
 from rich.console import Console
 
 from triton_lora.errors import Outage, Refusal
-from triton_lora.sandbox.install import install_control_plane, install_toolchain
+from triton_lora.sandbox.install import install_control_plane, install_toolchain, install_vllm
 from triton_lora.sandbox.processes import kill_session, log_tail
 from triton_lora.sandbox.state import STATE_FILE, SandboxState
 
@@ -26,20 +26,20 @@ _STOP_SECONDS = 5
 
 @contextmanager
 def running(
-    folder: Path, gpus: Sequence[str] = (), kubernetes: str | None = None
+    folder: Path, gpus: Sequence[str] = (), kubernetes: str | None = None, vllm: bool = False
 ) -> Iterator[SandboxState]:
     """Starts a sandbox that ends with this block, or with this process."""
-    with _started(folder.resolve(), gpus, kubernetes) as (state, _):
+    with _started(folder.resolve(), gpus, kubernetes, vllm) as (state, _):
         yield state
 
 
-def start_detached(folder: Path, gpus: Sequence[str] = ()) -> SandboxState:
+def start_detached(folder: Path, gpus: Sequence[str] = (), vllm: bool = False) -> SandboxState:
     folder = folder.resolve()
     if _session(folder) and (folder / "env").exists():
         state = SandboxState.load(folder)
-        if not gpus or list(gpus) == state.gpus:
+        if (not gpus or list(gpus) == state.gpus) and (state.vllm or not vllm):
             return state
-    with _started(folder, gpus) as (state, supervisor):
+    with _started(folder, gpus, vllm=vllm) as (state, supervisor):
         assert supervisor.stdin
         supervisor.stdin.write(DETACH)
         supervisor.stdin.close()
@@ -62,9 +62,9 @@ def stop(folder: Path) -> bool:
 
 @contextmanager
 def _started(
-    folder: Path, gpus: Sequence[str], kubernetes: str | None = None
+    folder: Path, gpus: Sequence[str], kubernetes: str | None = None, vllm: bool = False
 ) -> Iterator[tuple[SandboxState, "subprocess.Popen[str]"]]:
-    state = _prepare(folder, gpus, kubernetes)
+    state = _prepare(folder, gpus, kubernetes, vllm)
     with (state.logs / "supervisor.log").open("w") as log:
         supervisor = subprocess.Popen(
             [sys.executable, "-m", "triton_lora.sandbox.supervisor", folder],
@@ -97,7 +97,7 @@ def _end(session: int, state: SandboxState) -> None:
     kill_session(session, state.shared_memory_prefix)
 
 
-def _prepare(folder: Path, gpus: Sequence[str], kubernetes: str | None) -> SandboxState:
+def _prepare(folder: Path, gpus: Sequence[str], kubernetes: str | None, vllm: bool) -> SandboxState:
     if _session(folder):
         raise Refusal("SandboxRunning", f"A sandbox already runs in {folder}.")
     is_sandbox = (folder / STATE_FILE).exists()
@@ -106,6 +106,8 @@ def _prepare(folder: Path, gpus: Sequence[str], kubernetes: str | None) -> Sandb
     state = SandboxState.create(folder, install_toolchain(), gpus)
     if kubernetes:
         state.control_plane = install_control_plane(kubernetes)
+    if vllm:
+        state.vllm = install_vllm(state.toolchain)
     stop(folder)
     shutil.rmtree(state.logs, ignore_errors=True)
     try:

@@ -23,7 +23,7 @@ TRITON_PORTS = (8000, 8001, 8002)
 REGION = "us-east-1"
 # onnxruntime and Hugging Face's libraries report their use unless they are told not to.
 NO_TELEMETRY = {"ORT_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1"}
-_SERVERS = ("api", "etcd", "etcd-peer", "node", "s3")
+_SERVERS = ("api", "etcd", "etcd-peer", "node", "s3", "gateway")
 
 
 class SandboxState(BaseModel):
@@ -38,6 +38,8 @@ class SandboxState(BaseModel):
     """GPU types. Each gets a further node that pretends to have such GPUs."""
     control_plane: Path | None = None
     """The folder with Kubernetes' programs, where they are not the toolchain's."""
+    vllm: Path | None = None
+    """The folder with the programs of a Python that has vLLM, which Triton then uses."""
 
     @classmethod
     def create(cls, folder: Path, toolchain: Toolchain, gpus: Sequence[str]) -> Self:
@@ -113,7 +115,8 @@ class SandboxState(BaseModel):
         return f"triton-lora-{self.network}-"
 
     def url(self, server: str) -> str:
-        return f"{'http' if server == 's3' else 'https'}://{self.host}:{self.ports[server]}"
+        scheme = "http" if server in ("s3", "gateway") else "https"
+        return f"{scheme}://{self.host}:{self.ports[server]}"
 
     @property
     def s3(self) -> Connection:
@@ -146,6 +149,8 @@ class SandboxState(BaseModel):
             "AWS_DEFAULT_REGION": REGION,
             "AWS_EC2_METADATA_DISABLED": "true",
             "TRITON_API_KEY": self.api_key,
+            "OPENAI_BASE_URL": f"{self.url('gateway')}/v1",
+            "OPENAI_API_KEY": self.secret_for("gateway"),
             **NO_TELEMETRY,
         }
         if any(name.lower() in ("http_proxy", "https_proxy") for name in os.environ):

@@ -64,11 +64,14 @@ class Supervisor:
             await self._until("MinIO", Bucket(bucket, state.s3).create)
         await asyncio.to_thread(ModelStore(workloads.STORE_URI, state.s3).check)
 
-        _tell(stage="Starting two Triton replicas and the operator")
-        await asyncio.to_thread(kubectl.apply, *workloads.default_pool(state))
+        _tell(stage="Starting two Triton replicas, the gateway and the operator")
+        await asyncio.to_thread(
+            kubectl.apply, *workloads.default_pool(state), *workloads.gateway(state)
+        )
         for goal in (
             ("deployment/triton", "--for=jsonpath={.status.readyReplicas}=2"),
             ("tritonpool/triton", "--for=condition=Ready"),
+            (f"deployment/{workloads.GATEWAY}", "--for=jsonpath={.status.readyReplicas}=1"),
         ):
             await asyncio.to_thread(kubectl, "wait", *goal, f"--timeout={_STAGE_SECONDS}s")
         state.write_env_file()

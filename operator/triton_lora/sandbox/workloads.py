@@ -1,6 +1,6 @@
-"""What runs in a new sandbox: MinIO, two Triton replicas and their TritonPool."""
+"""What runs in a new sandbox: MinIO, two Triton replicas, their TritonPool and its gateway."""
 
-from triton_lora.api.model import API_VERSION, Json
+from triton_lora.api.model import API_VERSION, GROUP, Json
 from triton_lora.identity.names import READINESS_MODEL
 from triton_lora.sandbox.state import REGION, TRITON_PORTS, SandboxState
 from triton_lora.sidecar.protocol import HEALTH, TOKEN_KEY
@@ -12,8 +12,11 @@ SIDECAR_SECRET = "sidecar"
 KEY_SECRET = "api-key"
 KEY_HEADER = "admin-key"
 POOL = "triton"
+GATEWAY = "triton-gateway"
 TRITON_IMAGE = "sandbox/tritonserver:24.10"
+VLLM_IMAGE = "sandbox/tritonserver-vllm:cpu"
 _REPOSITORY = "/models"
+_RBAC = "rbac.authorization.k8s.io"
 _SIDECAR_PORT = 8003
 _RESTRICTION = f"model-repository,logging,trace,shared-memory:{KEY_HEADER}=$(TRITON_API_KEY)"
 
@@ -35,8 +38,44 @@ def default_pool(state: SandboxState) -> list[Json]:
     return [
         _secret(SIDECAR_SECRET, {TOKEN_KEY: state.secret_for("sidecar")}),
         _secret(KEY_SECRET, {"key": state.api_key}),
-        triton(state, sidecar=True, restricted=True),
+        triton(
+            state, image=VLLM_IMAGE if state.vllm else TRITON_IMAGE, sidecar=True, restricted=True
+        ),
         pool(state, sidecar=True, restricted=True),
+    ]
+
+
+def gateway(state: SandboxState) -> list[Json]:
+    """Returns the gateway of the pool `triton`, at an address that outlasts its pod."""
+    port, metadata = state.ports["gateway"], {"name": GATEWAY}
+    command = [
+        *("triton-lora", "gateway", f"--pool={POOL}", "--namespace=default"),
+        *(f"--store={STORE_URI}", f"--endpoint={state.url('s3')}", f"--region={REGION}"),
+        *(f"--store-keys=/secrets/{SECRET}", f"--api-keys=/secrets/{GATEWAY}"),
+        *(f"--address={state.host}", f"--port={port}"),
+    ]
+    probe = {"httpGet": {"host": state.host, "path": "/healthz", "port": port}, "periodSeconds": 1}
+    mounts = [{"name": each, "mountPath": f"/secrets/{each}"} for each in (SECRET, GATEWAY)]
+    more = {"readinessProbe": probe, "volumeMounts": mounts, "envFrom": []}
+    deployment = _deployment(GATEWAY, 1, "sandbox/triton-lora-operator", command, {}, more)
+    deployment["spec"]["strategy"] = {"type": "Recreate"}
+    deployment["spec"]["template"]["spec"] |= {
+        "serviceAccountName": GATEWAY,
+        "automountServiceAccountToken": True,
+        "volumes": [{"name": e, "secret": {"secretName": e}} for e in (SECRET, GATEWAY)],
+    }
+    rbac = {"apiVersion": f"{_RBAC}/v1", "metadata": metadata}
+    rule = {"apiGroups": [GROUP], "resources": ["loraadapters"], "verbs": ["list", "watch"]}
+    binding = {
+        "roleRef": {"apiGroup": _RBAC, "kind": "Role", **metadata},
+        "subjects": [{"kind": "ServiceAccount", **metadata}],
+    }
+    return [
+        _secret(GATEWAY, {"key": state.secret_for("gateway")}),
+        {"apiVersion": "v1", "kind": "ServiceAccount", "metadata": metadata},
+        rbac | {"kind": "Role", "rules": [rule]},
+        rbac | {"kind": "RoleBinding", **binding},
+        deployment,
     ]
 
 

@@ -13,7 +13,7 @@ from triton_lora.identity import layout
 from triton_lora.identity.manifests import Artifact
 from triton_lora.identity.model_folder import MODEL_FOLDER_FORMAT, ModelFolder
 from triton_lora.identity.names import ROUTER
-from triton_lora.router.files import router_files
+from triton_lora.router.files import engine_files, router_files
 from triton_lora.sidecar.repository import Repository, Reservation, erase, is_ours, repository_full
 from triton_lora.sidecar.settings import Settings
 from triton_lora.store.model_store import ModelStore
@@ -73,8 +73,8 @@ class Delivery:
             artifact = self._artifact(wanted.artifact, wanted.upload).only(wanted.member)
         written = {f"1/{name}": text.encode() for name, text in wanted.texts.items()}
         written["config.pbtxt"] = wanted.config.encode()
-        if model == ROUTER:
-            written |= {f"1/{name}": code for name, code in router_files().items()}
+        code = router_files() if model == ROUTER else engine_files(wanted.code)
+        written |= {f"1/{name}": content for name, content in code.items()}
         if artifact and "model.py" in artifact.files:
             # Keeps Python from making a folder of this name, which Triton would take for a change.
             written["1/__pycache__"] = b""

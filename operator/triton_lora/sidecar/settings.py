@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from triton_lora.api.memory import SIZE_PATTERN, parse_size
-from triton_lora.errors import Refusal, StoreError
+from triton_lora.errors import Refusal
 from triton_lora.sidecar.protocol import token_from
 from triton_lora.store.s3 import Connection
+from triton_lora.text import mounted
 
 TOKEN_VARIABLE = "TRITON_LORA_SIDECAR_TOKEN"
-_KEYS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
 
 
 @dataclass(frozen=True)
@@ -29,17 +29,10 @@ class Settings:
         if self.token_file is None:
             value = os.environb.get(TOKEN_VARIABLE.encode(), b"")
             return token_from(value, f"Without --token-file, the variable {TOKEN_VARIABLE}")
-        return token_from(_content(self.token_file), f"The token in {self.token_file}")
+        return token_from(mounted(self.token_file), f"The token in {self.token_file}")
 
     def connection(self) -> Connection:
-        if (folder := self.store_keys) is None:
-            return Connection(self.endpoint, self.region)
-        values = {key: _content(folder / key) for key in _KEYS}
-        try:
-            return Connection.from_secret(self.endpoint, self.region, f"at {folder}", values)
-        except Refusal as refusal:
-            # A refusal would fail the revision for good, but the fault is in the Secret.
-            raise StoreError(refusal.reason, refusal.message) from refusal
+        return Connection.from_folder(self.endpoint, self.region, self.store_keys)
 
 
 def size_from(text: str) -> int:
@@ -47,10 +40,3 @@ def size_from(text: str) -> int:
         message = f"--size-limit {text} is not a size: write it as 100Gi or 500M."
         raise Refusal("SidecarMisconfigured", message)
     return parse_size(text)
-
-
-def _content(path: Path) -> bytes:
-    try:
-        return path.read_bytes()
-    except OSError:
-        return b""

@@ -20,7 +20,7 @@ from botocore.loaders import create_loader
 
 from triton_lora.errors import Refusal, StoreError
 from triton_lora.store.objects import AccessDenied, NotFound, ObjectStore, OpenUpload, StoredObject
-from triton_lora.text import secret_text
+from triton_lora.text import mounted, secret_text
 
 _MIB = 2**20
 _TRANSFER = TransferConfig(
@@ -35,6 +35,7 @@ QUICK_ATTEMPTS = 2
 # For a server that is up but busy. The waits add up to 3 s at most, which a reconcile can afford.
 _BUSY_ATTEMPTS = 5
 _FIRST_WAIT_SECONDS = 0.2
+_KEY_NAMES = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
 _UNSUPPORTED = (400, 405, 501)
 _DENIED = {"403", "AccessDenied", "InvalidAccessKeyId", "SignatureDoesNotMatch", "ExpiredToken"}
 
@@ -55,8 +56,7 @@ class Connection:
     ) -> Self:
         """Takes the keys from a Secret's data, or from the environment variables made of it."""
         key_id, key, token = (
-            secret_text(os.fsencode(values.get(f"AWS_{each}", ""))) or None
-            for each in ("ACCESS_KEY_ID", "SECRET_ACCESS_KEY", "SESSION_TOKEN")
+            secret_text(os.fsencode(values.get(each, ""))) or None for each in _KEY_NAMES
         )
         if not (key_id and key):
             raise Refusal(
@@ -65,6 +65,18 @@ class Connection:
                 "AWS_SECRET_ACCESS_KEY: create it with both keys.",
             )
         return cls(endpoint, region, key_id, key, token)
+
+    @classmethod
+    def from_folder(cls, endpoint: str | None, region: str | None, folder: Path | None) -> Self:
+        """Takes the keys from a mounted Secret, or without one uses the pod's own identity."""
+        if folder is None:
+            return cls(endpoint, region)
+        values = {name: mounted(folder / name) for name in _KEY_NAMES}
+        try:
+            return cls.from_secret(endpoint, region, f"at {folder}", values)
+        except Refusal as refusal:
+            # A refusal would fail the revision for good, but the fault is in the Secret.
+            raise StoreError(refusal.reason, refusal.message) from refusal
 
 
 class Bucket(ObjectStore):

@@ -16,7 +16,7 @@ import tritonclient.grpc.aio as grpc_client
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
 from triton_lora.api.model import Json
-from triton_lora.triton.access import Key, TritonAccess
+from triton_lora.triton.access import Key, Tls, TritonAccess
 from triton_lora.triton.errors import (
     AccessRefused,
     Disconnected,
@@ -63,11 +63,7 @@ class Triton:
         """Opens a channel with the latest credentials."""
         self._key = next(iter(self._access.keys), None)
         self._tls = self._access.tls
-        creds, options = None, list(_OPTIONS)
-        if tls := self._tls:
-            creds = grpc.ssl_channel_credentials(tls.authority, tls.private_key, tls.certificate)
-            if tls.server_name:
-                options.append(("grpc.ssl_target_name_override", tls.server_name))
+        creds, options = channel_settings(self._tls)
         self._client = grpc_client.InferenceServerClient(
             self.address, creds=creds, channel_args=options
         )
@@ -185,6 +181,15 @@ class Triton:
     def _error(self, status: str, message: str) -> TritonError:
         headers = [each.header for each in self._access.keys]
         return error_of(status, message, self.address, self._tls is not None, headers)
+
+
+def channel_settings(tls: Tls | None) -> tuple[Any, list[tuple[str, int | str]]]:
+    """Returns the credentials and the options of a gRPC channel to Triton."""
+    if tls is None:
+        return None, list(_OPTIONS)
+    name = [("grpc.ssl_target_name_override", tls.server_name)] if tls.server_name else []
+    creds = grpc.ssl_channel_credentials(tls.authority, tls.private_key, tls.certificate)
+    return creds, [*_OPTIONS, *name]
 
 
 async def _why_unavailable(client: Any, headers: dict[str, str]) -> None:

@@ -17,6 +17,8 @@ _ALIAS_PARAMETER = f"{GROUP}/front"
 _ALIAS_FORMAT = "1"
 ENGINE_PARAMETER = f"{GROUP}/engine"
 _MANAGED_PARAMETER = f"{GROUP}/managed"
+HEALTH_INPUT = "health"
+"""An engine with this input answers it at once, or with an error if it has died."""
 # Clients read these two.
 _LABELS_PARAMETER = f"{GROUP}/labels"
 _REVISION_PARAMETER = f"{GROUP}/revision"
@@ -173,6 +175,10 @@ def called_by(config: Json) -> set[str]:
     steps = config.get("ensemble_scheduling", {}).get("step", ())
     names = (*(step["model_name"] for step in steps), _parameter(config, ENGINE_PARAMETER))
     return set(filter(None, names))
+
+
+def reports_health(config: Json) -> bool:
+    return any(each["name"] == HEALTH_INPUT for each in config.get("input", ()))
 
 
 def readiness_config(name: str) -> str:

@@ -75,6 +75,11 @@ def shows(error: BaseException | None, symptom: Symptom) -> bool:
     return error is not None and shows(error.__cause__, symptom)
 
 
+def without_ensembles(text: str) -> str:
+    """Returns a model's own error, without the names of the ensembles that passed it on."""
+    return re.sub(r"^(in ensemble '[^']*', )+", "", text)
+
+
 def error_of(
     status: str, message: str, address: str, uses_tls: bool, headers: Container[str]
 ) -> TritonError:

@@ -22,15 +22,21 @@ from triton_lora.backends.tensorrt_llm.engine.toolchain import (
     write_checkpoint,
 )
 from triton_lora.backends.tensorrt_llm.files import CHECKPOINT_FOLDER, ENGINE_FOLDER
-from triton_lora.backends.tensorrt_llm.fit import as_trained, check_fit, vocabulary_for
+from triton_lora.backends.tensorrt_llm.fit import check_fit
 from triton_lora.backends.tensorrt_llm.packing.pack import RuntimeLimits, pack_adapter
-from triton_lora.backends.tensorrt_llm.precision import llm_precision, require_16_bits
-from triton_lora.builder.bases import Base
+from triton_lora.backends.tensorrt_llm.precision import require_16_bits
 from triton_lora.builder.interface import Builder, BuildInputs, Built, Candidate, Launch, files_in
 from triton_lora.builder.llm import probing
 from triton_lora.builder.llm.decoder import read_decoder
+from triton_lora.builder.llm.fit import (
+    as_trained,
+    merged_end_ids,
+    served_vocabulary,
+    vocabulary_for,
+)
+from triton_lora.builder.llm.precision import llm_precision
 from triton_lora.builder.llm.samples import read_text_samples
-from triton_lora.builder.llm.tokens import TOKENIZER_FILE, Vocabulary, named_token
+from triton_lora.builder.llm.tokens import TOKENIZER_FILE, Vocabulary
 from triton_lora.errors import Refusal
 from triton_lora.identity.manifests import EngineFacts
 from triton_lora.identity.parts import is_packing
@@ -51,11 +57,7 @@ class TensorRtLlmBuilder(Builder):
         return check_fit(candidate)
 
     def read_samples(self, candidate: Candidate, fit: Fit, path: Path) -> list[Probe]:
-        base = candidate.base
-        if candidate.mode:
-            vocabulary = Vocabulary(base.settings())
-        else:
-            vocabulary = vocabulary_for(base, candidate.plan())
+        base, vocabulary = candidate.base, served_vocabulary(candidate)
         if engine := base.engine:
             limits = engine.max_input_length, engine.build_config.max_seq_len
         else:
@@ -101,7 +103,7 @@ def _merge(inputs: BuildInputs, out: Path) -> Built:
     trained = replace(base.checkpoint(), config=index.config)
     continuations = probing.continue_prompts(trained, plan, vocabulary, wanted.precision)
     survival = write_checkpoint(base.checkpoint(), plan, vocabulary, wanted.precision, checkpoint)
-    end_ids = _merged_end_ids(base, Vocabulary(checkpoint))
+    end_ids = merged_end_ids(base, Vocabulary(checkpoint))
     # For llmapi too, whose own probes are often inconclusive whatever the precision.
     probes = probing.likelihood_probes(continuations, end_ids, wanted.precision)
     log.info("%s", survival)
@@ -155,11 +157,3 @@ def _compile(
     facts = engine_facts(read_engine(out / ENGINE_FOLDER), end_ids)
     files = files_in(out, ENGINE_FOLDER) | {TOKENIZER_FILE: vocabulary.write(out)}
     return Built(files, TEXT_SIGNATURE, _NO_PROBES, versions, llm=facts)
-
-
-def _merged_end_ids(base: Base, merged: Vocabulary) -> list[int]:
-    """Adds the tokenizer's end token, which is the only record of one that training changed."""
-    ids, end = merged.end_ids(), merged.role("eos_token")
-    if end and end != named_token(base.settings(), "eos_token"):
-        ids = list(dict.fromkeys([*ids, merged.ids[end]]))
-    return ids

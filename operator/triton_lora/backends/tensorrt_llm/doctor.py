@@ -5,13 +5,16 @@ from collections.abc import Iterator
 from triton_lora.api.containers import triton_container
 from triton_lora.api.model import Json
 from triton_lora.api.pool import Builder
-from triton_lora.backends.checks import BackendPool, CommandLine, Finding, by_kind_of_pod, hidden
+from triton_lora.backends.checks import (
+    BackendPool,
+    Finding,
+    by_kind_of_pod,
+    check_router,
+)
 from triton_lora.backends.releases import llm_release_of
 from triton_lora.backends.tensorrt_llm.rules import orchestrates, uses_llmapi
 from triton_lora.decide.replicas import read_pod
-from triton_lora.router.signature import HTTP_THREADS
 
-_DEFAULT_THREADS = 8
 _ORCHESTRATE = (
     "Start a single tritonserver, alone or under `mpirun -n 1`, with TRTLLM_ORCHESTRATOR=1 in its "
     "env. In the pool's chart, set tensorrtLlm.orchestrator."
@@ -24,11 +27,7 @@ def check_pool(pool: BackendPool) -> list[Finding]:
     findings = by_kind_of_pod(
         (pod["metadata"]["name"], each) for pod in pool.pods for each in _check_pod(pod, pool)
     )
-    if pool.spec.sidecar is None:
-        message = "TensorRT-LLM reads its engine from a local path, and the pool has no sidecar."
-        fix = "Give the pods the sidecar, and set spec.sidecar."
-        findings.append(Finding("LLM delivery", "fail", message, fix))
-    return sorted(findings, key=lambda each: each.check)
+    return sorted([*findings, *check_router(pool)], key=lambda each: each.check)
 
 
 def _check_pod(pod: Json, pool: BackendPool) -> Iterator[Finding]:
@@ -37,7 +36,6 @@ def _check_pod(pod: Json, pool: BackendPool) -> Iterator[Finding]:
     image = target.image if target else triton["image"]
     if not is_stand_in:
         yield _image(image, spec.builder_for(image))
-    yield _http(CommandLine.of(triton))
     if (pool.ranks > 1 or not is_stand_in) and not uses_llmapi(image, spec):
         yield _orchestrator(triton, pool.ranks)
 
@@ -59,23 +57,6 @@ def _image(image: str, builder: Builder | None) -> Finding:
     message = f"The name {image} does not say that it has TensorRT-LLM."
     fix = "Use a -trtllm-python-py3 image, or name this one in spec.builders."
     return Finding(check, "warning", message, fix)
-
-
-def _http(line: CommandLine) -> Finding:
-    """Checks Triton's HTTP endpoint, through which the router calls the engines."""
-    check, flag = "LLM calls", f"--http-thread-count={HTTP_THREADS}"
-    if not line.is_on("--allow-http", default=True):
-        message = "Language models need Triton's HTTP endpoint, which is turned off."
-        fix = "Remove --allow-http from its flags."
-        return Finding(check, "fail", message, fix)
-    given = line.values("--http-thread-count")
-    if given is None or not all(each.isdecimal() for each in given):
-        return hidden(check, flag)
-    count = int(given[-1]) if given else _DEFAULT_THREADS
-    if count >= HTTP_THREADS:
-        return Finding(check, "pass", f"HTTP has {count} threads.")
-    message = f"Every token passes through HTTP, whose thread count of {count} may drop some."
-    return Finding(check, "warning", message, f"Start Triton with {flag}.")
 
 
 def _orchestrator(triton: Json, ranks: int) -> Finding:

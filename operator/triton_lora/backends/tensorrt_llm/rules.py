@@ -6,12 +6,13 @@ from triton_lora.api.adapter import Revision
 from triton_lora.api.conditions import Failure
 from triton_lora.api.containers import command_line
 from triton_lora.api.model import Json
-from triton_lora.api.pool import PoolSpec, TritonPool
+from triton_lora.api.pool import PoolSpec
 from triton_lora.api.recipe import EngineSettings, Recipe, Target
 from triton_lora.api.serving import LoraCache, ServingSettings
 from triton_lora.backends.interface import JobSize
 from triton_lora.backends.releases import llm_release_of
 from triton_lora.backends.tensorrt.rules import TensorRtRules
+from triton_lora.backends.text import TextRules, kv_cache_tokens
 from triton_lora.errors import Refusal
 from triton_lora.identity.manifests import EngineFacts
 
@@ -31,17 +32,7 @@ _LAUNCHER = "launch_triton_server.py"
 _WORLD_SIZE = re.compile(r"--world_size[\s=]+(\S+)")
 
 
-class TensorRtLlmRules(TensorRtRules):
-    generates_text = True
-
-    def require_servable(self, engine: EngineSettings, pool: TritonPool) -> None:
-        if pool.spec.sidecar is None:
-            raise Refusal(
-                "SidecarNeeded",
-                "TensorRT-LLM reads its engine from a local path. Give Triton's pods the sidecar, "
-                f"and set spec.sidecar of the TritonPool {pool.name}.",
-            )
-
+class TensorRtLlmRules(TextRules, TensorRtRules):
     def require_safe(self, engine: EngineSettings, serving: Revision) -> None:
         if engine.stated_precision == "fp32" and not serving.recipe.fit.prebuilt:
             raise Refusal(
@@ -103,12 +94,6 @@ class TensorRtLlmRules(TensorRtRules):
 
 
 RULES = TensorRtLlmRules()
-
-
-def kv_cache_tokens(facts: EngineFacts, serving: ServingSettings) -> int:
-    """Never too few for one request of the greatest length."""
-    wanted = serving.kv_cache_tokens or facts.max_batch_size * facts.max_sequence_length
-    return max(wanted, facts.max_sequence_length)
 
 
 def kv_cache_bytes(facts: EngineFacts, serving: ServingSettings) -> float:

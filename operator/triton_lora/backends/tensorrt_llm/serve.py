@@ -6,7 +6,8 @@ from triton_lora.api.memory import parse_size
 from triton_lora.api.serving import LoraCache, ServingSettings
 from triton_lora.backends.interface import ServedModel
 from triton_lora.backends.tensorrt_llm.files import CHECKPOINT_FOLDER, ENGINE_FOLDER
-from triton_lora.backends.tensorrt_llm.rules import kv_cache_tokens, lora_gpu_fraction
+from triton_lora.backends.tensorrt_llm.rules import lora_gpu_fraction
+from triton_lora.backends.text import kv_cache_tokens
 from triton_lora.identity.manifests import EngineFacts
 from triton_lora.identity.model_folder import ModelFolder
 from triton_lora.identity.signature import Signature, TensorSpec

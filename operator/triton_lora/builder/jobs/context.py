@@ -34,8 +34,8 @@ class JobContext:
     scratch: Path
     job: str
     cache: Path | None
-    exported: dict[Path, StoredFile] = field(default_factory=dict)
-    """Where each downloaded file of an export lies in the store."""
+    stored: dict[Path, StoredFile] = field(default_factory=dict)
+    """Where each downloaded file of a base or an export lies in the store."""
 
     def download(self, kind: BundleKind, identity: str) -> Path:
         """Returns a bundle's folder. Bases and exports are cached, since many Jobs need them."""
@@ -46,8 +46,8 @@ class JobContext:
             folder = _cached_download(self.store, bundle, self.cache, folder)
         else:
             self.store.download(bundle, folder)
-        if kind == "exports":
-            self.exported.update({folder / name: file for name, file in bundle.files.items()})
+        if kind != "adapters":
+            self.stored.update({folder / name: file for name, file in bundle.files.items()})
         return folder
 
     def read_timings(self, key: str) -> bytes:

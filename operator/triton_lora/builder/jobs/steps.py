@@ -121,10 +121,11 @@ def inspect(step: InspectStep, context: JobContext) -> JobResult:
     given = (step.engine, step.task, step.mode, further, bool(step.scale_per_request))
     candidate = Candidate(base, folder, step.options, *given)
     fit, notes = pipeline.check(candidate, step.must_be_trained_on)
-    if fit.prebuilt and not (step.samples or step.keeps_samples):
+    if (fit.prebuilt or fit.quantised) and not (step.samples or step.keeps_samples):
+        kind = "an engine" if fit.prebuilt else "quantised"
         raise Refusal(
             "SamplesRequired",
-            "The base is an engine, so there are no weights to compute the right answers from. "
+            f"The base is {kind}, so there are no weights to compute the right answers from. "
             "Give samples: a JSON file of prompts with the adapter's greedy completions.",
         )
     stack = [each for each, _ in stacked] or None
@@ -188,9 +189,7 @@ def _build(part: Part, adapter: Callable[[str], Path], context: JobContext) -> b
 
     log.info("Uploading")
     # Bytes that are in the store already are referred to where they lie, and not sent again.
-    stored = {
-        n: context.exported[path] for n, path in built.files.items() if path in context.exported
-    }
+    stored = {n: context.stored[path] for n, path in built.files.items() if path in context.stored}
     if built.from_base:
         files = store.require("bases", recipe.base, Bundle).files
         stored |= {n: file for n, file in files.items() if n.startswith(f"{built.from_base}/")}

@@ -72,10 +72,10 @@ def continue_prompts(
     beside: Mapping[str, Factors] | None = None,
 ) -> list[Continuation]:
     """Computes the next token's logits for each prompt. A runtime adapter also gives `beside`."""
-    prompts, bits = _prompts(vocabulary), SIGNIFICANT_BITS[precision]
+    prompts, bits = probe_prompts(vocabulary), SIGNIFICANT_BITS[precision]
     updates = {update.name: update for update in plan.updates}
     rounded = Variant(beside=beside, bits=bits) if beside else Variant(updates, bits=bits)
-    variants = [Variant(_without_low_rank(plan)), Variant(updates), rounded]
+    variants = [Variant(without_low_rank(plan)), Variant(updates), rounded]
     logits = next_logits(base, variants, list(prompts.values()))
     require_finite("the output", logits[1])
     return list(map(Continuation, prompts, prompts.values(), *logits))
@@ -128,7 +128,7 @@ def unchecked_probes() -> Probes:
     return Probes([Probe(greedy_request("The"), {}, {})], {})
 
 
-def _prompts(vocabulary: Vocabulary) -> dict[str, Tokens]:
+def probe_prompts(vocabulary: Vocabulary) -> dict[str, Tokens]:
     """Returns beginnings of sentences. They share tokens, so a sentence costs one pass."""
     prompts: dict[Tokens, str] = {}
     for words in map(str.split, _SENTENCES):
@@ -142,7 +142,7 @@ def _prompts(vocabulary: Vocabulary) -> dict[str, Tokens]:
     return {text: tokens for tokens, text in list(prompts.items())[:_CANDIDATES]}
 
 
-def _without_low_rank(plan: MergePlan) -> dict[str, WeightUpdate]:
+def without_low_rank(plan: MergePlan) -> dict[str, WeightUpdate]:
     """Returns the updates without their factors, so that a new head alone is no effect."""
     if all(update.delta is None or update.delta.is_zero() for update in plan.updates):
         return {}

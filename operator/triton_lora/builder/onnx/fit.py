@@ -97,6 +97,7 @@ def check_fit(candidate: Candidate) -> tuple[Fit, list[str]]:
 def _require_no_llm_settings(candidate: Candidate) -> None:
     engine = candidate.engine
     candidate.base.require_checkpoint(engine.backend)
+    candidate.base.require_unquantised()
     for setting, is_set in (
         ("engine.maxNumTokens", engine.max_num_tokens),
         ("engine.tensorParallelism", (engine.tensor_parallelism or 1) > 1),

@@ -3,17 +3,17 @@
 import asyncio
 import logging
 from collections import Counter
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Set
 from contextlib import asynccontextmanager, suppress
 from typing import Protocol
 
 from triton_lora.decide.capacity.eviction import folders_to_keep, spare_models, unheld_shared
 from triton_lora.errors import TritonLoraError
-from triton_lora.identity.names import READINESS_MODEL, ROUTER, adapter_of
-from triton_lora.router.client import router_has_died
+from triton_lora.identity.names import ENGINE_PREFIX, READINESS_MODEL, ROUTER, adapter_of
+from triton_lora.router.client import engine_has_died, router_has_died
 from triton_lora.tasks import spawn
 from triton_lora.triton.client import Triton
-from triton_lora.triton.config import called_by, is_managed
+from triton_lora.triton.config import called_by, is_managed, reports_health
 from triton_lora.triton.errors import TritonError
 
 log = logging.getLogger(__name__)
@@ -44,6 +44,8 @@ class SharedEngines:
         self._evicting = asyncio.Lock()
         self._woken = asyncio.Event()
         self._router_check: asyncio.Task[None] | None = None
+        self._engine_check: asyncio.Task[None] | None = None
+        self._reports_health: dict[str, bool] = {}
         self._handovers: set[asyncio.Task[None]] = set()
         self._router_calls: set[asyncio.Timeout] = set()
         self._task = spawn(self._run())
@@ -55,9 +57,17 @@ class SharedEngines:
         if self._router_check is None or self._router_check.done():
             self._router_check = spawn(self._unload_dead_router())
 
+    def check_engines(self, loaded: Set[str]) -> None:
+        """Finds the engines whose process has died, and has them loaded again."""
+        engines = {each for each in loaded if each.startswith(ENGINE_PREFIX)}
+        self._reports_health = {n: e for n, e in self._reports_health.items() if n in engines}
+        to_ask = [each for each in engines if self._reports_health.get(each, True)]
+        if to_ask and (self._engine_check is None or self._engine_check.done()):
+            self._engine_check = spawn(self._unload_dead_engines(to_ask))
+
     def close(self) -> None:
-        tasks = (self._task, self._router_check, *self._handovers, *self._loads.values())
-        for task in filter(None, tasks):
+        checks = (self._router_check, self._engine_check)
+        for task in filter(None, (self._task, *checks, *self._handovers, *self._loads.values())):
             task.cancel()
 
     @asynccontextmanager
@@ -116,10 +126,26 @@ class SharedEngines:
                 await triton.unload(ROUTER)
                 while self._router_calls:
                     self._router_calls.pop().reschedule(0)
-                # In a task of its own, so that this check can run again if the next router dies.
-                self._held.update(loaded)
-                self._handovers.add(handover := spawn(self._release_later(loaded)))
-                handover.add_done_callback(self._handovers.discard)
+                self._hand_over(loaded)
+
+    async def _unload_dead_engines(self, engines: list[str]) -> None:
+        """The adapters of an engine that is gone load it again, and verify it."""
+        triton = self._server.triton
+        with suppress(TritonLoraError):
+            for engine in engines:
+                if engine not in self._reports_health and (config := await triton.config(engine)):
+                    self._reports_health[engine] = reports_health(config)
+                if self._reports_health.get(engine) and await engine_has_died(triton, engine):
+                    log.warning("%s on %s has died, and is loaded again.", engine, triton.address)
+                    async with self.holding(engine):
+                        await triton.unload(engine)
+                        self._hand_over((engine,))
+
+    def _hand_over(self, models: tuple[str, ...]) -> None:
+        """Holds the models and their folders until their adapters have had time to load them."""
+        self._held.update(models)
+        self._handovers.add(handover := spawn(self._release_later(models)))
+        handover.add_done_callback(self._handovers.discard)
 
     async def _release_later(self, models: tuple[str, ...]) -> None:
         await asyncio.sleep(_HANDOVER_SECONDS)

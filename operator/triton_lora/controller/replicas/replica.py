@@ -268,6 +268,7 @@ class Replica:
             self.engines.wake()
         if counts.get(ROUTER, _UNCALLED).failed > self._counts.get(ROUTER, _UNCALLED).failed:
             self.engines.suspect_router()
+        self.engines.check_engines(counts.keys())
         self._called_at, self._read_at = dict.fromkeys(aliases, now) | last_calls, now
         self._counts, self._aliases, self._loaded = counts, aliases, frozenset(counts)
         self._public = public

@@ -61,8 +61,9 @@ def _beyond_least(step: Step, base: BaseModel) -> tuple[float, float]:
         return 1.25 * full if is_lean else full + graphs, downloaded * files + export
     memory, disk = rules.build_size(full, served)
     if not holds_model(step):
-        rank = asked.engine.lora.max_rank if asked.engine.lora and not rules.generates_text else 0
-        memory, disk = parameters * rank * _PACKING_BYTES, 0
+        factors = parameters * (asked.engine.lora.max_rank if asked.engine.lora else 0)
+        memory = rules.packing_size(full) if rules.generates_text else factors * _PACKING_BYTES
+        disk = 0
     return memory, disk + downloaded * (files if rules.generates_text else export)
 
 

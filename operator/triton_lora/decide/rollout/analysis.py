@@ -14,7 +14,7 @@ Verdict = Literal["passed", "inconclusive", "errors", "latency"]
 # The figures are looked at every few seconds, so two standard errors would often be reached.
 _STANDARD_ERRORS = 3
 # The two counts also differ by the requests under way, and by the operator's own probes.
-_MOSTLY_DIRECT, _PROBES = 1.5, 8
+_PROBES = 8
 
 
 def traffic_between(start: Counters, end: Counters) -> Traffic:
@@ -24,13 +24,14 @@ def traffic_between(start: Counters, end: Counters) -> Traffic:
     the alias counts each failure twice.
     """
     seen = end.front.plus(start.front, -1)
+    unanswered = max(end.reached - start.reached - seen.succeeded, 0)
+    seen = seen.replace(failed=min(seen.failed, unanswered))
     if start.revision and end.revision:
         own = end.revision.plus(start.revision, -1)
-        # `use_triton` calls the revision by its own name, to keep an image on it.
-        if own.requests > _MOSTLY_DIRECT * seen.requests + _PROBES:
+        # The gateway and `use_triton` call the revision by its own name, to keep an answer on it.
+        if own.requests > seen.requests + _PROBES:
             return own
-    unanswered = max(end.reached - start.reached - seen.succeeded, 0)
-    return seen.replace(failed=min(seen.failed, unanswered))
+    return seen
 
 
 def measure(

@@ -28,6 +28,6 @@ def routes_of(
         if not replica.controllable:
             # Only the operator may be cut off from the pod, so trust the kubelet's readiness.
             return bool(replica.pod_ready and pod.report and pod.report.routed)
-        return pod.models.answers and (pod.placed or replica.in_service)
+        return pod.models.answers and not pod.lacks_engine and (pod.placed or replica.in_service)
 
     return [pod.replica for pod in pods if is_routed(pod)]

@@ -49,6 +49,8 @@ class BaseIndex(_Stored):
     """The config.json of a base that is a prebuilt engine. The other fields derive from it."""
     adapters_in_folder: list[str] | None = None
     """The fingerprints of an adapter in the base's folder, which may be merged already."""
+    quantised: bool | None = None
+    """True if the weights cannot be read. `tensors` then has the shapes that they stand for."""
 
     @property
     def text_config(self) -> Json:
@@ -98,18 +100,20 @@ def open_checkpoint(folder: Path) -> Checkpoint:
     _require_component(folder)
     config = read_json(folder / "config.json", "CorruptBase")
     method = config.get("quantization_config")
-    if method and not _is_four_bit(method):
-        raise _quantised("its config has a quantization_config")
-    tensors = dequantised(_read_tensors(folder))
+    if method and not is_four_bit(method):
+        raise quantised_refusal("its config has a quantization_config")
+    tensors = dequantised(read_tensors(folder))
     if any(isinstance(tensor, FourBitTensor) for tensor in tensors.values()):
         config = _unquantised(config)
     elif method:
-        raise _quantised("its config has a quantization_config, and no weight is stored in 4 bits")
+        raise quantised_refusal(
+            "its config has a quantization_config, and no weight is stored in 4 bits"
+        )
     for name, tensor in tensors.items():
         if name.endswith(".qweight") or (
             name.endswith(".weight") and tensor.dtype in _QUANTISED_TYPES
         ):
-            raise _quantised(f"{name} is stored as {tensor.dtype}")
+            raise quantised_refusal(f"{name} is stored as {tensor.dtype}")
     return Checkpoint(folder, config, tensors)
 
 
@@ -156,7 +160,7 @@ def _require_component(folder: Path) -> None:
     raise Refusal("UnsupportedBase", problem)
 
 
-def _is_four_bit(method: object) -> bool:
+def is_four_bit(method: object) -> bool:
     return (
         isinstance(method, dict)
         and method.get("quant_method", "bitsandbytes") == "bitsandbytes"
@@ -172,11 +176,11 @@ def _unquantised(config: Json) -> Json:
     }
 
 
-def _quantised(evidence: str) -> Refusal:
+def quantised_refusal(evidence: str) -> Refusal:
     return Refusal(
         "UnsupportedBase",
         f"The base is quantised: {evidence}. Use its original fp32, fp16 or bf16 weights, "
-        "or bitsandbytes' 4-bit ones.",
+        "or bitsandbytes' 4-bit ones. Only runtime adapters on the backend vllm take others.",
     )
 
 
@@ -192,7 +196,7 @@ def _entry_point(folder: Path) -> Path | None:
     return min(ranked)[1] if ranked else None
 
 
-def _read_tensors(folder: Path) -> dict[str, StoredTensor]:
+def read_tensors(folder: Path) -> dict[str, StoredTensor]:
     entry = _entry_point(folder)
     if entry is None:
         raise Refusal(

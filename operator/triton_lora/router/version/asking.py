@@ -27,6 +27,11 @@ _MOST_NAMED = 5
 _NO_EFFECT = {"bad_words": "", "exclude_input_in_output": True}
 # `/generate` takes it as the request's id, and passes it on too.
 _REQUEST_ID = "id"
+# The gateway's parameters. They are not tensors, since stored models and loaded aliases fix those.
+USAGE = "triton-lora-usage"
+"""Makes the last finish_reason a JSON list: the reason, the prompt's tokens and the answer's."""
+BARE = "base_only"
+"""Asks the engine's base, without the adapter."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +43,7 @@ class Ask:
     return_log_probs: bool
     stop_words: list[str]
     sampling: dict[str, float]
+    is_bare: bool = False
 
 
 @dataclass(frozen=True)
@@ -45,9 +51,11 @@ class Piece:
     text: str
     finish_reason: str = ""
     log_prob: float | None = None
+    usage: tuple[int, int] = (0, 0)
+    """The tokens of the prompt, and those of the answer so far."""
 
 
-def read_ask(inputs: Mapping[str, Any]) -> Ask:
+def read_ask(inputs: Mapping[str, Any], parameters: Mapping[str, object]) -> Ask:
     """Reads a request from Triton's tensors, and refuses values that are out of range."""
 
     def one(name: str, default: Any = None) -> Any:
@@ -71,7 +79,14 @@ def read_ask(inputs: Mapping[str, Any]) -> Ask:
         return_log_probs=one("return_log_probs", False),
         stop_words=[text_of(word, "stop_words") for word in words],
         sampling=_sampling(numbers, one("seed")),
+        is_bare=_flag(parameters, BARE),
     )
+
+
+def _flag(parameters: Mapping[str, object], name: str) -> bool:
+    if not isinstance(value := parameters.get(name, False), bool):
+        raise BadRequest(f"{name} must be true or false.")
+    return value
 
 
 def text_of(data: bytes, name: str) -> str:
@@ -101,7 +116,9 @@ def refuse_unknown(
     unknown = sorted(
         name
         for name, value in parameters.items()
-        if name != _REQUEST_ID and (name, value) not in _NO_EFFECT.items() and not is_header(name)
+        if name not in (_REQUEST_ID, USAGE, BARE)
+        and (name, value) not in _NO_EFFECT.items()
+        and not is_header(name)
     )
     if not unknown:
         return

@@ -32,11 +32,13 @@ class CutShort(CallFailed):
 
 
 class Call:
-    def __init__(self, model: str, inputs: Mapping[str, Any]) -> None:
+    def __init__(
+        self, model: str, inputs: Mapping[str, Any], patience: float = _PATIENCE_SECONDS
+    ) -> None:
         """Returns with the first response, and raises if that is an error."""
         endpoint = own_endpoint()
         # A new one each time, since a Triton that is stopping waits for idle connections too.
-        self._connection = HTTPConnection(endpoint.host, endpoint.port, _PATIENCE_SECONDS)
+        self._connection = HTTPConnection(endpoint.host, endpoint.port, patience)
         self._answers = self._ask(model, json.dumps(inputs), endpoint.headers)
         self._first = next(self._answers, None)
 

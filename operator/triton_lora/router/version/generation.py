@@ -9,7 +9,7 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from .asking import Ask, Piece
-from .calls import Call, CutShort
+from .calls import Call, CallFailed, CutShort
 from .lora import call_with_adapter
 from .routes import BadRequest, Route
 from .text import INCOMPLETE, Detokeniser
@@ -18,6 +18,14 @@ _OWN_NAMES = {"top_k": "runtime_top_k", "top_p": "runtime_top_p"}
 _FLAGS = ("streaming", "sampling_param_exclude_input_from_output", "return_finish_reason")
 # No vocabulary averages more, so a longer prompt is refused before it is tokenised.
 _CHARACTERS_PER_TOKEN = 64
+_VLLM_RANGES = {
+    "temperature": (0, 2),
+    "presence_penalty": (-2, 2),
+    "frequency_penalty": (-2, 2),
+    "repetition_penalty": (0.01, 100),
+}
+# Its engine model sends a sign of life every second. Triton never ends a killed model's answers.
+_VLLM_SILENCE_SECONDS = 20
 
 
 def with_engine(repository: Path, route: Route, ask: Ask) -> Generator[Piece, None, None]:
@@ -40,13 +48,17 @@ def with_engine(repository: Path, route: Route, ask: Ask) -> Generator[Piece, No
             ends = [at for at, token in enumerate(tokens) if token in route.end_ids]
             # The engine knows only the first kind of end token, and sends nothing in its place.
             if ends or not tokens:
-                yield Piece(text.add(tokens[: min(ends, default=0)], True), "stop", log_prob)
+                kept = tokens[: min(ends, default=0)]
+                usage = (len(prompt), count + len(kept) + 1)
+                yield Piece(text.add(kept, is_last=True), "stop", log_prob, usage)
                 return
             count += len(tokens)
             if count >= limit:
-                yield Piece(text.add(tokens, is_last=True), "length", log_prob)
+                yield Piece(
+                    text.add(tokens, is_last=True), "length", log_prob, (len(prompt), count)
+                )
                 return
-            yield Piece(text.add(tokens), "", log_prob)
+            yield Piece(text.add(tokens), "", log_prob, (len(prompt), count))
     raise CutShort(route.engine)
 
 
@@ -69,17 +81,53 @@ def _inputs(route: Route, ask: Ask, prompt: list[int], limit: int) -> dict[str, 
     }
 
 
+def with_vllm(repository: Path, route: Route, ask: Ask) -> Generator[Piece, None, None]:
+    """Generates with our own engine model, which reads an adapter from the revision's folder."""
+    assert route.vllm
+    tokenizer = _tokenizer_of(repository, route)
+    prompt = _tokenise(tokenizer, route, ask)
+    if (last := max(prompt)) >= route.vllm["vocabulary_size"]:
+        raise BadRequest(f"The model does not know the token {tokenizer.id_to_token(last)!r}.")
+    for name, (low, high) in _VLLM_RANGES.items():
+        if not low <= (value := ask.sampling.get(name, low)) <= high:
+            raise BadRequest(f"{name} is {value:g}, and must be from {low:g} to {high:g}.")
+    has_adapter = route.vllm["lora_modules"] and not ask.is_bare
+    inputs = {
+        "input_ids": prompt,
+        "max_tokens": min(ask.max_tokens, route.max_sequence_length - len(prompt)),
+        "streaming": ask.stream or bool(ask.stop_words),
+        "return_log_probs": ask.return_log_probs,
+        **({"revision": int(route.digest, 16)} if has_adapter else {}),
+        **ask.sampling,
+    }
+    text, count, log_prob = Detokeniser(tokenizer.decode, prompt), 0, None
+    with closing(Call(route.engine, inputs, _VLLM_SILENCE_SECONDS)) as call:
+        for answer in call:
+            tokens, reason = answer.get("output_ids", []), answer["finish_reason"]
+            tokens = tokens if isinstance(tokens, list) else [tokens]
+            count, log_prob = count + len(tokens), answer.get("cum_log_probs", log_prob)
+            if reason not in ("", "stop", "length"):
+                raise CallFailed(f"vLLM ended the answer with {reason}.")
+            kept = tokens[:-1] if reason == "stop" else tokens
+            yield Piece(text.add(kept, bool(reason)), reason, log_prob, (len(prompt), count))
+    raise CutShort(route.engine)
+
+
 def with_llmapi(repository: Path, route: Route, ask: Ask) -> Generator[Piece, None, None]:
     """Generates with NVIDIA's llmapi model, which tokenises by itself."""
-    if ask.return_log_probs or not ask.add_special_tokens or "repetition_penalty" in ask.sampling:
-        raise BadRequest(
-            "llmapi has no return_log_probs, add_special_tokens or repetition_penalty."
-        )
-    # Only for the limits, so that both backends refuse the same requests in the same words.
-    room = route.max_sequence_length - len(_tokenise(_tokenizer_of(repository, route), route, ask))
+    if ask.return_log_probs or "repetition_penalty" in ask.sampling:
+        raise BadRequest("llmapi has no return_log_probs or repetition_penalty.")
+    # For the limits and the usage, so that all backends refuse the same requests in the same words.
+    tokenizer = _tokenizer_of(repository, route)
+    prompt = _tokenise(tokenizer, route, ask)
+    room = route.max_sequence_length - len(prompt)
+
+    def usage(text: str) -> tuple[int, int]:
+        return len(prompt), len(tokenizer.encode(text, add_special_tokens=False).ids)
+
     sampling = {"max_tokens": min(ask.max_tokens, room), **ask.sampling}
     inputs = {
-        "text_input": ask.prompt,
+        "text_input": _llmapi_prompt(tokenizer, ask, prompt),
         **dict.fromkeys(_FLAGS, True),
         **{f"sampling_param_{name}": value for name, value in sampling.items()},
     }
@@ -89,12 +137,25 @@ def with_llmapi(repository: Path, route: Route, ask: Ask) -> Generator[Piece, No
         for answer in call:
             text, reason = answer["text_output"], answer["finish_reason"]
             if reason != "None":
-                yield Piece(text[len(shown) :], reason)
+                yield Piece(text[len(shown) :], reason, None, usage(text))
                 return
             text = text.rstrip(INCOMPLETE)
-            yield Piece(text[len(shown) :])
+            # Only a stop word can make this the last piece.
+            yield Piece(text[len(shown) :], usage=usage(text if ask.stop_words else ""))
             shown = max(shown, text, key=len)
     raise CutShort(route.engine)
+
+
+def _llmapi_prompt(tokenizer: Any, ask: Ask, prompt: list[int]) -> str:
+    """Returns the text from which llmapi gets these tokens. It always adds the special ones."""
+    if ask.add_special_tokens:
+        return ask.prompt
+    for text in (ask.prompt, ask.prompt.removeprefix(tokenizer.id_to_token(prompt[0]))):
+        if tokenizer.encode(text).ids == prompt:
+            return text
+    raise BadRequest(
+        "llmapi always adds the tokenizer's special tokens: leave add_special_tokens on."
+    )
 
 
 @lru_cache(maxsize=16)

@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 import triton_python_backend_utils as triton
 
-from .asking import Piece, read_ask, refuse_unknown, text_of
+from .asking import BARE, USAGE, Ask, Piece, read_ask, refuse_unknown, text_of
 from .calls import Call, CallFailed, own_endpoint
-from .generation import with_engine, with_llmapi
+from .generation import with_engine, with_llmapi, with_vllm
 from .routes import DIGITS, WHICH_REVISION, BadRequest, digest_in, is_selector, read_route
 from .text import StopWords
 
@@ -50,10 +50,13 @@ class TritonPythonModel:
         try:
             # A request that came through an adapter's name has no use for `adapter`.
             fields = [name for name in self._fields if not (digest and name == "adapter")]
-            refuse_unknown(json.loads(parameters or "{}"), fields, own_endpoint().forwards)
-            ask = read_ask(inputs)
+            given = json.loads(parameters or "{}")
+            refuse_unknown(given, fields, own_endpoint().forwards)
+            ask = read_ask(inputs, given)
             route = read_route(self._repository, digest or _revision_of(inputs))
-            generate = with_llmapi if route.llmapi else with_engine
+            if ask.is_bare and not (route.vllm and route.vllm["lora_modules"]):
+                raise BadRequest(f"{BARE} needs a runtime adapter on the backend vllm.")
+            generate = with_vllm if route.vllm else with_llmapi if route.llmapi else with_engine
             pieces = generate(self._repository, route, ask)
         except Exception as error:
             _fail(sender, error)
@@ -61,18 +64,20 @@ class TritonPythonModel:
         # The client has its answer before the engine is stopped.
         with closing(pieces):
             try:
-                _relay(pieces, sender, StopWords(ask.stop_words), ask.stream)
+                _relay(pieces, sender, ask, USAGE in given)
             except Exception as error:
                 _fail(sender, error)
 
 
-def _relay(pieces: Iterator[Piece], sender: Any, stop_words: StopWords, stream: bool) -> None:
-    unsent = ""
+def _relay(pieces: Iterator[Piece], sender: Any, ask: Ask, tells_usage: bool) -> None:
+    unsent, stop_words = "", StopWords(ask.stop_words)
     while not sender.is_cancelled():
         piece = next(pieces)
         unsent += stop_words.add(piece.text, is_last=bool(piece.finish_reason))
         reason = "stop" if stop_words.found else piece.finish_reason
-        if reason or (stream and unsent):
+        if reason and tells_usage:
+            reason = json.dumps([reason, *piece.usage])
+        if reason or (ask.stream and unsent):
             _send(sender, Piece(unsent, reason, piece.log_prob))
             unsent = ""
         if reason:
@@ -110,7 +115,8 @@ def _fail(sender: Any, error: Exception) -> None:
     if isinstance(error, BadRequest):
         _end_with(sender, str(error), triton.TritonError.INVALID_ARG)
     elif isinstance(error, CallFailed):
-        _end_with(sender, str(error), triton.TritonError.INTERNAL)
+        # The engine is gone or overloaded, so another replica may well answer.
+        _end_with(sender, str(error), triton.TritonError.UNAVAILABLE)
     else:
         triton.Logger.log_error(f"A request failed: {error!r}")
         _end_with(sender, repr(error), triton.TritonError.INTERNAL)

@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
 ROUTE_FILE = "route.json"
 ROUTE_FORMAT = 1
@@ -32,6 +33,7 @@ class Route:
     max_input_length: int
     max_sequence_length: int
     task_id: int | None
+    vllm: dict[str, Any] | None = None
 
 
 def selectors_of(digest: str) -> list[str]:
@@ -63,4 +65,4 @@ def read_route(repository: Path, digest: str) -> Route:
     if fields["format"] > ROUTE_FORMAT:
         raise RuntimeError("This router is older than the revision: restart the pod.")
     known = (name for name in Route.__dataclass_fields__ if name != "digest")
-    return Route(digest=digest, **{name: fields[name] for name in known})
+    return Route(digest=digest, **{name: fields[name] for name in known if name in fields})

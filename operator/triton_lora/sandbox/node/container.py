@@ -159,7 +159,8 @@ class ContainerRunner:
     async def _results(self, probe: Json) -> AsyncGenerator[bool]:
         request = probe.get("httpGet", {})
         named = {each.get("name"): each["containerPort"] for each in self.spec.get("ports", [])}
-        url = f"http://{self._launcher.ip}:{named.get(request.get('port'), request.get('port'))}"
+        host = request.get("host") or self._launcher.ip
+        url = f"http://{host}:{named.get(request.get('port'), request.get('port'))}"
         timeout = aiohttp.ClientTimeout(probe["timeoutSeconds"])
         async with aiohttp.ClientSession(timeout=timeout) as session:
             while True:

@@ -4,9 +4,9 @@ from triton_lora.api.recipe import ALL_MODULES, EngineSettings, LoraSupport, Pre
 from triton_lora.backends.tensorrt_llm.engine.prebuilt import Engine
 from triton_lora.backends.tensorrt_llm.engine.toolchain import EnginePlan
 from triton_lora.backends.tensorrt_llm.packing.pack import MODULES, RuntimeLimits, engine_modules
-from triton_lora.backends.tensorrt_llm.precision import llm_precision
 from triton_lora.builder.llm.decoder import Decoder
 from triton_lora.builder.llm.forward import read_architecture
+from triton_lora.builder.llm.precision import llm_precision
 from triton_lora.builder.llm.probing import PROBE_TOKENS
 from triton_lora.errors import Refusal
 from triton_lora.identity.manifests import EngineFacts

@@ -19,16 +19,15 @@ from tempfile import TemporaryDirectory
 
 from triton_lora.api.model import Json
 from triton_lora.api.recipe import Precision, Target
+from triton_lora.builder.llm.checkpoint import write_model
 from triton_lora.builder.llm.decoder import CLASS_OF_FAMILY
 from triton_lora.builder.llm.tokens import Vocabulary
 from triton_lora.errors import Outage, Refusal
 from triton_lora.lora.base.checkpoint import Checkpoint
-from triton_lora.lora.companions import write_companions
-from triton_lora.lora.formats.dtypes import DTYPE_NAMES, STORED_AS
+from triton_lora.lora.formats.dtypes import DTYPE_NAMES
 from triton_lora.lora.formats.files import read_json
 from triton_lora.lora.plan import MergePlan
 from triton_lora.lora.precision.survival import Survival
-from triton_lora.lora.writing import MergedWeights
 
 log = logging.getLogger(__name__)
 
@@ -216,28 +215,14 @@ def write_checkpoint(
     precision: Precision,
     out: Path,
 ) -> Survival:
-    """Writes the merged weights in the engine's type, with no code and no pickles.
-
-    Going through a base's bf16 would cost an fp16 engine 3 bits of the merge. TensorRT-LLM would
-    run any code and open any pickle that it found.
-    """
-    out.mkdir(parents=True)
-    write_companions(base, plan, out)
-    vocabulary.write(out)
-    weights = MergedWeights(base, plan, STORED_AS[precision])
-    weights.write(out, lambda count: None)
-    for path in out.glob("*.py"):
-        path.unlink()
+    """Writes the merged model as NVIDIA's converter reads it."""
+    survival = write_model(base, plan, vocabulary, precision, out)
     config = portable_config(read_json(out / "config.json", "CorruptBase"))
     # The converter picks its model by the class, and may load the weights in the stated type.
     config["architectures"] = [CLASS_OF_FAMILY[config["model_type"]]]
     config["dtype"] = config["torch_dtype"] = DTYPE_NAMES[precision]
     (out / "config.json").write_text(json.dumps(config, indent=2))
-    if (path := out / "tokenizer_config.json").is_file():
-        settings = read_json(path, "CorruptTokenizer")
-        settings.pop("auto_map", None)
-        path.write_text(json.dumps(settings, indent=2))
-    return weights.survival
+    return survival
 
 
 def portable_config(config: Json) -> Json:

@@ -1,0 +1,1 @@
+"""Language models on vLLM, inside Triton's python backend."""

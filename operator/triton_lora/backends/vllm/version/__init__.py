@@ -1,0 +1,1 @@
+"""Runs inside Triton, which has vLLM, but not this package."""

@@ -1,0 +1,1 @@
+"""The text API: OpenAI's endpoints in front of one pool's adapters."""

@@ -1,0 +1,127 @@
+"""Which adapters the pool has, and which replicas serve each, from the adapters' status."""
+
+import asyncio
+import json
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from pydantic import ValidationError
+
+from triton_lora.api.adapter import AdapterStatus, LoraAdapter, Revision
+from triton_lora.api.model import Json, Metadata
+from triton_lora.errors import Outage
+from triton_lora.identity.signature import Signature
+from triton_lora.kube.client import Kind, Kube
+
+log = logging.getLogger(__name__)
+
+_WATCH_SECONDS = 600
+_RETRY_SECONDS = 1.0
+_PAGE = 100
+
+
+class Alias(NamedTuple):
+    """Where an adapter's name leads on one replica."""
+
+    model: str
+    revision: str | None
+    signature: Signature
+
+
+@dataclass(frozen=True)
+class Adapter:
+    name: str
+    created: int
+    addresses: list[str]
+    """The replicas that the adapter's own Service would send requests to."""
+    revisions: list[Revision]
+    aliases: dict[str, tuple[float, asyncio.Task[Alias]]] = field(default_factory=dict)
+    """The latest read of each replica, with its time. Any change of the adapter drops them."""
+
+    def revision_at(self, alias: Alias) -> Revision | None:
+        """Revisions that differ only in their samples share a model, so the id comes first."""
+        fitting = [e for e in self.revisions if alias.model in (b.model for b in e.builds)]
+        return min(fitting, key=lambda each: each.id != alias.revision, default=None)
+
+
+def bare_base(revision: Revision) -> str | None:
+    """Returns the BaseModel that this revision's engine can also answer for."""
+    recipe = revision.recipe
+    shares_base = recipe.mode and recipe.engine.backend == "vllm"
+    return revision.origin.base_model if shares_base and revision.origin else None
+
+
+class Directory:
+    def __init__(self, pool: str) -> None:
+        self.adapters: dict[str, Adapter] = {}
+        self.is_loaded = asyncio.Event()
+        self.on_change: list[Callable[[], None]] = []
+        self._pool = pool
+
+    def bases(self) -> dict[str, list[Adapter]]:
+        """Returns the bases that can be called, each with the adapters that keep it loaded."""
+        found: dict[str, list[Adapter]] = {}
+        for adapter in self.adapters.values():
+            names = {bare_base(each) for each in adapter.revisions[:2] if adapter.addresses}
+            for name in names - self.adapters.keys():
+                if name:
+                    found.setdefault(name, []).append(adapter)
+        return found
+
+    async def follow(self, kube: Kube, namespace: str) -> None:
+        """Runs for ever. While the API server is away, what was last known stays in use."""
+        path = Kind.of(LoraAdapter).path(namespace)
+        while True:
+            try:
+                await self._watch(kube, path, await self._list(kube, path))
+            except Outage as error:
+                log.warning("Cannot watch the LoraAdapters: %s", error)
+                await asyncio.sleep(_RETRY_SECONDS)
+
+    async def _list(self, kube: Kube, path: str) -> str:
+        query, listed = {"limit": str(_PAGE)}, set()
+        while True:
+            page = await kube.call("GET", path, query=query)
+            listed |= {self.note(each) for each in page["items"]}
+            if not (token := page["metadata"].get("continue")):
+                break
+            query["continue"] = token
+        self.adapters = {name: each for name, each in self.adapters.items() if name in listed}
+        self.is_loaded.set()
+        self._changed()
+        return str(page["metadata"]["resourceVersion"])
+
+    async def _watch(self, kube: Kube, path: str, version: str) -> None:
+        query = {"watch": "true", "resourceVersion": version, "timeoutSeconds": str(_WATCH_SECONDS)}
+        async for line in kube.stream(path, query, _WATCH_SECONDS + 5):
+            event = json.loads(line)
+            if event["type"] == "ERROR":
+                raise Outage("ApiError", str(event["object"].get("message")))
+            name = self.note(event["object"])
+            if event["type"] == "DELETED":
+                self.adapters.pop(name, None)
+            self._changed()
+
+    def note(self, resource: Json) -> str:
+        """Takes in one LoraAdapter, and returns its name."""
+        name: str = resource["metadata"]["name"]
+        try:
+            # The spec may hold anything that a user applied, and what serves is in status.
+            status = AdapterStatus.model_validate(resource.get("status", {}))
+            created = Metadata.model_validate(resource["metadata"]).creation_timestamp
+        except ValidationError as error:
+            log.warning("Cannot read the status of %s. Is the operator newer? %s", name, error)
+            return name
+        if status.pool != self._pool:
+            self.adapters.pop(name, None)
+            return name
+        addresses = [each.address for each in status.replicas if each.routed]
+        since = int(created.timestamp()) if created else 0
+        self.adapters[name] = Adapter(name, since, addresses, status.revisions)
+        return name
+
+    def _changed(self) -> None:
+        for notify in self.on_change:
+            notify()

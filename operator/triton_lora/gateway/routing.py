@@ -1,0 +1,117 @@
+"""Sends a request to one revision on one replica, and to another replica if that one is gone.
+
+The gateway asks where the adapter's name leads, and then calls that model by its own name. So the
+tokenizer and the weights of an answer are of one revision, whenever the name is switched.
+"""
+
+import asyncio
+import random
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from difflib import get_close_matches
+from typing import TypeVar
+
+from triton_lora.api.adapter import Revision
+from triton_lora.gateway.directory import Adapter, Alias, Directory, bare_base
+from triton_lora.gateway.errors import RequestError, Unavailable
+from triton_lora.gateway.replica import Replica
+from triton_lora.identity.signature import Signature
+
+T = TypeVar("T")
+
+# A change of status shows a switch at once. This bounds the delay while the API server is away,
+# and is well below the five seconds for which a replaced revision stays loaded.
+_ALIAS_SECONDS = 1.0
+_SHUNNED_SECONDS = 2.0
+# Status may trail Triton by a moment, so every replica is tried again after each of these.
+_PAUSES = (0.05, 0.25, 0.7)
+
+
+@dataclass(frozen=True)
+class Route:
+    replica: Replica
+    model: str
+    """The revision's own name in Triton."""
+    revision: Revision
+    signature: Signature
+    is_bare: bool
+    """Whether the request is for the base of this revision's engine."""
+
+    @property
+    def label(self) -> str:
+        """What an answer names as its revision."""
+        return self.revision.recipe.base if self.is_bare else self.revision.id
+
+
+class Routes:
+    def __init__(self, directory: Directory, connect: Callable[[str], Replica]) -> None:
+        self._directory, self._connect = directory, connect
+        self._replicas: dict[str, Replica] = {}
+        self._shunned: dict[tuple[str, str], float] = {}
+        directory.on_change.append(self._close_unused)
+
+    def require(self, name: str) -> list[Adapter]:
+        """Returns the adapter of this name, or those through which a base can be called."""
+        if adapter := self._directory.adapters.get(name):
+            return [adapter]
+        if adapters := (bases := self._directory.bases()).get(name):
+            return adapters
+        close = get_close_matches(name[:100], [*self._directory.adapters, *bases], n=1)
+        hint = f"Did you mean {close[0]}?" if close else "/v1/models lists those that it has."
+        message = f"This pool has no LoraAdapter {name!r:.100}. {hint}"
+        raise RequestError(404, "model_not_found", message, "model")
+
+    async def call(self, name: str, work: Callable[[Route], Awaitable[T]]) -> T:
+        """Runs `work`, and runs it again elsewhere for as long as it raises Unavailable."""
+        cause = f"See `kubectl triton-lora status {name}`."
+        for pause in (0, *_PAUSES):
+            if pause:
+                await asyncio.sleep(pause)
+            for adapter, address in self._choices(name):
+                try:
+                    return await work(await self._route(name, adapter, address))
+                except Unavailable as error:
+                    cause = error.message
+                    adapter.aliases.pop(address, None)
+                    self._shunned[name, address] = time.monotonic() + _SHUNNED_SECONDS
+        raise Unavailable(f"No replica can answer for {name} now. {cause}")
+
+    def _choices(self, name: str) -> list[tuple[Adapter, str]]:
+        """Returns the replicas in random order, so that a canary gets its share and no more."""
+        adapters = self.require(name)
+        if len(adapters) > 1:
+            adapters = random.sample(adapters, len(adapters))
+        by_address = {address: each for each in adapters for address in each.addresses}
+        choices = [(each, address) for address, each in by_address.items()]
+        random.shuffle(choices)
+        if self._shunned:
+            now = time.monotonic()
+            self._shunned = {key: end for key, end in self._shunned.items() if end > now}
+            choices.sort(key=lambda each: (name, each[1]) in self._shunned)
+        return choices
+
+    async def _route(self, name: str, adapter: Adapter, address: str) -> Route:
+        if address not in self._replicas:
+            self._replicas[address] = self._connect(address)
+        replica = self._replicas[address]
+        alias = await _alias(adapter, address, replica)
+        revision, is_bare = adapter.revision_at(alias), name != adapter.name
+        if revision is None or (is_bare and bare_base(revision) != name):
+            raise Unavailable(
+                "A replica serves a revision that the adapter's status does not have."
+            )
+        return Route(replica, alias.model, revision, alias.signature, is_bare)
+
+    def _close_unused(self) -> None:
+        used = {address for each in self._directory.adapters.values() for address in each.addresses}
+        for address in self._replicas.keys() - used:
+            self._replicas.pop(address).close()
+
+
+async def _alias(adapter: Adapter, address: str, replica: Replica) -> Alias:
+    """Reads the alias, unless another request has just done so or is doing so."""
+    now, known = time.monotonic(), adapter.aliases.get(address)
+    if known is None or (known[1].done() and now > known[0] + _ALIAS_SECONDS):
+        known = adapter.aliases[address] = now, asyncio.create_task(replica.alias(adapter.name))
+    return known[1].result() if known[1].done() else await asyncio.shield(known[1])
