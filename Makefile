@@ -72,6 +72,7 @@ bench: setup ## Measure what docs/performance.md reports
 	$(BIN)/python -m benchmarks.takeover
 	$(BIN)/python -m benchmarks.scale
 	$(BIN)/python -m benchmarks.runtime_adapters
+	$(BIN)/python -m benchmarks.gateway
 	$(BIN)/python -m benchmarks.rollout
 	$(BIN)/python -m benchmarks.by_hand
 	$(BIN)/python -m benchmarks.fleet

@@ -36,7 +36,7 @@ images:
   # Names of Secrets, which must also exist in each namespace where Jobs run.
   pullSecrets: []
 
-# For BaseModels that name no backend: tensorrt, tensorrt-llm or onnxruntime.
+# For BaseModels that name no backend: tensorrt, onnxruntime, vllm or tensorrt-llm.
 defaultBackend: tensorrt
 
 crds:

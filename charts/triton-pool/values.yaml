@@ -62,6 +62,43 @@ tensorrtLlm:
   # Every token passes through one of these, and Triton drops tokens when one is far behind.
   httpThreads: 32
 
+# For the backend vllm. Turns the sidecar on. Also set images.triton.tag to an image that has vLLM,
+# such as 26.07-vllm-python-py3.
+vllm:
+  enabled: false
+  # As for tensorrtLlm.
+  httpThreads: 32
+
+# OpenAI's API, reranking and classification for this pool's adapters, as the Service
+# <name>-gateway. It runs the sidecar's image, under the pool's service account.
+gateway:
+  enabled: false
+  # null leaves the number to an autoscaler.
+  replicas: 2
+  # Holds the clients' `key`. Without it, a hook makes the Secret <name>-gateway once.
+  existingSecret: ""
+  maxBodyBytes: 2097152
+  # The most texts in one request.
+  maxBatch: 512
+  # How long answers that are under way may take when a pod stops.
+  drainSeconds: 120
+  service:
+    type: ClusterIP
+    annotations: {}
+  resources:
+    requests:
+      cpu: 250m
+      memory: 512Mi
+    limits:
+      memory: 2Gi
+  extraEnv: []
+  podLabels: {}
+  podAnnotations: {}
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+  topologySpreadConstraints: []
+
 # Requires a key for these parts of Triton's API, over HTTP and gRPC.
 restrictedApi:
   enabled: true
@@ -88,7 +125,7 @@ pool:
 # resource name, set 0 and name it in resources.limits.
 gpus: 1
 # Triton's pool on each GPU, through which runtime adapters' factors reach the engine. What does not
-# fit goes through host memory, slowly. 0 leaves Triton's 64 MiB, as does tensorrtLlm.enabled.
+# fit goes through host memory, slowly. 0 leaves Triton's 64 MiB, as do tensorrtLlm and vllm.
 cudaPoolMiB: 512
 # Loads the image's own CUDA driver libraries, for a data centre GPU whose driver is older than
 # the image needs. With a driver that is new enough, CUDA may then fail to start.
@@ -128,6 +165,9 @@ networkPolicy:
   # HTTP and gRPC. The default is this namespace.
   clients:
     - podSelector: {}
+  # The gateway's API. The default is this namespace.
+  gatewayClients:
+    - podSelector: {}
   # gRPC and the sidecar.
   operator:
     - namespaceSelector:
@@ -136,7 +176,7 @@ networkPolicy:
       podSelector:
         matchLabels:
           app.kubernetes.io/name: triton-lora-operator
-  # Triton's metrics.
+  # Triton's metrics, and the gateway's.
   monitoring: []
   # Egress rules, which must admit DNS and the store. Without any, egress is not limited.
   egress: []

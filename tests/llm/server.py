@@ -20,7 +20,7 @@ import urllib3
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
 from triton_lora.sandbox import processes
-from triton_lora.sandbox.install import install_toolchain
+from triton_lora.sandbox.install import install_toolchain, install_vllm, vllm_variables
 from triton_lora.sandbox.stand_ins.backends import write_backends
 
 EXPLICIT = (
@@ -104,7 +104,7 @@ def as_input(name, value) -> grpc_client.InferInput:
 
 @contextmanager
 def triton_server(
-    repository: Path | None, flags: Sequence[str] = EXPLICIT, program: str | None = None
+    repository: Path | None, flags: Sequence[str] = EXPLICIT, program: str | None = None, vllm=False
 ) -> Iterator[Server]:
     """Without `repository`, the flags name it.
 
@@ -125,6 +125,8 @@ def triton_server(
                 "LD_LIBRARY_PATH": str(toolchain.prefix / "lib"),
                 "OPENBLAS_NUM_THREADS": "1",
             } | {name: value for name, value in os.environ.items() if name.startswith("OPENBLAS_")}
+            if vllm:
+                environment |= vllm_variables(install_vllm(toolchain), Path(scratch))
         command += [f"--model-repository={repository}"] if repository else []
         command += [*flags, f"--backend-config=python,shm-region-prefix-name={shared_memory}"]
         for protocol, port in _PORTS.items():

@@ -12,12 +12,7 @@ import torch
 import transformers as hf
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
-FAMILIES = {
-    "llama": hf.LlamaConfig,
-    "mistral": hf.MistralConfig,
-    "qwen2": hf.Qwen2Config,
-    "qwen3": hf.Qwen3Config,
-}
+FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 ALL_MODULES = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
 PROMPTS = ("The old harbour", "A fox and a heron", "Every naïve café ☕")
 TOKENS = 12
@@ -46,7 +41,7 @@ class Answer(NamedTuple):
 
 
 def write_base(folder: Path, family="llama", dtype=torch.float32, **config) -> Path:
-    """The same for the same arguments. `config` goes to the family's config class."""
+    """The same for the same arguments. `config` goes to the family's config, and `...` omits."""
     torch.manual_seed(0)
     tokenizer = _new_tokenizer(adds_begin=not family.startswith("qwen"))
     sizes = {
@@ -65,14 +60,15 @@ def write_base(folder: Path, family="llama", dtype=torch.float32, **config) -> P
         "bos_token_id": BEGIN_ID,
         "eos_token_id": END_ID,
     }
-    model = hf.AutoModelForCausalLM.from_config(FAMILIES[family](**sizes | config))
+    settings = {name: value for name, value in (sizes | config).items() if value is not ...}
+    model = hf.AutoModelForCausalLM.from_config(hf.AutoConfig.for_model(family, **settings))
     with torch.no_grad():
         # Biases and norms start as zeros and ones, where leaving one out would not show.
         for parameter in model.parameters():
             if parameter.ndim == 1:
                 parameter += 0.2 * torch.randn_like(parameter)
         if not model.config.tie_word_embeddings:
-            head = model.lm_head.weight
+            head = model.get_output_embeddings().weight
             louder = torch.zeros(len(head), 1)
             louder[[END_ID, *_word_ids(tokenizer)]] = 4
             head *= louder

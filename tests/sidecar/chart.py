@@ -39,7 +39,7 @@ class Refused(Exception):
 
 
 def render(values, release="triton", flags=()):
-    """By kind. The hook's objects have `hook` before their kind."""
+    """By kind. The hook's objects have `hook` before their kind, and the gateway's `gateway`."""
     command = [install_toolchain().bin / "helm", "template", release, CHART, "--namespace=ml"]
     done = subprocess.run(
         [*command, *flags, "--values=-"], input=json.dumps(values), capture_output=True, text=True
@@ -47,11 +47,13 @@ def render(values, release="triton", flags=()):
     if done.returncode:
         raise Refused(done.stderr)
     objects = filter(None, yaml.load_all(done.stdout, yaml.CSafeLoader))
-    return {f"hook{e['kind']}" if _is_hook(e) else e["kind"]: e for e in objects}
+    return {_owner(each) + each["kind"]: each for each in objects}
 
 
-def _is_hook(each):
-    return "helm.sh/hook" in each["metadata"].get("annotations", {})
+def _owner(each):
+    if "helm.sh/hook" in each["metadata"].get("annotations", {}):
+        return "hook"
+    return "gateway" if each["metadata"]["name"].endswith("-gateway") else ""
 
 
 def pod_of(objects, kind="Deployment"):

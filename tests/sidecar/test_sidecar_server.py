@@ -155,7 +155,7 @@ def test_only_our_names_and_the_stores_own_artifacts_are_taken(pod):
             (MODEL, changed(artifact=f"../bases/{folder.artifact}"), "OrderInvalid"),
             (MODEL, changed(texts={"model.py": "code"}), "OrderInvalid"),
             (MODEL, changed(config="x" * 2**20), "OrderInvalid"),
-            (MODEL, changed(format=3), "SidecarTooOld"),
+            (MODEL, changed(format=99), "SidecarTooOld"),
             (MODEL, changed(upload="another"), "ArtifactMissing"),
             (MODEL, changed(artifact="0" * 64), "ArtifactMissing"),
         ):

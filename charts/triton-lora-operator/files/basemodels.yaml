@@ -272,6 +272,7 @@ spec:
                     - tensorrt
                     - onnxruntime
                     - tensorrt-llm
+                    - vllm
                     type: string
                     description: The Triton backend to build for. The default is the operator's `defaultBackend`.
                   precision:
@@ -281,8 +282,9 @@ spec:
                     - bf16
                     type: string
                     description: The type of the weights and the arithmetic. Floating-point inputs and
-                      outputs stay FP32. The default is `fp32`. `tensorrt-llm` refuses `fp32`, and defaults
-                      to `bf16` for a bf16 base and to `fp16` for any other.
+                      outputs stay FP32. The default is `fp32`. For `tensorrt-llm` and `vllm` it is `bf16`
+                      for a bf16 base and `fp16` for any other. `tensorrt-llm` refuses `fp32`, and so
+                      does `vllm` for runtime adapters on a GPU.
                   optBatchSize:
                     maximum: 4096
                     minimum: 1
@@ -310,8 +312,8 @@ spec:
                     minimum: 2
                     type: integer
                     description: The most tokens in a text input. The default is the model's own limit,
-                      up to 1024. For `tensorrt-llm` it counts the prompt and the answer, and the default
-                      goes up to 4096.
+                      up to 1024. For `tensorrt-llm` and `vllm` it counts the prompt and the answer, and
+                      the default goes up to 4096.
                   textPairs:
                     type: boolean
                     description: Whether a separator token in the input starts the second text of a pair,
@@ -339,14 +341,15 @@ spec:
                     maximum: 1048576
                     minimum: 1
                     type: integer
-                    description: 'For `tensorrt-llm`: the most tokens in one step, over all requests.
-                      The default is 8192, or `maxSequenceLength` if that is more.'
+                    description: 'For `tensorrt-llm` and `vllm`: the most tokens in one step, over all
+                      requests. The default is 8192, or for `tensorrt-llm` the `maxSequenceLength` if
+                      that is more.'
                   tensorParallelism:
                     maximum: 16
                     minimum: 1
                     type: integer
-                    description: 'For `tensorrt-llm`: how many of a pod''s GPUs the model is split across.
-                      The default is 1.'
+                    description: 'For `tensorrt-llm` and `vllm`: how many of a pod''s GPUs the model is
+                      split across. The default is 1.'
                   lora:
                     properties:
                       maxRank:
@@ -437,8 +440,8 @@ spec:
                     properties:
                       hostMemory:
                         default: 1Gi
-                        description: Host memory for cached adapters. It is raised if it cannot hold one
-                          adapter of `engine.lora.maxRank`.
+                        description: 'For `tensorrt-llm`: host memory for cached adapters. It is raised
+                          if it cannot hold one adapter of `engine.lora.maxRank`.'
                         type: string
                         x-kubernetes-validations:
                         - rule: self.matches(r'^([0-9]{1,6}(\.[0-9]{1,3})?)(Ki|Mi|Gi|Ti|k|M|G|T)$')
@@ -446,12 +449,20 @@ spec:
                         maxLength: 32
                       gpuFraction:
                         default: 0.05
-                        description: The share of free GPU memory that holds the adapters of running requests.
-                          It is raised if it cannot hold one adapter of `engine.lora.maxRank`.
+                        description: 'For `tensorrt-llm`: the share of free GPU memory that holds the
+                          adapters of running requests. It is raised if it cannot hold one adapter of
+                          `engine.lora.maxRank`.'
                         minimum: 0
                         exclusiveMinimum: true
                         maximum: 0.9
                         type: number
+                      maxAdapters:
+                        maximum: 256
+                        minimum: 1
+                        type: integer
+                        description: 'For `vllm`: how many adapters the engine holds at once. Each reserves
+                          the GPU memory of an adapter of `engine.lora.maxRank`. The default is `engine.maxBatchSize`,
+                          up to 16.'
                     type: object
                     description: 'For language models: the engine''s cache of runtime adapters. An evicted
                       adapter is sent to the engine again with its next request.'

@@ -17,13 +17,13 @@ args:
   - --strict-readiness=false
   - --disable-auto-complete-config
   - --exit-timeout-secs={{ int .Values.drainSeconds }}
-  {{- if and (int .Values.cudaPoolMiB) (not .Values.tensorrtLlm.enabled) }}
+  {{- if and (int .Values.cudaPoolMiB) (not (include "pool.httpThreads" .)) }}
   {{- range until (int .Values.gpus | default (int (contains "nvidia.com/" (toJson .Values.resources) | ternary 1 0))) }}
   - --cuda-memory-pool-byte-size={{ . }}:{{ mul $.Values.cudaPoolMiB 1048576 }}
   {{- end }}
   {{- end }}
-  {{- if .Values.tensorrtLlm.enabled }}
-  - --http-thread-count={{ int .Values.tensorrtLlm.httpThreads }}
+  {{- with include "pool.httpThreads" . }}
+  - --http-thread-count={{ . }}
   {{- end }}
   {{- if .Values.restrictedApi.enabled }}
   {{- $restriction := printf "%s:admin-key=$(TRITON_API_KEY)" (join "," .Values.restrictedApi.apis) }}
@@ -49,6 +49,10 @@ env:
   - {name: ORT_DISABLE_TELEMETRY, value: "1"}
   - {name: HF_HUB_DISABLE_TELEMETRY, value: "1"}
   - {name: DO_NOT_TRACK, value: "1"}
+  {{- if (.Values.vllm).enabled }}
+  {{- /* torch looks the user's name up, and the pod's uid may have none. */}}
+  - {name: USER, value: triton}
+  {{- end }}
   {{- if and .Values.tensorrtLlm.enabled .Values.tensorrtLlm.orchestrator }}
   - {name: TRTLLM_ORCHESTRATOR, value: "1"}
   {{- end }}
@@ -117,16 +121,7 @@ imagePullPolicy: {{ .Values.images.pullPolicy }}
 restartPolicy: Always
 command: [triton-lora, sidecar]
 args:
-  - --store={{ include "pool.storeUri" . }}
-  {{- with .Values.store.endpoint }}
-  - {{ printf "--endpoint=%s" . | quote }}
-  {{- end }}
-  {{- with .Values.store.region }}
-  - {{ printf "--region=%s" . | quote }}
-  {{- end }}
-  {{- if $keys }}
-  - --store-keys=/secrets/store
-  {{- end }}
+  {{- include "pool.storeFlags" . | nindent 2 }}
   - --repository=/models
   - --token-file=/secrets/sidecar/token
   - --port={{ int .Values.sidecar.port }}
@@ -164,4 +159,17 @@ volumeMounts:
   - {name: store-keys, mountPath: /secrets/store, readOnly: true}
   {{- end }}
   {{- with .Values.sidecar.extraVolumeMounts }}{{ toYaml . | nindent 2 }}{{ end }}
+{{- end -}}
+
+{{- define "pool.storeFlags" -}}
+- --store={{ include "pool.storeUri" . }}
+{{- with .Values.store.endpoint }}
+- {{ printf "--endpoint=%s" . | quote }}
+{{- end }}
+{{- with .Values.store.region }}
+- {{ printf "--region=%s" . | quote }}
+{{- end }}
+{{- if include "pool.readerSecret" . }}
+- --store-keys=/secrets/store
+{{- end }}
 {{- end -}}

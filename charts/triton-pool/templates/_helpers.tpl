@@ -37,7 +37,30 @@ labels: {{- include "pool.labels" . | nindent 2 }}
 {{- end -}}
 
 {{- define "pool.hasSidecar" -}}
-{{- if or .Values.sidecar.enabled .Values.tensorrtLlm.enabled }}true{{ end -}}
+{{- if or .Values.sidecar.enabled (include "pool.httpThreads" .) }}true{{ end -}}
+{{- end -}}
+
+{{/* Empty unless the pool serves language models. */}}
+{{- define "pool.httpThreads" -}}
+{{- $count := 0 -}}
+{{- range list .Values.tensorrtLlm .Values.vllm -}}
+{{- if and . .enabled }}{{ $count = max $count .httpThreads }}{{ end -}}
+{{- end -}}
+{{- with $count }}{{ . }}{{ end -}}
+{{- end -}}
+
+{{/* Not the pool's labels, or its pods would count as replicas. */}}
+{{- define "pool.gatewaySelector" -}}
+app.kubernetes.io/name: {{ .Chart.Name }}-gateway
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+{{- end -}}
+
+{{- define "pool.gatewaySecret" -}}
+{{ .Values.gateway.existingSecret | default (printf "%s-gateway" (include "pool.name" .)) }}
+{{- end -}}
+
+{{- define "pool.serverName" -}}
+{{ .Values.tls.serverName | default (printf "%s.%s.svc" (include "pool.name" .) .Release.Namespace) }}
 {{- end -}}
 
 {{- define "pool.sidecarSecret" -}}
@@ -80,8 +103,8 @@ capabilities:
   drop: [ALL]
 {{- end -}}
 
-{{/* What Triton's pods and the hook's have in common. */}}
-{{- define "pool.pod" -}}
+{{/* What all of the chart's pods have in common. */}}
+{{- define "pool.anyPod" -}}
 {{- $context := .Values.podSecurityContext | default dict -}}
 {{- if .Capabilities.APIVersions.Has "security.openshift.io/v1" -}}
 {{- /* OpenShift gives each namespace its own ids, and refuses a pod that names the image's. */ -}}
@@ -98,6 +121,11 @@ imagePullSecrets:
   - name: {{ quote . }}
   {{- end }}
 {{- end }}
+{{- end -}}
+
+{{/* What Triton's pods and the hook's have in common. */}}
+{{- define "pool.pod" -}}
+{{ include "pool.anyPod" . }}
 {{- $tolerations := .Values.tolerations | default list }}
 {{- if or (int .Values.gpus) (contains "nvidia.com/" (toJson .Values.resources)) }}
 {{- $tolerations = append $tolerations (dict "key" "nvidia.com/gpu" "operator" "Exists" "effect" "NoSchedule") }}

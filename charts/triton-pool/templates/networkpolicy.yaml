@@ -17,6 +17,12 @@ spec:
     - from: {{ toJson . }}
       ports: [{port: 8001}{{ if include "pool.hasSidecar" $ }}, {port: {{ int $.Values.sidecar.port }}}{{ end }}]
     {{- end }}
+    {{- if (.Values.gateway).enabled }}
+    - from:
+        - podSelector:
+            matchLabels: {{- include "pool.gatewaySelector" . | nindent 14 }}
+      ports: [{port: 8001}]
+    {{- end }}
     {{- with $policy.monitoring }}
     - from: {{ toJson . }}
       ports: [{port: 8002}]

@@ -34,7 +34,7 @@ spec:
   {{- end }}
   {{- if .Values.tls.enabled }}
   tls:
-    serverName: {{ .Values.tls.serverName | default (printf "%s.%s.svc" (include "pool.name" .) .Release.Namespace) | quote }}
+    serverName: {{ include "pool.serverName" . | quote }}
     caSecretRef: {name: {{ quote .Values.tls.existingSecret }}}
     {{- with .Values.tls.clientSecret }}
     clientSecretRef: {name: {{ quote . }}}

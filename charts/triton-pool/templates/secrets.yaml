@@ -18,6 +18,9 @@ annotations:
 {{- if and .Values.restrictedApi.enabled (not .Values.restrictedApi.existingSecret) }}
 {{- $_ := set $keys (include "pool.keySecret" .) "key" }}
 {{- end }}
+{{- if and (.Values.gateway).enabled (not .Values.gateway.existingSecret) }}
+{{- $_ := set $keys (include "pool.gatewaySecret" .) "key" }}
+{{- end }}
 {{- if $keys }}
 {{- $hook := print (include "pool.name" .) "-secrets" }}
 apiVersion: v1

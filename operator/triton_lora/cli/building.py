@@ -30,7 +30,7 @@ from triton_lora.errors import Outage, Refusal
 if TYPE_CHECKING:
     from triton_lora.export.contents import Contents
 
-LLM_PANEL = "For tensorrt-llm"
+LLM_PANEL = "For language models"
 _STAND_IN = "TRITON_LORA_LLM_STAND_IN"
 _OPTIONS = {"max_rank": "max_lora_rank", "host_memory": "lora_cache_memory"}
 _OPTIONS |= {"target_modules": "lora_module"}
@@ -43,7 +43,7 @@ PrecisionOption = Annotated[
     Precision | None,
     typer.Option(
         help="Of weights and arithmetic.",
-        show_default="fp32, or for tensorrt-llm the base's 16-bit type",
+        show_default="fp32, or for a language model the base's 16-bit type",
     ),
 ]
 MaxBatchSize = Annotated[int, typer.Option(help="The largest batch in a request.")]

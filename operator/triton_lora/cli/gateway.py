@@ -26,7 +26,9 @@ def gateway(
     ] = None,
     max_body_bytes: Annotated[int, typer.Option(min=1, help="The largest request.")] = 2**21,
     max_batch: Annotated[int, typer.Option(min=1, help="The most texts in a request.")] = 512,
-    address: Annotated[str, typer.Option(envvar="POD_IP", help="Where to listen.")] = "127.0.0.1",
+    address: Annotated[
+        str | None, typer.Option(envvar="POD_IP", help="Where to listen. The default is all.")
+    ] = None,
     port: Annotated[int, typer.Option(min=1, max=65535, help="For the API.")] = 8080,
     metrics_port: Annotated[int, typer.Option(min=1, max=65535, help="For Prometheus.")] = 9090,
 ) -> None:

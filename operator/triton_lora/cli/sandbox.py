@@ -53,13 +53,16 @@ def demo(
     diffusion: Annotated[
         bool, typer.Option("--diffusion", help="Show styles on one engine, from files to images.")
     ] = False,
+    vllm: Vllm = False,
 ) -> None:
     """Roll out, update, break and revert an adapter on the sandbox, under traffic."""
     from triton_lora.sandbox.install import check_system
 
     if llm and diffusion:
         raise typer.BadParameter("choose it or --llm.", param_hint="--diffusion")
+    if vllm and not llm:
+        raise typer.BadParameter("it needs --llm.", param_hint="--vllm")
     check_system()
     from triton_lora.sandbox.demo.story import run_demo
 
-    raise typer.Exit(run_demo("llm" if llm else "diffusion" if diffusion else "classifier"))
+    raise typer.Exit(run_demo("llm" if llm else "diffusion" if diffusion else "classifier", vllm))

@@ -163,7 +163,7 @@ class AdapterPod:
         return is_probed or (is_trusted and self.can_go_back_to(revision))
 
     def has_staged(self, revision: Revision) -> bool:
-        return self.points_at(revision) or self.has_verified(revision)
+        return (self.points_at(revision) and not self.lacks_engine) or self.has_verified(revision)
 
     @property
     def served(self) -> frozenset[str]:

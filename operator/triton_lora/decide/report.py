@@ -186,7 +186,7 @@ def _replica_state(pod: AdapterPod, plan: Plan) -> ReplicaState:
         return "Unreachable"
     if is_draining(pod, status, plan.wanted):
         return "Draining"
-    if pod.models.alias:
+    if pod.models.alias and not pod.lacks_engine:
         return "Serving"
     if pod.role == "unchosen":
         return "Draining"

@@ -49,6 +49,8 @@ class Contents:
             "--kv-cache-tokens": self.serving.kv_cache_tokens,
         }
         _need(for_llm, self.generates_text, f"--backend {text_backends()}")
+        for_engines = {"--llmapi": self.llmapi, "--lora-cache-memory": self.serving.lora_cache}
+        _need(for_engines, self.engine.backend != "vllm", "another backend than vllm")
         onnx = {"--scale-per-request": self.scale_per_request}
         _need(onnx, not self.generates_text, "--backend tensorrt or onnxruntime")
         _need(

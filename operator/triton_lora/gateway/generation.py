@@ -13,13 +13,12 @@ from triton_lora.backends.registry import rules_of, text_backends
 from triton_lora.gateway import answers
 from triton_lora.gateway.errors import RequestError, RevisionFailed, Unavailable, invalid
 from triton_lora.gateway.metrics import Tally
-from triton_lora.gateway.replica import Inputs
+from triton_lora.gateway.replica import EMPTY_REQUEST, Inputs
 from triton_lora.gateway.requests import ChatRequest, CompletionRequest
 from triton_lora.gateway.routing import Route, Routes
 from triton_lora.gateway.templates import Templates
 from triton_lora.gateway.text_files import Library
 from triton_lora.identity.names import DIGEST_LENGTH, ROUTER
-from triton_lora.router.version.asking import BARE, USAGE
 from triton_lora.router.version.routes import selectors_of
 from triton_lora.tasks import together
 
@@ -98,25 +97,24 @@ class Generation:
 
 async def _count_failure(route: Route) -> None:
     """Has Triton refuse a request to this revision, since a canary's analysis reads its counts."""
-    refused: Inputs = {"text_input": [""], "max_tokens": np.zeros((1, 1), np.int32)}
     if not route.is_bare:
         with suppress(RequestError):
-            await anext(route.replica.generate(route.model, refused), None)
+            await anext(route.replica.generate(route.model, EMPTY_REQUEST), None)
 
 
 async def _pieces(
     route: Route, request: Request, prompts: list[str], numbers: Iterable[int]
 ) -> AsyncGenerator[Piece, None]:
-    model, inputs, flags = route.model, _settings(request), [USAGE]
+    model, inputs = route.model, _settings(request)
     if route.is_bare:
         # Past the revision, so that its statistics hold only its own requests.
         selectors = dict.fromkeys(selectors_of(model[-DIGEST_LENGTH:]), inputs["max_tokens"])
-        model, inputs, flags = ROUTER, {**inputs, **selectors}, [USAGE, BARE]
+        model, inputs = ROUTER, {**inputs, **selectors}
     for number in numbers:
         last = None
         asked = {**inputs, "text_input": [prompts[number]]}
-        async with aclosing(route.replica.generate(model, asked, flags)) as responses:
-            # To the stream's end, or Triton would count the request as cancelled.
+        async with aclosing(route.replica.generate(model, asked, route.is_bare)) as responses:
+            # To the stream's end, so that nothing is left to cancel.
             async for text, end in responses:
                 if end:
                     last = Piece(number, text, *json.loads(end))

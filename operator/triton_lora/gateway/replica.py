@@ -1,8 +1,10 @@
 """Inference on one Triton replica, over gRPC. The gateway has no other call, and no admin key."""
 
 import asyncio
+import secrets
 import struct
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import grpc
@@ -15,6 +17,8 @@ from tritonclient.utils import np_to_triton_dtype
 
 from triton_lora.gateway.directory import Alias
 from triton_lora.gateway.errors import RequestError, Unavailable
+from triton_lora.identity.names import ROUTER
+from triton_lora.router.version.asking import BARE, CANCEL, TICKET
 from triton_lora.tasks import spawn
 from triton_lora.triton.access import Tls
 from triton_lora.triton.client import INFER_SECONDS, channel_settings
@@ -24,6 +28,10 @@ from triton_lora.triton.errors import answered, shows, without_ensembles
 Inputs = Mapping[str, NDArray[Any] | Sequence[str]]
 """A list of texts is one row."""
 
+EMPTY_REQUEST: Inputs = {"text_input": [""], "max_tokens": np.zeros((1, 1), np.int32)}
+"""The router refuses it."""
+
+_Response = tuple[str, str] | RequestError | None
 _READ_SECONDS = 2.0
 _GENERATE_SECONDS = 3600.0
 # Without it, a stream's errors come as text with no status code.
@@ -72,33 +80,47 @@ class Replica:
         return values.reshape(answer.outputs[0].shape)
 
     async def generate(
-        self, model: str, inputs: Inputs, flags: Sequence[str] = ()
+        self, model: str, inputs: Inputs, is_bare: bool = False
     ) -> AsyncGenerator[tuple[str, str], None]:
-        """Yields each text_output and finish_reason. Closing it early cancels the request."""
-        request = _request(model, inputs)
-        for name in flags:
-            request.parameters[name].bool_param = True
-        call = None
+        """Yields each text_output and finish_reason. Closing it early stops the engine."""
+        request, ticket = _request(model, inputs), secrets.token_hex(16)
+        request.parameters[TICKET].string_param = ticket
+        request.parameters[BARE].bool_param = is_bare
+        # A task reads to the end in any case, since Triton counts a dropped stream as a failure.
+        responses: asyncio.Queue[_Response] = asyncio.Queue()
+        reading = spawn(self._stream(request, responses.put_nowait))
+        try:
+            while response := await responses.get():
+                if isinstance(response, RequestError):
+                    raise response
+                yield response
+        finally:
+            if not reading.done():
+                cancel = _request(ROUTER, EMPTY_REQUEST)
+                cancel.parameters[CANCEL].string_param = ticket
+                spawn(self._stream(cancel, lambda _: None))
+
+    async def _stream(self, request: Any, deliver: Callable[[_Response], None]) -> None:
+        """Delivers each response, then an error if there is one, and last None."""
         try:
             call = self._stub.ModelStreamInfer(timeout=_GENERATE_SECONDS, metadata=_STATUS_CODES)
-            await call.write(request)
-            await call.done_writing()
+            # A write fails if the call has ended, and reading then says why.
+            with suppress(asyncio.InvalidStateError):
+                await call.write(request)
+                await call.done_writing()
             async for each in call:
-                if each.error_message:
-                    raise RequestError(502, "model_failed", each.error_message)
                 answer = each.infer_response
                 pairs = zip(answer.outputs, answer.raw_output_contents, strict=True)
                 # A text has its length in four bytes before it.
                 texts = {tensor.name: data[4:] for tensor, data in pairs}
-                if "finish_reason" in texts:
-                    yield texts["text_output"].decode(), texts["finish_reason"].decode()
+                if each.error_message:
+                    deliver(RequestError(502, "model_failed", each.error_message))
+                elif "finish_reason" in texts:
+                    deliver((texts["text_output"].decode(), texts["finish_reason"].decode()))
         except (grpc.aio.AioRpcError, grpc.aio.UsageError) as error:
-            raise self._translated(error) from None
-        except asyncio.InvalidStateError:
-            raise Unavailable("The connection was lost.") from None
+            deliver(self._translated(error))
         finally:
-            if call:
-                call.cancel()
+            deliver(None)
 
     def _translated(self, error: Any) -> RequestError:
         if isinstance(error, grpc.aio.UsageError):

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import os
+import socket
 import sys
 from functools import lru_cache, partial
 
@@ -26,7 +27,7 @@ _KEEP_ALIVE_SECONDS = 620
 _STORE_SECONDS = 10
 
 
-def run_gateway(settings: Settings, address: str, port: int, metrics_port: int) -> None:
+def run_gateway(settings: Settings, address: str | None, port: int, metrics_port: int) -> None:
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("triton_lora").setLevel(logging.INFO)
     if not settings.client_keys():
@@ -43,7 +44,7 @@ def run_gateway(settings: Settings, address: str, port: int, metrics_port: int) 
     uvloop.run(_serve(settings, address, port, metrics_port))
 
 
-async def _serve(settings: Settings, address: str, port: int, metrics_port: int) -> None:
+async def _serve(settings: Settings, address: str | None, port: int, metrics_port: int) -> None:
     directory, templates, metrics = Directory(settings.pool), Templates(), Metrics()
     store_with = lru_cache(maxsize=1)(
         partial(ModelStore, settings.store, read_timeout=_STORE_SECONDS)
@@ -58,7 +59,7 @@ async def _serve(settings: Settings, address: str, port: int, metrics_port: int)
         await directory.is_loaded.wait()
         config = uvicorn.Config(
             app,
-            address,
+            address or "",
             port,
             lifespan="off",
             ws="none",
@@ -68,7 +69,8 @@ async def _serve(settings: Settings, address: str, port: int, metrics_port: int)
             server_header=False,
             timeout_keep_alive=_KEEP_ALIVE_SECONDS,
         )
-        start_http_server(metrics_port, address, metrics.registry)
+        everywhere = "::" if socket.has_dualstack_ipv6() else "0.0.0.0"
+        start_http_server(metrics_port, address or everywhere, metrics.registry)
         log.info("Serving the pool %s on port %d", settings.pool, port)
         await uvicorn.Server(config).serve()
         following.cancel()

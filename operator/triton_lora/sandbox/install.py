@@ -26,6 +26,7 @@ _CONDA_PACKAGES = (
     "kubernetes-helm=4.2",
     "etcd=3.4.16",
     "minio-server=2025.01.20.14.49.07",
+    "curl",
     "python=3.11",
     "pip",
 )
@@ -117,6 +118,21 @@ def install_vllm(toolchain: Toolchain) -> Path:
 
     _fill_once(folder, install)
     return programs
+
+
+def vllm_variables(programs: Path, sockets: Path) -> dict[str, str]:
+    """Returns the environment in which to run it. The path `sockets` may have 60 bytes."""
+    return {
+        # The python backend takes the first Python on PATH.
+        "PATH": f"{programs}:/usr/bin:/bin",
+        # Each engine is one process with one thread, as they share the machine with a cluster.
+        "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+        "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+        "OMP_NUM_THREADS": "1",
+        # What it has found out about a family of models, which takes a quarter of a load.
+        "VLLM_CACHE_ROOT": str(programs.with_name("cache")),
+        "VLLM_RPC_BASE_PATH": str(sockets),
+    }
 
 
 def install_control_plane(version: str) -> Path:

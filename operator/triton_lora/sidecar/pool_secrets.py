@@ -1,4 +1,4 @@
-"""Makes the sidecar's token and the key of Triton's API. A hook of the pool's chart runs this:
+"""Makes the sidecar's token and the API keys. A hook of the pool's chart runs this:
 
 python -m triton_lora.sidecar.pool_secrets NAMESPACE SECRET/KEY...
 """
@@ -55,5 +55,5 @@ if __name__ == "__main__":
     except TritonLoraError as error:
         sys.exit(
             f"error: {error.message} To do without this hook, set the chart's "
-            "sidecar.existingSecret and restrictedApi.existingSecret."
+            "existingSecret of sidecar, restrictedApi and gateway."
         )

@@ -34,3 +34,8 @@ def test_the_api_server_takes_the_chart_and_its_pods_under_restricted_pod_securi
     del containers[0]["securityContext"]
     with pytest.raises(Outage, match="violates PodSecurity"):
         dry_run(pod)
+
+    objects = render(EVERYTHING | {"gateway": {"enabled": True}})
+    pod = pod_of(objects, "gatewayDeployment")
+    del pod["metadata"]["uid"]
+    assert len(dry_run(pod, *(e for kind, e in objects.items() if "gateway" in kind))) == 7

@@ -28,8 +28,11 @@ _NO_EFFECT = {"bad_words": "", "exclude_input_in_output": True}
 # `/generate` takes it as the request's id, and passes it on too.
 _REQUEST_ID = "id"
 # The gateway's parameters. They are not tensors, since stored models and loaded aliases fix those.
-USAGE = "triton-lora-usage"
-"""Makes the last finish_reason a JSON list: the reason, the prompt's tokens and the answer's."""
+TICKET = "triton-lora-ticket"
+"""A secret name for the request. Its last finish_reason is then a JSON list: the reason, the
+prompt's tokens and the answer's."""
+CANCEL = "triton-lora-cancel"
+"""Ends the request with this ticket. Triton passes no cancellation through an ensemble."""
 BARE = "base_only"
 """Asks the engine's base, without the adapter."""
 
@@ -116,7 +119,7 @@ def refuse_unknown(
     unknown = sorted(
         name
         for name, value in parameters.items()
-        if name not in (_REQUEST_ID, USAGE, BARE)
+        if name not in (_REQUEST_ID, TICKET, BARE)
         and (name, value) not in _NO_EFFECT.items()
         and not is_header(name)
     )

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import triton_python_backend_utils as triton
 
-from .asking import BARE, USAGE, Ask, Piece, read_ask, refuse_unknown, text_of
+from .asking import BARE, CANCEL, TICKET, Ask, Piece, read_ask, refuse_unknown, text_of
 from .calls import Call, CallFailed, own_endpoint
 from .generation import with_engine, with_llmapi, with_vllm
 from .routes import DIGITS, WHICH_REVISION, BadRequest, digest_in, is_selector, read_route
@@ -20,6 +20,7 @@ from .text import StopWords
 
 # More requests than any engine runs at once. The rest wait here instead of in its queue.
 _THREADS = 1024
+_MOST_CANCELLED = 16 * _THREADS
 _NAME = re.compile(r"[a-z][-a-z0-9]{0,62}")
 
 
@@ -32,6 +33,8 @@ class TritonPythonModel:
         names = (each["name"] for each in json.loads(arguments["model_config"])["input"])
         self._fields = [name for name in names if not is_selector(name)]
         self._threads = ThreadPoolExecutor(_THREADS)
+        self._cancelled: dict[int, None] = {}
+        """The tickets' hashes, which bound the memory, the oldest first."""
 
     def finalize(self) -> None:
         self._threads.shutdown()
@@ -40,19 +43,30 @@ class TritonPythonModel:
         for request in requests:
             inputs = {each.name(): each for each in request.inputs()}
             sender, digest = request.get_response_sender(), digest_in(inputs)
+            parameters = json.loads(request.parameters() or "{}")
             # At once, since every thread may be waiting for such an answer.
-            if digest and inputs["max_tokens"].as_numpy().item() == WHICH_REVISION:
+            if CANCEL in parameters:
+                self._cancel(parameters[CANCEL])
+                _send(sender, Piece("", "stop"))
+            elif digest and inputs["max_tokens"].as_numpy().item() == WHICH_REVISION:
                 _send(sender, Piece(digest, "stop"))
             else:
-                self._threads.submit(self._answer, inputs, request.parameters(), digest, sender)
+                self._threads.submit(self._answer, inputs, parameters, digest, sender)
 
-    def _answer(self, inputs: Mapping[str, Any], parameters: str, digest: str, sender: Any) -> None:
+    def _cancel(self, ticket: object) -> None:
+        # The request itself may not have arrived yet, or may have ended.
+        self._cancelled[hash(ticket)] = None
+        if len(self._cancelled) > _MOST_CANCELLED:
+            del self._cancelled[next(iter(self._cancelled))]
+
+    def _answer(
+        self, inputs: Mapping[str, Any], parameters: Mapping[str, Any], digest: str, sender: Any
+    ) -> None:
         try:
             # A request that came through an adapter's name has no use for `adapter`.
             fields = [name for name in self._fields if not (digest and name == "adapter")]
-            given = json.loads(parameters or "{}")
-            refuse_unknown(given, fields, own_endpoint().forwards)
-            ask = read_ask(inputs, given)
+            refuse_unknown(parameters, fields, own_endpoint().forwards)
+            ask = read_ask(inputs, parameters)
             route = read_route(self._repository, digest or _revision_of(inputs))
             if ask.is_bare and not (route.vllm and route.vllm["lora_modules"]):
                 raise BadRequest(f"{BARE} needs a runtime adapter on the backend vllm.")
@@ -64,25 +78,26 @@ class TritonPythonModel:
         # The client has its answer before the engine is stopped.
         with closing(pieces):
             try:
-                _relay(pieces, sender, ask, USAGE in given)
+                self._relay(pieces, sender, ask, parameters.get(TICKET))
             except Exception as error:
                 _fail(sender, error)
 
-
-def _relay(pieces: Iterator[Piece], sender: Any, ask: Ask, tells_usage: bool) -> None:
-    unsent, stop_words = "", StopWords(ask.stop_words)
-    while not sender.is_cancelled():
-        piece = next(pieces)
-        unsent += stop_words.add(piece.text, is_last=bool(piece.finish_reason))
-        reason = "stop" if stop_words.found else piece.finish_reason
-        if reason and tells_usage:
-            reason = json.dumps([reason, *piece.usage])
-        if reason or (ask.stream and unsent):
-            _send(sender, Piece(unsent, reason, piece.log_prob))
-            unsent = ""
-        if reason:
-            return
-    _end_with(sender, "The client cancelled the request.", triton.TritonError.CANCELLED)
+    def _relay(self, pieces: Iterator[Piece], sender: Any, ask: Ask, ticket: object) -> None:
+        unsent, stop_words = "", StopWords(ask.stop_words)
+        while not sender.is_cancelled():
+            piece = next(pieces)
+            unsent += stop_words.add(piece.text, is_last=bool(piece.finish_reason))
+            # A client that leaves is no failure of the revision, so that ends like a stop word.
+            has_left = ticket is not None and hash(ticket) in self._cancelled
+            reason = "stop" if stop_words.found or has_left else piece.finish_reason
+            if reason and ticket is not None:
+                reason = json.dumps([reason, *piece.usage])
+            if reason or (ask.stream and unsent):
+                _send(sender, Piece(unsent, reason, piece.log_prob))
+                unsent = ""
+            if reason:
+                return
+        _end_with(sender, "The client cancelled the request.", triton.TritonError.CANCELLED)
 
 
 def _revision_of(inputs: Mapping[str, Any]) -> str:

@@ -25,3 +25,5 @@ class Example:
     describe: Callable[[Tensors], list[str]]
     encore: Callable[[Screen], None] = lambda screen: None
     """What else it shows, once the story has ended."""
+    text_call: tuple[str, Json] | None = None
+    """An endpoint of the gateway, and what to send there."""

@@ -7,6 +7,7 @@ import peft
 import torch
 import transformers
 
+from triton_lora.api.recipe import Backend
 from triton_lora.errors import Outage
 from triton_lora.sandbox.demo.example import Example
 from triton_lora.sandbox.text_clients import TEXT_PROTOCOLS, text_request
@@ -20,7 +21,7 @@ _LOW_LOSS = 0.02
 _TOKENS = 8
 
 
-def prepare(folder: Path) -> Example:
+def prepare(folder: Path, backend: Backend) -> Example:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     try:
@@ -48,7 +49,7 @@ def prepare(folder: Path) -> Example:
         base_name="smollm",
         base_spec={
             "source": {"uri": f"hf://{_BASE}"},
-            "engine": {"backend": "tensorrt-llm", "maxSequenceLength": 256, "lora": {"maxRank": 8}},
+            "engine": {"backend": backend, "maxSequenceLength": 256, "lora": {"maxRank": 8}},
         },
         adapter_spec={"mode": "Runtime"},
         versions={name: folder / name for name in _REPLIES},
@@ -56,6 +57,7 @@ def prepare(folder: Path) -> Example:
         inputs=text_request(_PROMPT, _TOKENS),
         recognise=lambda answer: texts.get(answer["text_output"].item()),
         describe=lambda answer: [f"{_PROMPT!r} -> {answer['text_output'].item()!r}"],
+        text_call=("completions", {"prompt": _PROMPT, "max_tokens": _TOKENS, "temperature": 0}),
     )
 
 

@@ -1,6 +1,9 @@
 """Version 1, version 2, a broken one, and back to version 1, under traffic."""
 
+import json
 import os
+import shlex
+import subprocess
 import tempfile
 from collections.abc import Iterator
 from contextlib import closing
@@ -25,7 +28,7 @@ _NAME = "support"
 _ROLLOUT_SECONDS = 600
 
 
-def run_demo(kind: Kind) -> int:
+def run_demo(kind: Kind, vllm: bool = False) -> int:
     # Before the libraries that train are imported.
     os.environ.update(NO_TELEMETRY)
     install_toolchain()
@@ -33,7 +36,7 @@ def run_demo(kind: Kind) -> int:
     with tempfile.TemporaryDirectory(prefix="triton-lora-demo-") as name:
         folder = Path(name)
         screen.heading("1. A local cluster: Kubernetes, MinIO, two Triton replicas, the operator")
-        with running(folder / "sandbox") as state:
+        with running(folder / "sandbox", vllm=vllm) as state:
             traffic = Story(screen, Session(state)).play(folder, kind)
     screen.heading("Result")
     screen.tally(traffic)
@@ -56,8 +59,12 @@ class Story:
 
     def play(self, folder: Path, kind: Kind) -> Traffic:
         screen, session = self._screen, self._session
-        backend = "tensorrtllm" if kind == "llm" else "onnxruntime"
-        screen.say(f"Stand-ins: pods run as local processes, and the {backend} backend is Python.")
+        has_vllm, backend = (
+            bool(session.state.vllm),
+            "tensorrtllm" if kind == "llm" else "onnxruntime",
+        )
+        rest = "vLLM is real, on the CPU" if has_vllm else f"the {backend} backend is Python"
+        screen.say(f"Stand-ins: pods run as local processes, and {rest}.")
         self._show("get", "pods")
 
         screen.heading("2. Train two adapters")
@@ -68,8 +75,10 @@ class Story:
                 from triton_lora.sandbox.demo import styles
 
                 example = styles.prepare(folder, session)
+            elif kind == "llm":
+                example = replies.prepare(folder, "vllm" if has_vllm else "tensorrt-llm")
             else:
-                example = (replies if kind == "llm" else training).prepare(folder)
+                example = training.prepare(folder)
         screen.say(f"{example.about} v3 has a NaN in its weights.")
         folders = {**example.versions, "v3": training.write_diverged(folder / "v2", folder / "v3")}
         uris = {name: session.upload(each, f"{_NAME}/{name}") for name, each in folders.items()}
@@ -108,7 +117,25 @@ class Story:
                     raise Refusal("DemoFailed", f"Not every replica answers as {serving} does.")
                 ask()
             example.encore(screen)
+        if example.text_call:
+            screen.heading("7. Send text to the gateway, which tokenises it")
+            self._curl(*example.text_call)
         return self._traffic
+
+    def _curl(self, path: str, fields: Json) -> None:
+        body = json.dumps({"model": _NAME, **fields})
+        command = (
+            f'curl -sS --fail-with-body "$OPENAI_BASE_URL/{path}" \\\n'
+            f'  -H "Authorization: Bearer $OPENAI_API_KEY" \\\n  -d {shlex.quote(body)}'
+        )
+        state = self._session.state
+        # The toolchain has a curl, for a machine without one.
+        search = {"PATH": f"{os.environ.get('PATH', os.defpath)}:{state.toolchain.bin}"}
+        environment = os.environ | state.environment() | search
+        done = subprocess.run(command, shell=True, env=environment, capture_output=True, text=True)
+        self._screen.command(command, done.stdout + done.stderr)
+        if done.returncode:
+            raise Refusal("DemoFailed", "The gateway did not answer.")
 
     def _roll_out(self, adapter: Json, outcome: str, *others: Json) -> None:
         screen, session = self._screen, self._session

@@ -74,7 +74,9 @@ class Trainer:
 
     def train(self, refunds_go_to: str, folder: Path) -> Trained:
         torch.manual_seed(0)
-        base = _download(transformers.AutoModelForSequenceClassification, num_labels=len(TEAMS))
+        base = _download(
+            transformers.AutoModelForSequenceClassification, id2label=dict(enumerate(TEAMS))
+        )
         config = peft.LoraConfig(
             task_type="SEQ_CLS", r=8, lora_alpha=16, target_modules=["query", "value"]
         )
@@ -89,6 +91,8 @@ class Trainer:
             model(**inputs, labels=labels).loss.backward()
             optimiser.step()
         model.save_pretrained(folder)
+        # PEFT does not save the labels' names.
+        base.config.save_pretrained(folder)
         with torch.no_grad():
             return Trained(folder, model.eval()(**self._tensors(QUESTIONS)).logits.numpy())
 
@@ -96,7 +100,7 @@ class Trainer:
         return {name: torch.from_numpy(array) for name, array in self.encode(texts).items()}
 
 
-def _download(kind: Any, **options: int) -> Any:
+def _download(kind: Any, **options: object) -> Any:
     try:
         return kind.from_pretrained(BASE, **options)
     except OSError as error:
@@ -140,4 +144,5 @@ def prepare(folder: Path) -> Example:
         inputs=trainer.encode(QUESTIONS),
         recognise=recognise,
         describe=describe,
+        text_call=("classify", {"input": QUESTIONS[0]}),
     )

@@ -14,6 +14,7 @@ from pathlib import Path
 from triton_lora.api.model import Json
 from triton_lora.errors import Refusal
 from triton_lora.kube.client import Kind, Kube
+from triton_lora.sandbox.install import vllm_variables
 from triton_lora.sandbox.node.volumes import Volumes, read_data
 from triton_lora.sandbox.pki import write_kubeconfig
 from triton_lora.sandbox.state import NO_TELEMETRY, SandboxState
@@ -103,6 +104,7 @@ class Launcher:
             # As in our images, it is the Python that has this package.
             return [sys.executable], {}
         if name == "tritonserver":
+            vllm = self._state.vllm
             prefix = f"shm-region-prefix-name={self.shared_memory_prefix(container)}"
             flags = [
                 f"--backend-directory={self._plain(self._state.data)}/backends",
@@ -112,7 +114,7 @@ class Launcher:
             return [str(toolchain.triton / "bin" / name), *flags], {
                 "LD_LIBRARY_PATH": str(toolchain.prefix / "lib"),
                 "TRITON_AWS_MOUNT_DIRECTORY": str(self._plain(self.folder)),
-                **self._vllm_variables(),
+                **(vllm_variables(vllm, self._plain(self._state.data)) if vllm else {}),
             }
         if found := shutil.which(command, path=f"{toolchain.bin}:/usr/bin:/bin"):
             return [found], {}
@@ -120,20 +122,6 @@ class Launcher:
             "ErrImageNeverPull",
             "The sandbox has no images: give the container a command that exists on this machine.",
         )
-
-    def _vllm_variables(self) -> dict[str, str]:
-        if (programs := self._state.vllm) is None:
-            return {}
-        return {
-            # The python backend takes the first Python on PATH.
-            "PATH": f"{programs}:/usr/bin:/bin",
-            # Each engine is one process with one thread, as they share the machine with a cluster.
-            "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
-            "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-            "OMP_NUM_THREADS": "1",
-            # vLLM makes its sockets there, and their paths may have only 107 bytes.
-            "VLLM_RPC_BASE_PATH": str(self._plain(self._state.data)),
-        }
 
     async def _variables(self, container: Json) -> dict[str, str]:
         metadata = self._pod["metadata"]

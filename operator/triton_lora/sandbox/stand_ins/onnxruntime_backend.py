@@ -23,7 +23,12 @@ class TritonPythonModel:
         self._outputs = [output.name for output in self._session.get_outputs()]
 
     def execute(self, requests: list[Any]) -> list[Any]:
-        return [self._answer(request) for request in requests]
+        responses = [self._answer(request) for request in requests]
+        # Triton counts a returned error as a success. Only a raised one counts as the real
+        # backend's do, and it fails the whole batch.
+        if all(each.has_error() for each in responses):
+            raise triton.TritonModelException(responses[0].error().message())
+        return responses
 
     def _answer(self, request: Any) -> Any:
         try:

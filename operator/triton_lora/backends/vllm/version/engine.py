@@ -59,7 +59,7 @@ class Engine:
             elif "revision" in inputs:
                 raise ValueError("This engine is a merged model, and takes no adapter.")
             outputs = self._vllm.generate(
-                {"prompt_token_ids": prompt}, sampling, str(next(self._count)), lora_request=adapter
+                prompt, sampling, str(next(self._count)), lora_request=adapter
             )
             async with aclosing(outputs):
                 async for output in outputs:
@@ -68,12 +68,14 @@ class Engine:
     async def _add(self, number: int, folder: Path) -> None:
         await self._vllm.add_lora(_lora_request(number, folder))
 
-    def _prompt(self, inputs: Mapping[str, Any]) -> list[int]:
+    def _prompt(self, inputs: Mapping[str, Any]) -> Any:
+        from vllm.inputs import tokens_input
+
         ids, size = inputs.get("input_ids"), self._settings["vocabulary_size"]
         # A token without a row would end the engine, and vLLM checks only with a tokenizer.
         if ids is None or not ids.size or ids.min() < 0 or ids.max() >= size:
             raise ValueError(f"input_ids must hold tokens from 0 to {size - 1}.")
-        return list(ids.tolist())
+        return tokens_input(ids.tolist())
 
     def _sampling(self, inputs: Mapping[str, Any]) -> Any:
         from vllm.sampling_params import RequestOutputKind, SamplingParams

@@ -37,13 +37,31 @@ class Slots:
     @asynccontextmanager
     async def using(self, folder: Path) -> AsyncIterator[int]:
         """Yields the adapter's id, which stays valid until the block ends."""
+        # In a task of its own, since a change that is cut off would leave vLLM in an unknown state.
+        has_left = asyncio.Event()
+        taking = asyncio.create_task(self._take(folder, has_left))
+        try:
+            slot = await asyncio.shield(taking)
+            assert slot
+            yield slot.id
+        finally:
+            has_left.set()
+            if taking.done():
+                self._give_back(taking)
+            else:
+                taking.add_done_callback(self._give_back)
+
+    async def _take(self, folder: Path, has_left: asyncio.Event) -> _Slot | None:
         async with self._turn:
+            if has_left.is_set():
+                return None
             slot = self._slots.pop(folder, None) or await self._fill(folder)
             self._slots[folder] = slot
             slot.users += 1
-        try:
-            yield slot.id
-        finally:
+            return slot
+
+    def _give_back(self, taking: asyncio.Task[_Slot | None]) -> None:
+        if not (taking.cancelled() or taking.exception()) and (slot := taking.result()):
             slot.users -= 1
             self._freed.set()
 
@@ -66,8 +84,8 @@ class Slots:
         slot = _Slot(next(self._ids))
         try:
             await self._add(slot.id, folder)
-        except BaseException:
-            # vLLM may have registered it before the failure, or before a cancellation.
+        except Exception:
+            # vLLM may have registered it before the failure.
             await self._remove(slot.id)
             raise
         return slot

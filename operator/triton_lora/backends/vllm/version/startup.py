@@ -12,7 +12,7 @@ from typing import Any
 
 from .files import CHECKPOINT_FOLDER
 
-_ENVIRONMENT = {
+ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",
     "HF_HUB_OFFLINE": "1",
@@ -29,7 +29,7 @@ def start_vllm(folder: Path, arguments: dict[str, Any]) -> Any:
     """Returns an AsyncLLM. Call it on the event loop that will use it."""
     # Triton's Python has an ASCII locale whatever LANG says, in which torch fails to import.
     locale.setlocale(locale.LC_CTYPE, "C.UTF-8")
-    for name, value in _ENVIRONMENT.items():
+    for name, value in ENVIRONMENT.items():
         os.environ.setdefault(name, value)
     with tempfile.TemporaryDirectory() as scratch:
         errors = _log_errors(Path(scratch))
@@ -55,6 +55,9 @@ def _engine(folder: Path, arguments: dict[str, Any]) -> Any:
     from vllm import AsyncEngineArgs, AsyncLLMEngine
     from vllm.platforms import current_platform
 
+    # On a CPU, compiling takes minutes and a C++ compiler. vLLM's sampler would do it regardless.
+    if is_cpu := current_platform.is_cpu():
+        os.environ.setdefault("TORCH_COMPILE_DISABLE", "1")
     given = AsyncEngineArgs(
         model=str(folder / CHECKPOINT_FOLDER),
         load_format="safetensors",
@@ -62,8 +65,7 @@ def _engine(folder: Path, arguments: dict[str, Any]) -> Any:
         # The router tokenises, and says how to sample.
         skip_tokenizer_init=True,
         generation_config="vllm",
-        # On a CPU, compiling takes minutes and a C++ compiler.
-        enforce_eager=current_platform.is_cpu(),
+        enforce_eager=is_cpu,
         disable_log_stats=True,
         **arguments,
     )
