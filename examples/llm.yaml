@@ -1,4 +1,4 @@
-# The pool's pods need a TensorRT-LLM image of Triton, and the sidecar: see docs/guides/llms.md.
+# The pool's pods need a vLLM image of Triton, and the sidecar: see docs/guides/llms.md.
 apiVersion: triton-lora.dev/v1alpha1
 kind: TritonPool
 metadata: {name: llm}
@@ -18,20 +18,20 @@ spec:
   pool: llm
   source: {uri: hf://Qwen/Qwen2.5-1.5B-Instruct}
   engine:
-    backend: tensorrt-llm
+    backend: vllm
     maxBatchSize: 16
     maxSequenceLength: 4096
     # The limits of the engine that runtime adapters share.
     lora: {maxRank: 32}
   serving:
     kvCacheTokens: 32768
-    loraCache: {hostMemory: 4Gi}
+    loraCache: {maxAdapters: 8}
   build:
     resources: {limits: {memory: 24Gi}}
   allowedSources:
     - prefix: s3://adapters/qwen
 ---
-# Applied to each request by the shared engine, so another adapter needs no GPU build.
+# Applied to each request by the shared engine, so another adapter loads no further engine.
 apiVersion: triton-lora.dev/v1alpha1
 kind: LoraAdapter
 metadata: {name: sql}

@@ -45,6 +45,7 @@ def demo_from(origin, tools, folder, *options):
 def test_the_demo_runs(tools, tmp_path, origin):
     shown = demo_from(origin, tools, tmp_path)
 
+    assert '"label":"billing"' in shown
     assert re.findall(r'refund my last payment" -> (\w+)', shown) == [
         *("billing", "retention", "retention", "billing")
     ]
@@ -53,9 +54,11 @@ def test_the_demo_runs(tools, tmp_path, origin):
 
 @pytest.mark.release
 @pytest.mark.timeout(1200)
-def test_the_llm_demo_runs_on_a_sandbox_without_the_options_of_the_tests(tools, tmp_path):
-    shown = demo_from(wheel, tools, tmp_path, "--llm")
+@pytest.mark.parametrize("more", [[], ["--vllm"]])
+def test_the_llm_demo_runs_on_a_sandbox_without_the_options_of_the_tests(tools, tmp_path, more):
+    shown = demo_from(wheel, tools, tmp_path, "--llm", *more)
 
+    assert '"text":" Billing will refund you."' in shown
     assert re.findall(r"Agent:'\s+->\s+'\s+(\w+)", shown) == ["Billing", "Stay", "Stay", "Billing"]
     assert re.search(r"[1-9][\d,]* requests, 0 failed", shown)
 

@@ -87,6 +87,7 @@ class Installer:
         self._helm("triton", ROOT / "charts" / "triton-pool", "default", self._pool_values())
         ready = f"--for=jsonpath={{.status.readyReplicas}}={PODS}"
         self._wait("Triton's replicas", "deployment/triton", ready)
+        self._wait("The gateway", "deployment/triton-gateway", "--for=condition=Available")
         self._wait("The pool", "tritonpool/triton", "--for=condition=Ready")
 
     def describe(self):
@@ -142,6 +143,7 @@ class Installer:
             "preStopSeconds": _PRE_STOP_SECONDS,
             "readinessProbe": {"periodSeconds": 1},
             "podLabels": {"app": "triton"},
+            "gateway": {"enabled": True, "replicas": 1, "resources": {"requests": {"cpu": "50m"}}},
             "extraVolumes": self._images.server_volumes,
             "extraVolumeMounts": self._images.server_mounts,
         }

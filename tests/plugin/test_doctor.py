@@ -129,6 +129,22 @@ def test_language_models_need_http_with_enough_threads(flags, expected):
     assert unwell(findings).get("LLM calls") == expected
 
 
+@pytest.mark.parametrize(
+    ("tag", "ranks", "expected"),
+    [
+        ("26.07-vllm-python-py3", 1, {}),
+        ("25.10-vllm-python-py3", 1, {"vLLM image": "warning"}),
+        ("26.07-py3", 1, {"vLLM image": "warning"}),
+        ("26.07-vllm-python-py3", 2, {"vLLM GPUs": "fail"}),
+    ],
+)
+def test_vllm_needs_its_image_its_gpus_and_the_sidecar(tag, ranks, expected):
+    triton = pod(image=f"tritonserver:{tag}", command=["tritonserver", "--http-thread-count=32"])
+    findings = check_backend("vllm", BackendPool(POOL.spec, [triton], [], ranks, None))
+
+    assert unwell(findings) == expected | {"LLM delivery": "fail"}
+
+
 def examined(reason="Serving", replica="Ready", is_down=False, generation=1, **fleet):
     state = State("ready" if reason == "Serving" else "troubled", reason, "So it is.")
     status = PoolStatus(

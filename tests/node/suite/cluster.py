@@ -1,12 +1,15 @@
 """The cluster of KUBECONFIG, as its users and their clients see it."""
 
 import json
+from base64 import b64decode
 from contextlib import ExitStack, contextmanager
 
+import openai
 import peft
 import torch
 
 from tests.e2e.cluster import CLASSIFIER, INPUTS, Version, eventually, message, triton_at
+from tests.gateway.clients import calling, post
 from tests.node.installation import PODS
 from triton_lora.sandbox.kubectl import Kubectl
 from triton_lora.sandbox.session import ClusterSession, has_settled, holds, manifest
@@ -39,6 +42,8 @@ class Cluster(ClusterSession):
     def __init__(self, s3, folder):
         super().__init__(Kubectl(None), s3)
         self._folder = folder
+        self._greeted = {}
+        """Each version's probabilities for the text `hello`."""
         self.namespace = self.kubectl.get("service/triton")["metadata"]["namespace"]
 
     def create_base(self, job_template):
@@ -59,9 +64,11 @@ class Cluster(ClusterSession):
         """With the answer of PEFT's own unmerged model."""
         base, folder = self._folder / "base", self._folder / f"v{seed}"
         CLASSIFIER.write_adapter(base, folder, seed)
+        (folder / "vocab.txt").write_text("[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\nhello\n")
         model = peft.PeftModel.from_pretrained(CLASSIFIER.load(base), folder).eval()
         with torch.no_grad():
             logits = model(**{name: torch.tensor(each) for name, each in INPUTS.items()}).logits
+            self._greeted[folder.name] = model(torch.tensor([[2, 5, 3]])).logits[0].softmax(0)
         uri = self.upload(folder, f"e2e/{folder.name}")
         return Version(folder.name, uri, folder, logits.numpy())
 
@@ -120,6 +127,21 @@ class Cluster(ClusterSession):
             assert clients.come_to_get_only(versions[0]), clients.failures[:5]
             yield clients
         assert not clients.failures, f"{len(clients.failures)} failed: {clients.failures[:5]}"
+
+    def gateway_clients(self, name):
+        """Each answer is the name of the version that PEFT gives it for."""
+        key = b64decode(self.kubectl.get("secret/triton-gateway")["data"]["key"]).decode()
+        url = f"http://{self.host('triton-gateway')}:8080/v1"
+        # A connection for each request, since a pod that stops closes its idle ones.
+        headers = {"Connection": "close"}
+        client = openai.OpenAI(base_url=url, api_key=key, max_retries=0, default_headers=headers)
+
+        def ask():
+            probs = post(client, "/classify", model=name, input="hello")["data"][0]["probs"]
+            known = self._greeted.items()
+            return next((n for n, e in known if e.allclose(torch.tensor(probs), atol=1e-4)), None)
+
+        return calling(ask, pause=0.1)
 
     def await_route(self, service):
         """DNS and kube-proxy learn of a new Service a moment after its adapter is ready."""

@@ -18,6 +18,7 @@ def test_updates_scaling_a_restart_and_a_killed_leader_fail_no_request(cluster, 
     with (
         cluster.clients("triton", "wide", old, new) as wide,
         cluster.clients("lora-alone", "alone", old, new) as alone,
+        cluster.gateway_clients("alone") as texts,
     ):
         # The leader dies in the middle of one rollout, and as another begins.
         cluster.apply("wide", new, rollout=CANARY)
@@ -38,7 +39,7 @@ def test_updates_scaling_a_restart_and_a_killed_leader_fail_no_request(cluster, 
 
         # Pods leave and come while both adapters go back.
         kubectl("scale", "deployment/triton", f"--replicas={PODS}")
-        kubectl("rollout", "restart", "deployment/triton")
+        kubectl("rollout", "restart", "deployment/triton", "deployment/triton-gateway")
         cluster.apply("wide", old, rollout=CANARY)
         cluster.apply("alone", old, replicas=1)
         kubectl("rollout", "status", "deployment/triton")
@@ -47,6 +48,9 @@ def test_updates_scaling_a_restart_and_a_killed_leader_fail_no_request(cluster, 
         assert cluster.ready("alone")["placement"][0] in cluster.pods()
         assert wide.come_to_get_only(old)
         assert alone.come_to_get_only(old)
+        texts.await_more(old.name)
+
+    assert set(texts.answers) == {old.name, new.name}
 
 
 def test_uninstalling_leaves_models_serving_and_no_namespace_stuck(cluster, old):
