@@ -28,6 +28,8 @@ class Rules:
     """It builds from the checkpoint, not from an ONNX export, and serves through the router."""
     needs_gpu = True
     """Its models load only on a GPU, and its builds run in a builder image of its own."""
+    longest_silence = 600.0
+    """The seconds for which a text model that works may send nothing, as while a request waits."""
 
     def engine_settings(self, engine: EngineSettings, is_runtime: bool) -> EngineSettings:
         """Returns the settings as they go into a recipe."""

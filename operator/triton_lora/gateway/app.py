@@ -59,7 +59,7 @@ def application(
 
     def cards() -> dict[str, answers.ModelCard]:
         served = {name: each for name, each in directory.adapters.items() if each.addresses}
-        served |= {name: each[0] for name, each in directory.bases().items()}
+        served |= {name: next(iter(e.values())) for name, e in directory.bases().items()}
         return {
             name: answers.ModelCard(id=name, created=served[name].created, owned_by=settings.pool)
             for name in sorted(served)

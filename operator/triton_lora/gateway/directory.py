@@ -37,6 +37,8 @@ class Adapter:
     addresses: list[str]
     """The replicas that the adapter's own Service would send requests to."""
     revisions: list[Revision]
+    bases: dict[str, str]
+    """By address, the bare base that the adapter's engine there can also answer for."""
     aliases: dict[str, tuple[float, asyncio.Task[Alias]]] = field(default_factory=dict)
     """The latest read of each replica, with its time. Any change of the adapter drops them."""
 
@@ -60,14 +62,13 @@ class Directory:
         self.on_change: list[Callable[[], None]] = []
         self._pool = pool
 
-    def bases(self) -> dict[str, list[Adapter]]:
-        """Returns the bases that can be called, each with the adapters that keep it loaded."""
-        found: dict[str, list[Adapter]] = {}
+    def bases(self) -> dict[str, dict[str, Adapter]]:
+        """Returns the bases that can be called, with an adapter that keeps each on a replica."""
+        found: dict[str, dict[str, Adapter]] = {}
         for adapter in self.adapters.values():
-            names = {bare_base(each) for each in adapter.revisions[:2] if adapter.addresses}
-            for name in names - self.adapters.keys():
-                if name:
-                    found.setdefault(name, []).append(adapter)
+            for address, name in adapter.bases.items():
+                if name not in self.adapters:
+                    found.setdefault(name, {})[address] = adapter
         return found
 
     async def follow(self, kube: Kube, namespace: str) -> None:
@@ -117,9 +118,11 @@ class Directory:
         if status.pool != self._pool:
             self.adapters.pop(name, None)
             return name
-        addresses = [each.address for each in status.replicas if each.routed]
+        routed = {each.address: each.revision for each in status.replicas if each.routed}
+        base_of = {each.id: bare_base(each) for each in status.revisions}
+        bases = {address: base for address, id in routed.items() if (base := base_of.get(id or ""))}
         since = int(created.timestamp()) if created else 0
-        self.adapters[name] = Adapter(name, since, addresses, status.revisions)
+        self.adapters[name] = Adapter(name, since, list(routed), status.revisions, bases)
         return name
 
     def _changed(self) -> None:

@@ -1,7 +1,7 @@
 """Chat and completions, whole and streamed."""
 
 import json
-from collections.abc import AsyncGenerator, AsyncIterator, Iterable
+from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing, suppress
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -21,6 +21,7 @@ from triton_lora.gateway.text_files import Library
 from triton_lora.identity.names import DIGEST_LENGTH, ROUTER
 from triton_lora.router.version.routes import selectors_of
 from triton_lora.tasks import together
+from triton_lora.triton.client import READ_SECONDS
 
 Request = ChatRequest | CompletionRequest
 
@@ -47,11 +48,19 @@ class Generation:
     templates: Templates
 
     async def answer(self, request: Request, tally: Tally) -> Response:
+        if not request.stream and request.stream_options.include_usage:
+            raise invalid(
+                "It needs `stream`. A whole answer always has its usage.", "stream_options"
+            )
+        # A later prompt could begin only after a rollout has unloaded the revision.
+        if request.stream and isinstance(request, CompletionRequest) and len(request.prompt) > 1:
+            raise invalid("A stream takes one prompt. Send a request for each.", "prompt")
+
         async def whole(route: Route) -> Response:
             prompts, pieces = await self._prompts(request, route), list[Piece]()
             for start in range(0, len(prompts), _PROMPTS_AT_ONCE):
-                numbers = range(start, min(start + _PROMPTS_AT_ONCE, len(prompts)))
-                answering = (_only(_pieces(route, request, prompts, [each])) for each in numbers)
+                some = enumerate(prompts[start : start + _PROMPTS_AT_ONCE], start)
+                answering = (_only(_pieces(route, request, text, n)) for n, text in some)
                 pieces += await together(answering)
             answer = _head(request, route)
             answer.choices = [_choice(request, each) for each in pieces]
@@ -59,8 +68,8 @@ class Generation:
             return answer.response()
 
         async def streamed(route: Route) -> Response:
-            prompts = await self._prompts(request, route)
-            pieces = _pieces(route, request, prompts, range(len(prompts)))
+            (prompt,) = await self._prompts(request, route)
+            pieces = _pieces(route, request, prompt)
             # Until the first piece, another replica can take over, and an error gets its status.
             first = await anext(pieces)
             tally.first_token()
@@ -99,30 +108,29 @@ async def _count_failure(route: Route) -> None:
     """Has Triton refuse a request to this revision, since a canary's analysis reads its counts."""
     if not route.is_bare:
         with suppress(RequestError):
-            await anext(route.replica.generate(route.model, EMPTY_REQUEST), None)
+            await anext(route.replica.generate(route.model, EMPTY_REQUEST, READ_SECONDS), None)
 
 
 async def _pieces(
-    route: Route, request: Request, prompts: list[str], numbers: Iterable[int]
+    route: Route, request: Request, prompt: str, number: int = 0
 ) -> AsyncGenerator[Piece, None]:
     model, inputs = route.model, _settings(request)
     if route.is_bare:
         # Past the revision, so that its statistics hold only its own requests.
         selectors = dict.fromkeys(selectors_of(model[-DIGEST_LENGTH:]), inputs["max_tokens"])
         model, inputs = ROUTER, {**inputs, **selectors}
-    for number in numbers:
-        last = None
-        asked = {**inputs, "text_input": [prompts[number]]}
-        async with aclosing(route.replica.generate(model, asked, route.is_bare)) as responses:
-            # To the stream's end, so that nothing is left to cancel.
-            async for text, end in responses:
-                if end:
-                    last = Piece(number, text, *json.loads(end))
-                else:
-                    yield Piece(number, text)
-        if last is None:
-            raise Unavailable("The answer broke off.")
-        yield last
+    asked, last = {**inputs, "text_input": [prompt]}, None
+    silence = rules_of(route.revision.recipe.engine.backend).longest_silence
+    async with aclosing(route.replica.generate(model, asked, silence, route.is_bare)) as responses:
+        # To the stream's end, so that nothing is left to cancel.
+        async for text, end in responses:
+            if end:
+                last = Piece(number, text, *json.loads(end))
+            elif text:
+                yield Piece(number, text)
+    if last is None:
+        raise Unavailable("The answer broke off.")
+    yield last
 
 
 async def _only(pieces: AsyncGenerator[Piece, None]) -> Piece:

@@ -80,9 +80,12 @@ class Replica:
         return values.reshape(answer.outputs[0].shape)
 
     async def generate(
-        self, model: str, inputs: Inputs, is_bare: bool = False
+        self, model: str, inputs: Inputs, silence: float, is_bare: bool = False
     ) -> AsyncGenerator[tuple[str, str], None]:
-        """Yields each text_output and finish_reason. Closing it early stops the engine."""
+        """Yields each text_output and finish_reason. Closing it early stops the engine.
+
+        It gives up after `silence` seconds, since Triton never ends the answers of a dead router.
+        """
         request, ticket = _request(model, inputs), secrets.token_hex(16)
         request.parameters[TICKET].string_param = ticket
         request.parameters[BARE].bool_param = is_bare
@@ -90,20 +93,29 @@ class Replica:
         responses: asyncio.Queue[_Response] = asyncio.Queue()
         reading = spawn(self._stream(request, responses.put_nowait))
         try:
-            while response := await responses.get():
+            while True:
+                async with asyncio.timeout(silence):
+                    response = await responses.get()
+                if response is None:
+                    return
                 if isinstance(response, RequestError):
                     raise response
                 yield response
+        except TimeoutError:
+            raise Unavailable(f"The replica has sent nothing for {silence:g} s.") from None
         finally:
             if not reading.done():
+                asyncio.get_running_loop().call_later(silence, reading.cancel)
                 cancel = _request(ROUTER, EMPTY_REQUEST)
                 cancel.parameters[CANCEL].string_param = ticket
-                spawn(self._stream(cancel, lambda _: None))
+                spawn(self._stream(cancel, lambda _: None, _READ_SECONDS))
 
-    async def _stream(self, request: Any, deliver: Callable[[_Response], None]) -> None:
+    async def _stream(
+        self, request: Any, deliver: Callable[[_Response], None], seconds: float = _GENERATE_SECONDS
+    ) -> None:
         """Delivers each response, then an error if there is one, and last None."""
         try:
-            call = self._stub.ModelStreamInfer(timeout=_GENERATE_SECONDS, metadata=_STATUS_CODES)
+            call = self._stub.ModelStreamInfer(timeout=seconds, metadata=_STATUS_CODES)
             # A write fails if the call has ended, and reading then says why.
             with suppress(asyncio.InvalidStateError):
                 await call.write(request)
@@ -131,6 +143,8 @@ class Replica:
             self._connect()
         if code in _GONE or shows(answered(message), "dead process"):
             return Unavailable(message)
+        if code == _Code.INVALID_ARGUMENT and TICKET in message:
+            return Unavailable("A replica's router is older than the gateway. Restart its pod.")
         if code == _Code.INVALID_ARGUMENT:
             return RequestError(400, "invalid_value", message)
         if code == _Code.DEADLINE_EXCEEDED:

@@ -2,9 +2,10 @@
 
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from triton_lora.api.model import Json
+from triton_lora.router.version.asking import LONGEST_STOP_WORD, MOST_STOP_WORDS
 
 # Any limit makes pydantic refuse half of a surrogate pair, which JSON can spell and UTF-8 cannot.
 Text = Annotated[str, Field(max_length=2**31)]
@@ -14,6 +15,12 @@ Penalty = Annotated[float, Field(ge=-2, le=2)]
 
 def _as_list(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
+
+
+def _short(stop: str) -> str:
+    if len(stop.encode()) > LONGEST_STOP_WORD:
+        raise ValueError(f"it has more than {LONGEST_STOP_WORD} bytes")
+    return stop
 
 
 def _texts(value: Any) -> Any:
@@ -72,8 +79,8 @@ class GenerationRequest(ModelRequest):
     repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
     seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
     stop: Annotated[
-        list[Annotated[str, Field(min_length=1, max_length=256)]],
-        Field(max_length=16),
+        list[Annotated[str, Field(min_length=1), AfterValidator(_short)]],
+        Field(max_length=MOST_STOP_WORDS),
         BeforeValidator(_as_list, json_schema_input_type=str | list[str]),
     ] = []
     stream: bool = False

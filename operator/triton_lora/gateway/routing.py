@@ -51,12 +51,12 @@ class Routes:
         self._shunned: dict[tuple[str, str], float] = {}
         directory.on_change.append(self._close_unused)
 
-    def require(self, name: str) -> list[Adapter]:
-        """Returns the adapter of this name, or those through which a base can be called."""
+    def require(self, name: str) -> dict[str, Adapter]:
+        """Returns the replicas that serve the name, each with the adapter to ask for there."""
         if adapter := self._directory.adapters.get(name):
-            return [adapter]
-        if adapters := (bases := self._directory.bases()).get(name):
-            return adapters
+            return dict.fromkeys(adapter.addresses, adapter)
+        if name in (bases := self._directory.bases()):
+            return bases[name]
         close = get_close_matches(name[:100], [*self._directory.adapters, *bases], n=1)
         hint = f"Did you mean {close[0]}?" if close else "/v1/models lists those that it has."
         message = f"This pool has no LoraAdapter {name!r:.100}. {hint}"
@@ -79,11 +79,7 @@ class Routes:
 
     def _choices(self, name: str) -> list[tuple[Adapter, str]]:
         """Returns the replicas in random order, so that a canary gets its share and no more."""
-        adapters = self.require(name)
-        if len(adapters) > 1:
-            adapters = random.sample(adapters, len(adapters))
-        by_address = {address: each for each in adapters for address in each.addresses}
-        choices = [(each, address) for address, each in by_address.items()]
+        choices = [(adapter, address) for address, adapter in self.require(name).items()]
         random.shuffle(choices)
         if self._shunned:
             now = time.monotonic()

@@ -30,6 +30,9 @@ _SETTINGS = (CONFIG, TOKENIZER_CONFIG, SENTENCE_CONFIG, LIBRARY_CONFIG)
 _TEMPLATE = "chat_template.jinja"
 # The largest public tokenizer has half of this.
 _LARGEST_FILE = 2**26
+# These say nothing about the files.
+_PASSING = (TritonLoraError, OSError, MemoryError)
+_RETRY_SECONDS = 2.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,12 +84,11 @@ class Library:
     async def files_of(self, route: Route) -> TextFiles:
         key = route.label
         if key not in self._reads:
-            self._reads[key] = asyncio.create_task(self._read(route.revision.recipe, route.is_bare))
+            self._reads[key] = asyncio.create_task(self._read(route))
         read = self._reads[key]
         try:
             return read.result() if read.done() else await asyncio.shield(read)
-        except TritonLoraError as error:
-            self._reads.pop(key, None)
+        except _PASSING as error:
             raise Unavailable(f"Its tokenizer cannot be read from the store: {error}") from None
         except _Unreadable as error:
             message = f"The tokenizer or settings of revision {key} cannot be read: {error}"
@@ -97,9 +99,16 @@ class Library:
         used = {key for each in revisions for key in (each.id, each.recipe.base)}
         self._reads = {key: read for key, read in self._reads.items() if key in used}
 
-    async def _read(self, recipe: Recipe, is_bare: bool) -> TextFiles:
-        async with self._turn:
-            return await asyncio.to_thread(self._load, recipe, is_bare)
+    async def _read(self, route: Route) -> TextFiles:
+        try:
+            async with self._turn:
+                return await asyncio.to_thread(self._load, route.revision.recipe, route.is_bare)
+        except _PASSING:
+            # Not at once, or each replica that a request tries would wait for the store again.
+            asyncio.get_running_loop().call_later(
+                _RETRY_SECONDS, self._reads.pop, route.label, None
+            )
+            raise
 
     def _load(self, recipe: Recipe, is_bare: bool) -> TextFiles:
         store, stack = self._store(), () if is_bare else (recipe, *(recipe.stack or ()))
@@ -125,7 +134,7 @@ class Library:
                 for side, own in zip(sides, settings, strict=True)
             )
             return TextFiles(tokens, next(filter(None, templates), None), settings)
-        except TritonLoraError:
+        except _PASSING:
             raise
         except Exception as error:  # the files are a user's, and each library has its own errors
             raise _Unreadable(f"{error!s:.300}") from None
@@ -157,7 +166,10 @@ def _load_tokens(read: Callable[[StoredFile], bytes], files: Files, lowers_case:
     with tempfile.TemporaryDirectory() as folder:
         for name, file in files.items():
             Path(folder, name).write_bytes(read(file))
-        loaded = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        try:
+            loaded = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        except OSError as error:  # transformers raises it for a file that is missing or damaged
+            raise ValueError(error) from error
     tokenizer = loaded.backend_tokenizer
     # A tokenizer that was saved after training remembers both.
     tokenizer.no_padding()

@@ -21,7 +21,6 @@ Item = str | tuple[str, str]
 
 # A tokenizer without a limit saves 1e30.
 _NO_LIMIT = 10**9
-_LENGTHS = ((SENTENCE_CONFIG, "max_seq_length"), (TOKENIZER_CONFIG, "model_max_length"))
 
 
 @dataclass(frozen=True)
@@ -38,7 +37,11 @@ class Encoder:
     @classmethod
     def of(cls, files: TextFiles, recipe: Recipe) -> "Encoder":
         axis = sequence_axis(recipe.fit.config_of(files.base_config), recipe.engine)
-        stated = (side.get(file, {}).get(key) for side in files.sides for file, key in _LENGTHS)
+        of_tokenizers = (each.get(TOKENIZER_CONFIG, {}) for each in files.sides)
+        stated = (
+            files.settings(SENTENCE_CONFIG).get("max_seq_length"),
+            *(each.get("model_max_length") for each in of_tokenizers),
+        )
         own = next((e for e in stated if isinstance(e, int) and 0 < e < _NO_LIMIT), _NO_LIMIT)
         cut_at = min(own, axis.limit or _NO_LIMIT)
         longest = axis.largest if recipe.engine.backend == "tensorrt" else axis.limit or cut_at

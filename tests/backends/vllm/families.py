@@ -14,7 +14,15 @@ FAMILIES = {
     "llama": ({}, EVERY_LAYER | {"use_rslora": True, "rank_pattern": {"q_proj": 2}}),
     "qwen3": ({}, EVERY_LAYER | {"alpha_pattern": {"v_proj": 1}}),
     # A scaled embedding, capped logits and a sliding window.
-    "gemma2": ({"sliding_window": 16, "query_pre_attn_scalar": 32, "pad_token_id": 0}, EVERY_LAYER),
+    "gemma2": (
+        {
+            "sliding_window": 16,
+            "query_pre_attn_scalar": 32,
+            "pad_token_id": 0,
+            "tie_word_embeddings": True,
+        },
+        EVERY_LAYER,
+    ),
     # Its projections are fused in the checkpoint.
     "phi3": ({"head_dim": ..., "pad_token_id": 0}, EVERY_LAYER),
     "granite": ({"head_dim": ..., "attention_multiplier": 0.1, "logits_scaling": 0.8}, EVERY_LAYER),
@@ -29,36 +37,56 @@ def write_family(folder, family, sharpen=True):
     return base, tiny.write_adapter(base, folder / "adapter", sharpen=sharpen, **lora)
 
 
-def quantise(base, out):
-    """Writes the base with int8 weights in compressed-tensors' format.
+_GROUP = 32
+_INTEGERS = {"num_bits": 4, "type": "int", "symmetric": True, "strategy": "group"}
+QUANTISATIONS = {
+    "gptq": {"bits": 4, "group_size": _GROUP, "sym": True, "desc_act": False},
+    "awq": {"bits": 4, "group_size": _GROUP, "zero_point": True, "version": "gemm"},
+    "compressed-tensors": {
+        "format": "pack-quantized",
+        "config_groups": {
+            "all": {"targets": ["Linear"], "weights": _INTEGERS | {"group_size": _GROUP}}
+        },
+        "ignore": ["lm_head"],
+    },
+}
 
-    The base's own weights become the values that those stand for.
-    """
+
+def quantise(base, out, method="gptq"):
+    """Writes the base in 4 bits. Its own weights become the values that those stand for."""
     out.mkdir()
     tensors, packed = safetensors.torch.load_file(base / "model.safetensors"), {}
     for name, weight in tensors.items():
-        packed[name] = weight.bfloat16()
-        if name.endswith("_proj.weight"):
-            scale = weight.abs().amax(1, keepdim=True) / 127
-            packed |= {name: (weight / scale).round().to(torch.int8), f"{name}_scale": scale}
-            tensors[name] = packed[name] * scale
+        if not name.endswith("_proj.weight"):
+            packed[name] = weight.bfloat16()
+            continue
+        groups = weight.reshape(len(weight), -1, _GROUP)
+        scales = (groups.abs().amax(2) / 7).bfloat16()
+        steps = (groups / scales[..., None]).round()
+        tensors[name] = (steps * scales[..., None]).reshape(weight.shape)
+        parts = _as_stored(method, steps.reshape(weight.shape).long() + 8, scales)
+        packed |= {name.removesuffix("weight") + n: e.contiguous() for n, e in parts.items()}
     safetensors.torch.save_file(tensors, base / "model.safetensors", {"format": "pt"})
     safetensors.torch.save_file(packed, out / "model.safetensors", {"format": "pt"})
-    integers = {"num_bits": 8, "type": "int", "symmetric": True}
-    group = {
-        "targets": ["Linear"],
-        "weights": integers | {"strategy": "channel"},
-        "input_activations": integers | {"strategy": "token", "dynamic": True},
-    }
-    settings = {
-        "quant_method": "compressed-tensors",
-        "format": "int-quantized",
-        "config_groups": {"group_0": group},
-        "ignore": ["lm_head"],
-    }
     for path in base.glob("*.json"):
         (out / path.name).write_bytes(path.read_bytes())
+    settings = {"quant_method": method, **QUANTISATIONS[method]}
     config = json.loads((base / "config.json").read_text())
     config |= {"dtype": "bfloat16", "quantization_config": settings}
     (out / "config.json").write_text(json.dumps(config))
     return out
+
+
+def _as_stored(method, values, scales):
+    def words(nibbles, order=range(8)):
+        eights = nibbles.reshape(len(nibbles), -1, 8)[..., list(order)]
+        return (eights << 4 * torch.arange(8)).sum(2).to(torch.int32)
+
+    if method == "compressed-tensors":
+        shape = torch.tensor(values.shape)
+        return {"weight_packed": words(values), "weight_scale": scales, "weight_shape": shape}
+    zeros = torch.full(scales.T.shape, 8)
+    if method == "awq":
+        weight = words(values.T, (0, 2, 4, 6, 1, 3, 5, 7))
+        return {"qweight": weight, "qzeros": words(zeros), "scales": scales.T}
+    return {"qweight": words(values).T, "qzeros": words(zeros - 1), "scales": scales.T}

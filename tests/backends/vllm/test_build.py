@@ -1,12 +1,9 @@
 """What the backend vllm stores and refuses. PEFT gives the answers, and vLLM is not needed."""
 
-import json
-
 import numpy as np
 import pytest
-import safetensors.numpy
 
-from tests.backends.vllm.families import FAMILIES, quantise, write_family
+from tests.backends.vllm.families import FAMILIES, QUANTISATIONS, quantise, write_family
 from tests.llm import tiny
 from triton_lora.api.recipe import ANY_TARGET, EngineSettings, MergeOptions, Recipe
 from triton_lora.api.serving import LoraCache, ServingSettings
@@ -132,34 +129,15 @@ def test_fp32_adapters_are_for_cpus(llama):
     assert RULES.unloadable(recipe, ANY_TARGET, "pod", gpu).reason == "UnsupportedPrecision"
 
 
-def test_a_quantised_base_takes_only_runtime_adapters_on_vllm(tmp_path):
+@pytest.mark.parametrize("method", QUANTISATIONS)
+def test_a_quantised_base_takes_only_runtime_adapters_on_vllm(tmp_path, method):
     plain, adapter = write_family(tmp_path, "llama", sharpen=False)
-    base = quantise(plain, tmp_path / "int8")
+    base = quantise(plain, tmp_path / "small", method)
 
+    found, expected = (open_base(each).index.tensors.items() for each in (base, plain))
+    assert {name: each.shape for name, each in found} == {name: e.shape for name, e in expected}
     assert recipe_of(base, adapter).fit.quantised
     assert build(base, adapter, tmp_path / "out").inconclusive
     for backend, mode in (("vllm", None), ("tensorrt-llm", "Runtime"), ("onnxruntime", None)):
         with pytest.raises(Refusal, match="quantised"):
             recipe_of(base, adapter, mode, backend)
-
-
-@pytest.mark.parametrize(
-    ("method", "tensors"),
-    [
-        ("awq", {"qweight": (64, 96 // 8), "scales": (1, 96)}),
-        ("gptq", {"qweight": (64 // 8, 96), "g_idx": (64,)}),
-        ("compressed-tensors", {"weight_packed": (96, 64 // 8), "weight_shape": [96, 64]}),
-    ],
-)
-def test_packed_weights_have_the_shape_that_they_stand_for(tmp_path, method, tensors):
-    values = {
-        f"up_proj.{name}": np.array(each) if isinstance(each, list) else np.zeros(each, np.int32)
-        for name, each in tensors.items()
-    }
-    safetensors.numpy.save_file(values, tmp_path / "model.safetensors")
-    config = {"quantization_config": {"quant_method": method, "bits": 4}}
-    (tmp_path / "config.json").write_text(json.dumps(config))
-
-    shapes = {name: each.shape for name, each in open_base(tmp_path).index.tensors.items()}
-
-    assert shapes == {"up_proj.weight": (96, 64)}

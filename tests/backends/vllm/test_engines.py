@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from tritonclient.utils import InferenceServerException
 
-from tests.backends.vllm.families import FAMILIES, quantise, write_family
+from tests.backends.vllm.families import FAMILIES, QUANTISATIONS, quantise, write_family
 from tests.backends.vllm.test_build import build
 from tests.llm import tiny
 from tests.llm.server import EXPLICIT, triton_server
@@ -27,7 +27,7 @@ def serving(folder, base, adapters, mode="Runtime", flags=(), **settings):
     contents = Contents(str(base), named, engine, mode=mode)
     written = export_repository(contents, folder / "models", report=lambda _: None)
     with triton_server(folder / "models", flags, vllm=True) as server:
-        yield server, written.engines[0]
+        yield server, next(iter(written.adapters.values())).engine
 
 
 @pytest.mark.parametrize(
@@ -59,9 +59,13 @@ def test_vllm_answers_as_peft_does_and_passes_the_probes(tmp_path, family, mode,
                 judge_generations(probes, answers(base_only=True))
 
 
-def test_a_runtime_adapter_works_on_a_quantised_base(tmp_path):
+@pytest.mark.parametrize("method", QUANTISATIONS)
+def test_a_runtime_adapter_works_on_a_quantised_base(tmp_path, method):
     plain = tiny.write_base(tmp_path / "base")
-    base, adapter = quantise(plain, tmp_path / "int8"), tiny.write_adapter(plain, tmp_path / "one")
+    base, adapter = (
+        quantise(plain, tmp_path / "small", method),
+        tiny.write_adapter(plain, tmp_path / "one"),
+    )
 
     with serving(tmp_path, base, {"one": adapter}) as (server, _):
         for prompt in tiny.PROMPTS:

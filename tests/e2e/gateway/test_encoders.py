@@ -119,6 +119,9 @@ REFUSED = [
     ("chat/completions", CHAT | {"max_tokens": 0}, 400, "max_tokens"),
     ("chat/completions", CHAT | {"messages": IMAGE}, 400, "only parts"),
     ("completions", {"model": "sorter", "prompt": "a", "logprobs": 0}, 400, "logprobs is not"),
+    ("completions", {"model": "sorter", "prompt": ["a", "b"], "stream": True}, 400, "one prompt"),
+    ("chat/completions", CHAT | {"stream_options": {"include_usage": True}}, 400, "needs `stream`"),
+    ("chat/completions", CHAT | {"stop": "é" * 200}, 400, "256 bytes"),
     ("responses", CHAT, 404, "is not supported"),
     ("../v2/repository/models/sorter/unload", {}, 404, "is not supported"),
 ]

@@ -7,6 +7,7 @@ import openai
 import pytest
 from huggingface_hub import snapshot_download
 from sentence_transformers import CrossEncoder, SentenceTransformer
+from transformers import AutoTokenizer
 
 from tests.gateway.clients import calling, client_of, post
 from tests.gateway.public_models import EMBEDDER, RERANKER, write_adapter
@@ -34,6 +35,9 @@ def test_embeddings_equal_sentence_transformers_also_across_an_update(cluster):
     cluster.kubectl.apply(cluster.base("minilm", source=uploaded(cluster, EMBEDDER)))
     for seed in (1, 2):
         folder = write_adapter(EMBEDDER, cluster.folder / f"minilm-{seed}", seed)
+        if seed == 2:
+            # As a trainer does. It says 512 tokens, and the model's own 256 still hold.
+            AutoTokenizer.from_pretrained(EMBEDDER).save_pretrained(folder)
         model = SentenceTransformer(EMBEDDER)
         model.load_adapter(str(folder))
         expected.append(model.encode(TEXTS))

@@ -107,25 +107,25 @@ def test_an_engine_model_that_is_killed_leaves_no_process_and_comes_back(cluster
 @pytest.mark.release
 def test_on_a_quantised_base_the_samples_decide(cluster):
     plain = tiny.write_base(cluster.folder / "plain")
-    source = {"uri": cluster.upload(quantise(plain, cluster.folder / "int8"), "int8")}
+    source = {"uri": cluster.upload(quantise(plain, cluster.folder / "gptq"), "gptq")}
     engine = {"backend": "vllm", "lora": {"maxRank": 8}}
-    cluster.kubectl.apply(cluster.base("int8", source=source, engine=engine, loadAllAtOnce=True))
-    right, wrong = (tiny.write_adapter(plain, cluster.folder / f"int8-{n}", n) for n in (1, 2))
+    cluster.kubectl.apply(cluster.base("gptq", source=source, engine=engine, loadAllAtOnce=True))
+    right, wrong = (tiny.write_adapter(plain, cluster.folder / f"gptq-{n}", n) for n in (1, 2))
     samples = [
         {"prompt": e, "max_tokens": tiny.TOKENS, "completion": tiny.greedy_text(plain, right, e)}
         for e in tiny.PROMPTS
     ]
-    cluster.adapters.write("int8-samples.json", json.dumps(samples).encode())
-    with_samples = {"samples": {"uri": "s3://adapters/int8-samples.json"}}
+    cluster.adapters.write("gptq-samples.json", json.dumps(samples).encode())
+    with_samples = {"samples": {"uri": "s3://adapters/gptq-samples.json"}}
 
     def settle(folder, **spec):
         uri = cluster.upload(folder, folder.name)
-        return cluster.settle("small", uri, base="int8", mode="Runtime", **spec)
+        return cluster.settle("small", uri, base="gptq", mode="Runtime", **spec)
 
     assert reason(settle(right)) == "SamplesRequired"
     assert reason(adapter := settle(right, **with_samples)) == "Serving", message(adapter)
     assert reason(settle(wrong, **with_samples)) == "SamplesDiffer"
-    cluster.kubectl("delete", "lora/small", "basemodel/int8")
+    cluster.kubectl("delete", "lora/small", "basemodel/gptq")
 
 
 @pytest.mark.release
@@ -137,7 +137,7 @@ def test_smollm_answers_as_peft_does_across_an_update(cluster):
     messages = [{"role": "user", "content": "Describe a lighthouse in one sentence."}]
     folders = [
         public_models.write_adapter(
-            model, cluster.folder / f"smol-{n}", n, target_modules="all-linear"
+            model, cluster.folder / f"smol-{n}", n, 0.06, target_modules="all-linear"
         )
         for n in (1, 2)
     ]

@@ -23,6 +23,8 @@ _BYTES_PER_WEIGHT_BYTE = 1.15
 
 class VllmRules(TextRules):
     needs_gpu = False
+    # Its engine model sends signs of life, which the router passes on.
+    longest_silence = 30.0
 
     def target(self, server: Target, pool: PoolSpec) -> Target:
         return ANY_TARGET

@@ -60,8 +60,9 @@ def measure(
                 continue
             incarnation, counters = pod.replica.incarnation, pod.models.counters
             start = starts.get(incarnation, counters)
-            # The counts begin again when anyone reloads the alias.
-            start = start if start.front.requests <= counters.front.requests else counters
+            # The counts begin again when anyone reloads the alias or the revision.
+            if counters.front.requests < start.front.requests or counters.reached < start.reached:
+                start = counters
             readings.append(Reading(incarnation=incarnation, counters=start))
             total = total.plus(traffic_between(start, counters))
         sums.append(total)

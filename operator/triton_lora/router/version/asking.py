@@ -9,8 +9,8 @@ from typing import Any
 
 from .routes import BadRequest
 
-_MOST_STOP_WORDS = 16
-_LONGEST_STOP_WORD = 256
+MOST_STOP_WORDS = 16
+LONGEST_STOP_WORD = 256
 _RANGES = {
     "max_tokens": (1, math.inf),
     "temperature": (0, 1000),
@@ -70,9 +70,9 @@ def read_ask(inputs: Mapping[str, Any], parameters: Mapping[str, object]) -> Ask
         if not low <= value <= high:
             raise BadRequest(f"{name} is {value:g}, and must be from {low:g} to {high:g}.")
     words = inputs["stop_words"].as_numpy().ravel() if "stop_words" in inputs else ()
-    if len(words) > _MOST_STOP_WORDS or any(len(word) > _LONGEST_STOP_WORD for word in words):
+    if len(words) > MOST_STOP_WORDS or any(len(word) > LONGEST_STOP_WORD for word in words):
         raise BadRequest(
-            f"Give at most {_MOST_STOP_WORDS} stop_words, of up to {_LONGEST_STOP_WORD} bytes."
+            f"Give at most {MOST_STOP_WORDS} stop_words, of up to {LONGEST_STOP_WORD} bytes."
         )
     return Ask(
         prompt=text_of(one("text_input"), "text_input"),

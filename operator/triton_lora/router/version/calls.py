@@ -22,6 +22,10 @@ class CallFailed(Exception):
     pass
 
 
+class Refused(Exception):
+    """An engine that works has failed one request, as it would on any other replica."""
+
+
 class CutShort(CallFailed):
     """Triton drops responses without a word when an HTTP thread is some hundreds behind."""
 

@@ -9,7 +9,7 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from .asking import Ask, Piece
-from .calls import Call, CallFailed, CutShort
+from .calls import Call, CallFailed, CutShort, Refused
 from .lora import call_with_adapter
 from .routes import BadRequest, Route
 from .text import INCOMPLETE, Detokeniser
@@ -22,7 +22,7 @@ _VLLM_RANGES = {
     "temperature": (0, 2),
     "presence_penalty": (-2, 2),
     "frequency_penalty": (-2, 2),
-    "repetition_penalty": (0.01, 100),
+    "repetition_penalty": (0.001, 1000),
 }
 # Its engine model sends a sign of life every second. Triton never ends a killed model's answers.
 _VLLM_SILENCE_SECONDS = 20
@@ -101,7 +101,7 @@ def with_vllm(repository: Path, route: Route, ask: Ask) -> Generator[Piece, None
         **ask.sampling,
     }
     text, count, log_prob = Detokeniser(tokenizer.decode, prompt), 0, None
-    with closing(Call(route.engine, inputs, _VLLM_SILENCE_SECONDS)) as call:
+    with closing(_call_vllm(route, inputs)) as call:
         for answer in call:
             tokens, reason = answer.get("output_ids", []), answer["finish_reason"]
             tokens = tokens if isinstance(tokens, list) else [tokens]
@@ -111,6 +111,18 @@ def with_vllm(repository: Path, route: Route, ask: Ask) -> Generator[Piece, None
             kept = tokens[:-1] if reason == "stop" else tokens
             yield Piece(text.add(kept, bool(reason)), reason, log_prob, (len(prompt), count))
     raise CutShort(route.engine)
+
+
+def _call_vllm(route: Route, inputs: dict[str, Any]) -> Generator[dict[str, Any], None, None]:
+    try:
+        with closing(Call(route.engine, inputs, _VLLM_SILENCE_SECONDS)) as call:
+            yield from call
+    except CallFailed as failure:
+        # Without a cause, the error is the engine's own. If it has died, this raises too.
+        if failure.__cause__ is None:
+            list(Call(route.engine, {"health": True}, _VLLM_SILENCE_SECONDS))
+            raise Refused(failure) from failure
+        raise
 
 
 def with_llmapi(repository: Path, route: Route, ask: Ask) -> Generator[Piece, None, None]:

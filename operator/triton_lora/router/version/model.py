@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import time
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -13,7 +14,7 @@ import numpy as np
 import triton_python_backend_utils as triton
 
 from .asking import BARE, CANCEL, TICKET, Ask, Piece, read_ask, refuse_unknown, text_of
-from .calls import Call, CallFailed, own_endpoint
+from .calls import Call, CallFailed, Refused, own_endpoint
 from .generation import with_engine, with_llmapi, with_vllm
 from .routes import DIGITS, WHICH_REVISION, BadRequest, digest_in, is_selector, read_route
 from .text import StopWords
@@ -21,6 +22,8 @@ from .text import StopWords
 # More requests than any engine runs at once. The rest wait here instead of in its queue.
 _THREADS = 1024
 _MOST_CANCELLED = 16 * _THREADS
+# The gateway takes a long silence for the death of this process.
+_HEARTBEAT_SECONDS = 5.0
 _NAME = re.compile(r"[a-z][-a-z0-9]{0,62}")
 
 
@@ -84,6 +87,7 @@ class TritonPythonModel:
 
     def _relay(self, pieces: Iterator[Piece], sender: Any, ask: Ask, ticket: object) -> None:
         unsent, stop_words = "", StopWords(ask.stop_words)
+        sent_at = time.monotonic()
         while not sender.is_cancelled():
             piece = next(pieces)
             unsent += stop_words.add(piece.text, is_last=bool(piece.finish_reason))
@@ -94,7 +98,10 @@ class TritonPythonModel:
                 reason = json.dumps([reason, *piece.usage])
             if reason or (ask.stream and unsent):
                 _send(sender, Piece(unsent, reason, piece.log_prob))
-                unsent = ""
+                unsent, sent_at = "", time.monotonic()
+            elif ticket is not None and time.monotonic() > sent_at + _HEARTBEAT_SECONDS:
+                _send(sender, Piece(""))
+                sent_at = time.monotonic()
             if reason:
                 return
         _end_with(sender, "The client cancelled the request.", triton.TritonError.CANCELLED)
@@ -129,6 +136,8 @@ def _send(sender: Any, piece: Piece) -> None:
 def _fail(sender: Any, error: Exception) -> None:
     if isinstance(error, BadRequest):
         _end_with(sender, str(error), triton.TritonError.INVALID_ARG)
+    elif isinstance(error, Refused):
+        _end_with(sender, str(error), triton.TritonError.INTERNAL)
     elif isinstance(error, CallFailed):
         # The engine is gone or overloaded, so another replica may well answer.
         _end_with(sender, str(error), triton.TritonError.UNAVAILABLE)
