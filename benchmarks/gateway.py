@@ -235,6 +235,7 @@ def vllm_server(state, settings, adapters, folder):
         command += [f"--{name.replace('_', '-')}", *values]
     command += ["--lora-modules", *(f"{name}={path}" for name, path in adapters.items())]
     variables = ENVIRONMENT | vllm_variables(state.vllm, folder) | {"TORCH_COMPILE_DISABLE": "1"}
+    variables["LD_LIBRARY_PATH"] = str(state.toolchain.prefix / "lib")
     log = folder / "vllm.log"
     with log.open("w") as output:
         server = subprocess.Popen(

@@ -33,7 +33,9 @@ def serving(folder, base, adapters, mode="Runtime", flags=(), **settings):
 @pytest.mark.parametrize(
     ("family", "mode", "precision"),
     [
-        *((each, "Runtime", "fp32") for each in FAMILIES),
+        *((each, "Runtime", "fp32") for each in FAMILIES if each != "mixtral"),
+        # With adapters, vLLM runs experts only on a GPU.
+        ("mixtral", None, "bf16"),
         ("llama", "Runtime", "bf16"),
         ("qwen3", "Runtime", None),
         ("gemma2", None, None),
@@ -117,8 +119,8 @@ def test_no_adapter_and_no_request_harms_the_others(tmp_path):
 
 
 def test_a_family_without_adapters_in_vllm_fails_to_load_with_vllms_reason(tmp_path):
-    base = tiny.write_base(tmp_path / "base", "gpt_neox", head_dim=..., num_key_value_heads=...)
-    adapter = tiny.write_adapter(base, tmp_path / "one", sharpen=False, target_modules=["dense"])
+    base = tiny.write_base(tmp_path / "base", "gpt2", head_dim=..., num_key_value_heads=...)
+    adapter = tiny.write_adapter(base, tmp_path / "one", sharpen=False, target_modules=["c_attn"])
 
     with (
         serving(tmp_path, base, {"one": adapter}, flags=EXPLICIT) as (server, engine),
