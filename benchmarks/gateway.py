@@ -192,7 +192,7 @@ def measure_tokens(session, folder, rounds):
     serve(session, model, adapters, engine, mode="Runtime")
     (settings,) = session.state.data.glob("pods/*/repository/*/1/engine.json")
     with vllm_server(session.state, json.loads(settings.read_text()), adapters, folder) as url:
-        sides = [[Api(url) for _ in adapters], [gateway_of(session) for _ in adapters]]
+        sides = [lambda: Api(url), lambda: gateway_of(session)]
         texts = [tokens_a_second(side, list(adapters))[1] for side in sides]
         if texts[0] != texts[1]:
             sys.exit(f"vLLM's server and the gateway answer differently: {texts}")
@@ -204,11 +204,11 @@ def measure_tokens(session, folder, rounds):
     print(f"| {own:.1f} | {ours:.1f} | {ours / own:.0%} | {spread} |")
 
 
-def tokens_a_second(clients, names):
+def tokens_a_second(connect, names):
     """Each client streams two answers of its own adapter. Returns the rate, and their texts."""
 
-    def chat(api, name):
-        count = 0
+    def chat(name):
+        api, count = connect(), 0
         for _ in range(2):
             options = {"stream": True, "stream_options": {"include_usage": True}}
             asked = {"messages": QUESTION, "max_tokens": TOKENS, "temperature": 0}
@@ -219,7 +219,7 @@ def tokens_a_second(clients, names):
 
     start = time.perf_counter()
     with ThreadPoolExecutor(CLIENTS) as threads:
-        counts, texts = zip(*threads.map(chat, clients, names), strict=True)
+        counts, texts = zip(*threads.map(chat, names), strict=True)
     return sum(counts) / (time.perf_counter() - start), texts
 
 
