@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from triton_lora.api.model import Json
 from triton_lora.api.recipe import Task
 from triton_lora.gateway import answers
+from triton_lora.gateway.batching import SCALE, Batcher, Rows
 from triton_lora.gateway.errors import RequestError, RevisionFailed, invalid
 from triton_lora.gateway.metrics import Tally
 from triton_lora.gateway.requests import (
@@ -29,9 +30,6 @@ from triton_lora.gateway.text_files import CONFIG, LIBRARY_CONFIG, Library, Text
 from triton_lora.gateway.tokenising import Encoder, Item
 from triton_lora.tasks import together
 
-Rows = NDArray[np.float32]
-
-_SCALE = "lora_scale"
 # The first of these that the model has.
 _EMBEDDINGS = ("sentence_embedding", "mean_embedding", "last_hidden_state")
 _EMBEDDING_TASKS: tuple[Task, ...] = ("sentence-embedding", "feature-extraction")
@@ -59,6 +57,7 @@ class Encoded(NamedTuple):
 class Encoding:
     routes: Routes
     library: Library
+    _batcher: Batcher = field(default_factory=Batcher)
     _encoders: WeakKeyDictionary[TextFiles, Encoder] = field(default_factory=WeakKeyDictionary)
     # Few, since tokenising takes a hundred times the text's size in memory.
     _threads: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(2))
@@ -116,19 +115,13 @@ class Encoding:
                 message = f"{request.model} is a {task} model. This takes {' or '.join(tasks)}."
                 raise invalid(message, "model")
             if request.lora_scale is not None and not route.revision.recipe.scale_per_request:
-                raise invalid(f"{request.model} does not have scalePerRequest.", _SCALE)
+                raise invalid(f"{request.model} does not have scalePerRequest.", SCALE)
             has = {each.name for each in route.signature.outputs}
             output = next(each for each in outputs if each in has)
             files, encoder = await self._encoder(route, output)
             tokens = await self._tokenise(encoder, items)
-            batches = list(encoder.batches(tokens, route.signature.max_batch_size or 1))
-            parts = []
-            for start in range(0, len(batches), _BATCHES_AT_ONCE):
-                some = batches[start : start + _BATCHES_AT_ONCE]
-                parts += await together(_infer(route, request, e, output) for _, e in some)
-            rows = np.empty((len(tokens), parts[0].shape[1]), np.float32)
-            for (numbers, _), part in zip(batches, parts, strict=True):
-                rows[numbers] = part
+            scale = 1.0 if request.lora_scale is None else request.lora_scale
+            rows = await self._infer(route, encoder, output, tokens, scale)
             if not np.isfinite(rows).all():
                 await _count_failure(route, output)
                 message = "The model answers with NaN or infinity. If fp16 overflows, use bf16."
@@ -158,20 +151,19 @@ class Encoding:
         loop = asyncio.get_running_loop()
         return await loop.run_in_executor(self._threads, encoder.encode, items)
 
-
-async def _infer(
-    route: Route, request: EncodingRequest, tensors: dict[str, NDArray[Any]], output: str
-) -> Rows:
-    mask = tensors["attention_mask"]
-    if route.revision.recipe.scale_per_request:
-        scale = 1.0 if request.lora_scale is None else request.lora_scale
-        tensors = tensors | {_SCALE: np.full((len(mask), 1), scale, np.float32)}
-    values = await route.replica.infer(route.model, tensors, output)
-    if values.ndim == 2:
-        return values
-    # As sentence-transformers pools a model that does not say how.
-    means: Rows = (values * mask[..., None]).sum(1) / mask.sum(1, keepdims=True)
-    return means
+    async def _infer(
+        self, route: Route, encoder: Encoder, output: str, tokens: list[list[int]], scale: float
+    ) -> Rows:
+        infer = partial(self._batcher.infer, route, encoder, output, scale=scale)
+        if len(tokens) == 1:
+            return await infer(tokens)
+        # Texts of like length go together, which saves padding.
+        order = sorted(range(len(tokens)), key=lambda number: -len(tokens[number]))
+        size, parts = route.signature.max_batch_size or 1, list[Rows]()
+        batches = [[tokens[n] for n in order[at : at + size]] for at in range(0, len(order), size)]
+        for start in range(0, len(batches), _BATCHES_AT_ONCE):
+            parts += await together(map(infer, batches[start : start + _BATCHES_AT_ONCE]))
+        return np.concatenate(parts)[np.argsort(order)]
 
 
 async def _count_failure(route: Route, output: str) -> None:
@@ -180,8 +172,10 @@ async def _count_failure(route: Route, output: str) -> None:
         "input_ids": np.zeros((1, 3), np.int64),
         "attention_mask": np.ones((1, 2), np.int64),
     }
+    if route.revision.recipe.scale_per_request:
+        unequal[SCALE] = np.ones((1, 1), np.float32)
     with suppress(RequestError):
-        await _infer(route, EncodingRequest(model=route.model), unequal, output)
+        await route.replica.infer(route.model, unequal, output)
 
 
 def _probabilities(logits: Rows, files: TextFiles) -> Rows:

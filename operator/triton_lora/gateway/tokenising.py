@@ -1,6 +1,6 @@
 """Turns texts into an encoder's batches, cut where the model's own library would cut them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -66,16 +66,10 @@ class Encoder:
                 )
         return rows
 
-    def batches(
-        self, rows: list[list[int]], size: int
-    ) -> Iterator[tuple[list[int], dict[str, NDArray[Any]]]]:
-        """Yields the numbers of some rows, and their tensors. Rows of like length go together."""
-        order = sorted(range(len(rows)), key=lambda number: -len(rows[number]))
-        for start in range(0, len(order), size):
-            numbers = order[start : start + size]
-            shape = (len(numbers), max(len(rows[numbers[0]]), self.shortest))
-            ids, mask = np.full(shape, self.padding, np.int64), np.zeros(shape, np.int64)
-            for place, number in enumerate(numbers):
-                ids[place, : len(rows[number])] = rows[number]
-                mask[place, : len(rows[number])] = 1
-            yield numbers, {"input_ids": ids, "attention_mask": mask}
+    def pad(self, rows: Sequence[list[int]]) -> dict[str, NDArray[Any]]:
+        shape = (len(rows), max(self.shortest, *map(len, rows)))
+        ids, mask = np.full(shape, self.padding, np.int64), np.zeros(shape, np.int64)
+        for number, row in enumerate(rows):
+            ids[number, : len(row)] = row
+            mask[number, : len(row)] = 1
+        return {"input_ids": ids, "attention_mask": mask}

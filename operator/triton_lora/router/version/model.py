@@ -24,6 +24,8 @@ _THREADS = 1024
 _MOST_CANCELLED = 16 * _THREADS
 # The gateway takes a long silence for the death of this process.
 _HEARTBEAT_SECONDS = 5.0
+# Asking whether a client has left is a round trip to Triton's process, as costly as a token.
+_CHECK_SECONDS = 0.25
 _NAME = re.compile(r"[a-z][-a-z0-9]{0,62}")
 
 
@@ -87,8 +89,12 @@ class TritonPythonModel:
 
     def _relay(self, pieces: Iterator[Piece], sender: Any, ask: Ask, ticket: object) -> None:
         unsent, stop_words = "", StopWords(ask.stop_words)
-        sent_at = time.monotonic()
-        while not sender.is_cancelled():
+        sent_at = checked_at = time.monotonic()
+        while True:
+            if time.monotonic() > checked_at + _CHECK_SECONDS:
+                if sender.is_cancelled():
+                    break
+                checked_at = time.monotonic()
             piece = next(pieces)
             unsent += stop_words.add(piece.text, is_last=bool(piece.finish_reason))
             # A client that leaves is no failure of the revision, so that ends like a stop word.

@@ -13,7 +13,8 @@ import triton_python_backend_utils as triton
 
 from .engine import Engine
 
-_TICK_SECONDS = 0.1
+# Each look at a request is a round trip to Triton's process.
+_TICK_SECONDS = 0.5
 # The router takes a longer silence for the death of this process.
 _HEARTBEAT_SECONDS = 1.0
 _RETIRE_SECONDS = 2.0
