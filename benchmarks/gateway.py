@@ -1,6 +1,6 @@
 """What the gateway costs: against a direct call to Triton, and against vLLM's own server.
 
-    python -m benchmarks.gateway [--only embeddings|tokens] [--rounds 5]
+    python -m benchmarks.gateway [--only embeddings|tokens] [--rounds 3]
 
 It runs on the sandbox with real vLLM. The two sides of each comparison take turns. It fails if a
 request fails or the sides answer differently, but not if a target is missed.
@@ -43,7 +43,7 @@ QUESTION = [{"role": "user", "content": "Write a long story about a lighthouse k
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--only", choices=["embeddings", "tokens"])
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     transformers.logging.disable_progress_bar()
     with tempfile.TemporaryDirectory() as scratch:
@@ -196,26 +196,27 @@ def measure_tokens(session, folder, rounds):
         texts = [tokens_a_second(side, list(adapters))[1] for side in sides]
         if texts[0] != texts[1]:
             sys.exit(f"vLLM's server and the gateway answer differently: {texts}")
-        rates = [[tokens_a_second(e, list(adapters))[0] for e in sides] for _ in range(rounds)]
-    own, ours = (statistics.median(each) for each in zip(*rates, strict=True))
-    ratios = [b / a for a, b in rates]
-    spread = f"{min(ratios):.0%} to {max(ratios):.0%}"
-    print("\n| vLLM's server, tokens a second | Ours | Ratio | Range |\n|---|---|---|---|")
-    print(f"| {own:.1f} | {ours:.1f} | {ours / own:.0%} | {spread} |")
+        # Many short turns, in both orders: a shared machine's speed changes within seconds.
+        rates = ([], [])
+        for side in (0, 1, 1, 0) * 4 * rounds:
+            rates[side].append(tokens_a_second(sides[side], list(adapters))[0])
+    own, ours = map(statistics.harmonic_mean, rates)
+    ratios = [b / a for a, b in zip(*rates, strict=True)]
+    error = statistics.stdev(ratios) / len(ratios) ** 0.5
+    print("\n| vLLM's server, tokens a second | Ours | Ratio | Standard error |\n|---|---|---|---|")
+    print(f"| {own:.1f} | {ours:.1f} | {ours / own:.0%} | {error:.0%} |")
 
 
 def tokens_a_second(connect, names):
-    """Each client streams two answers of its own adapter. Returns the rate, and their texts."""
+    """Each client streams an answer of its own adapter. Returns the rate, and their texts."""
 
     def chat(name):
-        api, count = connect(), 0
-        for _ in range(2):
-            options = {"stream": True, "stream_options": {"include_usage": True}}
-            asked = {"messages": QUESTION, "max_tokens": TOKENS, "temperature": 0}
-            lines = api.post("chat/completions", model=name, **asked, **options)
-            *chunks, last = (json.loads(each[6:]) for each in lines if each.startswith(b"data: {"))
-            count += last["usage"]["completion_tokens"]
-        return count, "".join(each["choices"][0]["delta"].get("content") or "" for each in chunks)
+        options = {"stream": True, "stream_options": {"include_usage": True}}
+        asked = {"messages": QUESTION, "max_tokens": TOKENS, "temperature": 0}
+        lines = connect().post("chat/completions", model=name, **asked, **options)
+        *chunks, last = (json.loads(each[6:]) for each in lines if each.startswith(b"data: {"))
+        text = "".join(each["choices"][0]["delta"].get("content") or "" for each in chunks)
+        return last["usage"]["completion_tokens"], text
 
     start = time.perf_counter()
     with ThreadPoolExecutor(CLIENTS) as threads:
