@@ -300,6 +300,9 @@ class AdapterStatus(Status):
     attempt: str | None = None
     """Identifies the current attempt. A change of the spec, the base or the retry annotation starts
     a new attempt, which clears earlier failures."""
+    secrets: str | None = None
+    """Identifies the versions of the Jobs' Secrets when this attempt began. If access was denied,
+    a change of one starts a new attempt."""
     acknowledged: Acknowledged = Acknowledged()
     """The commands and spec edits that the operator has already acted on."""
     wave: str | None = None

@@ -88,6 +88,9 @@ class BaseModelStatus(Status):
     attempt, which clears `failure`."""
     failure: Failure | None = None
     """Why the current attempt has stopped."""
+    secrets: str | None = None
+    """Identifies the versions of the Jobs' Secrets when this attempt began. If access was denied,
+    a change of one starts a new attempt."""
     source_size: int | None = None
     """The size of the source in bytes, as this attempt found it. The next snapshot Job requests
     disk for it."""

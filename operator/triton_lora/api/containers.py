@@ -1,9 +1,12 @@
 """Reads a container's spec."""
 
 import re
+import shlex
+from dataclasses import dataclass
 
 from triton_lora.api.model import Json
 
+_BOOLEANS = {"true": True, "on": True, "1": True, "false": False, "off": False, "0": False}
 _RESOURCE = re.compile(r"nvidia\.com/(gpu|mig-)")
 _SIDECAR = re.compile(r"(^|triton[-_]lora\s+)sidecar(\s|$)")
 
@@ -33,3 +36,50 @@ def triton_container(pod: Json, port: int) -> Json:
 
     containers: list[Json] = pod["spec"]["containers"]
     return max(containers, key=likeness)
+
+
+@dataclass(frozen=True)
+class CommandLine:
+    """A container's flags, as far as its spec shows them."""
+
+    words: list[str]
+
+    @classmethod
+    def of(cls, container: Json) -> "CommandLine":
+        variables = {e["name"]: e["value"] for e in container.get("env", []) if "value" in e}
+        words = []
+        for part in (*container.get("command", []), *container.get("args", [])):
+            text = re.sub(r"\$[({]?(\w+)[)}]?", lambda m: variables.get(m[1], m[0]), part)
+            lexer = shlex.shlex(text.replace("\\\n", " "), posix=True, punctuation_chars=";&|")
+            lexer.whitespace_split = True
+            try:
+                words += list(lexer)
+            except ValueError:
+                words += text.split()
+        return cls(words)
+
+    def given(self, *flags: str) -> list[str]:
+        """Returns the flags' values as written, including variables that could not be expanded."""
+        found = []
+        for word, following in zip(self.words, [*self.words[1:], ""], strict=False):
+            name, equals, value = word.partition("=")
+            if name in flags:
+                found.append(value if equals else following)
+        return found
+
+    def values(self, *flags: str) -> list[str] | None:
+        """Returns the flags' values, or None if a script or a variable may supply them."""
+        if found := self.given(*flags):
+            return None if any("$" in each for each in found) else found
+        return [] if self.is_whole else None
+
+    def is_on(self, flag: str, default: bool = False) -> bool:
+        """Reads a boolean flag as Triton does. An unexpanded variable counts as the default."""
+        values = self.given(flag)
+        return _BOOLEANS.get(values[-1].lower(), default) if values else default
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether the spec shows every flag, because it starts `tritonserver` directly."""
+        is_direct = any(word.rpartition("/")[2] == "tritonserver" for word in self.words)
+        return is_direct and not any(word.startswith("$") for word in self.words)

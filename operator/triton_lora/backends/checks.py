@@ -4,15 +4,13 @@ A backend may have a `doctor.py` with `check_pool(pool: BackendPool) -> list[Fin
 calls it for each pool that has a base of that backend.
 """
 
-import re
-import shlex
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Literal
 
-from triton_lora.api.containers import triton_container
+from triton_lora.api.containers import CommandLine, triton_container
 from triton_lora.api.model import Json
 from triton_lora.api.pool import PoolSpec
 from triton_lora.api.recipe import Backend, Runtime
@@ -21,7 +19,6 @@ from triton_lora.router.signature import HTTP_THREADS
 Result = Literal["pass", "warning", "fail", "unknown"]
 
 _DEFAULT_THREADS = 8
-_BOOLEANS = {"true": True, "on": True, "1": True, "false": False, "off": False, "0": False}
 
 
 @dataclass(frozen=True)
@@ -64,53 +61,6 @@ def by_kind_of_pod(findings: Iterable[tuple[str, Finding]]) -> list[Finding]:
     for pod, finding in findings:
         pods.setdefault(finding, []).append(pod)
     return [replace(finding, pods=names) for finding, names in pods.items()]
-
-
-@dataclass(frozen=True)
-class CommandLine:
-    """A container's flags, as far as its spec shows them."""
-
-    words: list[str]
-
-    @classmethod
-    def of(cls, container: Json) -> "CommandLine":
-        variables = {e["name"]: e["value"] for e in container.get("env", []) if "value" in e}
-        words = []
-        for part in (*container.get("command", []), *container.get("args", [])):
-            text = re.sub(r"\$[({]?(\w+)[)}]?", lambda m: variables.get(m[1], m[0]), part)
-            lexer = shlex.shlex(text.replace("\\\n", " "), posix=True, punctuation_chars=";&|")
-            lexer.whitespace_split = True
-            try:
-                words += list(lexer)
-            except ValueError:
-                words += text.split()
-        return cls(words)
-
-    def given(self, *flags: str) -> list[str]:
-        """Returns the flags' values as written, including variables that could not be expanded."""
-        found = []
-        for word, following in zip(self.words, [*self.words[1:], ""], strict=False):
-            name, equals, value = word.partition("=")
-            if name in flags:
-                found.append(value if equals else following)
-        return found
-
-    def values(self, *flags: str) -> list[str] | None:
-        """Returns the flags' values, or None if a script or a variable may supply them."""
-        if found := self.given(*flags):
-            return None if any("$" in each for each in found) else found
-        return [] if self.is_whole else None
-
-    def is_on(self, flag: str, default: bool = False) -> bool:
-        """Reads a boolean flag as Triton does. An unexpanded variable counts as the default."""
-        values = self.given(flag)
-        return _BOOLEANS.get(values[-1].lower(), default) if values else default
-
-    @property
-    def is_whole(self) -> bool:
-        """Whether the spec shows every flag, because it starts `tritonserver` directly."""
-        is_direct = any(word.rpartition("/")[2] == "tritonserver" for word in self.words)
-        return is_direct and not any(word.startswith("$") for word in self.words)
 
 
 def hidden(check: str, flag: str) -> Finding:

@@ -11,6 +11,7 @@ from triton_lora.api.sources import Source, SourceAccess
 from triton_lora.decide.actions import RunJob
 from triton_lora.decide.build.jobs import job_name, job_state, outage_victims
 from triton_lora.decide.build.resources import FIRST_ROOM
+from triton_lora.decide.credentials import has_new_credentials
 from triton_lora.decide.observation import BaseObservation, PoolView
 from triton_lora.decide.ownership import STORE_TAKEN
 from triton_lora.decide.state import State, conditions_for, pool_missing
@@ -127,8 +128,11 @@ def _attempt(base: BaseModel, store: StoreSpec) -> str:
 
 def _take_snapshot(seen: BaseObservation, pool: PoolView) -> BaseDecision:
     base, store, status = seen.base, pool.resource.spec.store, seen.base.status
-    if (attempt := _attempt(base, store)) != status.attempt:
-        status = status.replace(attempt=attempt, failure=None, source_size=None)
+    attempt = _attempt(base, store)
+    if attempt != status.attempt or has_new_credentials(status, seen.secrets):
+        status = status.replace(
+            attempt=attempt, secrets=seen.secrets, failure=None, source_size=None
+        )
 
     status, name = _snapshot_job(seen, status)
     job = seen.jobs.get(name)
@@ -176,8 +180,8 @@ def _take_snapshot(seen: BaseObservation, pool: PoolView) -> BaseDecision:
 def _snapshot_job(seen: BaseObservation, status: BaseModelStatus) -> tuple[BaseModelStatus, str]:
     """Returns the status and the Job's name. A Job with too little disk gets a successor."""
     while True:
-        sizes = [status.source_size] if status.source_size else []
-        name = job_name(seen.base.name, "snapshot", status.attempt, *sizes)
+        further = filter(None, (status.source_size, status.secrets))
+        name = job_name(seen.base.name, "snapshot", status.attempt, *further)
         result = job.result if (job := seen.jobs.get(name)) else None
         if not (result and result.needs_room and result.needs_room > (status.source_size or 0)):
             return status, name

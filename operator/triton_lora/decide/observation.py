@@ -63,6 +63,8 @@ class ReplicaView:
     asks_for_gpu: bool = False
     on_cpu: bool = False
     """It asks for a GPU, and its Triton has put one of our models on the CPU."""
+    other_http_port: int | None = None
+    """Where its Triton takes HTTP calls, if the pod shows that nothing listens on the pool's."""
 
     @property
     def uid(self) -> str:
@@ -224,6 +226,8 @@ class BaseObservation:
     jobs: Mapping[str, JobView] = field(default_factory=dict)
     stored: frozenset[str] = frozenset()
     """The digests of bases that were looked up in the store, and found."""
+    secrets: str | None = None
+    """Changes with any of the Jobs' Secrets."""
 
 
 @dataclass(frozen=True)
@@ -247,3 +251,5 @@ class AdapterObservation:
     service_problem: Failure | None = None
     base_names: Sequence[str] = ()
     """Those of the namespace. They are looked up only where the adapter's own is missing."""
+    secrets: str | None = None
+    """Changes with any of the Jobs' Secrets."""

@@ -60,6 +60,10 @@ def pod_owner(
     return min((asker, *rivals), key=lambda each: (pod not in each.pods, each.rank))
 
 
+def is_selected(labels: Mapping[str, str], pools: Iterable[PoolHoldings]) -> bool:
+    return any(each.pool.spec.selector.matches(labels) for each in pools)
+
+
 def store_rivals(asker: PoolHoldings, others: Iterable[PoolHoldings]) -> list[PoolHoldings]:
     """Returns the pools with an overlapping prefix and a better right to it, the best first."""
 

@@ -36,6 +36,8 @@ class PoolFacts:
     """The owner of each pod that the selector matches and another pool holds."""
     store: StorePlace | None = None
     cleanup: CleanupStatus | None = None
+    unselected: Sequence[str] = ()
+    """Pods that the selector no longer matches. They stay until one that it matches can serve."""
 
 
 def is_loading(replica: ReplicaView) -> bool:
@@ -144,13 +146,14 @@ def _state(pool: PoolView, facts: PoolFacts, ready: int) -> State:
         problems.insert(sum(each.kind == "stalled" for each in problems), problem)
     if pool.store_problem and not _lacks_its_store(pool):
         problems.append(State.troubled_by(pool.store_problem))
-    if not (pool.replicas or pool.selector_problem or facts.taken):
-        selector, namespace = pool.resource.spec.selector.query(), pool.resource.namespace
+    if port := wrong_http_port(pool):
         message = (
-            f"The selector '{selector}' matches no pod in the namespace {namespace}: "
-            "start Triton, or fix spec.selector."
+            f"spec.httpPort is {pool.resource.spec.http_port}, and Triton listens on {port}. The "
+            f"adapters' Services lead to {port}. Correct spec.httpPort."
         )
-        problems.append(State("troubled", "NoReplicas", message))
+        problems.append(State("stalled", "WrongHttpPort", message))
+    if not (pool.selector_problem or facts.taken):
+        problems += _selection(pool, facts.unselected)
 
     if problems:
         return State(problems[0].kind, problems[0].reason, " ".join(p.message for p in problems))
@@ -160,6 +163,25 @@ def _state(pool: PoolView, facts: PoolFacts, ready: int) -> State:
     if facts.cleanup and facts.cleanup.blocked:
         message += f" Nothing is collected from the store. {facts.cleanup.blocked.message}"
     return State("ready", "Serving", message)
+
+
+def _selection(pool: PoolView, unselected: Sequence[str]) -> list[State]:
+    selector, namespace = pool.resource.spec.selector.query(), pool.resource.namespace
+    kept = f"Pod {some(unselected)} stays in the pool until a pod that it matches is ready."
+    if len(pool.replicas) > len(unselected):
+        message = f"The selector '{selector}' has changed. {kept}"
+        return [State("progressing", "Filling", message)] if unselected else []
+    message = (
+        f"The selector '{selector}' matches no pod in the namespace {namespace}: "
+        "start Triton, or fix spec.selector."
+    )
+    return [State("troubled", "NoReplicas", f"{message} {kept}" if unselected else message)]
+
+
+def wrong_http_port(pool: PoolView) -> int | None:
+    """Returns the port on which all of the pool's Tritons listen, if the spec names another."""
+    ports = {each.other_http_port for each in pool.replicas}
+    return ports.pop() if len(ports) == 1 else None
 
 
 def holds_back(adapter: LoraAdapter, replica: ReplicaView, pool: PoolView) -> bool:

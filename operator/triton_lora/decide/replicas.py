@@ -3,7 +3,13 @@
 import re
 from collections.abc import Mapping
 
-from triton_lora.api.containers import command_line, gpus_of, triton_container
+from triton_lora.api.containers import (
+    CommandLine,
+    command_line,
+    gpus_of,
+    is_sidecar,
+    triton_container,
+)
 from triton_lora.api.memory import parse_size
 from triton_lora.api.model import GROUP, Json
 from triton_lora.api.pool import PoolSpec
@@ -17,6 +23,7 @@ _IMAGE_ANNOTATION = f"{GROUP}/image"
 _EVACUATE_ANNOTATION = f"{GROUP}/evacuate"
 # The rest is for CUDA's context and Triton's own pools.
 _USABLE_SHARE = 0.9
+_TRITONS_HTTP_PORT = 8000
 _POOL_IN_SHARE = 2**29
 _CUDA_POOL = re.compile(r"--cuda-memory-pool-byte-size[= ][0-9]+:([0-9]{1,15})")
 
@@ -56,7 +63,24 @@ def read_pod(pod: Json, pool: PoolSpec, node_labels: Mapping[str, str]) -> Repli
         container=container,
         gpu_label=gpu_label,
         asks_for_gpu=bool(gpus_of(container)),
+        other_http_port=_other_http_port(pod, container, pool.http_port),
     )
+
+
+def _other_http_port(pod: Json, triton: Json, stated: int) -> int | None:
+    """Reads the pod's spec, since a NetworkPolicy may keep the operator from the port itself."""
+    containers = (*pod["spec"].get("initContainers", []), *pod["spec"]["containers"])
+    # Another container may be a proxy in front of Triton.
+    proxies = (each for each in containers if each is not triton and not is_sidecar(each))
+    if any(port["containerPort"] == stated for each in proxies for port in each.get("ports", [])):
+        return None
+    given = CommandLine.of(triton).values("--http-port")
+    if given is None:
+        named = (e["containerPort"] for e in triton.get("ports", []) if e.get("name") == "http")
+        port = next(named, stated)
+    else:
+        port = int(given[-1]) if given and given[-1].isdecimal() else _TRITONS_HTTP_PORT
+    return None if port == stated else port
 
 
 def _budget(pool: PoolSpec, gpu: str | None, memory: int | None, container: Json) -> int | None:

@@ -75,6 +75,16 @@ def operator_for(operators: list[Installation] | None, namespace: str) -> Instal
     return max(operators or (), key=lambda e: (e.serves(namespace), e.available > 0), default=None)
 
 
+def why_stale(operators: list[Installation] | None, namespace: str) -> str | None:
+    """Returns why nothing keeps the namespace's status current, as far as the user can see."""
+    if operators is None:
+        return None
+    operator = operator_for(operators, namespace)
+    if operator is None or not operator.serves(namespace):
+        return f"No operator serves the namespace {namespace}."
+    return None if operator.available else f"The operator {operator.name} has no available pod."
+
+
 async def find_operators(cluster: Cluster) -> list[Installation] | None:
     """Lists the operators that the user may see. Returns None if there may be one out of sight."""
     found = await if_allowed(cluster.kube.list(DEPLOYMENTS, None, OPERATOR_LABEL))

@@ -32,6 +32,7 @@ def screen(summary: Summary, now: datetime, program: str, flags: str) -> list[Te
     builds = [(e.revision, target_name(e.target), e.state, _size(e.size)) for e in summary.builds]
     commands = [(f"{program} {each.command}{flags}", f"# {each.effect}") for each in summary.next]
     return [
+        *_staleness([summary]),
         *columns(_facts(summary, now)),
         *section("Steps", columns(_steps(summary, now))),
         *(analysis_lines(summary.analysis) if summary.analysis else []),
@@ -58,8 +59,8 @@ def listing(summaries: Sequence[Summary], with_namespace: bool) -> list[Text]:
         for each in summaries
     ]
     if with_namespace:
-        return columns(rows, "NAMESPACE", *header)
-    return columns([row[1:] for row in rows], *header)
+        return [*columns(rows, "NAMESPACE", *header), *_staleness(summaries)]
+    return [*columns([row[1:] for row in rows], *header), *_staleness(summaries)]
 
 
 def headline(summary: Summary) -> str:
@@ -68,7 +69,19 @@ def headline(summary: Summary) -> str:
         switched = sum(each.revision == summary.candidate.id for each in summary.replicas)
         parts.append(f"{switched}/{len(summary.replicas)} replicas on {summary.candidate.id}")
     progress = f" [{', '.join(parts)}]" if parts else ""
-    return f"{_state(summary)}{progress}: {summary.message}"
+    stale = f" Stale: {summary.stale}" if summary.stale else ""
+    return f"{_state(summary)}{progress}: {summary.message}{stale}"
+
+
+def _available(summary: Summary) -> Cell:
+    if summary.stale:
+        return plain("unknown", "red")
+    return "yes" if summary.available else plain("no", "red")
+
+
+def _staleness(summaries: Sequence[Summary]) -> list[Text]:
+    causes = dict.fromkeys(each.stale for each in summaries if each.stale)
+    return [plain(f"Stale: {each}", "bold red") for each in causes]
 
 
 def _state(summary: Summary) -> str:
@@ -91,7 +104,7 @@ def _facts(summary: Summary, now: datetime) -> list[tuple[str, Cell]]:
         "Namespace:": summary.namespace,
         "Status:": plain(state, f"bold {_COLOURS[summary.state]}"),
         "Message:": summary.message,
-        "Available:": "yes" if summary.available else plain("no", "red"),
+        "Available:": _available(summary),
         "Base:": summary.base_model + (f", on the pool {summary.pool}" if summary.pool else ""),
         "Mode:": None if summary.mode == "Merged" else summary.mode,
         "Source:": summary.source,

@@ -12,7 +12,7 @@ from triton_lora.api.pool import TritonPool
 from triton_lora.errors import Refusal
 from triton_lora.kube.client import ApiError
 from triton_lora.plugin.cluster import Cluster, if_allowed
-from triton_lora.plugin.installation import Installation, find_operators, operator_for
+from triton_lora.plugin.installation import Installation, find_operators, operator_for, why_stale
 from triton_lora.plugin.rollout_state import EXIT_STALLED, EXIT_UNFINISHED, rollout_state
 from triton_lora.plugin.summary import Summary, summary_of
 from triton_lora.plugin.surroundings import base_and_pool, jobs_of, read_fleet
@@ -71,6 +71,14 @@ class StatusReader:
 
     async def _summaries(self, adapters: list[LoraAdapter]) -> list[Summary]:
         operators = await find_operators(self.cluster)
+        return [
+            each.as_stale(cause) if (cause := why_stale(operators, each.namespace)) else each
+            for each in await self._as_reported(adapters, operators)
+        ]
+
+    async def _as_reported(
+        self, adapters: list[LoraAdapter], operators: list[Installation] | None
+    ) -> list[Summary]:
         if self.name:
             operator = operator_for(operators, self.cluster.namespace)
             return [await self._detailed(adapters[0], operator)]

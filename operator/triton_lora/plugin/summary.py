@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from datetime import datetime
-from typing import Literal
+from typing import Literal, Self
 
 from triton_lora.api.adapter import AdapterStatus, Engine, LoraAdapter, Revision
 from triton_lora.api.base_model import BaseModel
@@ -122,6 +122,8 @@ class Summary(Model):
     reason: str
     message: str
     available: bool
+    stale: str | None = None
+    """Why all the rest may be out of date."""
     suspended: bool
     base_model: str
     mode: str = "Merged"
@@ -139,6 +141,9 @@ class Summary(Model):
     replicas: list[ReplicaSummary]
     notes: list[str]
     next: list[Suggestion]
+
+    def as_stale(self, cause: str) -> Self:
+        return self.replace(available=False, stale=f"{cause} This status may be out of date.")
 
 
 def summary_of(

@@ -8,18 +8,21 @@ from dataclasses import replace
 from functools import partial
 
 from triton_lora.api.adapter import RESERVED_PREFIX, LoraAdapter
+from triton_lora.api.base_model import BaseModel
 from triton_lora.api.conditions import Failure
 from triton_lora.api.model import Json
 from triton_lora.api.pool import StoreSpec, TritonPool
 from triton_lora.controller.pools.access import Access, read_access
 from triton_lora.controller.pools.ownership import PoolOwnership
 from triton_lora.controller.pools.reservations import PoolReservations
+from triton_lora.controller.pools.secrets import SecretVersions
 from triton_lora.controller.pools.store_session import StoreSession
 from triton_lora.controller.replicas.replica import Replica
 from triton_lora.controller.runtime.queue import Key, WorkQueue
 from triton_lora.controller.status import StatusWriter
+from triton_lora.decide.credentials import secrets_of
 from triton_lora.decide.observation import PoolView, ReplicaView
-from triton_lora.decide.ownership import STORE_TAKEN, place_of, pod_owner
+from triton_lora.decide.ownership import STORE_TAKEN, is_selected, place_of, pod_owner
 from triton_lora.decide.pool import PoolFacts, needs_adapters
 from triton_lora.decide.replicas import is_replica, read_pod
 from triton_lora.decide.state import failure_of
@@ -50,11 +53,13 @@ class Pool:
         self.cleaner = Cleaner(
             kube, writer.event, ownership.owner_record, self, lambda: queue.wake(self.key)
         )
+        self._secrets = SecretVersions(kube, resource.namespace)
         self._kube = kube
         self._queue = queue
         self._ownership = ownership
         self._session: StoreSession | None = None
         self._taken: dict[str, str] = {}
+        self._unselected: list[str] = []
         self._pods: dict[str, ReplicaView] = {}
         self._terminating: list[ReplicaView] = []
         self._node_labels: dict[str, dict[str, str]] = {}
@@ -84,7 +89,10 @@ class Pool:
 
     def facts(self) -> PoolFacts:
         store = self._ownership.of(self.resource).store
-        return PoolFacts(self._taken, store, self.cleaner.status)
+        return PoolFacts(self._taken, store, self.cleaner.status, self._unselected)
+
+    async def secret_versions(self, base: BaseModel) -> str:
+        return await self._secrets.of(secrets_of(base, self.resource.spec))
 
     def concerns(self, pod: Json) -> bool:
         metadata = pod["metadata"]
@@ -103,7 +111,7 @@ class Pool:
         # The store first, so that no reconcile uses a new address before this pool owns it.
         await self._sync_store(resource)
         self.resource = resource
-        if access != self.access:
+        if await self._secrets.refresh() or access != self.access:
             self.access = access
             self._queue.wake_dependents(self.key)
         if retried:
@@ -142,7 +150,7 @@ class Pool:
             self._selector_problem = None
         except Refusal as refusal:
             found, self._selector_problem = [], failure_of(refusal)
-        found = await self._own_pods(found)
+        found = await self._own_pods(found, await self._left_out(found))
         pods = list(filter(is_replica, found))
         self._node_labels = await self._labels_of_nodes(pods, spec.targets.gpu_label)
         views = [read_pod(pod, spec, self._node_labels[pod["metadata"]["uid"]]) for pod in pods]
@@ -169,9 +177,21 @@ class Pool:
                 replica.use(self.access.to(pod), lambda: self._queue.wake(self.key))
         await asyncio.gather(*(replica.close() for replica in former.values()))
 
-    async def _own_pods(self, found: Sequence[Json]) -> list[Json]:
+    async def _left_out(self, selected: Sequence[Json]) -> list[Json]:
+        """Returns the pool's pods that the selector has lost, while none that it has can serve."""
+        names = {pod["metadata"]["name"] for pod in selected}
+        ready = (self.replicas.get(pod["metadata"]["name"]) for pod in filter(is_replica, selected))
+        if any(replica and replica.view().admitted for replica in ready):
+            return []
+        held = sorted(self._ownership.of(self.resource).pods - names)
+        pods = [await self._kube.get(PODS, self.key.namespace, name) for name in held]
+        return [pod for pod in pods if pod]
+
+    async def _own_pods(self, found: Sequence[Json], left_out: Sequence[Json]) -> list[Json]:
         """Returns the pods that no other pool owns. The operator leaves the rest alone."""
         neighbours = await self._ownership.others(self.resource, self.key.namespace)
+        kept = [e for e in left_out if not is_selected(e["metadata"].get("labels", {}), neighbours)]
+        self._unselected = [pod["metadata"]["name"] for pod in filter(is_replica, kept)]
         me, taken = self._ownership.of(self.resource), {}
         for pod in found:
             metadata = pod["metadata"]
@@ -181,7 +201,7 @@ class Pool:
                 owner = pod_owner(name, metadata.get("labels", {}), me, neighbours)
                 if owner is not me:
                     taken[name] = owner.pool.name
-        own = [pod for pod in found if pod["metadata"]["name"] not in taken]
+        own = [pod for pod in found if pod["metadata"]["name"] not in taken] + kept
         held = (pod["metadata"]["name"] for pod in own if is_replica(pod))
         self._ownership.note_pods(self.resource, held, taken)
         self._taken = taken
@@ -244,6 +264,8 @@ class Pools:
         self._queue = queue
         self._pools: dict[Key, Pool] = {}
         self._readable: set[Key] = set()
+        self._heirs: set[Key] = set()
+        """Pools that may take over the pods of a deleted one, and have not read them yet."""
         self._last_access: dict[Key, TritonAccess] = {}
         self._left_behind: list[LoraAdapter] = []
         self._locks: defaultdict[Key, asyncio.Lock] = defaultdict(asyncio.Lock)
@@ -265,14 +287,18 @@ class Pools:
     async def get(self, asker: Key, name: str) -> Pool | None:
         key = Key(TritonPool.kind, asker.namespace, name)
         self._queue.depend(asker, on=key)
-        return self._pools[key] if key in self._readable else await self.sync(key)
+        is_current = key in self._readable and key not in self._heirs
+        return self._pools[key] if is_current else await self.sync(key)
 
     async def sync(self, key: Key) -> Pool | None:
         async with self._locks[key]:
             found = await self._kube.get(Kind.of(TritonPool), key.namespace, key.name)
             if found is None:
                 self._readable.discard(key)
+                self._heirs.discard(key)
                 if gone := self._pools.pop(key, None):
+                    # Before any await, or an adapter would find its renamed pool without pods.
+                    self._heirs |= {each.key for each in self.in_namespace(key.namespace)}
                     self._last_access[key] = gone.access.triton
                     await gone.close()
                     for adapter in gone.cleaner.unsettled():
@@ -285,11 +311,14 @@ class Pools:
                 self._pools[key] = Pool(
                     resource, self._kube, self._queue, self._writer, self._ownership
                 )
-            pool = self._pools[key]
+            pool, is_heir = self._pools[key], key in self._heirs
             await pool.sync(resource)
-            if key not in self._readable:
-                # Wait for a first read, or a restarted operator would report every replica lost.
+            if is_heir or key not in self._readable:
+                # Wait for a first read, or its adapters would report every replica lost.
                 await asyncio.gather(*(each.first_read() for each in pool.replicas.values()))
+            if is_heir:
+                self._heirs.discard(key)
+            if key not in self._readable:
                 pool.reservations.restore(await adapters_on(self._kube, key))
                 self._readable.add(key)
                 for adapter in list(self._left_behind):

@@ -146,6 +146,7 @@ class AdapterReconciler:
             pool = await self._pools.get(key, base.spec.pool)
         if pool is None:
             return AdapterObservation(adapter, base, None, jobs=jobs, base_names=names), None
+        secrets = await pool.secret_versions(base) if base else None
         uploads = await self._look_up(adapter, pool)
         return AdapterObservation(
             adapter,
@@ -163,6 +164,7 @@ class AdapterReconciler:
             others=pool.reservations.others(key.name),
             service_problem=self._services.problem(key),
             base_names=names,
+            secrets=secrets,
         ), pool
 
     async def _base_of(self, key: Key, adapter: LoraAdapter) -> BaseModel | None:

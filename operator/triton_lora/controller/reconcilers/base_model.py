@@ -42,8 +42,9 @@ class BaseReconciler:
         pool = await self._pools.get(key, base.spec.pool)
         jobs = await self._jobs.observe(base)
         stored = await _look_up(base, pool) if pool else frozenset[str]()
-        view = pool.view() if pool else None
-        decision = decide_base(BaseObservation(base, view, jobs, stored), datetime.now(UTC))
+        secrets = await pool.secret_versions(base) if pool else None
+        seen = BaseObservation(base, pool.view() if pool else None, jobs, stored, secrets)
+        decision = decide_base(seen, datetime.now(UTC))
         jobs = await self._jobs.discard(base, jobs, decision.discard)
         await self._writer.write(
             base, decision.status, decision.state, lambda: self._wake_cleaners(key)

@@ -9,6 +9,7 @@ from triton_lora.api.model import Json
 from triton_lora.controller.runtime.cache import Cache
 from triton_lora.controller.runtime.queue import Key, key_of
 from triton_lora.decide.observation import PoolView, ReplicaView
+from triton_lora.decide.pool import wrong_http_port
 from triton_lora.decide.rollout.routes import service_name
 from triton_lora.decide.state import failure_of
 from triton_lora.errors import Refusal
@@ -97,7 +98,8 @@ class Services:
             "kubernetes.io/service-name": name,
             "endpointslice.kubernetes.io/managed-by": "triton-lora.dev",
         }
-        metadata, ports = _metadata(adapter, labels), (spec.http_port, spec.grpc_port)
+        metadata = _metadata(adapter, labels)
+        ports = (wrong_http_port(pool) or spec.http_port, spec.grpc_port)
         body = {
             "addressType": type,
             "endpoints": endpoints or None,

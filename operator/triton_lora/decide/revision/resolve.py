@@ -15,6 +15,7 @@ from triton_lora.decide.actions import RunJob
 from triton_lora.decide.base import is_being_completed, snapshot_of
 from triton_lora.decide.build.jobs import job_name, job_state
 from triton_lora.decide.build.targets import engine_settings
+from triton_lora.decide.credentials import has_new_credentials
 from triton_lora.decide.observation import AdapterObservation, PoolView
 from triton_lora.decide.ownership import STORE_TAKEN, place_of
 from triton_lora.decide.revision.allowed_sources import (
@@ -108,7 +109,11 @@ def resolve(seen: AdapterObservation, now: datetime) -> Resolution:
         _attempt(seen, request, wave),
         DesiredRevision(request, base.spec.serving, origin),
     )
-    status = _start_attempt(adapter.status, attempt, desired, pool).replace(wave=wave)
+    status = adapter.status
+    if status.candidate is None and has_new_credentials(status, seen.secrets):
+        status = status.replace(attempt=None)
+    secrets = status.secrets if attempt == status.attempt else seen.secrets
+    status = _start_attempt(status, attempt, desired, pool).replace(wave=wave, secrets=secrets)
     if withheld and not _is_resolved(status, desired):
         return _unresolved(seen, State.stalled_by(withheld))
     # A correction needs only the stored files, and so no credentials.
@@ -154,7 +159,8 @@ def _inspect(
     step = with_completion(step, status)
 
     checked = status.resolved_at.isoformat() if status.resolved_at else None
-    name = job_name(adapter.name, "inspect", status.attempt, checked, INSPECTION_RULES)
+    identity = (status.attempt, checked, INSPECTION_RULES, *filter(None, [status.secrets]))
+    name = job_name(adapter.name, "inspect", *identity)
     job = seen.jobs.get(name)
     if job and job.result:
         # If a followed source is unreachable, what it gave last time goes on serving.

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from triton_lora.api.adapter import LoraAdapter, Revision
 from triton_lora.api.base_model import BaseModel
 from triton_lora.api.build import BuildSpec
-from triton_lora.api.containers import gpus_of, triton_container
+from triton_lora.api.containers import CommandLine, gpus_of, triton_container
 from triton_lora.api.memory import format_size
 from triton_lora.api.model import Json
 from triton_lora.api.recipe import Backend, PrebuiltEngine, Target
-from triton_lora.backends.checks import CommandLine, Finding, Result, by_kind_of_pod, hidden
+from triton_lora.backends.checks import Finding, Result, by_kind_of_pod, hidden
 from triton_lora.backends.registry import rules_of
 from triton_lora.backends.releases import llm_release_of, release_of
 from triton_lora.decide.build.targets import build_node, present_targets

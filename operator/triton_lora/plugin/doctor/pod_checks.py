@@ -6,10 +6,10 @@ from pathlib import PurePosixPath
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
-from triton_lora.api.containers import is_sidecar, triton_container
+from triton_lora.api.containers import CommandLine, is_sidecar, triton_container
 from triton_lora.api.model import Json
 from triton_lora.api.pool import PoolSpec, SidecarSpec, StoreSpec
-from triton_lora.backends.checks import CommandLine, Finding, hidden
+from triton_lora.backends.checks import Finding, hidden
 from triton_lora.identity.names import READINESS_MODEL
 
 _PROBE_PATH = f"/v2/models/{READINESS_MODEL}/ready"
