@@ -158,6 +158,10 @@ spec:
                 type: string
                 description: Identifies the current attempt. A change of the spec, the base or the retry
                   annotation starts a new attempt, which clears earlier failures.
+              secrets:
+                type: string
+                description: Identifies the versions of the Jobs' Secrets when this attempt began. If
+                  access was denied, a change of one starts a new attempt.
               acknowledged:
                 properties:
                   promote:

@@ -127,6 +127,10 @@ spec:
                 - message
                 type: object
                 description: Why the current attempt has stopped.
+              secrets:
+                type: string
+                description: Identifies the versions of the Jobs' Secrets when this attempt began. If
+                  access was denied, a change of one starts a new attempt.
               sourceSize:
                 type: integer
                 description: The size of the source in bytes, as this attempt found it. The next snapshot

@@ -368,7 +368,7 @@ spec:
                 - secretRef
                 type: object
                 description: Set this if each pod runs `triton-lora sidecar`, which downloads models into
-                  a local repository for Triton. The backend `tensorrt-llm` requires it.
+                  a local repository for Triton. The backends `vllm` and `tensorrt-llm` require it.
               restrictedApi:
                 properties:
                   header:

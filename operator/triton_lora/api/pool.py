@@ -117,7 +117,7 @@ class PoolSpec(Model):
     longest matching prefix supplies the credentials. The default is public hf:// repositories."""
     sidecar: SidecarSpec | None = None
     """Set this if each pod runs `triton-lora sidecar`, which downloads models into a local
-    repository for Triton. The backend `tensorrt-llm` requires it."""
+    repository for Triton. The backends `vllm` and `tensorrt-llm` require it."""
     restricted_api: RestrictedApiSpec | None = None
     """Set this if Triton runs with `--grpc-restricted-protocol`."""
     tls: TlsSpec | None = None
