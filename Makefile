@@ -32,7 +32,7 @@ test: setup $(BINDINGS) ## Unit tests, and rollouts on the sandbox
 	$(PYTEST) -m 'not slow and not release and not gpu'
 
 test-slow: setup ## The longer stories on the sandbox, and the tests of the test rig
-	$(PYTEST) -m slow
+	$(PYTEST) -m 'slow and not release'
 
 test-release: setup ## The longest stories, every task, and the demo from a wheel and from a git URL
 	$(PYTEST) -m release

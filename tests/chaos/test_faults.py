@@ -67,6 +67,7 @@ def test_the_operator_is_killed_at_a_random_point_of_each_step(arena, chance):
         assert f'"loading: {BYSTANDER}--' not in log
 
 
+@pytest.mark.release
 def test_triton_is_killed_during_a_load_that_has_held_up_no_other_adapter(arena, seed):
     with arena.under_traffic() as excused:
         with arena.relay.holding(arena.downloading()) as hold:
@@ -109,6 +110,7 @@ def await_reload(arena, pod):
         assert arena.cluster.answers(name, hosts=[arena.hosts[pod]])
 
 
+@pytest.mark.release
 def test_a_job_is_killed_during_its_upload(arena, chance):
     cluster, last = arena.cluster, chance.choice(["/probes.safetensors", "/manifest.json"])
 
@@ -151,6 +153,7 @@ def has_met_the_outage(adapter):
     return reason(adapter) in ("StoreUnreachable", "SourceUnreachable") or holds(adapter, "Stalled")
 
 
+@pytest.mark.release
 def test_the_store_is_slow(arena, chance, seed):
     longest, delayed = (0.04, 0.3)[seed % 2], []
 
@@ -164,6 +167,7 @@ def test_the_store_is_slow(arena, chance, seed):
     assert {each.from_triton for each in delayed} == {True, False}
 
 
+@pytest.mark.release
 def test_the_api_server_restarts_during_a_load(arena, seed):
     cluster, outlasts_the_lease = arena.cluster, seed % 2
     before = arena.wanted[SUBJECT]
@@ -188,6 +192,7 @@ def test_the_api_server_restarts_during_a_load(arena, seed):
 
 
 @pytest.mark.parametrize("place", ["artifact", "model's folder"])
+@pytest.mark.release
 def test_a_stored_file_is_corrupted(arena, chance, seed, place):
     cluster = arena.cluster
     # The operator is about to copy the artifact, or has copied it and not yet asked for the load.
@@ -226,6 +231,7 @@ def test_models_are_unloaded_behind_the_operators_back(arena, chance):
         assert cluster.alias_target(arena.hosts[pod], SUBJECT) == models[0]
 
 
+@pytest.mark.release
 def test_a_replica_freezes_during_a_load_and_holds_up_no_other(arena, seed):
     cluster = arena.cluster
     with arena.under_traffic() as excused, arena.relay.holding(nth(1, arena.downloading())) as hold:

@@ -134,7 +134,7 @@ def test_the_built_in_roles_gain_no_right_to_write_pools_or_bases():
     ("values", "cause"),
     [
         ({"replicaCount": 2}, "replicaCount"),
-        ({"defaultBackend": "vllm"}, "defaultBackend"),
+        ({"defaultBackend": "pytorch"}, "defaultBackend"),
         ({"watchNamespaces": ["team-*"]}, "watchNamespaces"),
         ({"images": {"tensorrtBuilder": {"digest": DIGEST}}}, "digest"),
         ({"images": {"registry": "https://mirror.example"}}, "registry"),

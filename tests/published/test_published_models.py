@@ -8,7 +8,7 @@ from tests.published.models import PUBLISHED, assert_as_the_library
 from triton_lora.cli.main import app
 
 # Each takes half a minute. CI has pairs, sentence modules and spans, and tiny models of the rest.
-_MARKS = dict.fromkeys(("reranker", "embedder", "reader"), pytest.mark.slow)
+_MARKS = dict.fromkeys(("embedder",), pytest.mark.slow)
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ from triton_lora.decide.rollout import switch
 from triton_lora.store.gc import garbage
 from triton_lora.verification.probes import Verdict
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.release
 
 
 def test_a_verdict_that_nobody_heeds(monkeypatch):

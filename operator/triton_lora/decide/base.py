@@ -180,7 +180,7 @@ def _take_snapshot(seen: BaseObservation, pool: PoolView) -> BaseDecision:
 def _snapshot_job(seen: BaseObservation, status: BaseModelStatus) -> tuple[BaseModelStatus, str]:
     """Returns the status and the Job's name. A Job with too little disk gets a successor."""
     while True:
-        further = filter(None, (status.source_size, status.secrets))
+        further = [each for each in (status.source_size, status.secrets) if each]
         name = job_name(seen.base.name, "snapshot", status.attempt, *further)
         result = job.result if (job := seen.jobs.get(name)) else None
         if not (result and result.needs_room and result.needs_room > (status.source_size or 0)):

@@ -10,7 +10,11 @@ _DENIED = ("SourceDenied", "CredentialsMissing")
 def secrets_of(base: BaseModel, pool: PoolSpec) -> set[str]:
     """Returns the Secrets that the Jobs of this base and of its adapters may be given."""
     allowed = (*(base.spec.allowed_sources or ()), *(pool.allowed_sources or ()))
-    references = (each.secret_ref for each in (pool.store, base.spec.source, *allowed))
+    references = (
+        pool.store.secret_ref,
+        base.spec.source.secret_ref,
+        *(e.secret_ref for e in allowed),
+    )
     return {each.name for each in references if each}
 
 

@@ -196,7 +196,7 @@ def test_a_canary_that_fails_the_gateways_requests_is_rolled_back(served, cluste
     assert {each.status_code for each in calls.failures} <= {500, 502}
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_a_killed_replica_and_a_store_that_is_down_fail_no_request(served, cluster):
     version, _, client = served
     pod, _ = cluster.kubectl.get("pods", f"--selector=app={workloads.POOL}")["items"]

@@ -12,7 +12,7 @@ from transformers import AutoTokenizer
 from tests.gateway.clients import calling, client_of, post
 from tests.gateway.public_models import EMBEDDER, RERANKER, write_adapter
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.release
 
 QUERY = "How many people live in Berlin?"
 TEXTS = [

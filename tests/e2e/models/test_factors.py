@@ -114,7 +114,7 @@ def assert_same(image, right, other):
     assert np.abs(image - right).max() < 1e-3 * np.abs(other - right).max()
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_from_a_folder_to_images_that_stay_on_one_revision(cluster, tmp_path):
     toy_pipeline().save_pretrained(tmp_path / "toy")
     base, styles = cluster.upload(tmp_path / "toy", "toy"), tmp_path / "styles"

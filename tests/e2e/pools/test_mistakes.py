@@ -76,6 +76,7 @@ def test_a_wrong_selector_or_port_is_named_and_what_serves_stays_routed(cluster,
         pool_says(cluster, "Serving")
 
 
+@pytest.mark.release
 def test_a_pool_moves_to_other_pods_once_they_serve(cluster, pool):
     cluster.kubectl.apply(workloads.triton(cluster.state, "next", 1, "s3://models/own"))
     cluster.kubectl.apply(changed(pool, selector={"matchLabels": {"app": "next"}}))
@@ -101,6 +102,7 @@ def test_a_pool_that_is_renamed_in_argo_cds_order_stays_routed(cluster, pool):
         cluster.until("lora/kept", lambda e: e["status"]["pool"] == "renamed" and holds(e, "Ready"))
 
 
+@pytest.mark.release
 def test_a_corrected_secret_is_tried_without_a_retry(cluster):
     def keys(secret):
         values = {"AWS_ACCESS_KEY_ID": "sandbox", "AWS_SECRET_ACCESS_KEY": secret}
