@@ -31,7 +31,7 @@ demo: setup ## Roll out, update, break and revert an adapter under traffic
 test: setup $(BINDINGS) ## Unit tests, and rollouts on the sandbox
 	$(PYTEST) -m 'not slow and not release and not gpu'
 
-test-slow: setup ## The longer stories on the sandbox, and the tests of the test rig
+test-slow: setup ## The longer stories on the sandbox, and real vLLM
 	$(PYTEST) -m 'slow and not release'
 
 test-release: setup ## The longest stories, every task, and the demo from a wheel and from a git URL

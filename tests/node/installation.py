@@ -36,7 +36,7 @@ class ClusterState(SandboxState):
             folder=folder,
             toolchain=toolchain,
             network="10.244.0",
-            ports={"api": 6443, "etcd": 2379, "etcd-peer": 2380, "s3": _S3_PORT},
+            ports={"api": 6443, "etcd": 2379, "etcd-peer": 2380, "s3": _S3_PORT, "gateway": 8080},
             s3_secret=secrets.token_hex(16),
             **more,
         )
