@@ -46,7 +46,7 @@ class Calls:
     def await_more(self, answer, count=5):
         goal = self.answers[answer] + count
         eventually(lambda: self.answers[answer] >= goal or self.failures)
-        assert not self.failures
+        assert not self.failures, self.failures[:5]
 
 
 @contextmanager

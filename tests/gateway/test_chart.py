@@ -19,7 +19,10 @@ def test_the_gateway_is_no_replica_and_has_nothing_with_which_to_load_a_model():
     assert secrets == {"triton-gateway", "store", "server", "client"}
     assert "api-key" not in str(pod["spec"]["containers"][0]["env"])
     assert {"nodeSelector", "tolerations"}.isdisjoint(pod["spec"])
-    assert [each["verbs"] for each in objects["gatewayRole"]["rules"]] == [["list", "watch"]]
+    assert [each["verbs"] for each in objects["gatewayRole"]["rules"]] == [
+        ["list", "watch"],
+        ["get"],
+    ]
     admitted = {"from": [{"podSelector": {"matchLabels": labels}}], "ports": [{"port": 8001}]}
     assert admitted in objects["NetworkPolicy"]["spec"]["ingress"]
     assert "triton-gateway/key" in pod_of(objects, "hookJob")["spec"]["containers"][0]["args"]

@@ -143,6 +143,7 @@ kind: Role
 metadata: {{- include "pool.gatewayMetadata" . | nindent 2 }}
 rules:
   - {apiGroups: [triton-lora.dev], resources: [loraadapters], verbs: [list, watch]}
+  - {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [get]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

@@ -13,13 +13,14 @@ from triton_lora.api.adapter import AdapterStatus, LoraAdapter, Revision
 from triton_lora.api.model import Json, Metadata
 from triton_lora.errors import Outage
 from triton_lora.identity.signature import Signature
-from triton_lora.kube.client import Kind, Kube
+from triton_lora.kube.client import SLICES, Kind, Kube
 
 log = logging.getLogger(__name__)
 
 _WATCH_SECONDS = 600
 _RETRY_SECONDS = 1.0
 _PAGE = 100
+_ADAPTERS = Kind.of(LoraAdapter)
 
 
 class Alias(NamedTuple):
@@ -73,19 +74,18 @@ class Directory:
 
     async def follow(self, kube: Kube, namespace: str) -> None:
         """Runs for ever. While the API server is away, what was last known stays in use."""
-        path = Kind.of(LoraAdapter).path(namespace)
         while True:
             try:
-                await self._watch(kube, path, await self._list(kube, path))
+                await self._watch(kube, namespace, await self._list(kube, namespace))
             except Outage as error:
                 log.warning("Cannot watch the LoraAdapters: %s", error)
                 await asyncio.sleep(_RETRY_SECONDS)
 
-    async def _list(self, kube: Kube, path: str) -> str:
+    async def _list(self, kube: Kube, namespace: str) -> str:
         query, listed = {"limit": str(_PAGE)}, set()
         while True:
-            page = await kube.call("GET", path, query=query)
-            listed |= {self.note(each) for each in page["items"]}
+            page = await kube.call("GET", _ADAPTERS.path(namespace), query=query)
+            listed |= {await self._note(kube, each) for each in page["items"]}
             if not (token := page["metadata"].get("continue")):
                 break
             query["continue"] = token
@@ -94,18 +94,18 @@ class Directory:
         self._changed()
         return str(page["metadata"]["resourceVersion"])
 
-    async def _watch(self, kube: Kube, path: str, version: str) -> None:
+    async def _watch(self, kube: Kube, namespace: str, version: str) -> None:
         query = {"watch": "true", "resourceVersion": version, "timeoutSeconds": str(_WATCH_SECONDS)}
-        async for line in kube.stream(path, query, _WATCH_SECONDS + 5):
+        async for line in kube.stream(_ADAPTERS.path(namespace), query, _WATCH_SECONDS + 5):
             event = json.loads(line)
             if event["type"] == "ERROR":
                 raise Outage("ApiError", str(event["object"].get("message")))
-            name = self.note(event["object"])
+            name = await self._note(kube, event["object"])
             if event["type"] == "DELETED":
                 self.adapters.pop(name, None)
             self._changed()
 
-    def note(self, resource: Json) -> str:
+    async def _note(self, kube: Kube, resource: Json) -> str:
         """Takes in one LoraAdapter, and returns its name."""
         name: str = resource["metadata"]["name"]
         try:
@@ -122,9 +122,24 @@ class Directory:
         base_of = {each.id: bare_base(each) for each in status.revisions}
         bases = {address: base for address, id in routed.items() if (base := base_of.get(id or ""))}
         since = int(created.timestamp()) if created else 0
-        self.adapters[name] = Adapter(name, since, list(routed), status.revisions, bases)
+        addresses = list(routed)
+        if status.current and status.service and not addresses:
+            addresses = await _stopping(kube, resource["metadata"]["namespace"], status.service)
+        self.adapters[name] = Adapter(name, since, addresses, status.revisions, bases)
         return name
 
     def _changed(self) -> None:
         for notify in self.on_change:
             notify()
+
+
+async def _stopping(kube: Kube, namespace: str, service: str) -> list[str]:
+    """Returns the replicas that are being deleted. They bridge the load on another pod."""
+    try:
+        found = await kube.get(SLICES, namespace, service) or {}
+    except Outage as error:
+        log.warning("Cannot read the EndpointSlice %s: %s", service, error)
+        return []
+    ports = [each["port"] for each in found.get("ports") or () if each["name"] == "grpc"]
+    hosts = (each["addresses"][0] for each in found.get("endpoints") or ())
+    return [f"[{e}]:{port}" if ":" in e else f"{e}:{port}" for e in hosts for port in ports]

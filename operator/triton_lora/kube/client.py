@@ -68,6 +68,7 @@ NAMESPACES = Kind("v1", "namespaces")
 NODES = Kind("v1", "nodes")
 PODS = Kind("v1", "pods")
 SECRETS = Kind("v1", "secrets")
+SLICES = Kind("discovery.k8s.io/v1", "endpointslices")
 
 
 class Kube:

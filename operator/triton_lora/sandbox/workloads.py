@@ -66,6 +66,7 @@ def gateway(state: SandboxState) -> list[Json]:
     }
     rbac = {"apiVersion": f"{_RBAC}/v1", "metadata": metadata}
     rule = {"apiGroups": [GROUP], "resources": ["loraadapters"], "verbs": ["list", "watch"]}
+    slices = {"apiGroups": ["discovery.k8s.io"], "resources": ["endpointslices"], "verbs": ["get"]}
     binding = {
         "roleRef": {"apiGroup": _RBAC, "kind": "Role", **metadata},
         "subjects": [{"kind": "ServiceAccount", **metadata}],
@@ -73,7 +74,7 @@ def gateway(state: SandboxState) -> list[Json]:
     return [
         _secret(GATEWAY, {"key": state.secret_for("gateway")}),
         {"apiVersion": "v1", "kind": "ServiceAccount", "metadata": metadata},
-        rbac | {"kind": "Role", "rules": [rule]},
+        rbac | {"kind": "Role", "rules": [rule, slices]},
         rbac | {"kind": "RoleBinding", **binding},
         deployment,
     ]

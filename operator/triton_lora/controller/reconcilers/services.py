@@ -14,10 +14,9 @@ from triton_lora.decide.rollout.routes import service_name
 from triton_lora.decide.state import failure_of
 from triton_lora.errors import Refusal
 from triton_lora.identity.labels import ADAPTER_LABEL
-from triton_lora.kube.client import ApiError, Kind, Kube
+from triton_lora.kube.client import SLICES, ApiError, Kind, Kube
 
 SERVICES = Kind("v1", "services")
-SLICES = Kind("discovery.k8s.io/v1", "endpointslices")
 
 _PORTS = {"http": 8000, "grpc": 8001}
 

@@ -16,7 +16,7 @@ from triton_lora.controller import metrics
 from triton_lora.controller.jobs.runner import Jobs, owners_of
 from triton_lora.controller.jobs.slots import Slots
 from triton_lora.controller.pools.pool import Pools
-from triton_lora.controller.reconcilers.services import SERVICES, SLICES, Services
+from triton_lora.controller.reconcilers.services import SERVICES, Services
 from triton_lora.controller.runtime.cache import Cache
 from triton_lora.controller.runtime.health import Health
 from triton_lora.controller.runtime.queue import Key, WorkQueue
@@ -24,7 +24,7 @@ from triton_lora.controller.runtime.scope import ScopedKube
 from triton_lora.decide.build.job_status import job_end
 from triton_lora.decide.rollout.routes import service_name
 from triton_lora.identity.labels import ADAPTER_LABEL, BASE_LABEL, JOB_LABEL, JOB_UID_LABEL
-from triton_lora.kube.client import Kind
+from triton_lora.kube.client import SLICES, Kind
 
 _ROUTES = (("", "v1", "services"), ("discovery.k8s.io", "v1", "endpointslices"))
 _WATCH_SECONDS = 120
