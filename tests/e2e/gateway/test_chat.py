@@ -121,7 +121,7 @@ def test_the_template_and_the_weights_of_an_answer_are_of_the_revision_that_it_n
     assert set(calls.answers) == {(old, first.text), (new, second.text)}
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_a_canary_whose_template_fails_is_rolled_back(served, sandbox):
     chats, first, old, client = served
     broken = chats.train("{{ messages[0].content + 1 }}", is_sound=False)

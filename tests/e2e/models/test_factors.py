@@ -63,7 +63,7 @@ def test_updates_a_bad_one_a_revert_and_a_change_of_mode_fail_no_request(cluster
     assert traffic.failures == []
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_a_pool_that_reads_the_store_itself_repairs_restarts_and_cleans_up(cluster):
     v1, v2 = cluster.shared(), cluster.shared(1)
     pool = cluster.start_triton("direct", replicas=1)

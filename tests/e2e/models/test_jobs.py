@@ -20,7 +20,7 @@ def _exported(sandbox):
     sandbox.warm_up()
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_a_base_says_how_its_jobs_run_and_a_cache_volume_saves_downloads(cluster, tmp_path):
     cluster.claim("cache", tmp_path)
     container = {"name": "job", "env": [{"name": "TEAM", "value": "ml"}]}
@@ -61,7 +61,7 @@ def test_a_base_says_how_its_jobs_run_and_a_cache_volume_saves_downloads(cluster
     assert "on the cache volume" not in build_log()
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_a_build_outlasts_preemption_and_eviction(cluster):
     version = cluster.train()
     cluster.kubectl.apply(cluster.base("busy", build={"queueName": "gpus"}))
@@ -94,7 +94,7 @@ def test_a_build_outlasts_preemption_and_eviction(cluster):
     assert "failed" not in cluster.kubectl.get(job)["status"]
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_a_build_whose_artifact_is_seen_before_it_exits_runs_to_its_end(cluster, tmp_path):
     gate = tmp_path / "gate"
     script = f"""
@@ -117,7 +117,7 @@ def test_a_build_whose_artifact_is_seen_before_it_exits_runs_to_its_end(cluster,
     assert "JobCancelled" not in cluster.events("lingering")
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_jobs_with_a_sidecar_that_never_exits_give_up_their_slots(cluster, tmp_path):
     cluster.claim("meshed", tmp_path)
     proxy = {"name": "proxy", "image": "proxy", "command": ["sh", "-c", "exec tail -f /dev/null"]}
@@ -148,7 +148,7 @@ def test_jobs_with_a_sidecar_that_never_exits_give_up_their_slots(cluster, tmp_p
         ),
     ],
 )
-@pytest.mark.slow
+@pytest.mark.release
 def test_a_pod_that_cannot_run_says_so_until_the_base_is_corrected(cluster, build, expected, words):
     cluster.kubectl.apply(cluster.base("mended"))
     cluster.until("basemodel/mended", has_settled)

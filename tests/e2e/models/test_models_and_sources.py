@@ -32,7 +32,7 @@ def test_every_task_goes_from_manifest_to_served(cluster, tmp_path):
                 np.testing.assert_allclose(answer[output], expected, atol=2e-4, err_msg=name)
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_a_volume_is_read_once_an_admin_allows_it_and_a_digest_is_held_to(cluster):
     version = cluster.train()
     cluster.claim("loras", cluster.folder)
@@ -48,7 +48,7 @@ def test_a_volume_is_read_once_an_admin_allows_it_and_a_digest_is_held_to(cluste
     assert cluster.answers_as("mounted", version)
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_each_remote_source_is_read_with_the_secret_of_its_prefix(cluster):
     version, certificate = cluster.train(), cluster.folder / "trusted.pem"
     files = {path.name: path.read_bytes() for path in version.folder.iterdir()}
@@ -78,7 +78,7 @@ def test_each_remote_source_is_read_with_the_secret_of_its_prefix(cluster):
     assert cluster.answers_as("far", version)
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_a_followed_prefix_rolls_out_its_new_bytes(cluster):
     old, new = cluster.train(), cluster.train()
     first = cluster.serve("follower", old.uri, source={"uri": old.uri, "interval": "10s"})

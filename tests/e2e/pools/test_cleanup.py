@@ -147,7 +147,7 @@ def artifact_of(tidy, model):
     return key, json.loads(tidy.store.bucket.read(f"{NAME}/{key}"))
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_the_grace_period_outlasts_the_operator_and_ends_by_itself(cluster, tidy):
     folder = f"{tidy.serve('brief', tidy.version)}/"
     tidy.delete("brief")
@@ -187,7 +187,7 @@ def test_retain_keeps_the_files_and_orphan_the_model_too_until_they_are_released
     assert not tidy.listed(retained)
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_retain_holds_when_the_pool_went_first_and_a_new_pool_needs_no_build(cluster, tidy):
     model = tidy.serve("late", tidy.version, deletionPolicy="Retain")
     tidy.serve("later", tidy.version)
@@ -206,7 +206,7 @@ def test_retain_holds_when_the_pool_went_first_and_a_new_pool_needs_no_build(clu
     eventually(lambda: f"{model}/" in tidy.marks())
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_nothing_is_collected_while_another_cluster_has_a_record(cluster, tidy):
     key, cache = layout.owner_key("another", "prod"), layout.timing_cache_key("a" * 64)
     tidy.store.write(key, Owner(installation="another", namespace="prod", pool="main", uid="1"))

@@ -101,7 +101,7 @@ def test_a_bad_revision_stalls(cluster, good, tmp_path, make_fault, expected_rea
     assert cluster.answers_as("guarded", corrected)
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_a_bad_artifact_is_rebuilt_as_the_message_advises(cluster, tmp_path):
     uri = artifact_that_does_not_load(cluster, tmp_path)
     stalled = cluster.settle("mended", uri)
