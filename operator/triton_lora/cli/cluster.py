@@ -5,6 +5,17 @@ from typing import Annotated
 
 import typer
 
+# The sidecar and the gateway share these.
+Endpoint = Annotated[str | None, typer.Option(help="The S3 server, if it is not AWS.")]
+Region = Annotated[str | None, typer.Option(help="The bucket's region.")]
+StoreKeys = Annotated[
+    Path | None,
+    typer.Option(help="The store's Secret, mounted. Without it, the pod's own identity."),
+]
+Address = Annotated[
+    str | None, typer.Option(envvar="POD_IP", help="Where to listen. The default is all.")
+]
+
 
 def operator() -> None:
     """Run the operator. The chart's Deployment does this."""
@@ -25,21 +36,16 @@ def sidecar(
     store: Annotated[str, typer.Option(help="The pool's spec.store.uri.")],
     repository: Annotated[Path, typer.Option(help="Triton's --model-repository.")],
     pod_uid: Annotated[str, typer.Option(envvar="POD_UID", help="The pod's metadata.uid.")],
-    endpoint: Annotated[str | None, typer.Option(help="The S3 server, if it is not AWS.")] = None,
-    region: Annotated[str | None, typer.Option(help="The bucket's region.")] = None,
-    store_keys: Annotated[
-        Path | None,
-        typer.Option(help="The store's Secret, mounted. Without it, the pod's own identity."),
-    ] = None,
+    endpoint: Endpoint = None,
+    region: Region = None,
+    store_keys: StoreKeys = None,
     token_file: Annotated[
         Path | None, typer.Option(help="The pool's token. Without it, $TRITON_LORA_SIDECAR_TOKEN.")
     ] = None,
     size_limit: Annotated[
         str | None, typer.Option(help="The volume's sizeLimit, such as 100Gi.")
     ] = None,
-    address: Annotated[
-        str | None, typer.Option(envvar="POD_IP", help="Where to listen. The default is all.")
-    ] = None,
+    address: Address = None,
     port: Annotated[int, typer.Option(min=1, max=65535, help="The pool's sidecar.port.")] = 8003,
 ) -> None:
     """Pull models into Triton's local repository for the operator. A Triton pod runs this."""

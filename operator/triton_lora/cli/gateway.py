@@ -5,18 +5,17 @@ from typing import Annotated
 
 import typer
 
+from triton_lora.cli.cluster import Address, Endpoint, Region, StoreKeys
+
 
 def gateway(
     pool: Annotated[str, typer.Option(help="The TritonPool whose adapters it serves.")],
     namespace: Annotated[str, typer.Option(help="The pool's namespace.")],
     store: Annotated[str, typer.Option(help="The pool's spec.store.uri, for the tokenizers.")],
     api_keys: Annotated[Path, typer.Option(help="A mounted Secret with the clients' `key`.")],
-    endpoint: Annotated[str | None, typer.Option(help="The S3 server, if it is not AWS.")] = None,
-    region: Annotated[str | None, typer.Option(help="The bucket's region.")] = None,
-    store_keys: Annotated[
-        Path | None,
-        typer.Option(help="The store's Secret, mounted. Without it, the pod's own identity."),
-    ] = None,
+    endpoint: Endpoint = None,
+    region: Region = None,
+    store_keys: StoreKeys = None,
     tls_ca: Annotated[Path | None, typer.Option(help="Use TLS to Triton, with this CA.")] = None,
     tls_server_name: Annotated[
         str | None, typer.Option(help="The name in Triton's certificate.")
@@ -26,9 +25,7 @@ def gateway(
     ] = None,
     max_body_bytes: Annotated[int, typer.Option(min=1, help="The largest request.")] = 2**21,
     max_batch: Annotated[int, typer.Option(min=1, help="The most texts in a request.")] = 512,
-    address: Annotated[
-        str | None, typer.Option(envvar="POD_IP", help="Where to listen. The default is all.")
-    ] = None,
+    address: Address = None,
     port: Annotated[int, typer.Option(min=1, max=65535, help="For the API.")] = 8080,
     metrics_port: Annotated[int, typer.Option(min=1, max=65535, help="For Prometheus.")] = 9090,
 ) -> None:

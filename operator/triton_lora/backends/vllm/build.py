@@ -16,6 +16,7 @@ from triton_lora.api.recipe import ALL_MODULES, EngineSettings, Fit, LoraSupport
 from triton_lora.backends.vllm.architecture import Architecture, vllm_precision
 from triton_lora.backends.vllm.packing import read_factors, write_adapter, zero_factors
 from triton_lora.backends.vllm.reference import Reference
+from triton_lora.backends.vllm.rules import RULES
 from triton_lora.backends.vllm.version.files import ADAPTER_FOLDER, CHECKPOINT_FOLDER
 from triton_lora.builder.bases import Base
 from triton_lora.builder.detection import dropped_update, is_idle, require_servable, runs
@@ -55,7 +56,7 @@ _INDEX_FILE = "model.safetensors.index.json"
 
 class VllmBuilder(Builder):
     def check_fit(self, candidate: Candidate) -> tuple[Fit, list[str]]:
-        base, engine = candidate.base, _settings(candidate.engine, bool(candidate.mode))
+        base, engine = candidate.base, RULES.engine_settings(candidate.engine, bool(candidate.mode))
         require_task(candidate)
         base.require_checkpoint(engine.backend)
         require_servable(base.index, TASK)
@@ -82,7 +83,7 @@ class VllmBuilder(Builder):
     def read_samples(self, candidate: Candidate, fit: Fit, path: Path) -> list[Probe]:
         index = candidate.base.index
         architecture = Architecture(index.replace(config=fit.config_of(index.config)))
-        facts = architecture.facts(_settings(candidate.engine, False), [])
+        facts = architecture.facts(RULES.engine_settings(candidate.engine, False), [])
         limits = facts.max_input_length, facts.max_sequence_length
         return read_text_samples(path, served_vocabulary(candidate), *limits)
 
@@ -115,7 +116,7 @@ def _merge(inputs: BuildInputs, out: Path) -> Built:
     probes = _probes(prompts, (before, adapted, rounded), end_ids, precision)
     log.info("%s", survival)
     survival.require_servable(is_conclusive=is_conclusive(probes), is_llm=True)
-    settings = _settings(inputs.recipe.engine, False)
+    settings = RULES.engine_settings(inputs.recipe.engine, False)
     facts = Architecture(_served_index(base, plan, False)).facts(settings, end_ids)
     files = files_in(out, CHECKPOINT_FOLDER) | {TOKENIZER_FILE: vocabulary.write(out)}
     return Built(files, TEXT_SIGNATURE, probes, survival=survival, llm=facts)
@@ -123,7 +124,7 @@ def _merge(inputs: BuildInputs, out: Path) -> Built:
 
 def _share(inputs: BuildInputs, out: Path) -> Built:
     """Lists the base's files for the engine that runtime adapters share. Most need no copy."""
-    base, settings = inputs.base, _settings(inputs.recipe.engine, True)
+    base, settings = inputs.base, RULES.engine_settings(inputs.recipe.engine, True)
     vocabulary, architecture = Vocabulary(base.settings()), Architecture(base.index)
     folder, precision = base.folder(), vllm_precision(base.index, settings.stated_precision)
     weights = _safetensors(folder)
@@ -194,10 +195,6 @@ def _safetensors(folder: Path) -> list[Path]:
         return list(folder.glob("model.safetensors"))
     names = set(read_json(index, "CorruptBase")["weight_map"].values())
     return [index, *(folder / name for name in sorted(names))]
-
-
-def _settings(engine: EngineSettings, is_runtime: bool) -> EngineSettings:
-    return engine.replace(lora=engine.lora or LoraSupport() if is_runtime else None)
 
 
 def _served_index(base: Base, plan: MergePlan, is_runtime: bool) -> BaseIndex:

@@ -14,7 +14,7 @@ import torch
 from triton_lora.api.recipe import EngineSettings, Precision
 from triton_lora.backends.vllm.architecture import Architecture, last_part
 from triton_lora.builder.detection import is_idle
-from triton_lora.builder.factors.limits import low_rank_of, needs_merging
+from triton_lora.builder.factors.limits import low_rank_of, needs_merging, require_same_config
 from triton_lora.errors import Refusal
 from triton_lora.lora.formats.dtypes import DTYPE_NAMES, Floats
 from triton_lora.lora.names import NameResolver
@@ -26,11 +26,7 @@ Factors = Mapping[str, tuple[Floats, Floats]]
 
 def read_factors(plan: MergePlan, architecture: Architecture, engine: EngineSettings) -> Factors:
     """Refuses all that the engine could not apply. vLLM would skip some of it with a warning."""
-    if "vocab_size" in plan.config_changes:
-        raise needs_merging("The adapter changes the size of the vocabulary")
-    if plan.settings:
-        changed = ", ".join(plan.settings)
-        raise needs_merging(f"The config.json beside the adapter changes {changed}")
+    require_same_config(plan)
     layers, enabled = architecture.linear_layers, architecture.lora_modules(engine)
     resolver = NameResolver((f"{name}.weight" for name in layers), architecture.index.config)
     factors = {}

@@ -24,16 +24,21 @@ def support_of(engine: EngineSettings) -> LoraSupport:
 
 def require_plan_as_factors(plan: MergePlan, base: BaseIndex, engine: EngineSettings) -> None:
     """Makes the checks that need no export. Packing checks the rest in the real graph."""
+    require_same_config(plan)
+    for update in plan.updates:
+        # The adapter has a model of its own for the head, which takes any change.
+        if not (part_of(update.name, base) or is_idle(update)):
+            low_rank_of(update, engine)
+
+
+def require_same_config(plan: MergePlan) -> None:
+    """Refuses an adapter that needs another config than that of the shared engine."""
     if "vocab_size" in plan.config_changes:
         raise needs_merging("The adapter changes the size of the vocabulary")
     if plan.settings:
         raise needs_merging(
             f"The config.json beside the adapter changes {', '.join(plan.settings)}"
         )
-    for update in plan.updates:
-        # The adapter has a model of its own for the head, which takes any change.
-        if not (part_of(update.name, base) or is_idle(update)):
-            low_rank_of(update, engine)
 
 
 def low_rank_of(update: WeightUpdate, engine: EngineSettings) -> LowRank | None:
