@@ -2,8 +2,8 @@ import asyncio
 from types import SimpleNamespace
 
 from tests.simulation.stand_ins.clock import VirtualLoop
-from triton_lora.controller.replicas.engines import SharedEngines
 from triton_lora.identity.names import ROUTER, engine_model
+from triton_lora.serving.engines import SharedEngines
 from triton_lora.triton.errors import answered
 
 ENGINE = engine_model("0" * 64)

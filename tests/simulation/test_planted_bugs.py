@@ -11,10 +11,11 @@ from tests.simulation.stories import STORIES, applying
 from tests.simulation.test_crashes import spring
 from tests.simulation.test_stopped_rollouts import start_a_canary
 from tests.simulation.world import simulate
-from triton_lora.controller.replicas import actions, alias, verification
+from triton_lora.controller.replicas import actions
 from triton_lora.decide import pods
 from triton_lora.decide.revision import rejections
 from triton_lora.decide.rollout import switch
+from triton_lora.serving import alias, verification
 from triton_lora.store.gc import garbage
 from triton_lora.verification.probes import Verdict
 

@@ -7,12 +7,12 @@ import pytest
 from tests.e2e.cluster import admin_headers
 from triton_lora.api.adapter import LoraAdapter
 from triton_lora.controller.pools.store_session import StoreSession
-from triton_lora.controller.replicas.alias import Alias
 from triton_lora.controller.replicas.replica import Replica
 from triton_lora.decide.actions import ModelRef
 from triton_lora.decide.observation import ReplicaView
 from triton_lora.errors import Outage, Refusal
 from triton_lora.sandbox.workloads import STORE_URI
+from triton_lora.serving.alias import Alias
 from triton_lora.store.model_store import ModelStore
 from triton_lora.store.objects import AccessDenied
 from triton_lora.triton.access import Key, TritonAccess
@@ -33,7 +33,8 @@ def test_a_switch_counts_by_what_is_read_back_and_a_wrong_one_is_undone(cluster,
         access = TritonAccess(keys=(Key(*admin_headers(cluster.state).popitem()),))
         replica = Replica(ReplicaView("pod", "pod/0", f"{host}:8001"), lambda _: None, access)
         store, triton = StoreSession(STORE_URI, models, lambda: None), replica.triton
-        infer, load_inline, alias = triton.infer, triton.load_inline, Alias(replica, NAME)
+        infer, load_inline = triton.infer, triton.load_inline
+        alias = Alias(replica, NAME, asyncio.Lock())
         await alias.switch(store, old)
 
         async def wrong_through_the_alias(model, tensors):

@@ -76,7 +76,8 @@ def block_on(awaitable):
 
 
 _OPERATOR = tuple(
-    f"triton_lora.{each}." for each in ("controller", "kube", "store", "triton", "sidecar")
+    f"triton_lora.{each}."
+    for each in ("controller", "kube", "store", "triton", "sidecar", "serving")
 )
 
 

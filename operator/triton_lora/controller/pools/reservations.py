@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from triton_lora.api.adapter import LoraAdapter
 from triton_lora.decide.capacity.memory import reservations_in
@@ -66,6 +66,12 @@ class PoolReservations:
         for name in (*self._waiting, *(self._could_give(short) if short else ())):
             if name != adapter:
                 self._wake(name)
+
+    def include(self, adapter: str, pod: str, loaded: Reservation) -> None:
+        """Counts what a sidecar has loaded, until the adapter's next reconcile does."""
+        known = self._reserved.get(adapter, Reservations())
+        if pod not in known.by_pod:
+            self._put(adapter, replace(known, by_pod={**known.by_pod, pod: loaded}))
 
     def forget(self, adapter: str) -> None:
         self.record(adapter, Reservations())

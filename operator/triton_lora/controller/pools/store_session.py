@@ -10,24 +10,19 @@ from urllib.parse import urlsplit
 from weakref import WeakValueDictionary
 
 from triton_lora.api.conditions import Failure
-from triton_lora.backends.factors import ensemble_folder, member_folders
-from triton_lora.backends.interface import ServedModel
-from triton_lora.backends.registry import serve_of
 from triton_lora.controller.runtime.shared_reads import SharedReads
 from triton_lora.decide.actions import ModelRef
 from triton_lora.decide.observation import Stored
 from triton_lora.decide.ownership import STORE_TAKEN
 from triton_lora.decide.state import failure_of
 from triton_lora.errors import Outage, Refusal, StoreError, TritonLoraError
-from triton_lora.identity.layout import manifest_key
 from triton_lora.identity.manifests import Artifact, Bundle, BundleKind, StoredArtifact
 from triton_lora.identity.model_folder import ModelFolder
-from triton_lora.identity.parts import engine_part, own_part
+from triton_lora.serving.models import StoredModel, find_artifacts, folders_of, read_samples
 from triton_lora.store.model_store import ModelStore
 from triton_lora.tasks import spawn
-from triton_lora.triton.config import as_managed
 from triton_lora.verification.probes import Probe, Probes
-from triton_lora.verification.samples import SAMPLES_FILE, samples_from_bytes
+from triton_lora.verification.samples import samples_from_bytes
 
 T = TypeVar("T")
 
@@ -40,41 +35,6 @@ _RECHECK_SECONDS = 3.0
 # Probes range from kilobytes, for a classifier, to 25 MB, for a large vocabulary.
 _CACHED_PROBE_BYTES = 128 * 2**20
 _CACHED_MODELS = 2000
-
-
-class StaleModel(Exception):
-    """The upload that a model was named after has left the store."""
-
-
-@dataclass(frozen=True)
-class StoredModel:
-    """What it takes to load a model and to verify it."""
-
-    own: StoredArtifact
-    engine: StoredArtifact
-    """The same artifact, except for a runtime adapter."""
-    probes: Probes
-
-
-Folders = dict[str, tuple[StoredArtifact, ModelFolder]]
-"""By the names of their models, each with the artifact that it is made from."""
-
-
-def folders_of(model: ModelRef, own: StoredArtifact, engine: StoredArtifact) -> Folders:
-    """Returns the folders of a revision on an ONNX backend. Its own is the last."""
-    artifact, shared = own.artifact, model.build.engine
-    computing = shared.model if shared else model.name
-    served = ServedModel(computing, engine.artifact.signature, model.revision.serving)
-    backend = serve_of(model.revision.recipe.engine.backend)
-    folders = {computing: (engine, backend.model_folder(served))}
-    if members := artifact.members:
-        ensemble = ensemble_folder(model.name, model.name, computing, artifact.signature, members)
-        for name, folder in (member_folders(model.name, members) | {model.name: ensemble}).items():
-            folders[name] = own, folder
-        return {
-            name: (of, e.replace(config=as_managed(e.config))) for name, (of, e) in folders.items()
-        }
-    return folders
 
 
 @dataclass(eq=False)
@@ -123,7 +83,7 @@ class StoreSession:
 
     async def artifacts(self, model: ModelRef) -> tuple[StoredArtifact, StoredArtifact]:
         """Reads the model's own artifact and its engine's, bypassing the cache."""
-        return await self._call(lambda: self._find_both(model))
+        return await self._call(lambda: find_artifacts(self.files, model))
 
     def folder_lock(self, model: str) -> asyncio.Lock:
         """Returns the lock to hold while a model's folder is written or removed."""
@@ -184,29 +144,12 @@ class StoreSession:
             self._probe_bytes -= stored.own.artifact.probes.size
 
     async def samples(self, key: str) -> list[Probe]:
-        def read() -> list[Probe]:
-            file = self.files.require("samples", key, Bundle).files[SAMPLES_FILE]
-            return samples_from_bytes(self.files.read_file(file))
-
-        return await self._call(read)
+        return await self._call(lambda: samples_from_bytes(read_samples(self.files, key)))
 
     def _read_model(self, model: ModelRef) -> StoredModel:
-        own, engine = self._find_both(model)
+        own, engine = find_artifacts(self.files, model)
         probes = Probes.from_bytes(self.files.read_file(own.artifact.probes))
         return StoredModel(own, engine, probes)
-
-    def _find_both(self, model: ModelRef) -> tuple[StoredArtifact, StoredArtifact]:
-        recipe, build = model.revision.recipe, model.build
-        own = engine = self._find(own_part(recipe, build.target).key, build.upload)
-        if recipe.mode and build.engine:
-            engine = self._find(engine_part(recipe, build.target).key, build.engine.upload)
-        return own, engine
-
-    def _find(self, key: str, upload: str | None) -> StoredArtifact:
-        artifact = self.files.find("artifacts", key, Artifact)
-        if artifact is None or artifact.upload != upload:
-            raise StaleModel
-        return StoredArtifact(key, artifact, f"{self.uri}/{manifest_key('artifacts', key)}")
 
     async def _call(self, call: Callable[[], T]) -> T:
         try:

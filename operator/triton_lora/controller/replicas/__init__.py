@@ -1,1 +1,1 @@
-"""Carries out actions on Triton replicas: load, verify, switch and unload."""
+"""Reads each Triton replica, and runs the operator's actions on it."""

@@ -7,11 +7,9 @@ from functools import partial
 
 from triton_lora.api.adapter import PARTS_ANNOTATION, LoraAdapter
 from triton_lora.controller import metrics
-from triton_lora.controller.pools.store_session import StaleModel, StoreSession
-from triton_lora.controller.replicas.alias import Alias
+from triton_lora.controller.pools.store_session import StoreSession
 from triton_lora.controller.replicas.repair import repairing
 from triton_lora.controller.replicas.replica import Replica
-from triton_lora.controller.replicas.verification import stage
 from triton_lora.controller.runtime.queue import Key, WorkQueue, key_of
 from triton_lora.controller.status import StatusWriter
 from triton_lora.decide.actions import MakeUnready, ReplicaAction, Stage, Switch, Unload, Withdraw
@@ -19,6 +17,9 @@ from triton_lora.decide.observation import ActionResult, Blame
 from triton_lora.decide.rollout.load_errors import blame_for, is_for_lack_of_store
 from triton_lora.decide.state import failure_of
 from triton_lora.errors import TritonLoraError
+from triton_lora.serving.alias import Alias
+from triton_lora.serving.models import StaleModel
+from triton_lora.serving.verification import stage
 from triton_lora.tasks import spawn
 from triton_lora.verification.probes import Verdict
 
@@ -81,7 +82,8 @@ class Actions:
         action: ReplicaAction,
     ) -> ActionResult:
         parts = adapter.metadata.annotations.get(PARTS_ANNOTATION)
-        alias, failure = Alias(replica, adapter.name, parts), None
+        lock = replica.activity[adapter.name].alias_lock
+        alias, failure = Alias(replica, adapter.name, lock, parts), None
         blame: Blame = "unclear"
         try:
             with metrics.replica_action(action):
@@ -113,7 +115,8 @@ class Actions:
         match action:
             case Stage(model=model):
                 assert store
-                await alias.drop_if_dormant()
+                if replica.view().admitted and replica.loaded_models(adapter.name).alias is None:
+                    await alias.drop_if_dormant()
                 async with repaired(store, model):
                     finding = _finding(await stage(replica, store, model))
                 return "Verified", f"{model.name} answers its probes on pod {pod}: {finding}."

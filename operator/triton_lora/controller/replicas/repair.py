@@ -9,13 +9,14 @@ from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager
 from functools import partial
 
-from triton_lora.controller.pools.store_session import StaleModel, StoreSession, folders_of
+from triton_lora.controller.pools.store_session import StoreSession
 from triton_lora.decide.actions import ModelRef
 from triton_lora.decide.build.repair import Repair, repair_for, require_rebuildable
 from triton_lora.errors import Outage, StoreError, TritonLoraError
 from triton_lora.identity import layout
 from triton_lora.identity.manifests import Publication, StoredArtifact, StoredFile
 from triton_lora.identity.model_folder import ModelFolder
+from triton_lora.serving.models import StaleModel, folders_of
 from triton_lora.store import repair
 from triton_lora.store.model_store import ModelStore
 

@@ -11,7 +11,6 @@ from triton_lora.api.adapter import RESERVED_PREFIX
 from triton_lora.api.conditions import Failure
 from triton_lora.api.rollout import Counters, Traffic
 from triton_lora.controller.pools.access import Access
-from triton_lora.controller.replicas.engines import SharedEngines
 from triton_lora.controller.runtime.shared_reads import SharedReads
 from triton_lora.decide.actions import ReplicaAction, Stage, Switch, Withdraw, model_name
 from triton_lora.decide.observation import ActionResult, AliasState, LoadedModels, ReplicaView
@@ -25,6 +24,8 @@ from triton_lora.identity.names import (
     member_model,
     trial_alias,
 )
+from triton_lora.serving.engines import SharedEngines
+from triton_lora.serving.server import PARALLEL_LOADS
 from triton_lora.sidecar.client import Sidecar
 from triton_lora.tasks import spawn
 from triton_lora.triton.access import TritonAccess
@@ -37,8 +38,6 @@ from triton_lora.triton.errors import TritonError
 _POLL_SECONDS, _LONGEST_POLL_SECONDS = 2.0, 4.0
 _MODELS_READ_PER_SECOND = 40
 _RECONNECT_SECONDS = 0.2
-# Triton has four load threads by default, and a switch must find one free.
-_PARALLEL_LOADS = 2
 _UNCALLED = Counts()
 
 
@@ -83,7 +82,7 @@ class Replica:
         self.triton = Triton(pod.address, access)
         self.sidecar: Sidecar | None = None
         self.engines = SharedEngines(self)
-        self.load_slots = asyncio.Semaphore(_PARALLEL_LOADS)
+        self.load_slots = asyncio.Semaphore(PARALLEL_LOADS)
         self.activity: defaultdict[str, Activity] = defaultdict(Activity)
         self.abandoned: dict[str, set[str]] = {}
         """By adapter, the revisions whose loads we no longer wait for. Triton goes on with them."""
@@ -108,6 +107,10 @@ class Replica:
         self._on_cpu: bool | None = None
         self.follow(pod)
         self._poller = spawn(self._poll())
+
+    @property
+    def name(self) -> str:
+        return self.pod.pod
 
     async def close(self) -> None:
         self._poller.cancel()

@@ -9,6 +9,7 @@ from typing import Protocol
 
 from triton_lora.decide.capacity.eviction import folders_to_keep, spare_models, unheld_shared
 from triton_lora.errors import TritonLoraError
+from triton_lora.identity.model_folder import ModelFolder
 from triton_lora.identity.names import ENGINE_PREFIX, READINESS_MODEL, ROUTER, adapter_of
 from triton_lora.router.client import engine_has_died, router_has_died
 from triton_lora.tasks import spawn
@@ -24,10 +25,14 @@ _RETRY_SECONDS = 5.0
 
 
 class Folders(Protocol):
+    """A local model repository."""
+
+    async def repository(self) -> str: ...
+    async def pull(self, model: str, folder: ModelFolder) -> None: ...
     async def keep_only(self, models: set[str]) -> None: ...
 
 
-class Server(Protocol):
+class _Host(Protocol):
     @property
     def triton(self) -> Triton: ...
 
@@ -36,7 +41,7 @@ class Server(Protocol):
 
 
 class SharedEngines:
-    def __init__(self, server: Server) -> None:
+    def __init__(self, server: _Host) -> None:
         self._server = server
         self._held: Counter[str] = Counter()
         self._called: dict[str, set[str]] = {}

@@ -4,20 +4,20 @@ import asyncio
 from collections.abc import Sequence
 from contextlib import suppress
 
-from triton_lora.controller.pools.store_session import StoredModel, StoreSession
-from triton_lora.controller.replicas.loading import load, models_of
-from triton_lora.controller.replicas.replica import Replica
 from triton_lora.decide.actions import ModelRef
 from triton_lora.decide.rollout.load_errors import rebuild_advice
 from triton_lora.errors import Refusal
 from triton_lora.router.client import generate
+from triton_lora.serving.loading import load, models_of
+from triton_lora.serving.models import Models, StoredModel
+from triton_lora.serving.server import Server
 from triton_lora.triton.errors import TritonError
 from triton_lora.verification.generations import judge_completions, judge_generations
 from triton_lora.verification.probes import Probe, Tensors, Verdict, judge
 from triton_lora.verification.samples import judge_sample, require_sendable
 
 
-async def stage(replica: Replica, store: StoreSession, model: ModelRef) -> Verdict:
+async def stage(replica: Server, store: Models, model: ModelRef) -> Verdict:
     """Loads a model beside what serves and verifies it. One that is refused is unloaded again."""
     async with replica.engines.holding(*models_of(model)):
         is_new = await load(replica, store, model)
@@ -34,9 +34,9 @@ async def stage(replica: Replica, store: StoreSession, model: ModelRef) -> Verdi
     return verdict
 
 
-async def probe(replica: Replica, name: str, model: ModelRef, stored: StoredModel) -> Verdict:
+async def probe(replica: Server, name: str, model: ModelRef, stored: StoredModel) -> Verdict:
     """Sends the probes to `name`. For a runtime adapter, that also caches its weights."""
-    subject, probes = f"{model.name} is loaded on pod {replica.pod.pod}, but", stored.probes
+    subject, probes = f"{model.name} is loaded on pod {replica.name}, but", stored.probes
     try:
         answers = await _ask(replica, name, model, probes.requests)
         return await asyncio.to_thread(
@@ -49,11 +49,11 @@ async def probe(replica: Replica, name: str, model: ModelRef, stored: StoredMode
 
 
 async def _check_samples(
-    replica: Replica, store: StoreSession, model: ModelRef, stored: StoredModel
+    replica: Server, store: Models, model: ModelRef, stored: StoredModel
 ) -> None:
     if (pinned := model.revision.samples) is None:
         return
-    subject = f"{model.name} passes its probes on pod {replica.pod.pod}, but"
+    subject = f"{model.name} passes its probes on pod {replica.name}, but"
     samples = await store.samples(pinned.key)
     try:
         if model.generates_text:
@@ -70,7 +70,7 @@ async def _check_samples(
         raise Refusal(error.reason, f"{subject} {error}.") from error
 
 
-async def _check_batching(replica: Replica, model: ModelRef) -> None:
+async def _check_batching(replica: Server, model: ModelRef) -> None:
     if model.revision.serving.dynamic_batching.enabled:
         return
     engine = model.build.engine
@@ -78,13 +78,13 @@ async def _check_batching(replica: Replica, model: ModelRef) -> None:
     if "dynamic_batching" in (await replica.triton.config(computing) or {}):
         raise Refusal(
             "BatchingForced",
-            f"Triton on pod {replica.pod.pod} turns dynamic batching on by itself: start it with "
+            f"Triton on pod {replica.name} turns dynamic batching on by itself: start it with "
             "--disable-auto-complete-config, or enable serving.dynamicBatching.",
         )
 
 
 async def _ask(
-    replica: Replica, name: str, model: ModelRef, requests: Sequence[Probe]
+    replica: Server, name: str, model: ModelRef, requests: Sequence[Probe]
 ) -> list[Tensors]:
     if model.generates_text:
         async with replica.engines.calling_router():

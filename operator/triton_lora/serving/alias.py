@@ -1,14 +1,16 @@
 """Switches an adapter's alias on one replica. docs/architecture.md explains each step."""
 
+import asyncio
+
 from triton_lora.api.model import Json
-from triton_lora.controller.pools.store_session import StoredModel, StoreSession
-from triton_lora.controller.replicas.replica import Replica
-from triton_lora.controller.replicas.verification import probe
 from triton_lora.decide.actions import ModelRef
 from triton_lora.decide.observation import AliasState
 from triton_lora.errors import TritonLoraError
 from triton_lora.identity.names import trial_alias
 from triton_lora.identity.signature import Signature
+from triton_lora.serving.models import Models, StoredModel
+from triton_lora.serving.server import Server
+from triton_lora.serving.verification import probe
 from triton_lora.triton.config import (
     ALIAS_FILES,
     alias_config,
@@ -23,30 +25,31 @@ from triton_lora.triton.errors import Disconnected, NoAnswer, TritonError
 class Alias:
     """An adapter's name on one replica, for the duration of one action."""
 
-    def __init__(self, replica: Replica, name: str, parts: str | None = None) -> None:
+    def __init__(
+        self, replica: Server, name: str, lock: asyncio.Lock, parts: str | None = None
+    ) -> None:
         self.state: AliasState | None = None
         """Set once this action has reloaded or unloaded it."""
         self._replica, self._triton, self._name = replica, replica.triton, name
         self._parts = parts
-        self._lock = replica.activity[name].alias_lock
+        self._lock = lock
 
     async def drop_if_dormant(self) -> None:
         """An alias that lost its target is not listed, and would return with it, unprobed."""
-        if self._replica.view().admitted and self._replica.loaded_models(self._name).alias is None:
-            async with self._lock:
-                if await self._triton.config(self._name) is None:
-                    await self._triton.unload(self._name)
+        async with self._lock:
+            if await self._triton.config(self._name) is None:
+                await self._triton.unload(self._name)
 
     async def withdraw(self) -> None:
         await self._triton.unload(self._name)
         # An unload waits for a running load, so no switch of ours can land after it.
         self.state = "settled"
 
-    async def switch(self, store: StoreSession, model: ModelRef) -> None:
+    async def switch(self, store: Models, model: ModelRef) -> None:
         stored, trial, pod = (
             await store.model(model),
             trial_alias(self._name),
-            self._replica.pod.pod,
+            self._replica.name,
         )
         config = alias_config(trial, model.name, stored.own.artifact.signature, model.revision.id)
         # An alias would load a missing target by itself, and nobody would have probed it.
@@ -82,7 +85,7 @@ class Alias:
                 error = await self._reload(config)
                 _require_switched(await self._triton.config(self._name), model, error)
         except TritonError as error:
-            message = f"Pod {self._replica.pod.pod} did not switch back to {model.name}: {error}"
+            message = f"Pod {self._replica.name} did not switch back to {model.name}: {error}"
             raise TritonError("FlipFailed", message) from error
 
     async def _switch(self, model: ModelRef, stored: StoredModel) -> None:

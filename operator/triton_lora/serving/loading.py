@@ -5,14 +5,14 @@ from typing import get_args
 
 from triton_lora.backends.interface import ServedModel
 from triton_lora.backends.registry import serve_of
-from triton_lora.controller.pools.store_session import StoredModel, StoreSession, folders_of
-from triton_lora.controller.replicas.replica import Replica
 from triton_lora.decide.actions import ModelRef
 from triton_lora.decide.rollout.load_errors import explain_load_error
 from triton_lora.identity.manifests import StoredArtifact
 from triton_lora.identity.model_folder import ModelFolder
 from triton_lora.identity.names import ROUTER, Member, member_model
 from triton_lora.router.config import revision_folder, router_folder
+from triton_lora.serving.models import Models, StoredModel, folders_of
+from triton_lora.serving.server import Server
 from triton_lora.triton.errors import NoAnswer, TritonError, shows
 
 
@@ -24,7 +24,7 @@ def models_of(model: ModelRef) -> list[str]:
     return [model.name, engine.model, *([ROUTER] if model.generates_text else members)]
 
 
-async def load(replica: Replica, store: StoreSession, model: ModelRef) -> bool:
+async def load(replica: Server, store: Models, model: ModelRef) -> bool:
     """Returns False where the revision was loaded already."""
     stored = await (store.read_anew(model) if replica.sidecar else store.publish(model))
     if model.generates_text:
@@ -55,7 +55,7 @@ async def load(replica: Replica, store: StoreSession, model: ModelRef) -> bool:
 
 
 async def _text_folders(
-    replica: Replica, model: ModelRef, stored: StoredModel
+    replica: Server, model: ModelRef, stored: StoredModel
 ) -> dict[str, ModelFolder]:
     """Returns the folders of a language model: its engine, the router and its revision."""
     if (sidecar := replica.sidecar) is None:
@@ -77,7 +77,7 @@ def _with_files(folder: ModelFolder, stored: StoredArtifact) -> ModelFolder:
     return folder.replace(artifact=stored.key, upload=stored.artifact.upload)
 
 
-async def _load(replica: Replica, store: StoreSession, name: str, stored: StoredArtifact) -> None:
+async def _load(replica: Server, store: Models, name: str, stored: StoredArtifact) -> None:
     try:
         async with replica.load_slots:
             await replica.triton.load(name)
@@ -87,4 +87,4 @@ async def _load(replica: Replica, store: StoreSession, name: str, stored: Stored
             # Raises if the store is down for us too, which then costs no attempt.
             await store.check()
         repository = await sidecar.repository() if sidecar else store.uri
-        raise explain_load_error(error, name, replica.pod.pod, stored, repository) from error
+        raise explain_load_error(error, name, replica.name, stored, repository) from error
