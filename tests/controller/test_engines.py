@@ -31,7 +31,7 @@ class TritonWhoseRouterKeepsDying:
 def test_a_router_that_dies_again_is_replaced_at_once_and_its_engine_kept_for_a_while():
     async def story():
         triton = TritonWhoseRouterKeepsDying()
-        engines = SharedEngines(SimpleNamespace(triton=triton, sidecar=object()))
+        engines = SharedEngines(SimpleNamespace(triton=triton, sidecar=object(), has_control=True))
         for _ in range(2):
             engines.suspect_router()
             await asyncio.sleep(20)

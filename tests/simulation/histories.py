@@ -59,6 +59,8 @@ def edits(counts):
 _POD, _DURATION = _any(0, 1, 2), _any(5, 20, 70)
 _FAULTS = st.one_of(
     _act("crash_operator"),
+    _act("stop_operator", _DURATION),
+    _act("crash_sidecar", _POD),
     _act("begin", _any(*SPELLS), _DURATION),
     _act("evict_jobs"),
     _act("crash_triton", _POD),
@@ -77,6 +79,7 @@ def histories(draw, faults=_FAULTS):
         "seed": draw(st.integers(0, 999)),
         "room": room,
         "is_llm": draw(_any(False, False, True)),
+        "sidecars": draw(st.booleans()),
     }
     # One replica without room for two copies cannot be updated.
     counts = (2, 3, None) if room else (1, 2, 3, None)
@@ -96,7 +99,7 @@ def live_through(setup, acts):
 
 def _perform(world, verb, arguments):
     options = arguments.pop() if verb.startswith("apply") else {}
-    if verb in ("crash_triton", "replace_pod", "freeze", "unload"):
+    if verb in ("crash_triton", "crash_sidecar", "replace_pod", "freeze", "unload"):
         pod = arguments[0] = world.live_pods[arguments[0]]
     if verb == "unload":
         # Triton has no call that would be safe against an unload in the middle of a step.

@@ -43,6 +43,8 @@ class Invariants:
         self._held = defaultdict(set)
         self._aborted, self._models = {}, set()
         """By adapter, the source that was aborted and the models that there were by then."""
+        self._barred = {}
+        """Since when each model is aborted, undone or deleted."""
         world.api.listeners.append(self._written)
         world.bucket.on_loss = self._object_lost
 
@@ -91,6 +93,8 @@ class Invariants:
             if alias != before.get(name):
                 self._check_verified(pod, alias, models[alias.target])
                 self._check_not_aborted(pod, name, alias)
+            if name not in before and READINESS_MODEL not in models:
+                self._check_filled_rightly(pod, name, alias)
         for name, alias in before.items():
             self._pointed_at[pod.name, alias.target] = seconds()
             if alias.answer and not self.answer(pod, name):
@@ -114,6 +118,31 @@ class Invariants:
         source, known = self._aborted.get(name, (None, ()))
         if alias.answer and alias.target not in known and source_of(alias.answer) == source:
             self._fail("stopped", f"{pod.name} switched to {alias.target}, of an aborted source")
+
+    def _check_filled_rightly(self, pod, name, alias):
+        # A sidecar that can reach neither the operator nor a current record cannot know.
+        has_had_store = not self._world.network.has_had("store down", "store flaky", "store slow")
+        if has_had_store and self._barred.get(alias.target, seconds()) < pod.started_at:
+            self._fail("stopped", f"{pod.name} has brought {alias.target} back")
+        adapter = self._world.api.get("loraadapters", name) or {}
+        status = adapter.get("status", {})
+        progress, drained = status.get("progress", {}), status.get("drains", ())
+        is_held = progress.get("passed", 0) < len(progress.get("steps", ()))
+        if is_held and _is_everywhere(adapter) and pod.name not in (e["pod"] for e in drained):
+            canary = stored_names([status["candidate"]]) - stored_names(status["history"][:1])
+            if alias.target in canary:
+                self._fail("widened", f"{pod.name} has filled with the canary {alias.target}")
+
+    def _note_barred(self, event, adapter):
+        status = adapter.get("status", {})
+        history, candidate = status.get("history", []), status.get("candidate")
+        revisions = [*history, *filter(None, [candidate])]
+        wanted = [*history[:1], *([candidate] if candidate and "failure" not in status else [])]
+        allowed = set() if event == "DELETED" else stored_names(wanted)
+        for model in stored_names(revisions) - allowed:
+            self._barred.setdefault(model, seconds())
+        for model in allowed:
+            self._barred.pop(model, None)
 
     def _note_abort(self, adapter):
         name, status = name_of(adapter), adapter.get("status", {})
@@ -156,6 +185,7 @@ class Invariants:
         if plural != "loraadapters":
             return
         self._note_abort(adapter)
+        self._note_barred(event, adapter)
         uid = adapter["metadata"]["uid"]
         if _has_served(adapter) and _is_everywhere(adapter):
             self._needed_since.setdefault(uid, seconds())

@@ -39,9 +39,7 @@ def applying(**changes):
 
 
 async def abort_a_canary(world):
-    world.apply("support", source=2, has_canary=True)
-    await world.until(lambda: world.status("support").get("progress", {}).get("passed"))
-    world.command("support", "abort")
+    await stop_a_canary(world)
     await asyncio.sleep(10)
     world.apply("support", source=1)
 
@@ -55,6 +53,29 @@ async def replace_a_pod(world):
     world.replace_pod(world.pods[0])
 
 
+def unattended(when):
+    """Soon after `when`, the operator stops, one Triton restarts and the other pod is replaced."""
+
+    async def then(world):
+        await when(world)
+        await asyncio.sleep(15)
+        world.stop_operator(60)
+        world.crash_triton(world.pods[0])
+        world.replace_pod(world.pods[1])
+
+    return then
+
+
+async def nothing(world):
+    pass
+
+
+async def stop_a_canary(world):
+    world.apply("support", source=2, has_canary=True)
+    await world.until(lambda: world.status("support").get("progress", {}).get("passed"))
+    world.command("support", "abort")
+
+
 async def leave_garbage(world):
     """A revision that fails is in no history, so its files go while another serves."""
     world.apply("support", source="wrong")
@@ -66,7 +87,7 @@ async def delete(world):
     world.delete("support")
 
 
-_ONE, _TWO = {"source": 1}, {"source": 2}
+_ONE, _TWO, _SIDECARS = {"source": 1}, {"source": 2}, {"sidecars": True}
 STORIES = {
     "create": Story((), applying(source=1)),
     "update": Story((_ONE,), applying(source=2)),
@@ -79,4 +100,11 @@ STORIES = {
     "clean-up": Story((_ONE,), leave_garbage),
     "delete": Story((_ONE, _TWO), delete),
     "delete-at-runtime": Story((_ONE,), delete, {"is_llm": True}),
+    "update-without-room-with-sidecars": Story(
+        (_ONE,), applying(source=2), _SIDECARS | {"room": 1}
+    ),
+    "filling": Story((_ONE,), unattended(nothing), {"is_llm": True}),
+    "filling-after-an-abort": Story((_ONE,), unattended(stop_a_canary), _SIDECARS),
+    "filling-after-a-rollback": Story((_ONE, _TWO), unattended(applying(source=1)), _SIDECARS),
+    "filling-after-a-deletion": Story((_ONE,), unattended(delete), _SIDECARS),
 }

@@ -19,6 +19,7 @@ from tests.simulation.stand_ins.jobs import JobController
 from tests.simulation.stand_ins.kube import SimulatedKube
 from tests.simulation.stand_ins.network import Network, Process, owned_task
 from tests.simulation.stand_ins.pods import Pod
+from tests.simulation.stand_ins.sidecar import TOKEN
 from tests.simulation.stand_ins.store import URI, SimulatedBucket
 from triton_lora.api.commands import annotation_of
 from triton_lora.controller.manager import Manager
@@ -32,13 +33,13 @@ _SETTINGS = Settings(builder_image="builder", tensorrt_image="tensorrt")
 
 
 class World:
-    def __init__(self, seed, pods, room, is_llm):
+    def __init__(self, seed, pods, room, is_llm, sidecars):
         self.base, self.desired = DesiredBase(is_llm=is_llm), {}
         self.names = set()
         """Of every adapter that was ever applied."""
         self.fallbacks = {}
         """What may serve if the spec cannot: the last one that was Ready, or a valid one since."""
-        self.has_sidecars, self.room = is_llm, room
+        self.has_sidecars, self.room = is_llm or sidecars, room
         self.network, self.api = Network(seed), ApiServer()
         self.bucket = SimulatedBucket(self.network)
         self.jobs = JobController(self.api, self.network)
@@ -127,6 +128,15 @@ class World:
         self.network.note("* crash the operator")
         self.operator.kill()
 
+    def stop_operator(self, duration):
+        self.begin("operator stopped", duration)
+        self.operator.kill()
+
+    def crash_sidecar(self, pod):
+        if pod.sidecar:
+            self.network.note(f"* crash the sidecar of {pod.name}")
+            pod.sidecar.process.kill()
+
     def evict_jobs(self):
         for pod, process in self.jobs.running.items():
             self.network.note(f"* evict {pod}")
@@ -164,7 +174,7 @@ class World:
         patch.setattr(log, "handlers", [_Errors(self)])
 
         self.api.create("namespaces", {"metadata": {"name": "kube-system"}})
-        token = {"token": base64.b64encode(b"0" * 32).decode()}
+        token = {"token": base64.b64encode(TOKEN).decode()}
         self.api.create("secrets", {"metadata": {"name": "sidecar"}, "data": token})
         self.api.create("tritonpools", {"metadata": {"name": "triton"}, "spec": self._pool_spec()})
         self.api.create("basemodels", {"metadata": {"name": "base"}, "spec": self.base.spec()})
@@ -190,18 +200,13 @@ class World:
                 await asyncio.sleep(0.5)
                 self.invariants.tick()
             await self.operator.reap()
-            self._restart_what_was_given_up()
             await asyncio.sleep(0.5 + 15 * self.network.roll("takeover") ** 4)
+            while self.network.has("operator stopped"):
+                await asyncio.sleep(0.5)
+                self.invariants.tick()
             self.invariants.tick()
             self.network.note("* the operator starts")
             self.operator = Process("operator")
-
-    def _restart_what_was_given_up(self):
-        """Restarts those pods, as the Event advises: pending unloads die with the operator."""
-        events = "\n".join(line for line in self.network.trace if "UnloadSkipped" in line)
-        for pod in self.live_pods:
-            if pod.name in events and pod.triton:
-                self.crash_triton(pod)
 
     def _operator_ended(self, work):
         if self.operator.alive:
@@ -222,11 +227,11 @@ class _Errors(logging.Handler):
             self._world.network.note(f"  log {record.getMessage()}")
 
 
-def simulate(story, seed=0, pods=3, room=None, is_llm=False):
+def simulate(story, seed=0, pods=3, room=None, is_llm=False, sidecars=False):
     """Returns what `story(world)` does. `room` is how many revisions fit on a pod."""
 
     async def run(patch):
-        world = World(seed, pods, room, is_llm)
+        world = World(seed, pods, room, is_llm, sidecars)
         world.install(patch)
         parts = [start(story(world)), start(world.keep_operator_running()), world.failure]
         try:
@@ -239,6 +244,8 @@ def simulate(story, seed=0, pods=3, room=None, is_llm=False):
             raise
         finally:
             world.operator.kill()
+            for pod in (each for each in world.pods if each.sidecar):
+                pod.sidecar.process.kill()
             while others := asyncio.all_tasks() - {asyncio.current_task()}:
                 for task in others:
                     task.cancel()

@@ -89,7 +89,7 @@ livenessProbe:
   periodSeconds: 10
   timeoutSeconds: 10
   failureThreshold: 12
-{{- /* An empty Triton calls itself ready. The operator loads this readiness model last. */}}
+{{- /* An empty Triton calls itself ready. This readiness model is loaded last. */}}
 readinessProbe:
   httpGet: {path: /v2/models/triton-lora-ready/ready, port: http}
   {{- with .Values.readinessProbe }}{{ toYaml . | nindent 2 }}{{ end }}
@@ -128,10 +128,22 @@ args:
   {{- with .Values.sidecar.repositorySize }}
   - --size-limit={{ . }}
   {{- end }}
+  {{- if .Values.restrictedApi.enabled }}
+  - --triton-keys=/secrets/api-key
+  {{- end }}
+  {{- if .Values.tls.enabled }}
+  - --tls-ca=/secrets/tls/ca.crt
+  {{- if .Values.tls.clientSecret }}
+  - --tls-client=/secrets/tls-client
+  {{- end }}
+  {{- end }}
 env:
   - name: POD_UID
     valueFrom:
       fieldRef: {fieldPath: metadata.uid}
+  - name: NODE_NAME
+    valueFrom:
+      fieldRef: {fieldPath: spec.nodeName}
   {{- if $keys }}
   - {name: AWS_EC2_METADATA_DISABLED, value: "true"}
   {{- end }}
@@ -157,6 +169,15 @@ volumeMounts:
   - {name: sidecar-token, mountPath: /secrets/sidecar, readOnly: true}
   {{- if $keys }}
   - {name: store-keys, mountPath: /secrets/store, readOnly: true}
+  {{- end }}
+  {{- if .Values.restrictedApi.enabled }}
+  - {name: api-key, mountPath: /secrets/api-key, readOnly: true}
+  {{- end }}
+  {{- if .Values.tls.enabled }}
+  - {name: tls-ca, mountPath: /secrets/tls, readOnly: true}
+  {{- if .Values.tls.clientSecret }}
+  - {name: tls-client, mountPath: /secrets/tls-client, readOnly: true}
+  {{- end }}
   {{- end }}
   {{- with .Values.sidecar.extraVolumeMounts }}{{ toYaml . | nindent 2 }}{{ end }}
 {{- end -}}

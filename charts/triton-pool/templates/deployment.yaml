@@ -51,6 +51,18 @@ spec:
         - name: store-keys
           secret: {secretName: {{ quote . }}}
         {{- end }}
+        {{- if .Values.restrictedApi.enabled }}
+        - name: api-key
+          secret: {secretName: {{ include "pool.keySecret" . | quote }}}
+        {{- end }}
+        {{- if .Values.tls.enabled }}
+        - name: tls-ca
+          secret: {secretName: {{ quote .Values.tls.existingSecret }}, items: [{key: ca.crt, path: ca.crt}]}
+        {{- with .Values.tls.clientSecret }}
+        - name: tls-client
+          secret: {secretName: {{ quote . }}}
+        {{- end }}
+        {{- end }}
         {{- end }}
         {{- if .Values.tls.enabled }}
         - name: tls

@@ -1,9 +1,10 @@
 """TritonPool: a set of Triton pods, and the store that they read."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import Field
 
+from triton_lora.api.build import KubernetesObject
 from triton_lora.api.conditions import Failure, Status
 from triton_lora.api.memory import Size
 from triton_lora.api.model import Duration, Model, ObjectName, SecretRef, Time
@@ -181,6 +182,23 @@ class CleanupStatus(Model):
     """Why clean-up cannot run."""
 
 
+class PendingDeletion(Model):
+    adapter: str
+    """The deleted adapter's name."""
+    uid: str
+    """Its uid."""
+    deletion_policy: Literal["Delete", "Retain", "Orphan"]
+    """The policy that it was deleted under."""
+    pods: list[str] = []
+    """The pods that have yet to unload it."""
+    models: list[str] = []
+    """Its models that those pods may still have been loading."""
+    unrecorded: bool | None = None
+    """True until the store has been told of the deletion."""
+    retained: KubernetesObject | None = None
+    """Until then, the part of its status that the store is to keep."""
+
+
 class PoolStatus(Status):
     pods: str | None = None
     """Ready replicas out of all that the selector matches."""
@@ -190,6 +208,9 @@ class PoolStatus(Status):
     """The store that this pool owns. No other pool in the cluster may use it."""
     cleanup: CleanupStatus | None = None
     """The state of the store's clean-up."""
+    deletions: list[PendingDeletion] | None = None
+    """Deleted adapters that a pod or the store was out of reach for. The operator finishes each
+    when they are back."""
 
 
 class TritonPool(Resource):

@@ -15,6 +15,8 @@ StoreKeys = Annotated[
 Address = Annotated[
     str | None, typer.Option(envvar="POD_IP", help="Where to listen. The default is all.")
 ]
+TlsCa = Annotated[Path | None, typer.Option(help="The CA of Triton's certificate, for TLS.")]
+TlsClient = Annotated[Path | None, typer.Option(help="A mounted Secret with tls.crt and tls.key.")]
 
 
 def operator() -> None:
@@ -47,13 +49,28 @@ def sidecar(
     ] = None,
     address: Address = None,
     port: Annotated[int, typer.Option(min=1, max=65535, help="The pool's sidecar.port.")] = 8003,
+    node: Annotated[
+        str | None, typer.Option(envvar="NODE_NAME", help="The pod's spec.nodeName.")
+    ] = None,
+    triton_keys: Annotated[
+        Path | None, typer.Option(help="The Secret of the pool's restrictedApi, mounted.")
+    ] = None,
+    tls_ca: TlsCa = None,
+    tls_client: TlsClient = None,
 ) -> None:
-    """Pull models into Triton's local repository for the operator. A Triton pod runs this."""
+    """Pull models for Triton, and fill it when it starts empty. A Triton pod runs this."""
     from triton_lora.sidecar.server import run_sidecar
     from triton_lora.sidecar.settings import Settings, size_from
 
     limit = size_from(size_limit) if size_limit else None
-    settings = Settings(store, repository, pod_uid, endpoint, region, store_keys, token_file, limit)
+    settings = Settings(
+        *(store, repository, pod_uid, endpoint, region, store_keys, token_file, limit),
+        host=address or "127.0.0.1",
+        node=node,
+        triton_keys=triton_keys,
+        tls_ca=tls_ca,
+        tls_client=tls_client,
+    )
     run_sidecar(settings, address, port)
 
 

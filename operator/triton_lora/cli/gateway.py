@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from triton_lora.cli.cluster import Address, Endpoint, Region, StoreKeys
+from triton_lora.cli.cluster import Address, Endpoint, Region, StoreKeys, TlsCa, TlsClient
 
 
 def gateway(
@@ -16,13 +16,11 @@ def gateway(
     endpoint: Endpoint = None,
     region: Region = None,
     store_keys: StoreKeys = None,
-    tls_ca: Annotated[Path | None, typer.Option(help="Use TLS to Triton, with this CA.")] = None,
+    tls_ca: TlsCa = None,
     tls_server_name: Annotated[
         str | None, typer.Option(help="The name in Triton's certificate.")
     ] = None,
-    tls_client: Annotated[
-        Path | None, typer.Option(help="A mounted Secret with tls.crt and tls.key.")
-    ] = None,
+    tls_client: TlsClient = None,
     max_body_bytes: Annotated[int, typer.Option(min=1, help="The largest request.")] = 2**21,
     max_batch: Annotated[int, typer.Option(min=1, help="The most texts in a request.")] = 512,
     address: Address = None,

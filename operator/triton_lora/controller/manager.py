@@ -68,7 +68,7 @@ class Manager:
         settings, queue = self._settings, WorkQueue(self._health)
         await kube.enter(settings.namespaces, settings.cluster_reads)
         writer = StatusWriter(kube)
-        pools = Pools(kube, queue, writer)
+        pools = Pools(kube, queue, writer, settings.defaults)
         jobs = Jobs(kube, settings, writer)
         slots, services = Slots(kube, queue), Services(kube)
         reconcilers: dict[str, Reconcile] = {

@@ -66,5 +66,5 @@ def decide_deletion(adapter: LoraAdapter, left: Sequence[str], now: datetime) ->
     assert adapter.metadata.deletion_timestamp
     if now - adapter.metadata.deletion_timestamp < _PATIENCE:
         return None
-    message = f"Gave up on {', '.join(left)}: the models may stay there until a restart."
+    message = f"Gave up on {', '.join(left)}: the models stay there until it answers again."
     return Deletion("UnloadSkipped", message, left)

@@ -49,6 +49,8 @@ class ReplicaView:
     problem: Failure | None = None
     """Why its Triton cannot be read or controlled."""
     admitted: bool = False
+    filling: bool = False
+    """Its sidecar is loading the pool's record, so the operator leaves it alone."""
     serves: frozenset[str] = frozenset()
     """The names of all that is loaded, as last read."""
     node: str | None = None

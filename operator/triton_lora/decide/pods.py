@@ -74,19 +74,21 @@ class Catalog:
         key = (id(revision), id(replica.target))
         if key not in self._entries:
             target = engine_target(replica.target, revision.recipe, self._pool, self._defaults)
-            build = _build_on(replica, revision, target)
+            build = build_on(replica.target, replica.gpu_label, revision, target)
             model = ModelRef(build.model, revision, build) if build and build.model else None
             self._entries[key] = _Entry(revision, target, build, model)
         return self._entries[key]
 
 
-def _build_on(replica: ReplicaView, revision: Revision, target: Target | None) -> Build | None:
+def build_on(
+    server: Target | None, gpu_label: str | None, revision: Revision, target: Target | None
+) -> Build | None:
     """What 0.2 stored under another target goes on serving where it did."""
     build = revision.build_for(target)
     if target == ANY_TARGET:
-        builds = (revision.build_for(replica.target), *revision.builds)
+        builds = (revision.build_for(server), *revision.builds)
         return next((each for each in builds if each and each.model), build)
-    if build is None and target and replica.gpu_label == GKE_LABEL:
+    if build is None and target and gpu_label == GKE_LABEL:
         # 0.2 knew no GPU type on GKE. Its engine serves until the one for the type is built.
         untyped = revision.build_for(target.replace(gpu=None))
         return untyped if untyped and untyped.model else None

@@ -41,7 +41,7 @@ class PoolFacts:
 
 
 def is_loading(replica: ReplicaView) -> bool:
-    return replica.controllable and not replica.admitted
+    return replica.controllable and not (replica.admitted or replica.filling)
 
 
 def needs_adapters(pool: PoolView) -> bool:

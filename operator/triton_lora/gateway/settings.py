@@ -37,9 +37,7 @@ class Settings:
     def tls(self) -> Tls | None:
         if self.tls_ca is None:
             return None
-        names = ("tls.crt", "tls.key") if self.tls_client else ()
-        client = (mounted(self.tls_client / name) for name in names if self.tls_client)
-        return Tls(mounted(self.tls_ca), self.tls_server_name, *client)
+        return Tls.mounted(self.tls_ca, self.tls_server_name, self.tls_client)
 
 
 @lru_cache(maxsize=1)

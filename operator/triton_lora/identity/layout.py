@@ -10,6 +10,8 @@ PRIVATE = ".triton-lora"
 FORMAT_KEY = f"{PRIVATE}/format.json"
 OWNERS = f"{PRIVATE}/owners/"
 RETAINED = f"{PRIVATE}/retained/"
+SERVED = f"{PRIVATE}/served/"
+HISTORIES = f"{PRIVATE}/histories/"
 PROBES_FILE = "probes.safetensors"
 
 
@@ -58,6 +60,14 @@ def retention_key(namespace: str, adapter: str, uid: str) -> str:
 
 def retention_folder(namespace: str, adapter: str) -> str:
     return f"{RETAINED}{namespace}/{adapter}/"
+
+
+def record_key(installation: str, namespace: str) -> str:
+    return f"{SERVED}{installation}/{namespace}.jsonl"
+
+
+def history_key(installation: str, namespace: str, plural: str, name: str) -> str:
+    return f"{HISTORIES}{installation}/{namespace}/{plural}/{name}.json"
 
 
 def marks_key(installation: str) -> str:

@@ -133,7 +133,7 @@ def triton(
     if sidecar:
         _add_sidecar(state, pod, store)
     if restricted:
-        _restrict(pod["containers"][0])
+        _restrict(pod)
     if gpu:
         # The pool's label stays, so that Deployments on several types make one pool.
         deployment["metadata"]["name"] += f"-{gpu.lower()}"
@@ -145,11 +145,16 @@ def triton(
     return deployment
 
 
-def _restrict(triton: Json) -> None:
+def _restrict(pod: Json) -> None:
+    triton = pod["containers"][0]
     key = {"secretKeyRef": {"name": KEY_SECRET, "key": "key"}}
     triton["env"].append({"name": "TRITON_API_KEY", "valueFrom": key})
     for flag in ("--http-restricted-api", "--grpc-restricted-protocol"):
         triton["command"].append(f"{flag}={_RESTRICTION}")
+    for sidecar in pod.get("initContainers", ()):
+        sidecar["args"].append(f"--triton-keys=/secrets/{KEY_SECRET}")
+        sidecar["volumeMounts"].append({"name": KEY_SECRET, "mountPath": f"/secrets/{KEY_SECRET}"})
+        pod["volumes"].append({"name": KEY_SECRET, "secret": {"secretName": KEY_SECRET}})
 
 
 def _add_sidecar(state: SandboxState, pod: Json, store: str) -> None:
@@ -168,7 +173,10 @@ def _add_sidecar(state: SandboxState, pod: Json, store: str) -> None:
             f"--store-keys=/secrets/{SECRET}",
             f"--token-file=/secrets/{SIDECAR_SECRET}/{TOKEN_KEY}",
         ],
-        "env": [{"name": "POD_UID", "valueFrom": {"fieldRef": {"fieldPath": "metadata.uid"}}}],
+        "env": [
+            {"name": name, "valueFrom": {"fieldRef": {"fieldPath": field}}}
+            for name, field in (("POD_UID", "metadata.uid"), ("NODE_NAME", "spec.nodeName"))
+        ],
         "startupProbe": {
             "httpGet": {"path": HEALTH, "port": _SIDECAR_PORT},
             "periodSeconds": 1,

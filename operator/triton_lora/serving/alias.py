@@ -19,7 +19,7 @@ from triton_lora.triton.config import (
     reloadable,
     signature_of,
 )
-from triton_lora.triton.errors import Disconnected, NoAnswer, TritonError
+from triton_lora.triton.errors import NoAnswer, TritonError, is_disconnection
 
 
 class Alias:
@@ -100,8 +100,7 @@ class Alias:
             if before is None:
                 # A failed read or a lost connection says nothing against an alias that has passed
                 # its trial. Behind an overdue reload, an unload could land after the next one too.
-                is_lost = any(isinstance(e, Disconnected) for e in (failure, failure.__cause__))
-                if is_read and not is_lost and self.state != "overdue":
+                if is_read and not is_disconnection(failure) and self.state != "overdue":
                     await self._triton.unload(self._name)
             elif not _leads_to(before, model):
                 await self._reload(reloadable(before))

@@ -39,6 +39,10 @@ class _Host(Protocol):
     @property
     def sidecar(self) -> Folders | None: ...
 
+    @property
+    def has_control(self) -> bool:
+        """Whether we, and not the sidecar, may act on this Triton while it is not ready."""
+
 
 class SharedEngines:
     def __init__(self, server: _Host) -> None:
@@ -187,7 +191,8 @@ class SharedEngines:
         triton = self._server.triton
         loaded = set(await triton.request_counts())
         held = set(self._held)
-        if not unheld_shared(loaded, held):
+        is_ours = READINESS_MODEL in loaded or self._server.has_control
+        if not (is_ours and unheld_shared(loaded, held)):
             return loaded
         known, self._called = self._called, {}
         for revision in (each for each in loaded if adapter_of(each) != each):

@@ -1,1 +1,1 @@
-"""Runs beside Triton, and pulls models into its local repository as the operator asks."""
+"""Runs beside Triton. It pulls models into the local repository, and fills an empty Triton."""

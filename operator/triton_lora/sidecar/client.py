@@ -83,6 +83,15 @@ class Sidecar:
         """Removes the folders of our other models, but none that is being pulled."""
         await self._call(protocol.KEEP, protocol.Keep(models=sorted(models)), Model)
 
+    async def update_record(self, update: protocol.RecordUpdate) -> int | None:
+        """Returns the version of the sidecar's copy."""
+        return (await self._call(protocol.RECORD, update, protocol.RecordVersion)).version
+
+    async def take_over(self, at_once: bool) -> bool:
+        """Returns False, after a while, if the sidecar is still filling its Triton."""
+        message = protocol.TakeOver(at_once=at_once)
+        return not (await self._call(protocol.TAKE_OVER, message, protocol.Filling)).filling
+
     async def _call(self, path: str, message: Model, answer: type[M]) -> M:
         if self._closed:
             raise self._unreachable("the connection was closed")

@@ -5,6 +5,7 @@ import errno
 import logging
 import re
 from collections.abc import Collection
+from dataclasses import dataclass
 from functools import lru_cache, partial
 from pathlib import Path
 
@@ -33,7 +34,10 @@ class Delivery:
         self._pulled: dict[str, Path] = {}
         """A place of each file's content, by its digest. Merged models share the base's data."""
 
-    async def pull(self, model: str, wanted: ModelFolder, patience: float) -> bool:
+    def store(self) -> ModelStore:
+        return self._store_with(self._settings.connection())
+
+    async def pull(self, model: str, wanted: ModelFolder, patience: float | None) -> bool:
         """Starts or joins a pull. Returns False if it still runs after `patience` seconds."""
         _check(model, wanted)
         if model not in self._pulls:
@@ -53,6 +57,7 @@ class Delivery:
         for model, folder in zip(retired, folders, strict=True):
             await asyncio.to_thread(erase, folder)
             log.info("Removed %s", model)
+        await asyncio.to_thread(self.repository.drop_notes_but, {*models, *self._pulls})
         for digest, path in list(self._pulled.items()):
             if not path.exists():
                 self._pulled.pop(digest, None)
@@ -100,7 +105,7 @@ class Delivery:
         log.info("Pulled %s, %d bytes", model, size)
 
     def _artifact(self, key: str, upload: str | None) -> Artifact:
-        store = self._store_with(self._settings.connection())
+        store = self.store()
         artifact = store.find("artifacts", key, Artifact)
         if artifact is None or artifact.upload != upload:
             raise Outage(
@@ -117,8 +122,24 @@ class Delivery:
                 raise Outage("SidecarUnreachable", "It is shutting down.")
             reservation.written += size
 
-        store = self._store_with(self._settings.connection())
+        store = self.store()
         store.download(artifact, folder, count, nearby=self._pulled.get)
+
+
+@dataclass(frozen=True)
+class OwnFolders:
+    """The repository as the sidecar's own loads use it."""
+
+    delivery: Delivery
+
+    async def repository(self) -> str:
+        return str(self.delivery.repository.folder)
+
+    async def pull(self, model: str, folder: ModelFolder) -> None:
+        await self.delivery.pull(model, folder, None)
+
+    async def keep_only(self, models: set[str]) -> None:
+        await self.delivery.keep_only(models)
 
 
 def _check(model: str, wanted: ModelFolder) -> None:

@@ -18,6 +18,7 @@ from pydantic import Field
 from triton_lora.api.model import Model
 from triton_lora.errors import Outage, Refusal, StoreError, TritonLoraError
 from triton_lora.identity.model_folder import ModelFolder
+from triton_lora.record.format import Head, Served
 from triton_lora.text import secret_bytes
 
 HEALTH = "/healthz"
@@ -25,12 +26,16 @@ CHALLENGE = "/v1/challenge"
 DESCRIBE = "/v1/describe"
 PULL = "/v1/pull"
 KEEP = "/v1/keep"
+RECORD = "/v1/record"
+TAKE_OVER = "/v1/take-over"
 CHALLENGE_HEADER = "Triton-Lora-Challenge"
 SIGNATURE_HEADER = "Triton-Lora-Signature"
 # A config takes a few kilobytes, and the names of ten thousand models take 600 kB.
 LARGEST_MESSAGE = 2**20
 # The sidecar answers after this long and is asked again, so that no proxy drops an idle connection.
 PATIENCE_SECONDS = 20.0
+# A hold outlasts the change from one leader to the next.
+HOLD_SECONDS = 30.0
 TOKEN_KEY = "token"
 SHORTEST_TOKEN = 16
 _CHALLENGE_SECONDS = 60
@@ -66,6 +71,34 @@ class Progress(Model):
 
 class Keep(Model):
     models: list[str]
+
+
+class RecordUpdate(Model):
+    """The changes to the pool's record. A long one comes in parts."""
+
+    since: int | None = None
+    """The version that they apply to. Without it, they are the whole record."""
+    version: int
+    head: Head
+    adapters: dict[str, Served] = {}
+    removed: list[str] = []
+    part: int = 0
+    more: bool = False
+
+
+class RecordVersion(Model):
+    version: int | None = None
+
+
+class TakeOver(Model):
+    """Asks for a Triton that is not ready. The sidecar leaves it alone for HOLD_SECONDS."""
+
+    at_once: bool = False
+    """Otherwise the sidecar first loads all that it can."""
+
+
+class Filling(Model):
+    filling: bool
 
 
 class Problem(Model):

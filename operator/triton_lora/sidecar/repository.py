@@ -9,7 +9,7 @@ import re
 import secrets
 import shutil
 import threading
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +18,7 @@ from triton_lora.errors import Outage, Refusal
 from triton_lora.identity.layout import PRIVATE
 from triton_lora.identity.manifests import Record
 from triton_lora.identity.names import DIGEST_LENGTH, ROUTER, SHARED_MODEL
+from triton_lora.text import mounted
 
 _RECEIPT = "receipt.json"
 # A kubelet counts whole blocks, and folders too.
@@ -52,6 +53,7 @@ class Repository:
         self.folder = folder.absolute()
         # Inside, to be on the same file system, and too deep for Triton to take it for a model.
         self._work = self.folder / PRIVATE / "work"
+        self._notes = self.folder / PRIVATE / "notes"
         try:
             erase(self._work)
             self._work.mkdir(parents=True)
@@ -112,12 +114,43 @@ class Repository:
             (self.folder / model).rename(aside)
         return aside
 
+    def read_note(self, name: str, model: str | None = None) -> bytes | None:
+        return mounted(self._note(name, model)) or None
+
+    def has_note(self, name: str, model: str | None = None) -> bool:
+        return self._note(name, model).exists()
+
+    def write_note(self, name: str, data: bytes, model: str | None = None) -> None:
+        path, draft = self._note(name, model), self._work / secrets.token_hex(8)
+        try:
+            with self.reserved(f"{name} of {model or 'the pod'} ({draft.name})", len(data)):
+                draft.write_bytes(data)
+                _flush(draft)
+                path.parent.mkdir(parents=True, exist_ok=True)
+                draft.replace(path)
+                _flush(path.parent)
+        except OSError as error:
+            draft.unlink(missing_ok=True)
+            raise Outage("PullFailed", f"Cannot write {path}: {error}.") from error
+
+    def drop_note(self, name: str) -> None:
+        self._note(name, None).unlink(missing_ok=True)
+
+    def drop_notes_but(self, models: Collection[str]) -> None:
+        for folder in self._notes.glob("*--*"):
+            if folder.name not in models:
+                erase(folder)
+
+    def _note(self, name: str, model: str | None) -> Path:
+        return self._notes / (model or "pod") / name
+
     def _capacity_left(self) -> int:
         pulls = self._reserved.values()
         left = shutil.disk_usage(self.folder).free - sum(each.size - each.written for each in pulls)
         if self._limit is not None:
             receipts = map(self._receipt, set(self.models()) - set(self._reserved))
             used = sum(sum(each.sizes.values()) for each in receipts if each)
+            used += sum(map(_size_of, self._notes.glob("*/*")))
             left = min(left, self._limit - used - sum(each.size for each in pulls))
         return max(left, 0)
 
@@ -140,6 +173,12 @@ def repository_full(cause: str) -> Outage:
 
 def erase(folder: Path) -> None:
     shutil.rmtree(folder, ignore_errors=True)
+
+
+def _size_of(path: Path) -> int:
+    with suppress(FileNotFoundError):
+        return path.stat().st_size
+    return 0
 
 
 def _flush(path: Path) -> None:

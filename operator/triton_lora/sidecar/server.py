@@ -1,7 +1,8 @@
 """The sidecar's HTTP interface."""
 
+import asyncio
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import TypeVar
 
 from aiohttp import web
@@ -12,8 +13,11 @@ from triton_lora.api.model import Model
 from triton_lora.api.pool import StoreSpec
 from triton_lora.errors import Outage, Refusal, TritonLoraError
 from triton_lora.sidecar import protocol
-from triton_lora.sidecar.delivery import Delivery
+from triton_lora.sidecar.delivery import Delivery, OwnFolders
+from triton_lora.sidecar.filling.filler import Filler
+from triton_lora.sidecar.filling.surroundings import Surroundings
 from triton_lora.sidecar.settings import Settings
+from triton_lora.tasks import spawn
 
 log = logging.getLogger(__name__)
 
@@ -29,6 +33,25 @@ _REJECTED = Outage(
 def application(settings: Settings, patience: float = protocol.PATIENCE_SECONDS) -> web.Application:
     _check(settings)
     delivery, gate = Delivery(settings), protocol.Gate(settings.pod_uid, settings.token)
+    filler = Filler(
+        Surroundings(
+            uid=settings.pod_uid,
+            node=settings.node,
+            host=settings.host,
+            store_uri=settings.store,
+            store=delivery.store,
+            token=settings.token,
+            access=settings.access,
+            folders=OwnFolders(delivery),
+            notes=delivery.repository,
+        )
+    )
+
+    async def filling(_: web.Application) -> AsyncIterator[None]:
+        task = spawn(filler.run())
+        yield
+        task.cancel()
+        await asyncio.wait([task])
 
     async def health(_: web.Request) -> web.Response:
         return web.Response(text="ok\n")
@@ -41,7 +64,15 @@ def application(settings: Settings, patience: float = protocol.PATIENCE_SECONDS)
         return protocol.Description(repository=folder, store=settings.store)
 
     async def pull(message: protocol.Pull) -> Model:
-        return protocol.Progress(whole=await delivery.pull(message.model, message.order, patience))
+        is_whole = await delivery.pull(message.model, message.order, patience)
+        filler.folders_changed()
+        return protocol.Progress(whole=is_whole)
+
+    async def record(message: protocol.RecordUpdate) -> Model:
+        return protocol.RecordVersion(version=await filler.update_record(message))
+
+    async def take_over(message: protocol.TakeOver) -> Model:
+        return protocol.Filling(filling=not await filler.hand_over(message.at_once, patience))
 
     async def keep(message: protocol.Keep) -> Model:
         await delivery.keep_only(message.models)
@@ -56,6 +87,9 @@ def application(settings: Settings, patience: float = protocol.PATIENCE_SECONDS)
     app.router.add_post(protocol.DESCRIBE, _signed(gate, Model, describe))
     app.router.add_post(protocol.PULL, _signed(gate, protocol.Pull, pull))
     app.router.add_post(protocol.KEEP, _signed(gate, protocol.Keep, keep))
+    app.router.add_post(protocol.RECORD, _signed(gate, protocol.RecordUpdate, record))
+    app.router.add_post(protocol.TAKE_OVER, _signed(gate, protocol.TakeOver, take_over))
+    app.cleanup_ctx.append(filling)
     app.on_shutdown.append(delivery.stop)
     return app
 

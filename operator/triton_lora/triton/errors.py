@@ -75,6 +75,10 @@ def shows(error: BaseException | None, symptom: Symptom) -> bool:
     return error is not None and shows(error.__cause__, symptom)
 
 
+def is_disconnection(error: BaseException) -> bool:
+    return any(isinstance(each, Disconnected) for each in (error, error.__cause__))
+
+
 def without_ensembles(text: str) -> str:
     """Returns a model's own error, without the names of the ensembles that passed it on."""
     return re.sub(r"^(in ensemble '[^']*', )+", "", text)

@@ -6,8 +6,7 @@ from functools import partial
 import grpc
 
 from tests.simulation.stand_ins.clock import start
-from tests.simulation.stand_ins.network import Unreachable
-from tests.simulation.stand_ins.store import URI
+from tests.simulation.stand_ins.network import CURRENT, Unreachable
 from tests.simulation.stand_ins.triton import Refused
 from triton_lora.sidecar import protocol
 
@@ -35,7 +34,7 @@ class SimulatedChannel:
             raise grpc.aio.UsageError("Channel is closed.")
         model = getattr(request, "model_name", None) or getattr(request, "name", "")
         what = f"{self._ip} {method.removeprefix('Repository')} {model}"
-        perform = partial(self._serve, method, request)
+        perform = partial(self._serve, method, request, CURRENT.get().name == "operator")
         call = start(self._world.network.call("triton", what, perform, "Repository" in method))
         self._calls[call] = None
         try:
@@ -50,8 +49,8 @@ class SimulatedChannel:
         finally:
             del self._calls[call]
 
-    async def _serve(self, method, request):
-        pod = await _reach(self._world, self._ip)
+    async def _serve(self, method, request, is_remote):
+        pod = await _reach(self._world, self._ip, is_remote)
         if pod.service is None:
             raise Unreachable
         work = pod.process.run(pod.service.answer(method, request))
@@ -75,23 +74,21 @@ class _Stream:
 async def call_sidecar(world, sidecar, path, message, answer):
     async def perform():
         pod = await _reach(world, sidecar._host)
-        if path == protocol.DESCRIBE:
-            return answer(repository="/models", store=URI)
-        if path == protocol.PULL:
-            await pod.pull(message.model, message.order)
-            return answer(whole=True)
-        pod.keep_only(message.models)
-        return answer()
+        # Through JSON, as on the wire.
+        sent = type(message).model_validate(message.to_json())
+        return await pod.sidecar.answer(path, sent, answer)
 
     what = f"{sidecar._host} {path} {getattr(message, 'model', '')}"
+    is_effect = path not in (protocol.DESCRIBE, protocol.TAKE_OVER)
     try:
-        return await world.network.call("triton", what, perform, path != protocol.DESCRIBE)
-    except Unreachable:
+        async with asyncio.timeout(protocol.PATIENCE_SECONDS + 40):
+            return await world.network.call("triton", what, perform, is_effect)
+    except (Unreachable, TimeoutError):
         raise sidecar._unreachable("the connection was reset") from None
 
 
-async def _reach(world, ip):
-    while world.network.has(f"{ip} frozen"):
+async def _reach(world, ip, is_remote=True):
+    while is_remote and world.network.has(f"{ip} frozen"):
         await asyncio.sleep(1)
     if pod := next((each for each in world.pods if each.ip == ip), None):
         return pod

@@ -16,7 +16,7 @@ Mishap = Literal["crash-before", "crash-during", "crash-after", "refused", "unan
 
 class Trap(NamedTuple):
     effect: int
-    """Counted from 0, among the operator's side effects since the trap was set."""
+    """Counted from 0, among all side effects since the trap was set."""
     mishap: Mishap
 
 
@@ -60,7 +60,7 @@ class Network:
     def __init__(self, seed):
         self.trace = []
         self.effects = []
-        """The operator's, since the last trap was set."""
+        """Of the operator and the sidecars, since the last trap was set."""
         self.last_effect_at = 0.0
         self._seed = seed
         self._rolls = Counter()
@@ -98,6 +98,8 @@ class Network:
         process, mishap = CURRENT.get(), None
         if not process.alive:
             await asyncio.Future()
+        if is_effect and process.name.startswith("sidecar"):
+            mishap = self._count(f"{server}, by its sidecar: {what}")
         if process.name == "operator":
             if is_effect:
                 mishap = self._count(f"{server}: {what}")

@@ -3,8 +3,9 @@
 import asyncio
 from contextvars import Context
 
-from tests.simulation.stand_ins.clock import start
+from tests.simulation.stand_ins.clock import seconds, start
 from tests.simulation.stand_ins.network import Process
+from tests.simulation.stand_ins.sidecar import SimulatedSidecar
 from tests.simulation.stand_ins.store import PREFIX
 from tests.simulation.stand_ins.triton import SimulatedTriton
 from tests.simulation.stand_ins.triton_service import TritonService
@@ -29,8 +30,10 @@ class Pod:
         self._restarts = 0
         container = {"name": "triton", "image": "tritonserver:1"}
         metadata = {"name": self.name, "labels": {"app": "triton"}, "finalizers": ["kubelet"]}
-        spec = {"nodeName": f"node-{number}", "containers": [container]}
-        world.api.create("pods", {"metadata": metadata, "spec": spec})
+        self.node = f"node-{number}"
+        spec = {"nodeName": self.node, "containers": [container]}
+        self.uid = world.api.create("pods", {"metadata": metadata, "spec": spec})["metadata"]["uid"]
+        self.sidecar = SimulatedSidecar(self, world.network) if world.has_sidecars else None
         self._start()
 
     @property
@@ -70,7 +73,7 @@ class Pod:
     def _start(self):
         has_sidecar, bucket = self._world.has_sidecars, self._world.bucket
         repository = (lambda name: self.folders.get(name)) if has_sidecar else bucket.folder
-        self.process = Process(self.name)
+        self.process, self.started_at = Process(self.name), seconds()
         self.service = TritonService(SimulatedTriton(repository, self._changed), self._load_seconds)
         self._report()
 
@@ -90,6 +93,8 @@ class Pod:
         await asyncio.sleep(_PRE_STOP_SECONDS)
         if self.service:
             self._stop()
+        if self.sidecar:
+            self.sidecar.process.kill()
         self._world.pods.remove(self)
         self._world.api.patch("pods", self.name, {"metadata": {"finalizers": None}})
 

@@ -1,7 +1,7 @@
 """One bucket in memory, below the real ModelStore. Each request is a call over the network."""
 
 from contextlib import nullcontext
-from hashlib import sha256
+from hashlib import md5, sha256
 from types import SimpleNamespace
 
 from tests.simulation.stand_ins.clock import block_on, now
@@ -102,7 +102,7 @@ class SimulatedBucket(ObjectStore):
         if self.data.get(key, data) != data:
             self.on_loss(key)
         self.data[key] = data
-        self._entries[key] = StoredObject(key, len(data), sha256(data).hexdigest(), now())
+        self._entries[key] = StoredObject(key, len(data), md5(data).hexdigest(), now())
         return True
 
     def _request(self, verb, key, perform):

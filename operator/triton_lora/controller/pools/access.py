@@ -105,7 +105,7 @@ async def _keys(secrets: Secrets, spec: RestrictedApiSpec) -> tuple[Key, ...]:
             f"The Secret {name} is missing, lacks `key`, or has a key that is not one line of "
             "ASCII: give it the key that Triton's --grpc-restricted-protocol has.",
         )
-    return tuple(Key(f"triton-grpc-protocol-{spec.header}", each) for each in values if each)
+    return tuple(Key.of(spec.header, each) for each in values if each)
 
 
 def _certificates(secret: str, data: dict[str, bytes], name: str) -> bytes:

@@ -1,24 +1,29 @@
 """Each pool's replicas and store connection, shared by all reconciles."""
 
 import asyncio
+import time
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
-from triton_lora.api.adapter import RESERVED_PREFIX, LoraAdapter
+from triton_lora.api.adapter import RESERVED_PREFIX, AdapterStatus, LoraAdapter
 from triton_lora.api.base_model import BaseModel
 from triton_lora.api.conditions import Failure
 from triton_lora.api.model import Json
-from triton_lora.api.pool import StoreSpec, TritonPool
+from triton_lora.api.pool import PendingDeletion, StoreSpec, TritonPool
+from triton_lora.backends.registry import Defaults
 from triton_lora.controller.pools.access import Access, read_access
+from triton_lora.controller.pools.deletions import Deletions, adapter_in
 from triton_lora.controller.pools.ownership import PoolOwnership
 from triton_lora.controller.pools.reservations import PoolReservations
 from triton_lora.controller.pools.secrets import SecretVersions
 from triton_lora.controller.pools.store_session import StoreSession
+from triton_lora.controller.record.histories import Histories
+from triton_lora.controller.record.recorder import Recorder
 from triton_lora.controller.replicas.replica import Replica
-from triton_lora.controller.runtime.queue import Key, WorkQueue
+from triton_lora.controller.runtime.queue import RESYNC_SECONDS, Key, WorkQueue
 from triton_lora.controller.status import StatusWriter
 from triton_lora.decide.credentials import secrets_of
 from triton_lora.decide.observation import PoolView, ReplicaView
@@ -26,7 +31,7 @@ from triton_lora.decide.ownership import STORE_TAKEN, is_selected, place_of, pod
 from triton_lora.decide.pool import PoolFacts, needs_adapters
 from triton_lora.decide.replicas import is_replica, read_pod
 from triton_lora.decide.state import failure_of
-from triton_lora.errors import Refusal, TritonLoraError
+from triton_lora.errors import Outage, Refusal, TritonLoraError
 from triton_lora.kube.client import NODES, PODS, Kind, Kube
 from triton_lora.store.credentials import connection_for
 from triton_lora.store.gc.cleaner import Cleaner
@@ -44,6 +49,7 @@ class Pool:
         queue: WorkQueue,
         writer: StatusWriter,
         ownership: PoolOwnership,
+        defaults: Defaults,
     ) -> None:
         self.resource = resource
         self.key = Key(resource.kind, resource.namespace, resource.name)
@@ -53,6 +59,10 @@ class Pool:
         self.cleaner = Cleaner(
             kube, writer.event, ownership.owner_record, self, lambda: queue.wake(self.key)
         )
+        self.recorder = Recorder(self, defaults)
+        self.histories = Histories(resource.namespace, lambda: self.store)
+        self.deletions = Deletions(self, lambda: queue.wake(self.key))
+        self._audit_at, self._audited = 0.0, tuple[object, ...]()
         self._secrets = SecretVersions(kube, resource.namespace)
         self._kube = kube
         self._queue = queue
@@ -104,6 +114,60 @@ class Pool:
         if needs_adapters(self.view()):
             self._queue.wake(self.key)
 
+    async def record(self, adapter: LoraAdapter, status: AdapterStatus) -> None:
+        await self.recorder.put(adapter, status)
+        await self.histories.put_adapter(adapter, status)
+
+    async def adapter_deleted(self, adapter: LoraAdapter) -> bool:
+        """Tells the store. Returns False if that is left for later."""
+        await self.histories.adapter_deleted(adapter)
+        await self.cleaner.adapter_deleted(adapter)
+        return self._is_recorded(adapter.name, adapter.metadata.uid)
+
+    def pending_deletions(self) -> list[PendingDeletion]:
+        return self.deletions.pending(lambda note: self._is_recorded(note.adapter, note.uid))
+
+    async def resume(self, adapters: Sequence[LoraAdapter]) -> None:
+        """Takes up what an earlier process has left in the pool's and its adapters' status."""
+        self.reservations.restore(e for e in adapters if e.status.pool == self.key.name)
+        notes = self.resource.status.deletions or ()
+        self.deletions.restore(notes, {each.name for each in adapters if each.status.history})
+        await self.keep_record(adapters)
+        self._count_loaded()
+        for note in (each for each in notes if each.unrecorded):
+            adapter = adapter_in(note, self.key.namespace)
+            await self.cleaner.adapter_deleted(adapter)
+            if all(each.name != note.adapter for each in adapters):
+                await self.histories.adapter_deleted(adapter)
+        if notes:
+            await asyncio.gather(*(each.refresh() for each in self.replicas.values()))
+
+    async def keep_record(self, adapters: Sequence[LoraAdapter] | None = None) -> None:
+        """Starts or stops the record, which only the owner of a store may write, and checks it."""
+        if (store := self.store) is None:
+            if self._session and self.recorder.is_started:
+                self.recorder.stop()
+            return
+        if not self.recorder.is_started:
+            try:
+                installation = (await self._ownership.owner_record(self.resource)).installation
+            except Outage:
+                # The store's condition names it.
+                return
+            if adapters is None:
+                adapters = await adapters_of(self._kube, self.resource)
+            self.recorder.start(installation, adapters)
+            self.histories.start(installation)
+        self.recorder.follow_pool()
+        state = (store, store.problem)
+        if not store.problem and (state != self._audited or time.monotonic() > self._audit_at):
+            self.recorder.check_store()
+            with suppress(Outage):
+                if await self.histories.check_store():
+                    self._queue.wake_dependents(self.key)
+                self._audit_at = time.monotonic() + RESYNC_SECONDS
+        self._audited = state
+
     async def sync(self, resource: TritonPool) -> None:
         before = (self.resource.spec, dict(self._pods), self._terminating, self._secret_problem)
         access = await read_access(self._kube, resource, self.access)
@@ -123,13 +187,27 @@ class Pool:
 
     async def close(self) -> None:
         await self.cleaner.close()
+        self.recorder.close()
+        self.histories.close()
         self._ownership.forget(self.resource)
         self._close_session()
         replicas, self.replicas, self._pods = self.replicas, {}, {}
         await asyncio.gather(*(replica.close() for replica in replicas.values()))
 
+    def _is_recorded(self, name: str, uid: str) -> bool:
+        is_settled = all(each.metadata.uid != uid for each in self.cleaner.unsettled())
+        return is_settled and self.histories.is_written(name) and self.recorder.is_written(name)
+
+    def _count_loaded(self) -> None:
+        """Reserves what sidecars have loaded, before any other adapter can take that memory."""
+        for replica in self.replicas.values():
+            if not replica.view().filling:
+                for name, reservation in self.recorder.loaded_on(replica):
+                    self.reservations.include(name, replica.name, reservation)
+
     def _changed(self, adapters: set[str] | None = None) -> None:
         if adapters is None:
+            self._count_loaded()
             self._queue.wake(self.key)
             self._queue.wake_dependents(self.key)
             self.cleaner.wake()
@@ -172,6 +250,7 @@ class Pool:
                 self.replicas[view.pod] = former.pop(view.pod)
             elif view.address:
                 self.replicas[view.pod] = Replica(view, self._changed, self.access.triton)
+                self.deletions.remind([self.replicas[view.pod]])
         for pod in pods:
             if replica := self.replicas.get(pod["metadata"]["name"]):
                 replica.use(self.access.to(pod), lambda: self._queue.wake(self.key))
@@ -247,18 +326,23 @@ class Pool:
             self._session.close()
 
 
-async def adapters_on(kube: Kube, pool: Key) -> list[LoraAdapter]:
+async def adapters_of(kube: Kube, pool: TritonPool) -> list[LoraAdapter]:
+    """Returns the pool's adapters, and those that are about to follow it to its new name."""
     return [
         LoraAdapter.model_validate(each)
         async for page in kube.pages(Kind.of(LoraAdapter), pool.namespace)
         for each in page
-        if each.get("status", {}).get("pool") == pool.name
+        if (status := each.get("status", {})).get("pool") == pool.name
+        or status.get("store") == place_of(pool).uri
     ]
 
 
 class Pools:
-    def __init__(self, kube: Kube, queue: WorkQueue, writer: StatusWriter) -> None:
+    def __init__(
+        self, kube: Kube, queue: WorkQueue, writer: StatusWriter, defaults: Defaults
+    ) -> None:
         self._kube = kube
+        self._defaults = defaults
         self._writer = writer
         self._ownership = PoolOwnership(kube)
         self._queue = queue
@@ -267,16 +351,31 @@ class Pools:
         self._heirs: set[Key] = set()
         """Pools that may take over the pods of a deleted one, and have not read them yet."""
         self._last_access: dict[Key, TritonAccess] = {}
+        self._closed: list[Pool] = []
         self._left_behind: list[LoraAdapter] = []
         self._locks: defaultdict[Key, asyncio.Lock] = defaultdict(asyncio.Lock)
 
     def in_namespace(self, namespace: str) -> list[Pool]:
         return [pool for key, pool in self._pools.items() if key.namespace == namespace]
 
-    def deleted_without_pool(self, adapter: LoraAdapter) -> None:
+    async def unrecord(self, key: Key) -> None:
+        """Takes a deleted adapter out of the record, also that of a pool deleted just before it."""
+        for pool in (*self.in_namespace(key.namespace), *self._closed_in(key.namespace)):
+            await pool.recorder.remove(key.name)
+
+    async def deleted_without_pool(self, adapter: LoraAdapter) -> None:
         """Remembers the adapter, so that the next pool on its store records what it retains."""
+        for pool in self._closed_in(adapter.namespace):
+            if pool.key.name == adapter.status.pool:
+                await pool.histories.adapter_deleted(adapter)
         if retention_of(adapter):
             self._left_behind.append(adapter)
+
+    def _closed_in(self, namespace: str) -> list[Pool]:
+        """Leaves out those whose store another pool has taken over."""
+        taken = {place_of(each.resource).uri for each in self.in_namespace(namespace)}
+        closed = (each for each in self._closed if each.key.namespace == namespace)
+        return list({p: e for e in closed if (p := place_of(e.resource).uri) not in taken}.values())
 
     def last_access(self, adapter: LoraAdapter) -> TritonAccess | None:
         """Returns the keys of the adapter's deleted pool, whose pods may still have to unload
@@ -301,15 +400,16 @@ class Pools:
                     self._heirs |= {each.key for each in self.in_namespace(key.namespace)}
                     self._last_access[key] = gone.access.triton
                     await gone.close()
-                    for adapter in gone.cleaner.unsettled():
-                        self.deleted_without_pool(adapter)
+                    self._closed.append(gone)
+                    asyncio.get_running_loop().call_later(RESYNC_SECONDS, self._closed.remove, gone)
+                    self._left_behind += filter(retention_of, gone.cleaner.unsettled())
                     self._queue.wake_dependents(key)
                 return None
             resource = TritonPool.model_validate(found)
             if key not in self._pools:
                 self._last_access.pop(key, None)
                 self._pools[key] = Pool(
-                    resource, self._kube, self._queue, self._writer, self._ownership
+                    resource, self._kube, self._queue, self._writer, self._ownership, self._defaults
                 )
             pool, is_heir = self._pools[key], key in self._heirs
             await pool.sync(resource)
@@ -319,11 +419,13 @@ class Pools:
             if is_heir:
                 self._heirs.discard(key)
             if key not in self._readable:
-                pool.reservations.restore(await adapters_on(self._kube, key))
+                await pool.resume(await adapters_of(self._kube, resource))
                 self._readable.add(key)
                 for adapter in list(self._left_behind):
                     if adapter.status.store == place_of(resource).uri:
                         self._left_behind.remove(adapter)
-                        await pool.cleaner.adapter_deleted(adapter)
+                        await pool.adapter_deleted(adapter)
                 pool.cleaner.start()
+            else:
+                await pool.keep_record()
             return pool

@@ -30,6 +30,7 @@ from triton_lora.decide.actions import RunJob
 from triton_lora.decide.adapter import AdapterDecision, decide_adapter
 from triton_lora.decide.build.builds import store_questions
 from triton_lora.decide.observation import AdapterObservation, Stored
+from triton_lora.decide.ownership import place_of
 from triton_lora.errors import StoreError
 from triton_lora.identity.labels import FINALIZER
 from triton_lora.kube.client import Kind, Kube
@@ -68,6 +69,7 @@ class AdapterReconciler:
             for each in self._pools.in_namespace(key.namespace):
                 each.reservations.forget(key.name)
                 each.cleaner.wake()
+            await self._pools.unrecord(key)
             self._slots.wait_in(key, [], urgent=False)
             return None
         adapter = LoraAdapter.model_validate(found)
@@ -78,34 +80,43 @@ class AdapterReconciler:
         if FINALIZER not in finalizers:
             adapter = await self._set_finalizers(adapter, [*finalizers, FINALIZER])
 
+        stored = adapter
         seen, pool = await self._observe(key, adapter)
+        if pool and (recovered := await pool.histories.recover_adapter(adapter)):
+            if seen.base and seen.base.status.observed_generation < 0:
+                # The base is about to recover its pins, without which a canary would be given up.
+                return 1.0
+            place = place_of(pool.resource).uri
+            adapter = adapter.replace(status=recovered.replace(pool=pool.key.name, store=place))
+            seen, pool = await self._observe(key, adapter)
         now = datetime.now(UTC)
         decision = decide_adapter(seen, now)
         if not any(_is_new(run, seen) for run in decision.jobs):
-            return await self._act(key, seen, pool, decision, now)
+            return await self._act(stored, seen, pool, decision, now)
         base = adapter.spec.base_model
         async with self._slots.turn(key.namespace, base):
             wave = await self._slots.observe(key.namespace, base, decision.jobs, decision.status)
             # While it waited for its turn, another adapter's Job may have done the same work.
             seen, pool = await self._observe(key, adapter)
             seen, now = replace(seen, wave=wave), datetime.now(UTC)
-            return await self._act(key, seen, pool, decide_adapter(seen, now), now)
+            return await self._act(stored, seen, pool, decide_adapter(seen, now), now)
 
     async def _act(
         self,
-        key: Key,
+        stored: LoraAdapter,
         seen: AdapterObservation,
         pool: Pool | None,
         decision: AdapterDecision,
         now: datetime,
     ) -> float:
-        adapter = seen.adapter
+        """`stored` lacks what `seen.adapter` has recovered from the store."""
+        adapter, key = seen.adapter, key_of(stored)
         # No await between observing the replicas and starting the actions, or the view goes stale.
         if pool:
             pool.reservations.record(key.name, decision.reservations)
             # The name has clients again, so what a deleted namesake left is replaced, not unloaded.
-            for replica in pool.replicas.values() if decision.status.history else ():
-                replica.cancel_unloads(key.name)
+            if decision.status.history:
+                pool.deletions.name_returned(key.name)
             for action in decision.actions:
                 self._actions.start(adapter, pool.replicas[action.pod], pool.store, action)
         lanes = [(key.namespace, adapter.spec.base_model, step) for step in decision.awaits]
@@ -121,9 +132,15 @@ class AdapterReconciler:
             # The decision assumed another outcome for the Service, so decide again.
             return 0.0
 
+        if pool:
+            # Before status, so that no replica can come back with less than status has promised.
+            await pool.record(adapter, decision.status)
         # Before the Jobs, so that status shows the attempt even if a Job is rejected.
         on_change = pool.adapter_changed if pool else None
-        await self._writer.write(adapter, decision.status, decision.state, on_change)
+        await self._writer.write(stored, decision.status, decision.state, on_change)
+        if pool and adapter is not stored:
+            self._writer.event(adapter, "Recovered", "Its history is taken from the store.")
+            await pool.histories.recovered(adapter, decision.status)
         for objection in decision.ignored:
             self._writer.event(adapter, "CommandIgnored", objection, warning=True)
         self._actions.acknowledge(key, len(seen.results))
@@ -194,11 +211,12 @@ class AdapterReconciler:
 
     async def _finalize(self, key: Key, adapter: LoraAdapter) -> float | None:
         pool = await self._pools.get(key, adapter.status.pool) if adapter.status.pool else None
+        await self._pools.unrecord(key)
         last_access = self._pools.last_access(adapter)
         if not await remove(self._kube, self._writer, adapter, pool, last_access):
             return 1.0
         if pool is None:
-            self._pools.deleted_without_pool(adapter)
+            await self._pools.deleted_without_pool(adapter)
         others = [each for each in adapter.metadata.finalizers if each != FINALIZER]
         await self._set_finalizers(adapter, others)
         return None

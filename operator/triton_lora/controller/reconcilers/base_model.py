@@ -40,14 +40,18 @@ class BaseReconciler:
             return None
         base = BaseModel.model_validate(found)
         pool = await self._pools.get(key, base.spec.pool)
-        jobs = await self._jobs.observe(base)
+        jobs, as_read = await self._jobs.observe(base), base
+        if pool and (recovered := await pool.histories.recover_base(base)):
+            base = base.replace(status=recovered)
         stored = await _look_up(base, pool) if pool else frozenset[str]()
         secrets = await pool.secret_versions(base) if pool else None
         seen = BaseObservation(base, pool.view() if pool else None, jobs, stored, secrets)
         decision = decide_base(seen, datetime.now(UTC))
         jobs = await self._jobs.discard(base, jobs, decision.discard)
+        if pool:
+            await pool.histories.put_base(base, decision.status)
         await self._writer.write(
-            base, decision.status, decision.state, lambda: self._wake_cleaners(key)
+            as_read, decision.status, decision.state, lambda: self._wake_cleaners(key)
         )
         await self._jobs.apply(base, decision.status.attempt or "", decision.jobs, jobs)
         return jittered(BUSY_RESYNC_SECONDS if decision.jobs else RESYNC_SECONDS)

@@ -2,26 +2,23 @@
 
 import asyncio
 from collections.abc import Iterable
-from contextlib import suppress
 from datetime import UTC, datetime
 
 from triton_lora.api.adapter import LoraAdapter
 from triton_lora.controller.pools.pool import Pool
 from triton_lora.controller.replicas.replica import Replica
+from triton_lora.controller.replicas.unloading import unload
 from triton_lora.controller.status import StatusWriter
 from triton_lora.decide.deletion import (
     decide_deletion,
     models_that_may_be_loading,
-    models_to_unload,
     pods_to_unload,
     unloads,
 )
 from triton_lora.kube.client import PODS, Kube
 from triton_lora.store.gc.keep import retention_of
-from triton_lora.tasks import spawn
 from triton_lora.triton.access import TritonAccess
 from triton_lora.triton.client import Triton
-from triton_lora.triton.config import alias_target
 from triton_lora.triton.errors import TritonError, WrongControlMode
 
 
@@ -38,18 +35,21 @@ async def remove(
     left = await _unload_everywhere(kube, adapter, pool, last_access) if unloads(adapter) else []
     if (deletion := decide_deletion(adapter, left, datetime.now(UTC))) is None:
         return False
-    skipped = (each for each in _replicas(pool) if each.pod.pod in deletion.skipped)
-    await asyncio.gather(*(_unload_later(each, adapter) for each in skipped))
+    is_recorded = pool is not None and await pool.adapter_deleted(adapter)
+    if pool and (deletion.skipped or not is_recorded):
+        abandoned = (m for each in _replicas(pool) for m in each.abandoned.get(adapter.name, ()))
+        models = models_that_may_be_loading(adapter, abandoned)
+        if not await pool.deletions.add(adapter, deletion.skipped, models, is_recorded):
+            return False
     writer.event(adapter, deletion.reason, deletion.message, warning=bool(deletion.skipped))
     if pool:
         pool.reservations.forget(adapter.name)
     for replica in _replicas(pool):
         replica.abandoned.pop(adapter.name, None)
-    settled = pool is not None and await pool.cleaner.adapter_deleted(adapter)
-    if retention_of(adapter) and not settled:
+    if retention_of(adapter) and not is_recorded:
         message = (
             "The pool or its store is out of reach. The files that were noted there as retained "
-            "stay, but those of a revision from the last moments may be collected."
+            "stay. Those of a revision from the last moments are noted when it is back."
         )
         writer.event(adapter, "RetentionUnconfirmed", message, warning=True)
     return True
@@ -87,33 +87,7 @@ async def _unload_everywhere(
 
 async def _unload(triton: Triton, adapter: LoraAdapter, abandoned: Iterable[str] = ()) -> bool:
     try:
-        unloaded = await _unload_listed(triton, adapter.name)
-        loading = models_that_may_be_loading(adapter, abandoned) - unloaded
-        await asyncio.gather(*map(triton.unload, sorted(loading)))
+        await unload(triton, adapter.name, models_that_may_be_loading(adapter, abandoned))
     except TritonError as error:
         return isinstance(error, WrongControlMode)
     return True
-
-
-async def _unload_later(replica: Replica, adapter: LoraAdapter) -> None:
-    triton = replica.triton
-    loading = models_that_may_be_loading(adapter, replica.abandoned.get(adapter.name, ()))
-
-    async def unload_when_loaded(model: str) -> None:
-        # The load outlasts our deadline, and other adapters must not wait for it.
-        with suppress(TritonError):
-            await triton.unload(model)
-
-    async def unload() -> None:
-        for model in sorted(loading - await _unload_listed(triton, adapter.name)):
-            spawn(unload_when_loaded(model))
-
-    await replica.unload_later(adapter.name, unload)
-
-
-async def _unload_listed(triton: Triton, name: str) -> set[str]:
-    loaded, config = await triton.request_counts(), await triton.config(name)
-    models = models_to_unload(name, loaded, config is not None and not alias_target(config))
-    for model in models:
-        await triton.unload(model)
-    return set(models)

@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 
 from triton_lora.api.pool import TritonPool
 from triton_lora.backends.registry import Defaults
-from triton_lora.controller.pools.pool import Pools, adapters_on
+from triton_lora.controller.pools.pool import Pools, adapters_of
 from triton_lora.controller.replicas.replica import Replica
 from triton_lora.controller.runtime.queue import Key, jittered
 from triton_lora.controller.status import StatusWriter
@@ -35,14 +35,18 @@ class PoolReconciler:
         # Read before the adapters are listed, so that no replica is judged by an older list.
         view, facts = pool.view(), pool.facts()
         loading = any(map(is_loading, view.replicas))
-        adapters = await adapters_on(self._kube, key) if needs_adapters(view) else []
+        found = await adapters_of(self._kube, view.resource) if needs_adapters(view) else []
+        adapters = [each for each in found if each.status.pool == key.name]
         decision = decide_pool(view, adapters, self._defaults, datetime.now(UTC), facts)
         for pod in decision.admit:
             replica = pool.replicas.get(pod)
             if replica and (replica.admission is None or replica.admission.done()):
                 replica.admission = spawn(self._admit(view.resource, replica))
-        await self._writer.write(view.resource, decision.status, decision.state)
-        settled = decision.state.kind == "ready" and not loading
+        deletions = pool.pending_deletions()
+        status = decision.status.replace(deletions=deletions or None)
+        await self._writer.write(view.resource, status, decision.state)
+        pool.deletions.were_stored(deletions)
+        settled = decision.state.kind == "ready" and not (loading or deletions)
         return jittered(_RESYNC_SECONDS if settled else _TROUBLED_RESYNC_SECONDS)
 
     async def _admit(self, pool: TritonPool, replica: Replica) -> None:

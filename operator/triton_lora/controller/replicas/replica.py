@@ -11,6 +11,7 @@ from triton_lora.api.adapter import RESERVED_PREFIX
 from triton_lora.api.conditions import Failure
 from triton_lora.api.rollout import Counters, Traffic
 from triton_lora.controller.pools.access import Access
+from triton_lora.controller.replicas.control import Control
 from triton_lora.controller.runtime.shared_reads import SharedReads
 from triton_lora.decide.actions import ReplicaAction, Stage, Switch, Withdraw, model_name
 from triton_lora.decide.observation import ActionResult, AliasState, LoadedModels, ReplicaView
@@ -105,6 +106,7 @@ class Replica:
         self._revisions: dict[str, set[str]] = {}
         self._aliases: dict[str, _Route] = {}
         self._on_cpu: bool | None = None
+        self._control = Control(self)
         self.follow(pod)
         self._poller = spawn(self._poll())
 
@@ -112,8 +114,13 @@ class Replica:
     def name(self) -> str:
         return self.pod.pod
 
+    @property
+    def has_control(self) -> bool:
+        return self.sidecar is None or self._control.is_taken
+
     async def close(self) -> None:
         self._poller.cancel()
+        self._control.release()
         if self.admission:
             self.admission.cancel()
         for adapter in list(self.activity):
@@ -142,10 +149,9 @@ class Replica:
             if adapter_of(model := model_name(action)) == adapter:
                 self.abandoned.setdefault(adapter, set()).add(model)
 
-    async def unload_later(self, adapter: str, unload: Callable[[], Awaitable[object]]) -> None:
+    def unload_later(self, adapter: str, unload: Callable[[], Awaitable[object]]) -> None:
         """The replica counts as not answering until this has succeeded, or is cancelled."""
         self._pending_unloads[unload] = adapter
-        await self.refresh()
 
     def cancel_unloads(self, adapter: str) -> None:
         self._pending_unloads = {
@@ -161,6 +167,7 @@ class Replica:
             pod,
             problem=self._problem,
             admitted=READINESS_MODEL in self._loaded,
+            filling=not (self._problem or READINESS_MODEL in self._loaded or self.has_control),
             serves=self._loaded,
             on_cpu=bool(self._on_cpu),
         )
@@ -204,19 +211,20 @@ class Replica:
         await self._reads.read(None, self._refresh)
 
     async def _refresh(self) -> None:
-        problem, loaded, switched = self._problem, self._loaded, set(self._switched)
-        changed, was_on_cpu = set[str](), self._view.on_cpu
+        loaded, switched = self._loaded, set(self._switched)
+        # Control counts only from a read that shows all that the sidecar has done.
+        changed, earlier, is_granted = set[str](), self._view, self._control.is_granted
         try:
             changed = await self._read(switched)
             self._problem = None
         except TritonError as error:
             self._note_problem(error)
         self._switched -= switched
+        self._control.follow(not (self._problem or READINESS_MODEL in self._loaded), is_granted)
         self.follow(self.pod)
         self._was_read.set()
         lost_engine = any(name.startswith(ENGINE_PREFIX) for name in loaded - self._loaded)
-        before = (problem, READINESS_MODEL in loaded, was_on_cpu)
-        if before != (self._problem, self._view.admitted, self._view.on_cpu) or lost_engine:
+        if _summary(earlier) != _summary(self._view) or lost_engine:
             self._on_change(None)
         elif changed:
             self._on_change(changed)
@@ -252,6 +260,9 @@ class Replica:
         # Only changes are processed, since a replica can hold hundreds of models.
         arrived, left = counts.keys() - self._loaded, self._loaded - counts.keys()
         public = self._public - left | set(filter(_is_public, arrived))
+        if not self._view.admitted:
+            # The sidecar may have replaced a revision between two reads.
+            switched = switched | {e for e in map(adapter_of, arrived) if e not in self.activity}
         aliases = await self._read_aliases(public, counts, switched)
         await self._find_device(arrived)
 
@@ -307,6 +318,11 @@ class Replica:
                 else:
                     aliases.pop(name, None)
         return aliases
+
+
+def _summary(view: ReplicaView) -> tuple[object, ...]:
+    """Returns what concerns every adapter."""
+    return view.problem, view.admitted, view.on_cpu, view.filling
 
 
 def poll_seconds(models: int) -> float:

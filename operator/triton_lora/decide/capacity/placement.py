@@ -75,6 +75,8 @@ def _is_sound(pod: AdapterPod, status: AdapterStatus) -> bool:
     replica = pod.replica
     # A pod that another adapter's drain has made unready still answers through our Service.
     is_up = replica.in_service or (replica.controllable and pod.models.alias is not None)
+    # Its sidecar is bringing the adapter back, which a move would not do any sooner.
+    is_up |= replica.filling and pod.placed and pod.role != "unchosen"
     is_barred = (
         replica.evacuating or pod.models.alias_state == "foreign" or pod.obstacle(status.current)
     )

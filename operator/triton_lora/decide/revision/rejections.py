@@ -26,7 +26,7 @@ def reject(status: AdapterStatus, reason: str, cause: str) -> AdapterStatus:
         message=f"{cause} Revision {candidate.id} is taken back: retry it, or apply another.",
     )
     rejections = [bound_to(rejection, candidate, status.current), *status.rejections]
-    return uphold_rejection(_with_rejections(status, rejections))
+    return uphold_rejection(with_rejections(status, rejections))
 
 
 def bound_to(rejection: Rejection, rejected: Revision, current: Revision | None) -> Rejection:
@@ -72,7 +72,7 @@ def lift_rejections(status: AdapterStatus, named: str | None) -> AdapterStatus:
         lifted = status.rejections[:1]
     if applying:
         status = status.replace(failure=None, progress=None)
-    return _with_rejections(status, (each for each in status.rejections if each not in lifted))
+    return with_rejections(status, (each for each in status.rejections if each not in lifted))
 
 
 def forget_rejections(status: AdapterStatus, is_followed: bool) -> AdapterStatus:
@@ -84,7 +84,7 @@ def forget_rejections(status: AdapterStatus, is_followed: bool) -> AdapterStatus
         return status
     # A followed source can give the rejected bytes again with no edit at all.
     kept = (each for each in status.rejections if is_followed and each.changes is None)
-    return _with_rejections(status, kept)
+    return with_rejections(status, kept)
 
 
 def _applies(rejection: Rejection, candidate: Revision, current: Revision | None) -> bool:
@@ -127,6 +127,6 @@ def _flattened(values: Json, prefix: str = "") -> dict[str, str]:
     return flat
 
 
-def _with_rejections(status: AdapterStatus, rejections: Iterable[Rejection]) -> AdapterStatus:
+def with_rejections(status: AdapterStatus, rejections: Iterable[Rejection]) -> AdapterStatus:
     kept = list(rejections)[:REJECTIONS_KEPT]
     return status.replace(rejection=next(iter(kept), None), earlier_rejections=kept[1:] or None)

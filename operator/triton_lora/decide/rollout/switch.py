@@ -58,7 +58,11 @@ def next_actions(
     draining = {each.pod for each in status.drains}
     in_step = [pod for pod in pods if pod.name in due_pods]
     for pod in pods:
-        if not pod.replica.controllable or pod.models.alias_state == "foreign":
+        if (
+            not pod.replica.controllable
+            or pod.replica.filling
+            or pod.models.alias_state == "foreign"
+        ):
             continue
         own = wanted[pod.name]
         action: ReplicaAction | None

@@ -29,6 +29,7 @@ def check_pod(pod: Json, pool: PoolSpec, reported: str | None) -> list[Finding]:
         _strict_readiness(line),
         _local_repository(pod, container) if pool.sidecar else _repository(line, pool.store),
         _sidecar(pod, pool),
+        _self_filling(pod, pool),
         _restricted_api(line, pool, is_managed=reported == "Ready"),
         _tls(line, pool),
         _probe(container),
@@ -234,6 +235,26 @@ def _sidecar(pod: Json, pool: PoolSpec) -> Finding | None:
         fix = "Unless both lead to one server, give it the pool's as --endpoint."
         return Finding(check, "warning", message, fix)
     return Finding(check, "pass", f"It reads {store}, on port {port}.")
+
+
+def _self_filling(pod: Json, pool: PoolSpec) -> Finding | None:
+    check, sidecar = "filling", _sidecar_of(pod)
+    if not (sidecar and pool.sidecar):
+        return None
+    needs = {
+        "--triton-keys": pool.restricted_api,
+        "--tls-ca": pool.tls and pool.tls.ca_secret_ref,
+        "--tls-client": pool.tls and pool.tls.client_secret_ref,
+    }
+    line = CommandLine.of(sidecar)
+    if lacking := [flag for flag, is_needed in needs.items() if is_needed and not line.given(flag)]:
+        message = (
+            "The sidecar cannot call Triton, so a restarted pod stays empty without the operator."
+        )
+        return Finding(check, "warning", message, f"Give it {' and '.join(lacking)}.")
+    return Finding(
+        check, "pass", "The sidecar has what it needs to fill Triton without the operator."
+    )
 
 
 def _token_secret(pod: Json, sidecar: Json, line: CommandLine) -> str | None:

@@ -9,6 +9,7 @@ from typing import Literal
 
 import aiohttp
 
+from triton_lora.api.adapter import LoraAdapter
 from triton_lora.api.conditions import Failure
 from triton_lora.api.model import RETRY_ANNOTATION, Json, Model, Time, parse_duration
 from triton_lora.api.pool import TritonPool
@@ -80,14 +81,19 @@ async def _collect(kube: Kube, pool: TritonPool, store: ModelStore, options: Opt
     survey = await collector.survey(pool)
     if survey.shared and not options.dry_run:
         raise survey.shared
-    released = _released(survey, options.release)
+    released, stored = _released(survey, options.release), survey.inventory.retained
     retained = {k: v for k, v in survey.inventory.retained.items() if k not in released}
     survey = survey.with_retained(retained)
 
     period, now = options.grace or pool.spec.cleanup.grace_period, datetime.now(UTC)
     grace, removed = parse_duration(period), set[str]()
     if not options.dry_run:
-        await asyncio.to_thread(store.delete, released)
+        histories = [
+            layout.history_key(owner.installation, each.namespace, LoraAdapter.plural, each.adapter)
+            for each in map(stored.__getitem__, released)
+            if all(e.name != each.adapter for e in survey.usage.own_adapters)
+        ]
+        await asyncio.to_thread(store.delete, [*histories, *released])
         removed = {item.id for item in await collector.sweep(survey, grace, now)}
         if released:
             # Makes the operator survey the store, which starts the released files' grace period.

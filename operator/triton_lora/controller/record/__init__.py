@@ -1,0 +1,1 @@
+"""Keeps a pool's record and its resources' histories up to date."""

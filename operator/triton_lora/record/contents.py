@@ -1,0 +1,64 @@
+"""What goes into a pool's record."""
+
+from triton_lora.api.adapter import PARTS_ANNOTATION, AdapterStatus, LoraAdapter, Revision
+from triton_lora.backends.registry import Defaults
+from triton_lora.decide.capacity.memory import memory_of, shared_engine
+from triton_lora.decide.observation import PoolView
+from triton_lora.record.format import Head, RecordedPod, Served
+
+
+def head_of(pool: PoolView, installation: str, defaults: Defaults, before: Head | None) -> Head:
+    pods = [
+        RecordedPod(
+            name=each.pod,
+            uid=each.uid,
+            node=each.node,
+            target=each.target,
+            gpu_label=each.gpu_label,
+            budget=each.budget,
+            asks_for_gpu=each.asks_for_gpu,
+        )
+        for each in pool.replicas
+        if each.target
+    ]
+    return Head(
+        installation=installation,
+        spec=pool.resource.spec.replace(allowed_sources=None),
+        defaults=defaults,
+        # A pool without pods keeps its last ones, which tell a new pod what it may be.
+        pods=pods or (before.pods if before else []),
+    )
+
+
+def served_of(adapter: LoraAdapter, status: AdapterStatus, before: Served | None) -> Served | None:
+    revision = _revision_to_load(adapter, status)
+    if revision is None or adapter.metadata.deletion_timestamp:
+        return None
+    builds = [e.replace(log=None, tensors=None, labels=None) for e in revision.builds if e.model]
+    # Status has figures only for what some pod has or wants.
+    figures, memory = (before.memory if before else {}) | status.memory, {}
+    for build in builds:
+        assert build.model
+        estimate = memory_of(revision, build, None)
+        if engine := shared_engine(revision, build):
+            memory[engine], estimate = figures.get(engine, estimate), build.size or 0
+        memory[build.model] = figures.get(build.model, estimate)
+    states = {each.state for each in status.replicas}
+    is_broken = bool(states & {"Failed", "NoRoom"}) and not states & {"Serving", "Draining"}
+    return Served(
+        revision=revision.replace(
+            builds=builds, origin=None, notes=[], serving_since=None, undone=None
+        ),
+        memory=memory,
+        parts=adapter.metadata.annotations.get(PARTS_ANNOTATION),
+        placement=status.placement,
+        no_room=[each.pod for each in status.replicas if each.state == "NoRoom"] or None,
+        broken=is_broken or None,
+    )
+
+
+def _revision_to_load(adapter: LoraAdapter, status: AdapterStatus) -> Revision | None:
+    """Returns the revision that serves, or the one that a rollback has begun to return to."""
+    has_begun = status.progress and status.progress.since and not adapter.spec.suspend
+    going_back = status.under_way if status.is_going_back and has_begun else None
+    return going_back or status.current
