@@ -212,3 +212,12 @@ def test_a_base_that_no_adapter_depends_on_starts_afresh():
         assert len(jobs_since(world, mark)) == 1
 
     simulate(story)
+
+
+def test_a_failed_first_revision_that_is_given_up_is_not_taken_for_a_lost_status():
+    async def story(world):
+        world.apply("support", source="wrong")
+        await world.until(lambda: "failure" in world.status("support"))
+        await serve(world, source=1)
+
+    assert not [line for line in endure(story).network.trace if "Recovered" in line]

@@ -208,6 +208,49 @@ spec:
                     description: Why clean-up cannot run.
                 type: object
                 description: The state of the store's clean-up.
+              deletions:
+                items:
+                  properties:
+                    adapter:
+                      description: The deleted adapter's name.
+                      type: string
+                    uid:
+                      description: Its uid.
+                      type: string
+                    deletionPolicy:
+                      description: The policy that it was deleted under.
+                      enum:
+                      - Delete
+                      - Retain
+                      - Orphan
+                      type: string
+                    pods:
+                      default: []
+                      description: The pods that have yet to unload it.
+                      items:
+                        type: string
+                      type: array
+                    models:
+                      default: []
+                      description: Its models that those pods may still have been loading.
+                      items:
+                        type: string
+                      type: array
+                    unrecorded:
+                      type: boolean
+                      description: True until the store has been told of the deletion.
+                    retained:
+                      type: object
+                      x-kubernetes-preserve-unknown-fields: true
+                      description: Until then, the part of its status that the store is to keep.
+                  required:
+                  - adapter
+                  - uid
+                  - deletionPolicy
+                  type: object
+                type: array
+                description: Deleted adapters that a pod or the store was out of reach for. The operator
+                  finishes each when they are back.
             type: object
             default:
               observedGeneration: -1

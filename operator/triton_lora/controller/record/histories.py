@@ -66,6 +66,9 @@ class Histories:
     async def put_adapter(self, adapter: LoraAdapter, status: AdapterStatus) -> None:
         if kept := history.history_of(adapter, status):
             await self._put(adapter, kept)
+        elif history.history_of(adapter, adapter.status):
+            # A failed first revision was given up, and must not be taken for a lost status.
+            await self._change(self._key(adapter.plural, adapter.name), None)
 
     async def put_base(self, base: BaseModel, status: BaseModelStatus) -> None:
         if status.snapshots:
