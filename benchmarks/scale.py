@@ -1,6 +1,7 @@
 """A thousand adapters, each on 2 of 20 replicas: starts, rest, and one update among them.
 
     python -m benchmarks.scale [--adapters 100 300 1000] [--rest 30] [--updates 9] [--long-rest 0]
+        [--against COMMIT]
 
 Each start is timed from the creation of a new operator process:
 
@@ -9,7 +10,8 @@ Each start is timed from the creation of a new operator process:
   It ends when every adapter is Ready, and has been read back from both replicas in its Service.
 - Restart: all is loaded. It ends when the operator has been through every adapter.
 
-The Tritons are simulated and load at once, so the time is the operator's and the API server's.
+The Tritons are simulated and load at once, so the time is that of the operator, the API server and
+the sidecars, which all share this machine.
 """
 
 import argparse
@@ -27,6 +29,7 @@ import aiohttp
 
 from benchmarks.parts.scale_fleet import ADAPTERS, COPIES, NAMESPACE, Fleet, name_of, source_of
 from benchmarks.parts.scale_meters import Operator
+from benchmarks.parts.scale_release import cold_start_of
 from triton_lora.api.model import Json
 from triton_lora.kube.client import Kube
 from triton_lora.sandbox.lifecycle import running
@@ -50,6 +53,8 @@ class Benchmark:
             8 * "|---" + "|",
         ]
         self.updates = ["| One update among | Median s | Worst s | Ratio |", 4 * "|---" + "|"]
+        self.cpu_seconds: dict[str, float] = {}
+        """Of the last start of each kind."""
         self._kube, self._fleet, self._operator = kube, fleet, operator
         self._sources = iter(range(10**6, 2 * 10**6))
         self._alone: float | None = None
@@ -113,6 +118,7 @@ class Benchmark:
         await until()
         seconds, used = time.time() - start, await self._operator.usage() - before
         self._fleet.require_right_answers()
+        self.cpu_seconds[title] = used.cpu_seconds
         _add_row(
             self.starts,
             title,
@@ -173,7 +179,7 @@ def _add_row(table: list[str], *cells: object) -> None:
     print(table[-1], file=sys.stderr)
 
 
-async def measure(session: Session, options: argparse.Namespace) -> None:
+async def measure(session: Session, options: argparse.Namespace) -> Benchmark:
     async with AsyncExitStack() as stack:
         kube = await Kube.connect(str(session.state.kubeconfig))
         stack.push_async_callback(kube.close)
@@ -192,8 +198,7 @@ async def measure(session: Session, options: argparse.Namespace) -> None:
         await benchmark.restart()
         if options.long_rest:
             await benchmark.rest(options.long_rest)
-    for table in (benchmark.starts, benchmark.rests, benchmark.updates):
-        print(*table, sep="\n", end="\n\n")
+    return benchmark
 
 
 def main() -> None:
@@ -204,9 +209,18 @@ def main() -> None:
     parser.add_argument(
         "--long-rest", type=float, default=0, help="seconds; 2400 take in a resync of 1,000"
     )
+    parser.add_argument("--against", metavar="COMMIT", help="also measure its largest cold start")
     options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as name, running(Path(name, "sandbox")) as state:
-        asyncio.run(measure(Session(state), options))
+    with tempfile.TemporaryDirectory() as name:
+        with running(Path(name, "sandbox")) as state:
+            benchmark = asyncio.run(measure(Session(state), options))
+        if commit := options.against:
+            cells = cold_start_of(commit, max(options.adapters), Path(name, "earlier"))
+            _add_row(benchmark.starts, f"Cold start at {commit}", *cells[1:])
+            share = benchmark.cpu_seconds["Cold start"] / float(cells[3])
+            benchmark.starts.append(f"\nA cold start takes {share:.2f} of the CPU at {commit}.")
+    for table in (benchmark.starts, benchmark.rests, benchmark.updates):
+        print(*table, sep="\n", end="\n\n")
 
 
 if __name__ == "__main__":

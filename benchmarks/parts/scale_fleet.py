@@ -1,8 +1,8 @@
 """A pool of simulated Tritons on the sandbox, and adapters whose artifacts are in its store.
 
-The API server, the store and the operator are real. Two stand-ins keep the rest off the cores: a
-replica is a pod that sleeps while this process answers at its address, and a Job is a shell
-command that reports the digest in its source's address.
+The API server, the store, the operator and the sidecars are real. Two stand-ins keep the rest off
+the cores: Triton is a container that sleeps while this process answers at its address, and a Job
+is a shell command that reports the digest in its source's address.
 """
 
 import asyncio
@@ -25,8 +25,7 @@ from triton_lora.api.pool import TritonPool
 from triton_lora.api.recipe import Fit, Target
 from triton_lora.backends.registry import Defaults
 from triton_lora.decide.adapter import decide_adapter
-from triton_lora.decide.build.tasks import build_from
-from triton_lora.decide.observation import AdapterObservation, JobView, PoolView, Stored
+from triton_lora.decide.observation import AdapterObservation, JobView, PoolView
 from triton_lora.identity.jobs import REQUEST_VARIABLE, JobResult
 from triton_lora.identity.keys import artifact_key
 from triton_lora.identity.manifests import Artifact
@@ -35,7 +34,6 @@ from triton_lora.kube.client import PODS, Kind, Kube
 from triton_lora.sandbox import workloads
 from triton_lora.sandbox.session import Session, manifest
 from triton_lora.store.model_store import ModelStore
-from triton_lora.triton.config import model_config_text
 from triton_lora.verification.probes import Probe, Probes
 
 ADAPTERS = Kind.of(LoraAdapter)
@@ -81,7 +79,6 @@ class Fleet:
         """The number that each adapter should answer with."""
         self._session, self._kube, self._stack = session, kube, stack
         self._store = ModelStore(_STORE, session.state.s3)
-        self._models: dict[str, dict[str, bytes]] = {}
         self._restarts = 0
 
     async def kubectl(self, *arguments: str) -> str:
@@ -90,17 +87,17 @@ class Fleet:
     async def start(self) -> None:
         state = self._session.state
         await self.kubectl("delete", "tritonpool/triton", "deployment/triton")
-        deployment = workloads.triton(state, _POOL, REPLICAS, _STORE)
+        deployment = workloads.triton(state, _POOL, REPLICAS, _STORE, sidecar=True)
         (container,) = deployment["spec"]["template"]["spec"]["containers"]
         container["command"] = ["sleep", "infinity"]
-        pool = workloads.pool(state, _POOL, _STORE)
+        pool = workloads.pool(state, _POOL, _STORE, sidecar=True)
         pool["spec"] |= {"targets": {"gpu": _TARGET.gpu}, "memoryBudgets": [{"size": "20Gi"}]}
         job = {"name": "job", "command": ["sh", "-c", _JOB, "/dev/termination-log"]}
         build = {"podTemplate": {"spec": {"containers": [job]}}}
         base = manifest("BaseModel", "base", pool=_POOL, source=source_of(0), build=build)
         await asyncio.to_thread(self._session.kubectl.apply, deployment, pool, base)
         for pod in await self.running_pods():
-            await self._serve(pod["metadata"]["name"], pod["status"]["podIP"])
+            await self._serve(pod)
         await self.kubectl("wait", "basemodel/base", "--for=condition=Ready", "--timeout=120s")
 
     async def running_pods(self) -> list[Json]:
@@ -117,8 +114,18 @@ class Fleet:
                     break
         return list(running.values())
 
-    async def _serve(self, pod: str, host: str) -> None:
-        service = self.services[pod] = CountedService(SimulatedTriton(self._models.get))
+    def _empty_triton(self, pod: Json) -> SimulatedTriton:
+        repository = self._session.state.data / "pods" / pod["metadata"]["uid"] / "repository"
+
+        def files_of(model: str) -> dict[str, bytes]:
+            paths = ((name, repository / model / name) for name in ("config.pbtxt", f"1/{WEIGHTS}"))
+            return {name: path.read_bytes() for name, path in paths if path.exists()}
+
+        return SimulatedTriton(files_of)
+
+    async def _serve(self, pod: Json) -> None:
+        host, service = pod["status"]["podIP"], CountedService(self._empty_triton(pod))
+        self.services[pod["metadata"]["name"]] = service
         await self._stack.enter_async_context(grpc_server(service, f"{host}:8001"))
 
         async def readiness(_: web.BaseRequest) -> web.Response:
@@ -134,7 +141,7 @@ class Fleet:
         pods = await self.running_pods()
         self._restarts += 1
         for pod in pods:
-            self.services[pod["metadata"]["name"]].triton = SimulatedTriton(self._models.get)
+            self.services[pod["metadata"]["name"]].triton = self._empty_triton(pod)
             process_of(self._session.state, pod).kill()
         await self.running_pods()
 
@@ -172,15 +179,11 @@ class Fleet:
         (run,) = decide_adapter(seen, datetime.now(UTC)).jobs
         job = JobView(run.name, "", JobResult(digest=f"sha256:{_digest(number)}", fit=_FIT))
         status = decide_adapter(replace(seen, jobs={run.name: job}), datetime.now(UTC)).status
-        revision = status.candidate
-        stored = Stored.of(await asyncio.to_thread(self._store_artifact, revision, number))
-        model = build_from(adapter.name, revision, _TARGET, stored, stored, _STORE).model
-        config = model_config_text(model, "onnxruntime", SIGNATURE, revision.serving)
-        self._models[model] = {"config.pbtxt": config.encode(), f"1/{WEIGHTS}": weights(number)}
+        await asyncio.to_thread(self._store_artifact, status.candidate, number)
         self.answers[adapter.name] = number
         return status
 
-    def _store_artifact(self, revision: Revision, number: int) -> Artifact:
+    def _store_artifact(self, revision: Revision, number: int) -> None:
         upload = self._store.begin("artifacts", artifact_key(revision.recipe, _TARGET))
         # As many requests as the builder makes.
         probes = Probes(2 * [Probe(REQUEST, tensor_answer(0), tensor_answer(number))], {"y": 0.0})
@@ -194,7 +197,6 @@ class Fleet:
             toolchain={},
         )
         upload.commit(artifact)
-        return artifact
 
     def require_right_answers(self) -> None:
         """Asks the replicas themselves, whatever status says."""

@@ -206,6 +206,16 @@ class Cluster(Session):
         self.until("basemodel/sentinel", has_settled)
         self.kubectl("delete", "basemodel/sentinel")
 
+    @contextmanager
+    def no_operator(self):
+        selector = "--selector=app.kubernetes.io/name=triton-lora-operator"
+        self.kubectl("scale", "deployment/triton-lora-operator", "--replicas=0")
+        self.kubectl("wait", "pod", selector, "--for=delete", "--timeout=60s")
+        try:
+            yield
+        finally:
+            self.kubectl("scale", "deployment/triton-lora-operator", "--replicas=1")
+
     def operator_log(self):
         return self.kubectl("logs", "deployment/triton-lora-operator")
 

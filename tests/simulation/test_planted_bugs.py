@@ -11,10 +11,12 @@ from tests.simulation.stories import STORIES, applying
 from tests.simulation.test_crashes import spring
 from tests.simulation.test_stopped_rollouts import start_a_canary
 from tests.simulation.world import simulate
+from triton_lora.controller.record import recorder
 from triton_lora.controller.replicas import actions
 from triton_lora.decide import pods
 from triton_lora.decide.revision import rejections
 from triton_lora.decide.rollout import switch
+from triton_lora.record import contents
 from triton_lora.serving import alias, verification
 from triton_lora.store.gc import garbage
 from triton_lora.verification.probes import Verdict
@@ -86,3 +88,23 @@ def test_trust_in_a_loaded_model_shows_only_after_a_crash(monkeypatch):
     crashes = [Trap(number, "crash-after") for number, each in effects if "ModelLoad" in each]
     with pytest.raises(Violation, match=r"^unverified"):
         spring(story, crashes)
+
+
+def test_a_record_that_names_the_candidate(monkeypatch):
+    async def story(world):
+        await start_a_canary(world)
+        world.add_pod()
+        await asyncio.sleep(30)
+
+    monkeypatch.setattr(contents, "_revision_to_load", lambda _, e: e.candidate or e.current)
+    with pytest.raises(Violation, match=r"^widened"):
+        simulate(story, sidecars=True)
+
+
+def test_a_record_that_misses_a_deletion(monkeypatch):
+    async def forget(*_):
+        pass
+
+    monkeypatch.setattr(recorder.Recorder, "remove", forget)
+    with pytest.raises(Violation, match=r"^stopped: .* back"):
+        STORIES["filling-after-a-deletion"].run()

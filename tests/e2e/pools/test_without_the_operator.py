@@ -1,27 +1,15 @@
 """Real Tritons fill themselves while no operator runs, and lost status comes from the store."""
 
 import json
-from contextlib import contextmanager
 
 import pytest
 
-from tests.chaos.arena import OPERATOR
 from tests.e2e.cluster import eventually, reason
 from triton_lora.sandbox.session import has_settled, holds
 
 pytestmark = pytest.mark.slow
 
 CANARY = {"steps": [{"replicas": 1}, {"pause": {}}]}
-
-
-@contextmanager
-def no_operator(cluster):
-    cluster.kubectl("scale", "deployment/triton-lora-operator", "--replicas=0")
-    cluster.kubectl("wait", "pod", OPERATOR, "--for=delete", "--timeout=60s")
-    try:
-        yield
-    finally:
-        cluster.kubectl("scale", "deployment/triton-lora-operator", "--replicas=1")
 
 
 def kill_every_triton(cluster):
@@ -64,10 +52,10 @@ def test_restarted_and_new_pods_serve_what_served_and_the_operator_loads_nothing
         assert cluster.answers_as("runtime", new)
         assert not any(cluster.loaded(host, "deleted") for host in cluster.hosts())
 
-    with cluster.store_down(), no_operator(cluster):
+    with cluster.store_down(), cluster.no_operator():
         kill_every_triton(cluster)
         check()
-    with no_operator(cluster):
+    with cluster.no_operator():
         cluster.kubectl("delete", "pod", "--selector=app=triton")
         check()
         loads = cluster.triton_logs().count('"loading: ')
