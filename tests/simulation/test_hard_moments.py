@@ -208,3 +208,21 @@ def test_a_users_copy_of_a_service_is_not_taken_for_ours():
         return world.api.get("services", "lora-support")
 
     assert simulate(story)
+
+
+def test_a_selector_that_loses_one_pod_moves_its_placed_adapter_before_it_lets_go():
+    async def story(world):
+        await serve(world, replicas=1)
+        (lost,) = world.status("support")["placement"]
+        for pod in world.pods:
+            labels = {"zone": "b" if pod.name == lost else "a"}
+            world.api.patch("pods", pod.name, {"metadata": {"labels": labels}})
+        selector = {"matchLabels": {"app": "triton", "zone": "a"}}
+        world.api.patch("tritonpools", "triton", {"spec": {"selector": selector}})
+        for _ in range(600):
+            assert world.invariants.called(world.api.get("loraadapters", "support"))
+            await asyncio.sleep(0.1)
+        assert world.status("support")["placement"] != [lost]
+        assert world.api.get("tritonpools", "triton")["status"]["pods"] == "2/2"
+
+    simulate(story)

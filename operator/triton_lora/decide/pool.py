@@ -167,7 +167,9 @@ def _state(pool: PoolView, facts: PoolFacts, ready: int) -> State:
 
 def _selection(pool: PoolView, unselected: Sequence[str]) -> list[State]:
     selector, namespace = pool.resource.spec.selector.query(), pool.resource.namespace
-    kept = f"Pod {some(unselected)} stays in the pool until a pod that it matches is ready."
+    kept = (
+        f"Pod {some(unselected)} stays in the pool until pods that it matches serve its adapters."
+    )
     if len(pool.replicas) > len(unselected):
         message = f"The selector '{selector}' has changed. {kept}"
         return [State("progressing", "Filling", message)] if unselected else []

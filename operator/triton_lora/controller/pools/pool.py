@@ -235,6 +235,8 @@ class Pool:
         # One object for equal targets, so that a decision works each out once.
         targets = {view.target: view.target for view in views}
         views = [replace(view, target=targets[view.target]) for view in views]
+        if len(self._unselected) < len(views):
+            views = [replace(e, evacuating=True) if e.pod in self._unselected else e for e in views]
         deleted = (read_pod(p, spec, {}) for p in found if "deletionTimestamp" in p["metadata"])
         self._terminating = [view for view in deleted if view.address]
 
@@ -257,12 +259,14 @@ class Pool:
         await asyncio.gather(*(replica.close() for replica in former.values()))
 
     async def _left_out(self, selected: Sequence[Json]) -> list[Json]:
-        """Returns the pool's pods that the selector has lost, while none that it has can serve."""
+        """Returns the pool's pods that the selector has lost, while its own cannot replace them."""
         names = {pod["metadata"]["name"] for pod in selected}
-        ready = (self.replicas.get(pod["metadata"]["name"]) for pod in filter(is_replica, selected))
-        if any(replica and replica.view().admitted for replica in ready):
-            return []
         held = sorted(self._ownership.of(self.resource).pods - names)
+        known = (self.replicas.get(pod["metadata"]["name"]) for pod in filter(is_replica, selected))
+        if ready := [each for each in known if each and each.view().admitted]:
+            # A placed adapter has to move first.
+            covered = set[str]().union(*(each.aliases for each in ready))
+            held = [e for e in held if e in self.replicas and self.replicas[e].aliases - covered]
         pods = [await self._kube.get(PODS, self.key.namespace, name) for name in held]
         return [pod for pod in pods if pod]
 

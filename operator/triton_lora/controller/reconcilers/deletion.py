@@ -36,7 +36,7 @@ async def remove(
     if (deletion := decide_deletion(adapter, left, datetime.now(UTC))) is None:
         return False
     is_recorded = pool is not None and await pool.adapter_deleted(adapter)
-    if pool and (deletion.skipped or not is_recorded):
+    if pool and (deletion.skipped or (adapter.status.revisions and not is_recorded)):
         abandoned = (m for each in _replicas(pool) for m in each.abandoned.get(adapter.name, ()))
         models = models_that_may_be_loading(adapter, abandoned)
         if not await pool.deletions.add(adapter, deletion.skipped, models, is_recorded):

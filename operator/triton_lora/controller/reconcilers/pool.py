@@ -45,6 +45,11 @@ class PoolReconciler:
         deletions = pool.pending_deletions()
         status = decision.status.replace(deletions=deletions or None)
         await self._writer.write(view.resource, status, decision.state)
+        was_ready = {each.pod for each in view.resource.status.replicas if each.state == "Ready"}
+        for pod in (
+            e.pod for e in status.replicas if e.state == "Ready" and e.pod not in was_ready
+        ):
+            self._writer.event(view.resource, "ReplicaAdmitted", f"Pod {pod} may take traffic.")
         pool.deletions.were_stored(deletions)
         settled = decision.state.kind == "ready" and not (loading or deletions)
         return jittered(_RESYNC_SECONDS if settled else _TROUBLED_RESYNC_SECONDS)
@@ -56,7 +61,6 @@ class PoolReconciler:
                 READINESS_MODEL, readiness_config(READINESS_MODEL), READINESS_FILES
             )
             await replica.refresh()
-            self._writer.event(pool, "ReplicaAdmitted", f"Pod {pod} may take traffic.")
         except TritonError as error:
             message = (
                 f"Pod {pod} stays unready, because {READINESS_MODEL} does not load: {error}. "

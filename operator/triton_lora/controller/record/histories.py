@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import UTC, datetime
@@ -28,6 +29,7 @@ log = logging.getLogger(__name__)
 R = TypeVar("R", bound=Record)
 # So that one write of many, as after an upgrade, ends within the store's time limit.
 _BATCH = 64
+_LISTING_SECONDS = 10.0
 _FORGOTTEN = AdapterHistory(uid="", status=AdapterStatus())
 
 
@@ -36,6 +38,7 @@ class Histories:
         self._namespace, self._store = namespace, store
         self._installation = ""
         self._listed: StoreSession | None = None
+        self._list_again_at = 0.0
         self._listings = SharedReads[None]()
         self._digests: dict[str, str] = {}
         """The ETag of each of our files. Most servers make it the file's MD5."""
@@ -57,7 +60,6 @@ class Histories:
         if not (known := self._digests):
             return False
         await self._list()
-        self._digests |= {key: known[key] for key in known.keys() & self._digests.keys()}
         return bool(known.keys() - self._digests.keys())
 
     def is_written(self, adapter: str) -> bool:
@@ -87,9 +89,9 @@ class Histories:
         """Returns the status with what it has lost, if anything."""
         key, status = self._key(adapter.plural, adapter.name), adapter.status
         is_blank = history.is_blank(status)
-        if self._compared.get(key) == adapter.metadata.uid and not is_blank:
+        if (is_compared := self._compared.get(key) == adapter.metadata.uid) and not is_blank:
             return None
-        if not await self._is_listed(is_needed=is_blank):
+        if not await self._is_listed(is_needed=is_blank, is_new=is_blank and not is_compared):
             return None
         own, recovered = history.history_of(adapter, status), None
         is_same = own and self._digests.get(key) == _digest(text_of(own).encode())
@@ -113,7 +115,7 @@ class Histories:
         key = self._key(base.plural, base.name)
         if base.status.snapshots or self._compared.get(key) == base.metadata.uid:
             return None
-        if not await self._is_listed(is_needed=True):
+        if not await self._is_listed(is_needed=True, is_new=True):
             return None
         if found := await self._read(key, BaseHistory):
             folder = self._key(LoraAdapter.plural, "").removesuffix(".json")
@@ -136,12 +138,13 @@ class Histories:
             raise Outage("StoreUnreachable", "The store went away while a history was read.")
         return await store.ask(call)
 
-    async def _is_listed(self, is_needed: bool) -> bool:
+    async def _is_listed(self, is_needed: bool, is_new: bool = False) -> bool:
         """While the store is down no Job starts, so a blank status stays blank until it is back."""
         if (store := self._session()) is None:
             return False
         try:
-            if store is not self._listed:
+            # A copy of the store, or another cluster, may have brought a new object's history.
+            if store is not self._listed or (is_new and time.monotonic() > self._list_again_at):
                 await self._list()
         except Outage:
             # If the store is down, this marks it so, and the next reconcile reports that.
@@ -158,7 +161,9 @@ class Histories:
             retained = f"{layout.RETAINED}{self._namespace}/"
             notes = await store.ask(lambda files: files.objects(retained))
             found = await store.ask(lambda files: files.objects(layout.HISTORIES))
+            known = self._digests if store is self._listed else {}
             self._digests, self._elsewhere, self._listed = {}, {}, store
+            self._list_again_at = time.monotonic() + _LISTING_SECONDS
             for entry in sorted(notes, key=lambda each: each.written):
                 name = entry.key.removeprefix(retained).partition("/")[0]
                 self._elsewhere[self._key(LoraAdapter.plural, name)] = entry.key
@@ -166,7 +171,7 @@ class Histories:
                 installation, _, rest = entry.key.removeprefix(layout.HISTORIES).partition("/")
                 if rest.startswith(f"{self._namespace}/"):
                     if installation == self._installation:
-                        self._digests[entry.key] = entry.etag.strip('"')
+                        self._digests[entry.key] = known.get(entry.key) or entry.etag.strip('"')
                     else:
                         self._elsewhere[f"{layout.HISTORIES}{self._installation}/{rest}"] = (
                             entry.key

@@ -45,6 +45,8 @@ class Writer:
     def close(self) -> None:
         """Ends the retries. A flush still writes once."""
         self._is_closed = True
+        if self._retry:
+            self._retry.cancel()
 
     async def _attempt(self) -> None:
         try:

@@ -118,6 +118,10 @@ class Replica:
     def has_control(self) -> bool:
         return self.sidecar is None or self._control.is_taken
 
+    @property
+    def aliases(self) -> set[str]:
+        return {name for name, route in self._aliases.items() if route.target}
+
     async def close(self) -> None:
         self._poller.cancel()
         self._control.release()
