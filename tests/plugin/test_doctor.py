@@ -1,5 +1,6 @@
 """Each mistake in a pod or a pool is found, and nothing passes that was not seen."""
 
+from datetime import UTC, datetime
 from pathlib import Path
 
 import pytest
@@ -16,7 +17,7 @@ from triton_lora.plugin.doctor.examine import check_sources
 from triton_lora.plugin.doctor.operator_checks import RIGHTS, check_running, check_scope
 from triton_lora.plugin.doctor.pod_checks import check_pod
 from triton_lora.plugin.doctor.pool_checks import check_pool
-from triton_lora.plugin.installation import Installation, operator_for
+from triton_lora.plugin.installation import Installation, is_abandoned, operator_for, why_stale
 from triton_lora.plugin.surroundings import Fleet
 
 ROOT = Path(__file__).parents[2]
@@ -261,3 +262,15 @@ def test_the_rights_that_are_checked_are_those_that_the_chart_grants():
         for resource in rule["resources"]
         for verb in rule["verbs"]
     }, "after a change to the chart's rules, change plugin/doctor/operator_checks.py too"
+
+
+@pytest.mark.parametrize(("minutes", "is_stale"), [(1, False), (2, True)])
+def test_an_available_operator_whose_lease_nobody_renews_is_not_at_work(minutes, is_stale):
+    lease = {"spec": {"renewTime": "2030-01-01T00:00:00.000000Z", "leaseDurationSeconds": 15}}
+    deployment = {"metadata": {"namespace": "a", "name": "b"}, "status": {"availableReplicas": 1}}
+    now = datetime(2030, 1, 1, 0, minutes, tzinfo=UTC)
+
+    operators = [Installation(deployment, is_abandoned(lease, now))]
+
+    assert bool(why_stale(operators, "default")) is is_stale
+    assert check_running(operators).result == ("fail" if is_stale else "pass")

@@ -1,7 +1,8 @@
 """How an operator is set up, as its Deployment shows it."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime, timedelta
 from typing import get_args
 
 from triton_lora.api.adapter import LoraAdapter
@@ -9,15 +10,20 @@ from triton_lora.api.base_model import BaseModel
 from triton_lora.api.model import Json
 from triton_lora.api.recipe import Backend
 from triton_lora.backends.registry import Defaults
-from triton_lora.kube.client import DEPLOYMENTS
+from triton_lora.kube.client import DEPLOYMENTS, LEASES
 from triton_lora.plugin.cluster import Cluster, if_allowed
 
 OPERATOR_LABEL = "app.kubernetes.io/name=triton-lora-operator"
+
+# Allows for a change of leader, and for a user's clock that is somewhat ahead.
+_LEADERLESS_AFTER = timedelta(seconds=90)
 
 
 @dataclass(frozen=True)
 class Installation:
     deployment: Json
+    is_leaderless: bool = False
+    """Its Lease has long gone without a renewal. A pod counts as available without leading."""
 
     @property
     def home(self) -> str:
@@ -82,7 +88,9 @@ def why_stale(operators: list[Installation] | None, namespace: str) -> str | Non
     operator = operator_for(operators, namespace)
     if operator is None or not operator.serves(namespace):
         return f"No operator serves the namespace {namespace}."
-    return None if operator.available else f"The operator {operator.name} has no available pod."
+    if not operator.available:
+        return f"The operator {operator.name} has no available pod."
+    return f"No pod of {operator.name} renews its Lease." if operator.is_leaderless else None
 
 
 async def find_operators(cluster: Cluster) -> list[Installation] | None:
@@ -91,7 +99,20 @@ async def find_operators(cluster: Cluster) -> list[Installation] | None:
     if found is None:
         nearby = cluster.kube.list(DEPLOYMENTS, cluster.namespace, OPERATOR_LABEL)
         found = await if_allowed(nearby) or None
-    return None if found is None else list(map(Installation, found))
+    return None if found is None else [await _with_lease(cluster, Installation(e)) for e in found]
+
+
+async def _with_lease(cluster: Cluster, operator: Installation) -> Installation:
+    if not (operator.lease and operator.available):
+        return operator
+    lease = await if_allowed(cluster.kube.get(LEASES, operator.home, operator.lease))
+    return replace(operator, is_leaderless=is_abandoned(lease or {}, datetime.now(UTC)))
+
+
+def is_abandoned(lease: Json, now: datetime) -> bool:
+    spec = lease.get("spec", {})
+    lasts = timedelta(seconds=spec.get("leaseDurationSeconds", 0)) + _LEADERLESS_AFTER
+    return "renewTime" in spec and datetime.fromisoformat(spec["renewTime"]) + lasts < now
 
 
 def default_backend_shown_by(adapter: LoraAdapter, base: BaseModel) -> Backend | None:

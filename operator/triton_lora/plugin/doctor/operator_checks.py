@@ -45,8 +45,15 @@ def check_running(operators: list[Installation] | None) -> Finding:
         return Finding(check, "fail", message, "Install the chart.")
     running = [each for each in operators if each.available]
     if not running:
-        message = f"The Deployment {operators[0].name} has no available pod."
+        message = (
+            f"The Deployment {operators[0].name} has no available pod, so all status is stale."
+        )
         return Finding(check, "fail", message, _START_IT)
+    if idle := next((each for each in running if each.is_leaderless), None):
+        message = f"No pod of {idle.name} renews its Lease, so all status is stale."
+        return Finding(
+            check, "fail", message, "Read its pods' logs, and check this machine's clock."
+        )
     for one, other in combinations(running, 2):
         if one.overlaps(other):
             message = f"{one.name} and {other.name} would fight over the adapters that both serve."
