@@ -1,4 +1,6 @@
 import asyncio
+from contextlib import suppress
+from unittest.mock import Mock
 
 import pytest
 
@@ -28,13 +30,13 @@ def test_a_copy_stands_until_the_watch_tells_of_another_version(
 
     async def write():
         for version in before_the_answer:
-            cache.note_event("key", version)
+            cache.note_event("key", version, list)
         return WRITTEN
 
     async def story():
         await cache.record("key", write())
         for version in after_it:
-            cache.note_event("key", version)
+            cache.note_event("key", version, list)
         await asyncio.sleep(seconds)
         return cache.current("key")
 
@@ -55,7 +57,41 @@ def test_a_listing_never_takes_the_place_of_what_a_call_has_told(before, trusted
             cache.invalidate("key")
         cache.note_listed("key", {"metadata": {"resourceVersion": "1"}})
         first = cache.current("key")
-        cache.note_event("key", "3")
+        cache.note_event("key", "3", list)
         return first and first["metadata"]["resourceVersion"], cache.current("key")
 
     assert asyncio.run(story()) == (trusted, None)
+
+
+@pytest.mark.parametrize(
+    ("versions", "fails", "is_foreign"),
+    [(["2"], False, False), (["2", "3"], False, True), ([None], False, True), (["2"], True, True)],
+)
+def test_an_event_that_overtakes_the_answer_of_our_write_is_judged_by_that_answer(
+    versions, fails, is_foreign
+):
+    cache, on_foreign = Cache(), Mock()
+
+    async def write():
+        for version in versions:
+            cache.note_event("key", version, on_foreign)
+        if fails:
+            raise TimeoutError
+        return WRITTEN
+
+    with suppress(TimeoutError):
+        asyncio.run(cache.record("key", write()))
+    assert on_foreign.called == is_foreign
+
+
+def test_the_late_event_of_our_previous_write_does_not_outdate_the_next():
+    cache, on_foreign, later = Cache(), Mock(), {"metadata": {"resourceVersion": "3"}}
+
+    async def story():
+        for written in (WRITTEN, later):
+            await cache.record("key", asyncio.sleep(0, written))
+        cache.note_event("key", "2", on_foreign)
+        return cache.current("key")
+
+    assert asyncio.run(story()) == later
+    assert not on_foreign.called

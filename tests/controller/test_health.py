@@ -1,16 +1,12 @@
 import asyncio
 import json
 import logging
-from contextlib import suppress
 
 import aiohttp
-from aiohttp import web
-from aiohttp.test_utils import TestServer as Server
 
 from triton_lora.controller.runtime.health import Health, serve_endpoints
 from triton_lora.controller.runtime.logs import JsonFormatter
 from triton_lora.controller.runtime.queue import Key, WorkQueue
-from triton_lora.controller.runtime.watches import heartbeat
 
 KEY = Key("LoraAdapter", "default", "a")
 AN_HOUR = 3600
@@ -55,35 +51,6 @@ def test_liveness_fails_for_a_pass_that_never_ends_and_not_for_an_idle_queue():
             assert await probe("/healthz") == (200, "ok")
         workers.cancel()
         await runner.cleanup()
-
-    asyncio.run(story())
-
-
-def test_a_watch_is_stuck_when_it_gets_no_answer_and_not_when_it_is_refused():
-    async def story():
-        clock, app, answering = Clock(), web.Application(), asyncio.Event()
-        health = Health(clock)
-
-        async def overloaded(_):
-            await answering.wait()
-            return web.Response(status=429)
-
-        app.router.add_get("/{kind}", overloaded)
-        async with (
-            Server(app) as server,
-            aiohttp.ClientSession(server.make_url("/"), middlewares=[heartbeat(health)]) as client,
-        ):
-            for _ in range(2):
-                clock.time += AN_HOUR
-                with suppress(TimeoutError):
-                    await asyncio.wait_for(client.get("/pods?watch=true"), 0.05)
-            assert health.faults() == ["The watch of /pods is stuck."]
-            answering.set()
-            for path in ("/pods?watch=true", "/jobs"):
-                (await client.get(path)).close()
-            assert health.faults() == []
-            clock.time += AN_HOUR
-            assert health.faults() == ["The watch of /pods is stuck."]
 
     asyncio.run(story())
 

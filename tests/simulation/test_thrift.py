@@ -7,8 +7,12 @@ import pytest
 
 from tests.simulation.outcome import settle
 from tests.simulation.stand_ins.kube import SimulatedKube
+from tests.simulation.stories import serve
 from tests.simulation.world import simulate
+from triton_lora.controller.reconcilers import pool as pool_reconciler
 from triton_lora.controller.reconcilers.adapter import AdapterReconciler
+from triton_lora.controller.runtime.list_watch import ListWatch
+from triton_lora.kube.client import JOBS
 
 NAMES = [f"adapter-{number}" for number in range(40)]
 
@@ -61,23 +65,22 @@ def test_a_cold_start_goes_by_the_listings_and_reports_no_switch(calls, reconcil
     assert reconciles.keys() == set(NAMES)
     reads = Counter({path: count for (method, path), count in calls.items() if method == "GET"})
     assert sum(count for path, count in reads.items() if path.endswith("/jobs")) < len(NAMES) / 4
-    # Each has three objects. Only a reconcile that comes before their listing reads them, and how
-    # many do is a race between the watches. Without the listings it would be three for each.
-    assert sum(count for path, count in reads.items() if "adapter-" in path) < 2 * len(NAMES)
+    # Each has three objects, and the listings have them all.
+    assert sum(count for path, count in reads.items() if "adapter-" in path) < len(NAMES) / 4
 
 
 def test_a_new_operator_takes_a_jobs_result_before_its_watch_has_told_of_it(monkeypatch):
-    watch = SimulatedKube._watch
+    run = ListWatch.run
 
-    async def late_for_jobs(self, plural, *rest):
-        await asyncio.sleep(60 if plural == "jobs" else 0)
-        await watch(self, plural, *rest)
+    async def late_for_jobs(self):
+        await asyncio.sleep(60 if self._selection.kind == JOBS else 0)
+        await run(self)
 
     async def story(world):
         await settle(world)
         world.apply("support")
         await world.until(lambda: world.jobs.running)
-        monkeypatch.setattr(SimulatedKube, "_watch", late_for_jobs)
+        monkeypatch.setattr(ListWatch, "run", late_for_jobs)
         for _ in range(3000):
             world.operator.kill()
             await asyncio.sleep(0.01)
@@ -102,3 +105,56 @@ def test_an_adapter_with_nothing_to_unload_gets_no_reconcile_until_its_resync(re
         return resting, reconciles["support"]
 
     assert simulate(story) == (0, 1)
+
+
+def test_the_operator_gets_no_event_of_a_pod_that_is_not_its_business():
+    async def story(world):
+        await serve(world)
+        world.api.create("pods", {"metadata": {"name": "shop", "labels": {"app": "shop"}}})
+        for number in range(20):
+            world.api.replace("pods", "shop", "status", {"message": str(number)})
+        await asyncio.sleep(5)
+        return {name for plural, name in world.api.delivered if plural == "pods"}
+
+    names = simulate(story)
+    assert "shop" not in names
+    assert "triton-0" in names
+    assert any("-build-" in name for name in names)
+
+
+@pytest.mark.parametrize("change", ["selector", "typo", "invalid selector", "label"])
+def test_a_pools_pod_is_watched_for_as_long_as_the_pool_holds_it(change, monkeypatch):
+    # Or the resync would make up for a missing watch.
+    monkeypatch.setattr(pool_reconciler, "jittered", lambda _: 3600)
+
+    def select(world, labels):
+        spec = world.api.get("tritonpools", "triton")["spec"]
+        selector = {"selector": {"matchLabels": labels}}
+        world.api.replace("tritonpools", "triton", "spec", spec | selector)
+
+    def label(world, **labels):
+        world.api.patch("pods", "triton-0", {"metadata": {"labels": labels}})
+
+    async def events_of_a_change(world):
+        await asyncio.sleep(5)
+        world.api.delivered.clear()
+        label(world, touched=str(world.api.version))
+        await asyncio.sleep(1)
+        return world.api.delivered["pods", "triton-0"]
+
+    async def story(world):
+        await serve(world)
+        world.invariants.excuse("triton-0")
+        if change == "selector":
+            label(world, tier="gpu")
+            select(world, {"tier": "gpu"})
+            await asyncio.sleep(5)
+        if change in ("selector", "label"):
+            label(world, app="other")
+        else:
+            select(world, {"app": "tirton"} if change == "typo" else {"no key": "triton"})
+        assert await events_of_a_change(world) == 1
+        world.api.delete("tritonpools", "triton")
+        assert await events_of_a_change(world) == 0
+
+    simulate(story, pods=1)

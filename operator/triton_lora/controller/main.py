@@ -2,8 +2,6 @@
 
 import asyncio
 import gc
-import os
-import socket
 
 from triton_lora.controller.runtime.fence import step_down_from_pid_1
 from triton_lora.controller.settings import Settings
@@ -16,8 +14,6 @@ def run_operator(settings: Settings) -> None:
     from triton_lora.controller.runtime.process import run_process
 
     configure_logs(settings.log_format, settings.log_level)
-    # Without it kopf looks the user up, and crashes where the pod's uid has no name.
-    os.environ.setdefault("POD_ID", socket.gethostname())
     # By default the garbage collector scans every object many times a second under load.
     gc.freeze()
     gc.set_threshold(20_000)

@@ -16,9 +16,10 @@ from triton_lora.controller.reconcilers.base_model import BaseReconciler
 from triton_lora.controller.reconcilers.pool import PoolReconciler
 from triton_lora.controller.reconcilers.services import Services
 from triton_lora.controller.runtime.health import Health
+from triton_lora.controller.runtime.pod_watches import PodWatches
 from triton_lora.controller.runtime.queue import Key, Reconcile, WorkQueue
 from triton_lora.controller.runtime.scope import ScopedKube
-from triton_lora.controller.runtime.watches import watch
+from triton_lora.controller.runtime.watches import Watches
 from triton_lora.controller.settings import Settings
 from triton_lora.controller.status import StatusWriter
 
@@ -78,21 +79,27 @@ class Manager:
                 kube, queue, pools, jobs, slots, services, writer, settings.defaults
             ),
         }
+        pod_watches = PodWatches(kube, self._health, queue, pools)
 
         async def reconcile(key: Key) -> float | None:
-            if (delay := await reconcilers[key.kind](key)) is None:
+            try:
+                delay = await reconcilers[key.kind](key)
+            finally:
+                if key.kind == TritonPool.kind:
+                    pod_watches.update(key)
+            if delay is None:
                 metrics.OBJECTS.forget(key)
             return delay
 
-        workers = tasks.spawn(queue.run(reconcile))
-        watching = watch(kube, self._health, queue, pools, jobs, slots, services, writer.cache)
-        watches = asyncio.create_task(watching)
-        parts = [workers, watches, tasks.spawn(kube.await_other_rights())]
+        watches = Watches(kube, self._health, queue, jobs, slots, services, writer.cache)
+
+        async def work() -> None:
+            await watches.await_listings()
+            await queue.run(reconcile)
+
+        parts = [tasks.spawn(each) for each in (watches.run(), work(), kube.await_other_rights())]
         try:
             done, _ = await asyncio.wait(parts, return_when=asyncio.FIRST_COMPLETED)
             done.pop().result()
         finally:
-            # Cancel our tasks first: kopf would interrupt a store clean-up that has to finish.
             await tasks.cancel_all()
-            watches.cancel()
-            await asyncio.wait([watches])

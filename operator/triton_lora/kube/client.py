@@ -10,6 +10,7 @@ from urllib.parse import quote
 
 import aiohttp
 from kubernetes.aio import client, config
+from kubernetes.aio.client.rest import RESTClientObject
 
 from triton_lora.api.model import API_VERSION, Json
 from triton_lora.api.resource import Resource
@@ -18,6 +19,8 @@ from triton_lora.errors import Outage
 _TIMEOUT_SECONDS = 30.0
 _WATCH_SECONDS = 600
 _PAGE = 100
+# How long the server gets to end a watch, before its connection counts as dead.
+_HANG_UP_SECONDS = 15
 _JSON = "application/json"
 
 
@@ -60,6 +63,28 @@ class Kind:
         return f"/{root}/{self.api_version}/{'/'.join(segments)}"
 
 
+@dataclass(frozen=True)
+class Selection:
+    """The objects that the server lists or watches for us."""
+
+    kind: Kind
+    namespace: str | None
+    labels: str = ""
+    fields: str = ""
+
+    @property
+    def path(self) -> str:
+        return self.kind.path(self.namespace)
+
+    @property
+    def query(self) -> dict[str, str]:
+        return {"labelSelector": self.labels, "fieldSelector": self.fields}
+
+    def __str__(self) -> str:
+        selectors = ",".join(filter(None, (self.labels, self.fields)))
+        return f"{self.path} ({selectors})" if selectors else self.path
+
+
 DEPLOYMENTS = Kind("apps/v1", "deployments")
 EVENTS = Kind("v1", "events")
 JOBS = Kind("batch/v1", "jobs")
@@ -74,6 +99,7 @@ SLICES = Kind("discovery.k8s.io/v1", "endpointslices")
 class Kube:
     def __init__(self, api: client.ApiClient) -> None:
         self._api = api
+        self._watch_connections: RESTClientObject | None = None
 
     @classmethod
     async def connect(cls, kubeconfig: str | None = None) -> Self:
@@ -89,27 +115,12 @@ class Kube:
 
     async def close(self) -> None:
         await self._api.close()
-
-    @property
-    def server(self) -> str:
-        return str(self._api.configuration.host)
+        if self._watch_connections:
+            await self._watch_connections.close()
 
     def identifying_namespace(self, own: str) -> str:
         """Returns the namespace whose uid identifies this cluster, for an object in `own`."""
         return "kube-system"
-
-    def session(self, *middlewares: "aiohttp.ClientMiddlewareType") -> aiohttp.ClientSession:
-        """Returns a session for a library that sends its own requests, with the current token."""
-
-        async def authorize(
-            request: aiohttp.ClientRequest, send: "aiohttp.ClientHandlerType"
-        ) -> aiohttp.ClientResponse:
-            for each in (await self._api.configuration.auth_settings()).values():
-                request.headers[each["key"]] = each["value"]
-            return await send(request)
-
-        connector = aiohttp.TCPConnector(limit=0, ssl=self._api.rest_client.ssl_context)
-        return aiohttp.ClientSession(connector=connector, middlewares=(authorize, *middlewares))
 
     async def get(self, kind: Kind, namespace: str | None, name: str) -> Json | None:
         try:
@@ -127,11 +138,15 @@ class Kube:
     async def pages(
         self, kind: Kind, namespace: str, labels: str = ""
     ) -> AsyncIterator[Sequence[Json]]:
-        """Yields one consistent listing in pages, since a thousand objects parse to 100 MB."""
-        query = {"limit": str(_PAGE), "labelSelector": labels}
-        while True:
-            page = await self.call("GET", kind.path(namespace), query=query)
+        async for page in self.listing(Selection(kind, namespace, labels)):
             yield page["items"]
+
+    async def listing(self, selection: Selection) -> AsyncIterator[Json]:
+        """Yields one consistent listing in pages, since a thousand objects parse to 100 MB."""
+        query = selection.query | {"limit": str(_PAGE)}
+        while True:
+            page = await self.call("GET", selection.path, query=query)
+            yield page
             if not (token := page["metadata"].get("continue")):
                 return
             query["continue"] = token
@@ -156,6 +171,25 @@ class Kube:
         async with self._request("GET", kind.path(None), query, _WATCH_SECONDS + 5) as response:
             async for line in response.content:
                 yield json.loads(line)
+
+    @asynccontextmanager
+    async def changes(
+        self, selection: Selection, version: str, seconds: int
+    ) -> AsyncIterator[AsyncIterator[Json]]:
+        """Opens a watch for the events after `version`. The server ends it after `seconds`."""
+        if self._watch_connections is None:
+            # Calls share 100 connections, which the watches of many namespaces would use up.
+            self._watch_connections = RESTClientObject(self._api.configuration)
+            self._watch_connections.maxsize = 0
+        query = selection.query | {
+            "watch": "true",
+            "resourceVersion": version,
+            "allowWatchBookmarks": "true",
+            "timeoutSeconds": str(seconds),
+        }
+        limit, over = seconds + _HANG_UP_SECONDS, self._watch_connections
+        async with self._request("GET", selection.path, query, limit, over=over) as response:
+            yield (_event(line) async for line in response.content)
 
     async def call(
         self,
@@ -187,18 +221,20 @@ class Kube:
         seconds: float,
         body: Json | None = None,
         content_type: str = _JSON,
+        over: RESTClientObject | None = None,
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         """Yields a successful response. Any failure, also while reading, becomes an ApiError."""
         try:
-            request = await self._api.param_serialize(
+            # The body goes round the serializer, which would copy it value by value.
+            _, url, headers, *_ = await self._api.param_serialize(
                 method,
                 path,
                 query_params=list((query or {}).items()),
                 header_params={"Accept": _JSON, "Content-Type": content_type},
-                body=body,
                 auth_settings=["BearerToken"],
             )
-            answer = await self._api.call_api(*request, _request_timeout=float(seconds))
+            rest = over or self._api.rest_client
+            answer = await rest.request(method, url, headers, body, _request_timeout=float(seconds))
             async with answer.response as response:
                 if response.status >= 400:
                     raise _refused(response.status, await response.read(), path)
@@ -206,6 +242,13 @@ class Kube:
         except (aiohttp.ClientError, TimeoutError, ValueError) as error:
             message = f"The API server did not answer {method} {path}: {error!r}"
             raise ApiError(0, message) from error
+
+
+def _event(line: bytes) -> Json:
+    event: Json = json.loads(line)
+    if event["type"] == "ERROR":
+        raise ApiError(event["object"].get("code", 500), event["object"].get("message", ""))
+    return event
 
 
 def _refused(status: int, data: bytes, path: str) -> ApiError:

@@ -3,7 +3,7 @@
 import json
 import marshal
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from functools import cache
 from hashlib import blake2b
 
@@ -30,6 +30,9 @@ class ApiServer:
         self.version = 0
         self.listeners = []
         """Each gets the type of the event, the plural and the object."""
+        self.delivered = Counter()
+        """The events that the operator's watches have received, by plural and name."""
+        self._events, self._replaced = [], []
         self._objects = defaultdict(dict)
         self._past = defaultdict(list)
 
@@ -40,6 +43,13 @@ class ApiServer:
         return next((old for until, old in self._past[plural, name] if until > time), None) or (
             self.get(plural, name)
         )
+
+    def events_after(self, version):
+        return self._events[int(version) :]
+
+    def before(self, changed):
+        """Returns what this version of an object has replaced, if anything."""
+        return self._replaced[int(changed["metadata"]["resourceVersion"]) - 1]
 
     def list(self, plural, labels=""):
         found = sorted(self._objects[plural].items())
@@ -113,6 +123,8 @@ class ApiServer:
             self._past[plural, name].append((seconds(), old))
         if event != "DELETED":
             self._objects[plural][name] = new
+        self._events.append((event, plural, new))
+        self._replaced.append(old)
         for listener in list(self.listeners):
             listener(event, plural, new)
         return new

@@ -1,10 +1,11 @@
-"""The operator's two ways to the simulated API server: its client's calls, and kopf's watches."""
+"""The operator's client of the simulated API server: its calls and its watches."""
 
 import asyncio
 import re
+from contextlib import asynccontextmanager
 from urllib.parse import unquote
 
-from tests.simulation.stand_ins.api_server import as_sent, copied, matches
+from tests.simulation.stand_ins.api_server import as_sent, copied, matches, name_of
 from tests.simulation.stand_ins.clock import seconds
 from tests.simulation.stand_ins.network import Unreachable
 from triton_lora.api.crds import KINDS
@@ -59,50 +60,63 @@ class SimulatedKube(ScopedKube):
         return found
 
     def _list(self, plural, query):
-        found = self.api.list(plural, query.get("labelSelector", ""))
-        if fields := query.get("fieldSelector"):
-            assert fields == "status.successful=0", f"the field selector {fields} is not simulated"
-            found = [each for each in found if not each.get("status", {}).get("succeeded")]
+        labels, fields = query.get("labelSelector", ""), query.get("fieldSelector", "")
+        found = [each for each in self.api.list(plural) if _is_selected(each, labels, fields)]
         return {"items": found, "metadata": {"resourceVersion": str(self.api.version)}}
 
-    async def run_kopf(self, registry, settings, **_):
-        selectors = {
-            selector.any_name or selector.plural: labels
-            for selector, labels in settings.watching.label_selectors.items()
-        }
-        async with asyncio.TaskGroup() as watches:
-            for handler in registry._watching.get_all_handlers():
-                plural = handler.selector.any_name or handler.selector.plural
-                watches.create_task(self._watch(plural, selectors.get(plural, ""), handler.fn))
-
-    async def _watch(self, plural, labels, handle):
-        """One that breaks loses its events. It then lists anew, which tells of no deletion."""
-        network, events = self.network, asyncio.Queue()
+    @asynccontextmanager
+    async def changes(self, selection, version, timeout):
+        """It stays open until it breaks. Its events are then lost, and it has to list anew."""
+        plural, events = selection.kind.plural, asyncio.Queue()
 
         def listen(type, changed, body):
-            if changed == plural and matches(body, labels):
-                events.put_nowait((seconds(), {"type": type, "object": body}))
+            if changed != plural:
+                return
+            before = self.api.before(body)
+            was, is_now = (
+                each and _is_selected(each, selection.labels, selection.fields)
+                for each in (before, type != "DELETED" and body)
+            )
+            if is_now:
+                events.put_nowait((seconds(), "MODIFIED" if was else "ADDED", body))
+            elif was:
+                # As for a deletion, an object that leaves the selection is sent as it last matched.
+                stamp = {"resourceVersion": body["metadata"]["resourceVersion"]}
+                last = before | {"metadata": before["metadata"] | stamp}
+                events.put_nowait((seconds(), "DELETED", last))
+
+        for each in self.api.events_after(version):
+            listen(*each)
+        self.api.listeners.append(listen)
+        try:
+            yield self._deliver(plural, events)
+        finally:
+            self.api.listeners.remove(listen)
+
+    async def _deliver(self, plural, events):
+        network = self.network
 
         def is_broken():
             return network.has("events dropped") or network.has("api down")
 
-        self.api.listeners.append(listen)
-        try:
-            while True:
-                while is_broken():
-                    await asyncio.sleep(1)
-                events = asyncio.Queue()
-                for each in self.api.list(plural, labels):
-                    listen(None, plural, each)
-                while True:
-                    sent, event = await events.get()
-                    if is_broken():
-                        break
-                    lag = network.roll("lag", plural) * (5 if network.has("events late") else 0.01)
-                    await asyncio.sleep(sent + lag - seconds())
-                    await handle(event=copied(event))
-                    if network.has("events repeated"):
-                        await asyncio.sleep(network.roll("repeat", plural) * 0.1)
-                        await handle(event=copied(event))
-        finally:
-            self.api.listeners.remove(listen)
+        while True:
+            sent, type, body = await events.get()
+            if is_broken():
+                break
+            lag = network.roll("lag", plural) * (5 if network.has("events late") else 0.01)
+            await asyncio.sleep(sent + lag - seconds())
+            self.api.delivered[plural, name_of(body)] += 1
+            yield {"type": type, "object": copied(body)}
+            if network.has("events repeated"):
+                await asyncio.sleep(network.roll("repeat", plural) * 0.1)
+                yield {"type": type, "object": copied(body)}
+        while is_broken():
+            await asyncio.sleep(1)
+        raise ApiError(410, "too old resource version")
+
+
+def _is_selected(found, labels, fields):
+    if fields.startswith("metadata.name="):
+        return fields == f"metadata.name={name_of(found)}" and matches(found, labels)
+    assert fields in ("", "status.successful=0"), f"the field selector {fields} is not simulated"
+    return matches(found, labels) and not (fields and found.get("status", {}).get("succeeded"))

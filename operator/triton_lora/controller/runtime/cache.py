@@ -2,12 +2,12 @@
 
 import asyncio
 import json
-from collections.abc import Awaitable, Hashable
+from collections.abc import Awaitable, Callable, Hashable
 from dataclasses import dataclass
 
 from triton_lora.api.model import Json
 
-# Long enough for a fleet to converge. It is finite because a watch can lose a deletion.
+# Long enough for a fleet to converge. After that, the memory is freed.
 _TTL_SECONDS = 300.0
 
 
@@ -19,6 +19,11 @@ class _Entry:
     version: str | None = None
     watched: str | None = None
     """The version in the latest watch event, which can arrive before our own call returns."""
+    replaced: str | None = None
+    """The version of our previous call, whose event can arrive after this one has begun."""
+    is_calling: bool = False
+    on_foreign: Callable[[], None] | None = None
+    """Of an event that arrived during our call. Only the answer tells whose change it was."""
 
     @property
     def is_current(self) -> bool:
@@ -39,9 +44,15 @@ class Cache:
 
     async def record(self, key: Hashable, call: Awaitable[Json | None]) -> Json | None:
         """Caches the answer of a read or write. A call that fails leaves no entry."""
-        entry = self._begin(key)
-        if found := await call:
-            entry.fill(found)
+        previous, entry = self._entries.get(key), self._begin(key)
+        entry.replaced, entry.is_calling = previous.version if previous else None, True
+        try:
+            if found := await call:
+                entry.fill(found)
+        finally:
+            entry.is_calling = False
+            if entry.on_foreign and not entry.is_current:
+                entry.on_foreign()
         return found
 
     def note_listed(self, key: Hashable, found: Json) -> None:
@@ -59,11 +70,18 @@ class Cache:
         entry = self._entries[key] = _Entry(expiry)
         return entry
 
-    def note_event(self, key: Hashable, version: str | None) -> bool:
-        """Records a watch event (None for a deletion). Returns False if it is our own write."""
+    def note_event(
+        self, key: Hashable, version: str | None, on_foreign: Callable[[], None]
+    ) -> None:
+        """Records a watch event (None for a deletion). Calls back unless it is our own write."""
         if entry := self._entries.get(key):
+            if version and version == entry.replaced:
+                return
             entry.watched = version or "deleted"
-        return not (entry and entry.is_current)
+        if entry and entry.is_calling:
+            entry.on_foreign = on_foreign
+        elif not (entry and entry.is_current):
+            on_foreign()
 
     def forget(self, key: Hashable) -> None:
         if entry := self._entries.pop(key, None):

@@ -27,9 +27,6 @@ class Health:
     def expect(self, part: Hashable, within: float, fault: str) -> None:
         self._deadlines[part] = _Deadline(self._clock() + within, fault)
 
-    def expects(self, part: Hashable) -> bool:
-        return part in self._deadlines
-
     def forget(self, part: Hashable) -> None:
         self._deadlines.pop(part, None)
 

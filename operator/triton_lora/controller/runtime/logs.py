@@ -34,7 +34,3 @@ def configure_logs(format: str, level: str) -> None:
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
     logging.getLogger("triton_lora").setLevel(level.upper())
     logging.captureWarnings(True)
-    # kopf warns that it gets no signals outside the main thread, which is why it runs there.
-    logging.getLogger("kopf._core.reactor.running").addFilter(
-        lambda record: "OS signals are ignored" not in record.getMessage()
-    )

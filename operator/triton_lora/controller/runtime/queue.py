@@ -16,7 +16,7 @@ from triton_lora.kube.client import Conflict
 
 log = logging.getLogger(__name__)
 
-# A watch that has to list again loses deletions, so every object is reconciled this often.
+# A stale read can hide a change, so every object is reconciled this often.
 RESYNC_SECONDS = 600.0
 # A resync takes about 30 ms of CPU, so at this pace resyncs take at most 1.5% of a core.
 _SECONDS_BETWEEN_RESYNCS = 2.0

@@ -13,7 +13,6 @@ from triton_lora.kube.client import NODES, ApiError, Gone, Kind, Kube, NotServed
 log = logging.getLogger(__name__)
 
 _RETRY_SECONDS = 2.0
-# kopf gives up on a watch that has been refused for 54 s.
 _RECHECK_SECONDS = 30.0
 
 
@@ -26,7 +25,7 @@ class ScopedKube(Kube):
     _cluster_reads = True
 
     async def enter(self, wanted: Sequence[str], cluster_reads: bool) -> None:
-        """Waits for the CRDs, which kopf looks for only once, and for a namespace to serve."""
+        """Waits for the CRDs, and for a namespace to serve."""
         self._wanted, self._cluster_reads = sorted(set(wanted)), cluster_reads
         last_cause = ""
         while True:
