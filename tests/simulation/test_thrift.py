@@ -5,6 +5,7 @@ from collections import Counter
 
 import pytest
 
+from tests.simulation.invariants import ready_condition
 from tests.simulation.outcome import settle
 from tests.simulation.stand_ins.kube import SimulatedKube
 from tests.simulation.stories import serve
@@ -12,7 +13,8 @@ from tests.simulation.world import simulate
 from triton_lora.controller.reconcilers import pool as pool_reconciler
 from triton_lora.controller.reconcilers.adapter import AdapterReconciler
 from triton_lora.controller.runtime.list_watch import ListWatch
-from triton_lora.kube.client import JOBS
+from triton_lora.identity.labels import JOB_LABEL
+from triton_lora.kube.client import JOBS, ApiError
 
 NAMES = [f"adapter-{number}" for number in range(40)]
 
@@ -158,3 +160,112 @@ def test_a_pools_pod_is_watched_for_as_long_as_the_pool_holds_it(change, monkeyp
         assert await events_of_a_change(world) == 0
 
     simulate(story, pods=1)
+
+
+async def fill_and_queue(world, serving, **spec):
+    """Fills the pods, and lets all other adapters wait. Returns those, the oldest first."""
+    for name in NAMES[:serving]:
+        await serve(world, name, **spec)
+    waiting = NAMES[: serving - 1 : -1]
+    for name in waiting:
+        world.apply(name, **spec)
+        await world.until(lambda name=name: reason_of(world, name) == "NoRoom")
+    await asyncio.sleep(30)
+    return waiting
+
+
+def reason_of(world, name):
+    return (ready_condition(world.api.get("loraadapters", name)) or {}).get("reason")
+
+
+def listings(calls, plural):
+    return sum(
+        n for (method, path), n in calls.items() if method == "GET" and path.endswith(plural)
+    )
+
+
+@pytest.mark.parametrize(("replicas", "serving"), [(None, 2), (1, 6), (2, 3)])
+@pytest.mark.parametrize("deleted", [1, 2])
+def test_freed_memory_wakes_only_the_oldest_adapters_that_it_has_room_for(
+    reconciles, replicas, serving, deleted
+):
+    async def story(world):
+        waiting = await fill_and_queue(world, serving, replicas=replicas)
+        reconciles.clear()
+        for name in NAMES[:deleted]:
+            world.delete(name)
+        await asyncio.sleep(60)
+        woken = [name for name in waiting if reconciles[name]]
+        assert woken == waiting[:deleted]
+        assert {reason_of(world, name) for name in woken} == {"Serving"}
+
+    simulate(story, room=2)
+
+
+def test_room_on_one_pod_wakes_no_adapter_that_needs_it_on_all(reconciles):
+    async def story(world):
+        for number in range(3):
+            await serve(world, f"placed-{number}", replicas=1)
+        waiting = await fill_and_queue(world, 1)
+        reconciles.clear()
+        for number in range(3):
+            assert not any(reconciles[name] for name in waiting)
+            world.delete(f"placed-{number}")
+            await asyncio.sleep(20)
+        assert [name for name in waiting if reconciles[name]] == waiting[:1]
+        assert reason_of(world, waiting[0]) == "Serving"
+
+    simulate(story, room=2)
+
+
+def test_an_adapter_whose_reconcile_fails_does_not_hold_up_the_next(monkeypatch):
+    async def story(world):
+        first, second, *_ = await fill_and_queue(world, 1)
+        reconcile = AdapterReconciler.__call__
+
+        async def failing(self, key):
+            if key.name == first:
+                raise ApiError(500, "a webhook is down")
+            return await reconcile(self, key)
+
+        monkeypatch.setattr(AdapterReconciler, "__call__", failing)
+        world.delete(NAMES[0])
+        await world.until(lambda: reason_of(world, second) == "Serving", 30)
+
+    simulate(story, room=1)
+
+
+def test_a_waiting_adapter_lists_its_jobs_and_their_pods_only_when_they_change(calls, reconciles):
+    async def story(world):
+        await serve(world, "first")
+        world.apply("waiting", source=2)
+        await asyncio.sleep(60)
+        assert reason_of(world, "waiting") == "NoRoom"
+        calls.clear()
+        reconciles.clear()
+        for number in range(5):
+            world.api.patch("loraadapters", "waiting", {"metadata": {"labels": {"n": str(number)}}})
+            await asyncio.sleep(1)
+        assert (reconciles["waiting"], listings(calls, "/jobs")) == (5, 0)
+        # The pool lists its own pods every 30 s.
+        assert listings(calls, "/pods") <= 1
+        for pod in world.api.list("pods", JOB_LABEL):
+            world.api.delete("pods", pod["metadata"]["name"])
+        await asyncio.sleep(1)
+        assert listings(calls, "/jobs")
+
+    simulate(story, room=1)
+
+
+@pytest.mark.parametrize(("room", "replicas"), [(7, None), (6, None), (3, 1), (5, 2)])
+def test_updates_that_compete_for_memory_all_end_without_a_resync(room, replicas):
+    names = NAMES[:6]
+
+    async def story(world):
+        for name in names:
+            await serve(world, name, replicas=replicas)
+        for name in names:
+            world.apply(name, source=2)
+        await world.until(lambda: all(reason_of(world, e) == "Serving" for e in names), 450)
+
+    simulate(story, room=room)

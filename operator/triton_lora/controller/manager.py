@@ -2,6 +2,7 @@
 
 import asyncio
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
 
 from triton_lora import tasks
 from triton_lora.api.adapter import LoraAdapter
@@ -82,11 +83,13 @@ class Manager:
         pod_watches = PodWatches(kube, self._health, queue, pools)
 
         async def reconcile(key: Key) -> float | None:
-            try:
-                delay = await reconcilers[key.kind](key)
-            finally:
+            with ExitStack() as afterwards:
                 if key.kind == TritonPool.kind:
-                    pod_watches.update(key)
+                    afterwards.callback(pod_watches.update, key)
+                elif key.kind == LoraAdapter.kind:
+                    for pool in pools.in_namespace(key.namespace):
+                        afterwards.enter_context(pool.reservations.reconciling(key.name))
+                delay = await reconcilers[key.kind](key)
             if delay is None:
                 metrics.OBJECTS.forget(key)
             return delay

@@ -8,6 +8,7 @@ import asyncio
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
+from typing import NamedTuple
 
 from triton_lora.api.conditions import Failure
 from triton_lora.api.model import API_VERSION, Json
@@ -31,6 +32,14 @@ from triton_lora.identity.labels import (
 from triton_lora.kube.client import JOBS, PODS, ApiError, Conflict, Gone, Kube, NotServed
 
 
+class _Ended(NamedTuple):
+    """An owner's Jobs, once all have ended. From then on, only an event changes what they say."""
+
+    token: object
+    label: str
+    views: dict[str, JobView]
+
+
 class Jobs:
     def __init__(self, kube: Kube, settings: Settings, writer: StatusWriter) -> None:
         self._kube = kube
@@ -39,14 +48,17 @@ class Jobs:
         # Jobs that the API server rejected, by owner. They leave no trace in the cluster.
         self._rejected: dict[Key, dict[str, JobView]] = {}
         self._owners = JobOwners(kube)
+        self._ended: dict[Key, _Ended] = {}
         self._on_openshift: bool | None = None
 
     def invalidate(self, owner: Key) -> None:
-        """Makes the owner's next reconcile list its Jobs. Call it for every event of one."""
+        """Makes the owner's next reconcile list its Jobs. Call it for each Job or Job pod event."""
         self._owners.add(owner)
+        self._ended.pop(owner, None)
 
     def forget(self, owner: Key) -> None:
         self._owners.forget(owner)
+        self._ended.pop(owner, None)
         self._rejected.pop(owner, None)
 
     async def observe(self, owner: Resource) -> dict[str, JobView]:
@@ -55,6 +67,8 @@ class Jobs:
         token = await self._owners.token_of(key)
         if token is None:
             return rejected
+        if (ended := self._ended.get(key)) and (ended.token, ended.label) == (token, label):
+            return rejected | ended.views
         jobs = {
             job["metadata"]["uid"]: job
             for job in await self._kube.list(JOBS, owner.namespace, label)
@@ -74,6 +88,8 @@ class Jobs:
                 continue
             view = read_job(job, own, job["metadata"]["labels"][label], datetime.now(UTC))
             views[view.name] = view
+        if all(map(job_end, jobs.values())):
+            self._ended[key] = _Ended(token, label, views)
         return rejected | views
 
     async def discard(
@@ -81,6 +97,7 @@ class Jobs:
     ) -> dict[str, JobView]:
         """Deletes the named Jobs, and returns the others."""
         for name in names:
+            self.invalidate(key_of(owner))
             job = await self._kube.get(JOBS, owner.namespace, name)
             # Another adapter may have made it anew.
             if job and job["metadata"]["uid"] == seen[name].uid:
@@ -188,8 +205,13 @@ class Jobs:
             # Another adapter may have joined it since it was read.
             "preconditions": {"resourceVersion": metadata["resourceVersion"]},
         }
-        with suppress(Gone):
-            await self._kube.delete(JOBS, metadata["namespace"], metadata["name"], options)
+        try:
+            with suppress(Gone):
+                await self._kube.delete(JOBS, metadata["namespace"], metadata["name"], options)
+        finally:
+            # The other owners must not act on its result until the event arrives.
+            for owner in owners_of(job):
+                self.invalidate(owner)
 
 
 def _other_owners(job: Json, owner: Resource) -> list[Json]:

@@ -2,19 +2,15 @@
 
 from collections.abc import Sequence
 from datetime import datetime
-from typing import Literal
 
 from triton_lora.api.adapter import AdapterStatus, Revision
 from triton_lora.api.memory import format_size
+from triton_lora.decide.capacity.demand import Demand, Room
 from triton_lora.decide.observation import Reservation
-from triton_lora.decide.pods import AdapterPod
+from triton_lora.decide.pods import AdapterPod, with_role
 from triton_lora.decide.rollout.faults import is_for_memory
 from triton_lora.decide.state import State
 from triton_lora.identity.names import adapter_of
-
-Room = Literal["now", "later", "instead", "never"]
-"""When a revision fits. `later`: once other adapters have unloaded their old revisions. `instead`:
-only after the revision that serves is unloaded."""
 
 
 def need(pod: AdapterPod, revision: Revision | None) -> int:
@@ -28,18 +24,25 @@ def _own_need(pod: AdapterPod, revision: Revision | None) -> int:
     return pod.memory[model.name] if model else 0
 
 
+def demand_of(pod: AdapterPod, revision: Revision | None) -> Demand | None:
+    """Returns None where the revision fits whatever other adapters reserve."""
+    if (budget := pod.replica.budget) is None or not _lacks(pod, revision):
+        return None
+    own, engine = _own_need(pod, revision), pod.shared_engine(revision)
+    shared, serving = pod.memory[engine] if engine else 0, _size(pod, pod.models.alias)
+    return Demand(pod.name, budget, own, engine, shared, serving, pod.engines)
+
+
 def room_for(pod: AdapterPod, revision: Revision | None) -> Room:
-    budget, others, size = pod.replica.budget, pod.others, need(pod, revision)
-    if budget is None or not _lacks(pod, revision) or _is_free(pod, revision):
-        return "now"
-    both = _size(pod, pod.models.alias) + size
-    if others.peak + both <= budget:
-        return "now"
-    if others.steady + both <= budget:
-        return "later"
-    if others.steady + size > budget:
-        return "never"
-    return "instead" if others.peak + size <= budget else "later"
+    demand, others = demand_of(pod, revision), pod.others
+    return demand.room(others.steady, others.peak, others.engines) if demand else "now"
+
+
+def gated_pods(pods: Sequence[AdapterPod]) -> list[AdapterPod]:
+    """Returns the pods that must all have room before any loads a candidate."""
+    # A pod that another adapter's drain has made unready must have room too.
+    away = [pod for pod in with_role(pods, "standby", "silent") if pod.models.alias]
+    return with_role(pods, "active") + away
 
 
 def fit_together(pod: AdapterPod, one: Revision | None, other: Revision | None) -> bool:

@@ -11,10 +11,12 @@ from triton_lora.decide.capacity.placement import place, shortfall
 from triton_lora.decide.capacity.reservations import (
     exhaustion,
     figures,
+    gated_pods,
     reserve,
     room_for,
     shortage,
 )
+from triton_lora.decide.capacity.waiting import wait_of
 from triton_lora.decide.observation import AdapterObservation, PoolView, ReplicaView, Reservations
 from triton_lora.decide.pods import AdapterPod, adapter_pods, with_role
 from triton_lora.decide.revision.commands import Promotion
@@ -71,7 +73,7 @@ def roll_out(
     is_stuck = any(e.is_out_of_memory or room_for(e, wanted[e.name]) != "now" for e in pods)
     reservations = Reservations(
         reserve(pods, status, is_open),
-        waiting=bool(gate or lacking or is_stuck),
+        waiting=wait_of(pods, status, seen.others) if gate or lacking or is_stuck else None,
         unreadies=bool(drains) and placement is None,
     )
     new_pods = [pod for pod in pods if pod.role == "standby"]
@@ -103,9 +105,7 @@ def closed_gate(
             "set rollout.allowInterfaceChange."
         )
         return State("stalled", "InterfaceChanged", message)
-    # A pod that another adapter's drain has made unready must have room too.
-    away = [e for e in pods if e.role in ("standby", "silent") and e.models.alias]
-    if lack := shortage(active + away, candidate):
+    if lack := shortage(gated_pods(pods), candidate):
         return lack
     if not any(room_for(pod, candidate) == "instead" for pod in active):
         return None
