@@ -5,10 +5,16 @@ from collections import Counter
 
 import pytest
 
+from tests.simulation.invariants import ready_condition
 from tests.simulation.outcome import settle
 from tests.simulation.stand_ins.kube import SimulatedKube
+from tests.simulation.stories import serve
 from tests.simulation.world import simulate
+from triton_lora.controller.reconcilers import pool as pool_reconciler
 from triton_lora.controller.reconcilers.adapter import AdapterReconciler
+from triton_lora.controller.runtime.list_watch import ListWatch
+from triton_lora.identity.labels import JOB_LABEL
+from triton_lora.kube.client import JOBS, ApiError
 
 NAMES = [f"adapter-{number}" for number in range(40)]
 
@@ -61,23 +67,22 @@ def test_a_cold_start_goes_by_the_listings_and_reports_no_switch(calls, reconcil
     assert reconciles.keys() == set(NAMES)
     reads = Counter({path: count for (method, path), count in calls.items() if method == "GET"})
     assert sum(count for path, count in reads.items() if path.endswith("/jobs")) < len(NAMES) / 4
-    # Each has three objects. Only a reconcile that comes before their listing reads them, and how
-    # many do is a race between the watches. Without the listings it would be three for each.
-    assert sum(count for path, count in reads.items() if "adapter-" in path) < 2 * len(NAMES)
+    # Each has three objects, and the listings have them all.
+    assert sum(count for path, count in reads.items() if "adapter-" in path) < len(NAMES) / 4
 
 
 def test_a_new_operator_takes_a_jobs_result_before_its_watch_has_told_of_it(monkeypatch):
-    watch = SimulatedKube._watch
+    run = ListWatch.run
 
-    async def late_for_jobs(self, plural, *rest):
-        await asyncio.sleep(60 if plural == "jobs" else 0)
-        await watch(self, plural, *rest)
+    async def late_for_jobs(self):
+        await asyncio.sleep(60 if self._selection.kind == JOBS else 0)
+        await run(self)
 
     async def story(world):
         await settle(world)
         world.apply("support")
         await world.until(lambda: world.jobs.running)
-        monkeypatch.setattr(SimulatedKube, "_watch", late_for_jobs)
+        monkeypatch.setattr(ListWatch, "run", late_for_jobs)
         for _ in range(3000):
             world.operator.kill()
             await asyncio.sleep(0.01)
@@ -102,3 +107,165 @@ def test_an_adapter_with_nothing_to_unload_gets_no_reconcile_until_its_resync(re
         return resting, reconciles["support"]
 
     assert simulate(story) == (0, 1)
+
+
+def test_the_operator_gets_no_event_of_a_pod_that_is_not_its_business():
+    async def story(world):
+        await serve(world)
+        world.api.create("pods", {"metadata": {"name": "shop", "labels": {"app": "shop"}}})
+        for number in range(20):
+            world.api.replace("pods", "shop", "status", {"message": str(number)})
+        await asyncio.sleep(5)
+        return {name for plural, name in world.api.delivered if plural == "pods"}
+
+    names = simulate(story)
+    assert "shop" not in names
+    assert "triton-0" in names
+    assert any("-build-" in name for name in names)
+
+
+@pytest.mark.parametrize("change", ["selector", "typo", "invalid selector", "label"])
+def test_a_pools_pod_is_watched_for_as_long_as_the_pool_holds_it(change, monkeypatch):
+    # Or the resync would make up for a missing watch.
+    monkeypatch.setattr(pool_reconciler, "jittered", lambda _: 3600)
+
+    def select(world, labels):
+        spec = world.api.get("tritonpools", "triton")["spec"]
+        selector = {"selector": {"matchLabels": labels}}
+        world.api.replace("tritonpools", "triton", "spec", spec | selector)
+
+    def label(world, **labels):
+        world.api.patch("pods", "triton-0", {"metadata": {"labels": labels}})
+
+    async def events_of_a_change(world):
+        await asyncio.sleep(5)
+        world.api.delivered.clear()
+        label(world, touched=str(world.api.version))
+        await asyncio.sleep(1)
+        return world.api.delivered["pods", "triton-0"]
+
+    async def story(world):
+        await serve(world)
+        world.invariants.excuse("triton-0")
+        if change == "selector":
+            label(world, tier="gpu")
+            select(world, {"tier": "gpu"})
+            await asyncio.sleep(5)
+        if change in ("selector", "label"):
+            label(world, app="other")
+        else:
+            select(world, {"app": "tirton"} if change == "typo" else {"no key": "triton"})
+        assert await events_of_a_change(world) == 1
+        world.api.delete("tritonpools", "triton")
+        assert await events_of_a_change(world) == 0
+
+    simulate(story, pods=1)
+
+
+async def fill_and_queue(world, serving, **spec):
+    """Fills the pods, and lets all other adapters wait. Returns those, the oldest first."""
+    for name in NAMES[:serving]:
+        await serve(world, name, **spec)
+    waiting = NAMES[: serving - 1 : -1]
+    for name in waiting:
+        world.apply(name, **spec)
+        await world.until(lambda name=name: reason_of(world, name) == "NoRoom")
+    await asyncio.sleep(30)
+    return waiting
+
+
+def reason_of(world, name):
+    return (ready_condition(world.api.get("loraadapters", name)) or {}).get("reason")
+
+
+def listings(calls, plural):
+    return sum(
+        n for (method, path), n in calls.items() if method == "GET" and path.endswith(plural)
+    )
+
+
+@pytest.mark.parametrize(("replicas", "serving"), [(None, 2), (1, 6), (2, 3)])
+@pytest.mark.parametrize("deleted", [1, 2])
+def test_freed_memory_wakes_only_the_oldest_adapters_that_it_has_room_for(
+    reconciles, replicas, serving, deleted
+):
+    async def story(world):
+        waiting = await fill_and_queue(world, serving, replicas=replicas)
+        reconciles.clear()
+        for name in NAMES[:deleted]:
+            world.delete(name)
+        await asyncio.sleep(60)
+        woken = [name for name in waiting if reconciles[name]]
+        assert woken == waiting[:deleted]
+        assert {reason_of(world, name) for name in woken} == {"Serving"}
+
+    simulate(story, room=2)
+
+
+def test_room_on_one_pod_wakes_no_adapter_that_needs_it_on_all(reconciles):
+    async def story(world):
+        for number in range(3):
+            await serve(world, f"placed-{number}", replicas=1)
+        waiting = await fill_and_queue(world, 1)
+        reconciles.clear()
+        for number in range(3):
+            assert not any(reconciles[name] for name in waiting)
+            world.delete(f"placed-{number}")
+            await asyncio.sleep(20)
+        assert [name for name in waiting if reconciles[name]] == waiting[:1]
+        assert reason_of(world, waiting[0]) == "Serving"
+
+    simulate(story, room=2)
+
+
+def test_an_adapter_whose_reconcile_fails_does_not_hold_up_the_next(monkeypatch):
+    async def story(world):
+        first, second, *_ = await fill_and_queue(world, 1)
+        reconcile = AdapterReconciler.__call__
+
+        async def failing(self, key):
+            if key.name == first:
+                raise ApiError(500, "a webhook is down")
+            return await reconcile(self, key)
+
+        monkeypatch.setattr(AdapterReconciler, "__call__", failing)
+        world.delete(NAMES[0])
+        await world.until(lambda: reason_of(world, second) == "Serving", 30)
+
+    simulate(story, room=1)
+
+
+def test_a_waiting_adapter_lists_its_jobs_and_their_pods_only_when_they_change(calls, reconciles):
+    async def story(world):
+        await serve(world, "first")
+        world.apply("waiting", source=2)
+        await asyncio.sleep(60)
+        assert reason_of(world, "waiting") == "NoRoom"
+        calls.clear()
+        reconciles.clear()
+        for number in range(5):
+            world.api.patch("loraadapters", "waiting", {"metadata": {"labels": {"n": str(number)}}})
+            await asyncio.sleep(1)
+        assert (reconciles["waiting"], listings(calls, "/jobs")) == (5, 0)
+        # The pool lists its own pods every 30 s.
+        assert listings(calls, "/pods") <= 1
+        for pod in world.api.list("pods", JOB_LABEL):
+            world.api.delete("pods", pod["metadata"]["name"])
+        await asyncio.sleep(1)
+        assert listings(calls, "/jobs")
+
+    simulate(story, room=1)
+
+
+@pytest.mark.parametrize(("room", "replicas"), [(7, None), (6, None), (3, 1), (5, 2)])
+def test_updates_that_compete_for_memory_all_end_without_a_resync(room, replicas):
+    names = NAMES[:6]
+
+    async def story(world):
+        for name in names:
+            await serve(world, name, replicas=replicas)
+        for name in names:
+            world.apply(name, source=2)
+        await world.until(lambda: all(reason_of(world, e) == "Serving" for e in names), 450)
+
+    simulate(story, room=room)
