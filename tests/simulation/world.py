@@ -162,10 +162,8 @@ class World:
         self.invariants.is_meddling = False
 
     def install(self, patch):
-        kube = SimulatedKube(self.api, self.network)
         use_virtual_time(patch)
         self.bucket.install(patch)
-        patch.setattr("kopf.operator", kube.run_kopf)
         patch.setattr("grpc.aio.insecure_channel", partial(SimulatedChannel, self))
         patch.setattr(Sidecar, "_call", lambda *arguments: call_sidecar(self, *arguments))
         patch.setattr(queue, "random", random.Random(self.network.roll("jitter")))

@@ -14,6 +14,7 @@ from triton_lora.api.recipe import Target
 from triton_lora.api.rollout import Counters
 from triton_lora.backends.registry import Defaults
 from triton_lora.decide.actions import ReplicaAction
+from triton_lora.decide.capacity.demand import Wait
 from triton_lora.identity.jobs import JobResult
 from triton_lora.identity.manifests import Artifact, Bundle, EngineFacts
 
@@ -144,8 +145,8 @@ class Reservations:
     """One adapter's reservations, or the sum of several."""
 
     by_pod: Mapping[str, Reservation] = field(default_factory=dict)
-    waiting: bool = False
-    """It is waiting for memory, and wants a reconcile when any other reservation changes."""
+    waiting: Wait | None = None
+    """Set while it is waiting for memory, or for its turn to drain a pod."""
     unreadies: bool = False
     """It has taken a pod out of the pool's traffic."""
 

@@ -119,7 +119,8 @@ def test_no_room_gives_the_numbers_and_ends_when_there_is_some(world, replicas):
     state = world.work()
     assert (state.kind, state.reason, world.loaded_models) == ("stalled", "NoRoom", {})
     assert all(figure in state.message for figure in ("needs 6Gi", "of 10Gi", "take 5Gi"))
-    assert world.decision.reservations == Reservations(waiting=True)
+    assert world.decision.reservations.waiting
+    assert not world.decision.reservations.by_pod
     world.others = others(4)
     world.decide()
     world.finish()

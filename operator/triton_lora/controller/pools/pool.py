@@ -104,11 +104,6 @@ class Pool:
     async def secret_versions(self, base: BaseModel) -> str:
         return await self._secrets.of(secrets_of(base, self.resource.spec))
 
-    def concerns(self, pod: Json) -> bool:
-        metadata = pod["metadata"]
-        selected = self.resource.spec.selector.matches(metadata.get("labels", {}))
-        return selected or metadata["name"] in self._pods or metadata["name"] in self._taken
-
     def adapter_changed(self) -> None:
         self.cleaner.wake()
         if needs_adapters(self.view()):

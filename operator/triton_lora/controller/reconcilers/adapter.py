@@ -80,26 +80,21 @@ class AdapterReconciler:
         if FINALIZER not in finalizers:
             adapter = await self._set_finalizers(adapter, [*finalizers, FINALIZER])
 
-        stored = adapter
         seen, pool = await self._observe(key, adapter)
-        if pool and (recovered := await pool.histories.recover_adapter(adapter)):
-            if seen.base and seen.base.status.observed_generation < 0:
-                # The base is about to recover its pins, without which a canary would be given up.
-                return 1.0
-            place = place_of(pool.resource).uri
-            adapter = adapter.replace(status=recovered.replace(pool=pool.key.name, store=place))
-            seen, pool = await self._observe(key, adapter)
+        if seen.adapter is not adapter and seen.base and seen.base.status.observed_generation < 0:
+            # The base is about to recover its pins, without which a canary would be given up.
+            return 1.0
         now = datetime.now(UTC)
         decision = decide_adapter(seen, now)
         if not any(_is_new(run, seen) for run in decision.jobs):
-            return await self._act(stored, seen, pool, decision, now)
+            return await self._act(adapter, seen, pool, decision, now)
         base = adapter.spec.base_model
         async with self._slots.turn(key.namespace, base):
             wave = await self._slots.observe(key.namespace, base, decision.jobs, decision.status)
             # While it waited for its turn, another adapter's Job may have done the same work.
             seen, pool = await self._observe(key, adapter)
             seen, now = replace(seen, wave=wave), datetime.now(UTC)
-            return await self._act(stored, seen, pool, decide_adapter(seen, now), now)
+            return await self._act(adapter, seen, pool, decide_adapter(seen, now), now)
 
     async def _act(
         self,
@@ -163,6 +158,9 @@ class AdapterReconciler:
             pool = await self._pools.get(key, base.spec.pool)
         if pool is None:
             return AdapterObservation(adapter, base, None, jobs=jobs, base_names=names), None
+        if recovered := await pool.histories.recover_adapter(adapter):
+            place = place_of(pool.resource).uri
+            adapter = adapter.replace(status=recovered.replace(pool=pool.key.name, store=place))
         secrets = await pool.secret_versions(base) if base else None
         uploads = await self._look_up(adapter, pool)
         return AdapterObservation(
