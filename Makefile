@@ -47,6 +47,7 @@ SOAK ?= 20
 
 soak: setup ## Faults, simulated and real, and fuzzing, for much longer than in CI
 	SOAK=$(SOAK) $(PYTEST) tests/chaos tests/simulation tests/fuzz tests/router
+	$(BIN)/python -m benchmarks.soak
 
 e2e: setup ## Services and the charts on a real kubelet; needs root and cgroup v1
 	$(BIN)/python -m tests.node.machine $(SUITE)

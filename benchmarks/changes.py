@@ -2,10 +2,10 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager
 
-from tests.e2e.cluster import Cluster, Version
+from tests.e2e.cluster import Cluster, Version, eventually
 from triton_lora.api.adapter import LoraAdapter
 from triton_lora.api.model import Json
 from triton_lora.kube.client import Kind, Kube
@@ -17,13 +17,13 @@ _LONGEST_SECONDS = 240
 
 class Changes:
     def __init__(self, kube: Kube) -> None:
-        self._kube = kube
+        self.kube = kube
         self._latest: dict[str, Json] = {}
         self._changed = asyncio.Condition()
 
     async def follow(self) -> None:
         while True:
-            async for event in self._kube.watch(_ADAPTERS):
+            async for event in self.kube.watch(_ADAPTERS):
                 if event["type"] != "ERROR":
                     async with self._changed:
                         self._latest[event["object"]["metadata"]["name"]] = event["object"]
@@ -34,15 +34,19 @@ class Changes:
             await self._changed.wait_for(lambda: name in self._latest and check(self._latest[name]))
             return self._latest[name]
 
-    async def serve(self, name: str, version: Version) -> tuple[float, float]:
-        """From before the write until the watch shows Ready, on the monotonic clock."""
-        start, change = time.monotonic(), {"spec": {"source": {"uri": version.uri}}}
-        patched = await self._kube.patch(_ADAPTERS, "default", name, change)
+    async def settle(self, name: str, version: Version) -> Json:
+        """Asks for the version, and returns the adapter once it is Ready or Stalled."""
+        change = {"spec": {"source": {"uri": version.uri}}}
+        patched = await self.kube.patch(_ADAPTERS, "default", name, change)
         generation = patched["metadata"]["generation"]
-        adapter = await self.until(
+        return await self.until(
             name, lambda each: each["metadata"]["generation"] == generation and has_settled(each)
         )
-        if not holds(adapter, "Ready"):
+
+    async def serve(self, name: str, version: Version) -> tuple[float, float]:
+        """From before the write until the watch shows Ready, on the monotonic clock."""
+        start = time.monotonic()
+        if not holds(adapter := await self.settle(name, version), "Ready"):
             raise SystemExit(f"{name}: {condition(adapter, 'Ready')['message']}")
         return start, time.monotonic()
 
@@ -60,16 +64,27 @@ async def changes_on(cluster: Cluster) -> AsyncIterator[Changes]:
 
 
 def introduce(
-    cluster: Cluster, windows: dict[str, str], versions: list[Version], base: str
+    cluster: Cluster, windows: dict[str, str], versions: list[Version], base: str, **spec: object
 ) -> None:
     """Takes each adapter, with its rollback window, through all versions. The last then serves."""
     for version in versions:
         cluster.kubectl.apply(
             *(
-                cluster.adapter(name, version.uri, base, rollout={"rollbackWindow": window})
+                cluster.adapter(name, version.uri, base, rollout={"rollbackWindow": window}, **spec)
                 for name, window in windows.items()
             )
         )
         for name in windows:
             if not holds(adapter := cluster.until(f"lora/{name}", has_settled), "Ready"):
                 raise SystemExit(f"{name}: {condition(adapter, 'Ready')['message']}")
+
+
+def await_unload(cluster: Cluster, hosts: list[str], name: str) -> None:
+    """Waits until each replica has only the alias and its target, so that a change must load."""
+    eventually(lambda: all(len(cluster.loaded(host, name)) == 2 for host in hosts))
+
+
+def loads_of(cluster: Cluster, names: Iterable[str]) -> int:
+    """Counts the loads of these adapters' revisions in the replicas' logs."""
+    log = cluster.triton_logs()
+    return sum(log.count(f"successfully loaded '{name}--") for name in names)

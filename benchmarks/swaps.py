@@ -19,11 +19,11 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from benchmarks import swaps_latency
-from benchmarks.changes import Changes, changes_on, introduce
+from benchmarks.changes import Changes, await_unload, changes_on, introduce, loads_of
 from benchmarks.parts import swaps_by_hand
 from benchmarks.parts.swaps_tally import HEADER, Tally
 from benchmarks.s3_reader import use_s3_reader
-from tests.e2e.cluster import Cluster, Version, eventually
+from tests.e2e.cluster import Cluster, Version
 from triton_lora.sandbox.lifecycle import running
 
 _KEEP, _UNLOAD = "1h", "0s"
@@ -42,12 +42,9 @@ async def switch(
         )
 
     async def keep_changing(changes: Changes, name: str, tally: Tally) -> None:
-        def has_unloaded() -> bool:
-            return all(len(cluster.loaded(host, name)) == 2 for host in hosts)
-
         for version in itertools.takewhile(lambda _: not is_enough(), itertools.cycle(versions)):
             if _WINDOWS[name] == _UNLOAD:
-                await asyncio.to_thread(eventually, has_unloaded)
+                await asyncio.to_thread(await_unload, cluster, hosts, name)
             span = await changes.serve(name, version)
             await asyncio.to_thread(tally.confirm, version, span, len(hosts))
 
@@ -62,9 +59,9 @@ async def switch(
 def count(cluster: Cluster, versions: list[Version], arguments: argparse.Namespace) -> int:
     """Returns the requests that the operator lost."""
     introduce(cluster, _WINDOWS, versions, "bert")
-    loads, start = _loads(cluster), time.monotonic()
+    loads, start = loads_of(cluster, _WINDOWS), time.monotonic()
     tallies = asyncio.run(switch(cluster, versions, arguments.switches, arguments.requests))
-    seconds, loads = time.monotonic() - start, _loads(cluster) - loads
+    seconds, loads = time.monotonic() - start, loads_of(cluster, _WINDOWS) - loads
     print(HEADER, Tally.row(f"The operator, {loads} of them with a load", tallies), sep="\n")
     for title, tally in swaps_by_hand.compare(cluster, versions, arguments.by_hand):
         print(Tally.row(title, [tally]), flush=True)
@@ -73,11 +70,6 @@ def count(cluster: Cluster, versions: list[Version], arguments: argparse.Namespa
         print(failure, file=sys.stderr)
     cluster.kubectl("delete", "lora", *_WINDOWS)
     return sum(each.failed + each.wrong for each in tallies)
-
-
-def _loads(cluster: Cluster) -> int:
-    log = cluster.triton_logs()
-    return sum(log.count(f"successfully loaded '{name}--") for name in _WINDOWS)
 
 
 def main() -> None:
