@@ -1,6 +1,6 @@
 """Swaps revisions in both modes while the operator, sidecars, gateway and store are killed.
 
-    python -m benchmarks.soak [--swaps 10000] [--seed N] [--kills N] [--minutes 60]
+    python -m benchmarks.soak [--swaps 10000] [--seed N] [--kills N] [--replicas 4] [--minutes 60]
 
 A swap is one replica changing one adapter's revision, as its HTTP and gRPC clients both see.
 No request is retried. An answer is right if it is PEFT's for the revision that was Ready when it
@@ -19,6 +19,8 @@ import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+
+import transformers
 
 from benchmarks.changes import changes_on, loads_of
 from benchmarks.parts.soak_adapters import Adapter, Swapper, create_adapters
@@ -67,7 +69,9 @@ async def soak(cluster: Cluster, adapters: list[Adapter], arguments: argparse.Na
 
 def measure(cluster: Cluster, arguments: argparse.Namespace) -> list[str]:
     """Prints the table, and returns the problems."""
+    cluster.kubectl("scale", "deployment/triton", f"--replicas={arguments.replicas}")
     add_tokenizer(cluster)
+    cluster.hosts(count=arguments.replicas)
     cluster.kubectl.apply(cluster.base())
     adapters = create_adapters(cluster)
     names = {mode: [each.name for each in adapters if each.mode == mode] for mode in MODES}
@@ -85,6 +89,8 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--swaps", type=int, default=10_000, help="the fewest swaps")
     parser.add_argument("--seed", type=int, default=random.randrange(10**6), help="of the kills")
     parser.add_argument("--kills", type=int, help=f"of each target; 1 in {_SWAPS_PER_KILL} swaps")
+    # A change costs the API server about the same for any number, so more replicas are faster.
+    parser.add_argument("--replicas", type=int, default=4, help="of Triton")
     parser.add_argument("--minutes", type=float, default=60, help="fail if the swaps take longer")
     arguments = parser.parse_args()
     if arguments.swaps < 1:
@@ -97,6 +103,8 @@ def parse_arguments() -> argparse.Namespace:
 def main() -> None:
     arguments = parse_arguments()
     print(f"The seed is {arguments.seed}.", file=sys.stderr)
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
     with tempfile.TemporaryDirectory() as name, running(Path(name, "sandbox")) as state:
         if problems := measure(Cluster(state, Path(name)), arguments):
             kept = Path(tempfile.mkdtemp(prefix="triton-lora-soak-"))

@@ -27,24 +27,24 @@ class Adapter:
 
 def create_adapters(cluster: Cluster) -> list[Adapter]:
     """Takes each adapter through its versions, so that the soak itself needs no Job."""
-    versions = [cluster.train() for _ in range(7)]
-    # With three versions, a stale answer cannot pass for that of the next change.
-    shared = versions[:3]
+    # Two each, since a rollback window keeps only one old revision loaded.
+    shared, own = ([cluster.train(), cluster.train()] for _ in range(2))
     adapters = [
         Adapter("merged-quick-a", "Merged", shared, unloads=False),
         Adapter("merged-quick-b", "Merged", shared[::-1], unloads=False),
-        Adapter("merged-loading-a", "Merged", shared[:2], unloads=True),
-        Adapter("merged-loading-b", "Merged", shared[1:], unloads=True),
+        Adapter("merged-loading", "Merged", shared, unloads=True),
         Adapter("runtime-quick-a", "Runtime", shared, unloads=False),
         Adapter("runtime-quick-b", "Runtime", shared[::-1], unloads=False),
         # Equal factors are one model in Triton, which another adapter would keep loaded.
-        Adapter("runtime-loading-a", "Runtime", versions[3:5], unloads=True),
-        Adapter("runtime-loading-b", "Runtime", versions[5:], unloads=True),
+        Adapter("runtime-loading", "Runtime", own, unloads=True),
     ]
 
     def create(adapter: Adapter) -> None:
         window = {adapter.name: "0s" if adapter.unloads else "1h"}
         introduce(cluster, window, adapter.versions, "bert", mode=adapter.mode)
+        # The API server then stops tracking who owns each field, which slows every write.
+        untracked = '--patch={"metadata": {"managedFields": [{}]}}'
+        cluster.kubectl("patch", f"lora/{adapter.name}", "--type=merge", untracked)
 
     with ThreadPoolExecutor(len(adapters)) as threads:
         list(threads.map(create, adapters))
@@ -61,8 +61,8 @@ class Swapper:
         tally: Tally,
     ) -> None:
         self._cluster, self._changes, self._adapter, self._tally = cluster, changes, adapter, tally
-        self._hosts = cluster.hosts()
-        self._direct = [each for each in clients if each.route != GATEWAY]
+        self._hosts = list(cluster.ready_replicas().values())
+        self._clients = clients
         tally.changes[adapter.name].append(Change(adapter.versions[-1].name, -math.inf, -math.inf))
 
     async def run(self, is_enough: Callable[[], bool]) -> None:
@@ -94,8 +94,9 @@ class Swapper:
         return None
 
     async def _confirm(self) -> None:
-        requests = await asyncio.gather(*(each.call() for each in self._direct))
-        self._tally.confirm(self._adapter.mode, requests)
+        """Calls by every route before the next change, while only one version is right."""
+        requests = await asyncio.gather(*(each.call() for each in self._clients))
+        self._tally.confirm(self._adapter.mode, [e for e in requests if e.route != GATEWAY])
 
     async def _unload(self) -> str | None:
         # The operator unloads nothing sooner, so polling would only take CPU time.

@@ -17,8 +17,10 @@ from tests.e2e.cluster import INPUTS, Cluster, Version
 from triton_lora.sandbox import workloads
 from triton_lora.sandbox.traffic import PROTOCOLS
 
-# Two requests a second from each of 40 clients leave most of two cores to the swaps.
-_LONGEST_PAUSE_SECONDS = 1.0
+# 48 direct clients and 6 of the gateway then send 36 requests a second, for a quarter of a core.
+_LONGEST_PAUSE_SECONDS = 4.0
+# Less than a restart takes, or a connection that a kill broke could fail after the recovery.
+_LONGEST_GATEWAY_PAUSE_SECONDS = 1.0
 _TEXTS = [
     " ".join(map(str, ids[mask == 1]))
     for ids, mask in zip(INPUTS["input_ids"], INPUTS["attention_mask"], strict=True)
@@ -69,7 +71,7 @@ class Client:
         connect: Callable[[], _ToReplica | _ToGateway],
         tally: Tally,
     ) -> None:
-        self.route = route
+        self._route = route
         self._adapter, self._versions, self._pod = adapter, versions, pod
         self._connect, self._connection = connect, connect()
         self._tally = tally
@@ -82,13 +84,15 @@ class Client:
         return request
 
     async def keep_calling(self, is_over: Callable[[], bool]) -> None:
+        is_direct = self._route != GATEWAY
+        longest = _LONGEST_PAUSE_SECONDS if is_direct else _LONGEST_GATEWAY_PAUSE_SECONDS
         while not is_over():
             # At random, so that requests meet every step of a swap.
-            await asyncio.sleep(random.uniform(0, _LONGEST_PAUSE_SECONDS))
+            await asyncio.sleep(random.uniform(0, longest))
             await self.call()
 
     def _send(self) -> Request:
-        sent = (self._adapter, self.route, self._pod, time.monotonic())
+        sent = (self._adapter, self._route, self._pod, time.monotonic())
         try:
             gave = self._connection.ask(self._adapter)
         except Exception as error:
