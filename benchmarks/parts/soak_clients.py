@@ -17,10 +17,8 @@ from tests.e2e.cluster import INPUTS, Cluster, Version
 from triton_lora.sandbox import workloads
 from triton_lora.sandbox.traffic import PROTOCOLS
 
-# 48 direct clients and 6 of the gateway then send 36 requests a second, for a quarter of a core.
+# 54 clients then send 27 requests a second, besides those that confirm each swap.
 _LONGEST_PAUSE_SECONDS = 4.0
-# Less than a restart takes, or a connection that a kill broke could fail after the recovery.
-_LONGEST_GATEWAY_PAUSE_SECONDS = 1.0
 _TEXTS = [
     " ".join(map(str, ids[mask == 1]))
     for ids, mask in zip(INPUTS["input_ids"], INPUTS["attention_mask"], strict=True)
@@ -49,10 +47,11 @@ class _ToReplica:
 
 class _ToGateway:
     def __init__(self, cluster: Cluster) -> None:
-        self._api = gateway_of(cluster)
+        self._cluster = cluster
 
     def ask(self, adapter: str) -> Callable[[Version], bool]:
-        answer = json.load(self._api.post("classify", model=adapter, input=_TEXTS))
+        # A new connection, since one that a kill broke would fail after the gateway's recovery.
+        answer = json.load(gateway_of(self._cluster).post("classify", model=adapter, input=_TEXTS))
 
         def gave(version: Version) -> bool:
             odds, given = np.exp(version.logits), [row["probs"] for row in answer["data"]]
@@ -84,11 +83,9 @@ class Client:
         return request
 
     async def keep_calling(self, is_over: Callable[[], bool]) -> None:
-        is_direct = self._route != GATEWAY
-        longest = _LONGEST_PAUSE_SECONDS if is_direct else _LONGEST_GATEWAY_PAUSE_SECONDS
         while not is_over():
             # At random, so that requests meet every step of a swap.
-            await asyncio.sleep(random.uniform(0, longest))
+            await asyncio.sleep(random.uniform(0, _LONGEST_PAUSE_SECONDS))
             await self.call()
 
     def _send(self) -> Request:
