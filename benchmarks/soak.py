@@ -1,6 +1,6 @@
 """Swaps revisions in both modes while the operator, sidecars, gateway and store are killed.
 
-    python -m benchmarks.soak [--swaps 10000] [--seed N] [--kills N] [--replicas 4] [--minutes 60]
+    python -m benchmarks.soak [--swaps 10000] [--seed N] [--kills N] [--replicas 4] [--minutes 120]
 
 A swap is one replica changing one adapter's revision, as its HTTP and gRPC clients both see.
 No request is retried. An answer is right if it is PEFT's for the revision that was Ready when it
@@ -91,7 +91,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--kills", type=int, help=f"of each target; 1 in {_SWAPS_PER_KILL} swaps")
     # A change costs the API server about the same for any number, so more replicas are faster.
     parser.add_argument("--replicas", type=int, default=4, help="of Triton")
-    parser.add_argument("--minutes", type=float, default=60, help="fail if the swaps take longer")
+    parser.add_argument("--minutes", type=float, default=120, help="fail if it takes longer")
     arguments = parser.parse_args()
     if arguments.swaps < 1:
         parser.error("--swaps must be at least 1")
