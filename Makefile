@@ -71,7 +71,8 @@ bench: setup ## Measure what docs/performance.md reports
 	$(BIN)/python -m benchmarks.swaps
 	$(BIN)/python -m benchmarks.recovery
 	$(BIN)/python -m benchmarks.takeover
-	$(BIN)/python -m benchmarks.scale
+	$(BIN)/python -m benchmarks.refill
+	$(BIN)/python -m benchmarks.scale --against cfdc27c
 	$(BIN)/python -m benchmarks.runtime_adapters
 	$(BIN)/python -m benchmarks.gateway
 	$(BIN)/python -m benchmarks.rollout

@@ -10,6 +10,7 @@ import time
 
 from benchmarks.parts.soak_tally import GATEWAY, Kill, Tally
 from tests.e2e.cluster import Cluster
+from tests.e2e.processes import process_of
 from triton_lora.api.model import Json
 from triton_lora.kube.client import PODS, Kube
 from triton_lora.sandbox import workloads
@@ -42,9 +43,8 @@ class Killer:
 
     async def _kill(self, pod: Json) -> None:
         name, restarts = pod["metadata"]["name"], self._container(pod)["restartCount"]
-        # A pod's further containers run in folders below that of its first.
-        folder = pod["metadata"]["uid"] + (f"/.{_SIDECAR}" if self._target == _SIDECAR else "")
-        process = self._cluster.process_of({"metadata": {"uid": folder}})
+        container = _SIDECAR if self._target == _SIDECAR else None
+        process = process_of(self._cluster.state, pod, container)
         if process is None:
             self._tally.stuck.append(f"The {self._target} in {name} has ended by itself.")
             return
@@ -52,8 +52,8 @@ class Killer:
         process.kill()
         while time.monotonic() < kill.at + _LONGEST_RECOVERY_SECONDS:
             await asyncio.sleep(_POLL_SECONDS)
-            container = self._container(await self._kube.get(PODS, "default", name))
-            if container["restartCount"] > restarts and container["ready"]:
+            status = self._container(await self._kube.get(PODS, "default", name))
+            if status["restartCount"] > restarts and status["ready"]:
                 kill.recovered_at = time.monotonic()
                 return
         self._tally.stuck.append(f"The {self._target} in {name} did not get ready again.")

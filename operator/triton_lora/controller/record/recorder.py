@@ -10,10 +10,12 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
+from operator import methodcaller
 from typing import Protocol
 from weakref import WeakKeyDictionary
 
 from triton_lora.api.adapter import AdapterStatus, LoraAdapter
+from triton_lora.api.pool import TritonPool
 from triton_lora.backends.registry import Defaults
 from triton_lora.controller.pools.access import Access
 from triton_lora.controller.pools.store_session import StoreSession
@@ -36,6 +38,7 @@ _PART_BYTES = LARGEST_MESSAGE // 2
 class RecordedPool(Protocol):
     replicas: dict[str, Replica]
     access: Access
+    resource: TritonPool
 
     @property
     def store(self) -> StoreSession | None: ...
@@ -66,6 +69,8 @@ class Recorder:
         self._copies: WeakKeyDictionary[Replica, _Copy] = WeakKeyDictionary()
         self._written: object = None
         self._stored_version = 0
+        self._base: tuple[int, int, set[str]] | None = None
+        """An earlier process's version, one of ours, and the adapters in which the two differ."""
         self._is_checked = False
         self._writer = Writer(self._write)
 
@@ -89,7 +94,7 @@ class Recorder:
 
     def stop(self) -> None:
         self._head, self._served, self._texts, self._changed = None, {}, {}, {}
-        self._first = self._bump(None)
+        self._first, self._stored_version, self._base = self._bump(None), 0, None
 
     def close(self) -> None:
         self._writer.close()
@@ -153,40 +158,50 @@ class Recorder:
 
     async def _write(self) -> bool:
         """Returns whether the store and all sidecars are up to date."""
-        for replica in self._behind():
-            self._writer.beside(replica, partial(self._push, replica))
-        store, head, link = self._pool.store, self._head, self._pool.access.sidecar
-        if head and store and not (self._is_checked and self._written == self._state()):
-            if store.problem or (link and not link.tokens):
-                return False
-            key = layout.record_key(head.installation, self._pool.view().resource.namespace)
-            if link is None:
-                # A sidecar that is still being replaced must not follow a record that nobody keeps.
-                if await store.ask(lambda files: files.read_bytes(key)):
-                    await store.ask(lambda files: files.delete([key]))
-                self._written, self._is_checked = self._state(), True
-                return True
-            found = None if self._is_checked else await store.ask(lambda e: e.read_bytes(key))
-            self._is_checked = True
-            if found:
-                self._learn(found, store.uri, link.tokens)
-            state, version = self._state(), self._version
-            body = record_bytes(version, self._head or head, self._texts)
-            if (data := sealed(body, store.uri, link.tokens)) != found:
+        store, link = self._pool.store, self._pool.access.sidecar
+        is_due = self._head and not (self._is_checked and self._written == self._state())
+        is_usable = store and not store.problem and (link is None or link.tokens)
+        found = None
+        try:
+            if store and is_due and is_usable and not (self._is_checked and link):
+                found = await store.ask(methodcaller("read_bytes", self._key()))
+                self._is_checked = True
+                if found and link:
+                    self._learn(found, store.uri, link.tokens[0])
+        finally:
+            for replica in self._behind():
+                self._writer.beside(replica, partial(self._push, replica))
+        if store and is_due and is_usable and self._head:
+            state, version, key, data = self._state(), self._version, self._key(), None
+            # A pool that drops its sidecars loses the record, which nobody would keep current.
+            if link:
+                data = sealed(
+                    record_bytes(version, self._head, self._texts), store.uri, link.tokens
+                )
+            if data != found:
                 self._written = None
-                await store.ask(lambda files: files.write_bytes(key, data))
+                await store.ask(lambda e: e.write_bytes(key, data) if data else e.delete([key]))
             self._written, self._stored_version = state, version
-        return not self._behind()
+        return not (self._behind() or (store and is_due and not is_usable))
 
-    def _learn(self, found: bytes, store: str, tokens: Iterable[bytes]) -> None:
-        """Goes on from an earlier process's record, even if that had a clock that ran ahead."""
+    def _key(self) -> str:
+        assert self._head
+        return layout.record_key(self._head.installation, self._pool.resource.namespace)
+
+    def _learn(self, found: bytes, store: str, token: bytes) -> None:
+        """Goes on from an earlier process's record, so that sidecars get only what differs."""
         with suppress(Refusal):
-            earlier = unsealed(found, store, next(iter(tokens)), store)
-            if self._head and not self._head.pods:
-                self._head = self._head.replace(pods=earlier.head.pods)
+            if self._stored_version or self._head is None:
+                return
+            earlier = unsealed(found, store, token, store)
+            self._head = self._head.replace(pods=self._head.pods or earlier.head.pods)
+            # Its clock may have run ahead of ours.
             if earlier.version > self._version:
                 self._version = earlier.version
                 self._first = self._bump(None)
+            names = {*self._served, *earlier.adapters}
+            same = {e for e in names if self._served.get(e) == earlier.adapters.get(e)}
+            self._base = earlier.version, self._version, names - same
 
     def _behind(self) -> list[Replica]:
         def is_behind(replica: Replica) -> bool:
@@ -223,10 +238,12 @@ class Recorder:
         """Yields what a sidecar lacks. If its version is unknown, the one update only asks."""
         assert self._head
         since = self._version if theirs is None else theirs
-        is_ours = self._first <= since <= self._version
-        names = (
-            [n for n, e in self._changed.items() if e > since] if is_ours else list(self._served)
-        )
+        ours, differing = since, set[str]()
+        if self._base and since == self._base[0]:
+            _, ours, differing = self._base
+        is_ours = self._first <= ours <= self._version
+        names = sorted(differing.union(n for n, e in self._changed.items() if e > ours))
+        names = names if is_ours else list(self._served)
         parts = list(_in_parts({n: len(self._texts[n]) for n in names if n in self._texts}))
         for number, part in enumerate(parts):
             yield RecordUpdate(
