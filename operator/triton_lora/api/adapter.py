@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field
 
+from triton_lora.api.addresses import parse_address
 from triton_lora.api.commands import Acknowledged
 from triton_lora.api.conditions import Failure, Status
 from triton_lora.api.model import GROUP, Duration, Model, ObjectName, Time, duration_rule
@@ -141,6 +142,13 @@ class Build(Model):
     task_id: int | None = None
     """For a language model's runtime adapter: its id in the engine's cache, derived from a digest
     of its packed weights."""
+    lost: bool | None = None
+    """True if the store has lost the model's files. It serves where it is loaded, until its
+    replacement is built."""
+
+    def retried(self) -> "Build | None":
+        """Returns what is left of this record once its failure is forgotten."""
+        return self.replace(failure=None) if self.model else None
 
 
 class Origin(Model):
@@ -156,6 +164,11 @@ class Origin(Model):
     """The sources of the stack, as the spec gave them."""
 
 
+def _repository(uri: str) -> tuple[str, str]:
+    address = parse_address(uri)
+    return address.scheme, address.root
+
+
 class Revision(Model):
     id: str
     """The revision's id: a short digest of its recipe, serving settings and samples."""
@@ -166,6 +179,8 @@ class Revision(Model):
     """The source address from the spec. A query string is replaced by its digest."""
     resolved: RecordedUri
     """The source address, pinned to a commit if the scheme has commits."""
+    pins: dict[str, RecordedUri] | None = None
+    """The addresses of the stack and the samples, pinned to a commit, by the files' digest."""
     origin: Origin | None = None
     """The spec fields that produced this revision, kept for rollbacks."""
     recipe: Recipe
@@ -197,6 +212,14 @@ class Revision(Model):
         """The digest that identifies the adapter's files across operator upgrades."""
         return self.completed_from or self.recipe.adapter
 
+    def pin(self, source: Source, digest: str) -> Source:
+        """Returns one of this revision's sources, so that it gives the same files or none."""
+        resolved = self.resolved if digest == self.recipe.adapter else (self.pins or {}).get(digest)
+        # The same files may have come from a server that this source's credentials are not for.
+        if resolved and _repository(resolved) == _repository(source.uri):
+            source = source.at(resolved)
+        return source.replace(digest=digest)
+
     def build_for(self, target: Target | None) -> Build | None:
         exact = next((build for build in self.builds if build.target == target), None)
         if exact is None and target == ANY_TARGET:
@@ -223,6 +246,13 @@ class Fault(Failure):
     loaded_models: int | None = None
     """After an out-of-memory error: the highest number of models on the pod since then. The load is
     retried when the pod has fewer."""
+
+
+class Loss(Failure):
+    paths: list[str]
+    """What was last found missing, relative to the store."""
+    stalled: bool | None = None
+    """True if it cannot be brought back without a person."""
 
 
 class Rejection(Failure):
@@ -321,6 +351,8 @@ class AdapterStatus(Status):
     """Why the last check of a source with an `interval` failed."""
     background: Failure | None = None
     """Why work for new pods or for the pool's `prebuildFor` is unfinished or has failed."""
+    lost: Loss | None = None
+    """Set while files that the store has lost are fetched and built again."""
     candidate: Revision | None = None
     """The revision that is being built or rolled out."""
     progress: Progress | None = None

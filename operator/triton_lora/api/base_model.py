@@ -80,6 +80,8 @@ class Snapshot(Model):
     note: str | None = None
     """Why the source could not be checked for files that an earlier operator release skipped. A
     retry checks again."""
+    lost: bool | None = None
+    """True if the store has lost the files, until they are fetched again."""
 
 
 class BaseModelStatus(Status):

@@ -2,13 +2,21 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from datetime import datetime
+from datetime import datetime, timedelta
 
 from triton_lora.api.adapter import AdapterStatus
 from triton_lora.api.conditions import Condition, Failure
 from triton_lora.decide.actions import ReplicaAction, RunJob
 from triton_lora.decide.build.builds import exiting_jobs, provide_builds
 from triton_lora.decide.build.jobs import outage_victims, outdated_successes
+from triton_lora.decide.build.losses import (
+    jobs_before_loss,
+    loss_of,
+    mark_lost_builds,
+    with_loss,
+    without_failures_from_loss,
+)
+from triton_lora.decide.build.refetch import finished_refetches, refetch
 from triton_lora.decide.build.waves import throttle
 from triton_lora.decide.observation import AdapterObservation, ReplicaView, Reservations
 from triton_lora.decide.report import availability, rollout_state, with_replicas, without_pool
@@ -22,6 +30,8 @@ from triton_lora.decide.rollout.steps import stop_clock
 from triton_lora.decide.state import State, conditions_for
 
 _SUSPENDED = State("progressing", "Suspended", "The rollout waits until spec.suspend is removed.")
+# No event tells that files are back, if another BaseModel or a person has restored them.
+_LOSS_POLL = timedelta(minutes=1)
 
 
 @dataclass(frozen=True)
@@ -47,6 +57,7 @@ class AdapterDecision:
 
 def decide_adapter(seen: AdapterObservation, now: datetime) -> AdapterDecision:
     lost = outage_victims(seen.jobs, seen.pool) | outdated_successes(seen.jobs, seen.results)
+    lost |= jobs_before_loss(seen) | finished_refetches(seen)
     jobs = {name: job for name, job in seen.jobs.items() if name not in lost}
     return replace(_decide(replace(seen, jobs=jobs), now), discard=frozenset(lost))
 
@@ -54,6 +65,7 @@ def decide_adapter(seen: AdapterObservation, now: datetime) -> AdapterDecision:
 def _decide(seen: AdapterObservation, now: datetime) -> AdapterDecision:
     commands = apply_commands(seen.adapter)
     seen = replace(seen, adapter=seen.adapter.replace(status=commands.status))
+    seen = replace(seen, adapter=seen.adapter.replace(status=without_failures_from_loss(seen)))
     resolution = _resolve(seen, now)
     pool, status, resolved = seen.pool, resolution.status, resolution.pending is None
     if pool is None:
@@ -65,15 +77,16 @@ def _decide(seen: AdapterObservation, now: datetime) -> AdapterDecision:
     # Failures from an earlier attempt must not use up this attempt's retries.
     if status.attempt != commands.status.attempt:
         seen = replace(seen, results=())
-    status = record_results(seen, pool, status, now)
-    building = provide_builds(seen, pool, status)
+    status = record_results(seen, pool, mark_lost_builds(seen, pool, status), now)
+    refetching = refetch(seen, pool, status)
+    building = provide_builds(seen, pool, status, refetching.waits)
     # A promotion is for the revision that was under way when it was given.
     promotion = commands.promotion if status.progress else None
     plan = roll_out(seen, pool, building.status, promotion, now)
     status = with_replicas(seen.adapter, log_rollouts(plan.status, now), plan)
     if resolved:
         status = forget_rejections(status, seen.adapter.spec.source.interval is not None)
-    throttled = throttle(resolution.jobs + building.jobs, status, seen.wave)
+    throttled = throttle(resolution.jobs + refetching.jobs + building.jobs, status, seen.wave)
 
     def held_up(state: State) -> State:
         return throttled.held.get(state.job or "", state)
@@ -84,10 +97,12 @@ def _decide(seen: AdapterObservation, now: datetime) -> AdapterDecision:
     wait = gravest(building.background) or plan.new_pod_shortage
     waiting = Failure(reason=wait.reason, message=wait.message) if wait else None
     state = resolution.pending or rollout_state(seen, pool, plan, gravest(building.pending))
-    times = (resolution.wake_at, *plan.wake_times)
+    repairs = (*refetching.waits.values(), *building.pending, *building.background)
+    loss = loss_of(seen, status, gravest(repairs))
+    times = (resolution.wake_at, *plan.wake_times, now + _LOSS_POLL if loss else None)
     decision = AdapterDecision(
-        status=status.replace(background=waiting),
-        state=held_up(state),
+        status=status.replace(background=waiting, lost=loss),
+        state=with_loss(held_up(state), loss),
         jobs=throttled.jobs,
         held=bool(throttled.held),
         awaits=throttled.awaits,

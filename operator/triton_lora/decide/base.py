@@ -19,8 +19,10 @@ from triton_lora.errors import Refusal
 from triton_lora.identity.definitions import SOURCE_RULES
 from triton_lora.identity.jobs import Fetch, JobRequest, SnapshotStep
 from triton_lora.identity.keys import short_fingerprint
+from triton_lora.identity.needs import Need
 
 SNAPSHOTS_KEPT = 5
+FILES_LOST = "FilesLost"
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,33 @@ def is_being_completed(base: BaseModel, store: StoreSpec) -> bool:
     snapshot = snapshot_of(base, store)
     has_failed = base.status.failure and base.status.attempt == _attempt(base, store)
     return bool(snapshot and _is_outdated(snapshot) and not has_failed)
+
+
+def is_lost(base: BaseModel, store: StoreSpec) -> bool:
+    snapshot = snapshot_of(base, store)
+    return bool(snapshot and snapshot.lost)
+
+
+def base_needs(base: BaseModel, store: StoreSpec) -> list[Need]:
+    snapshot = snapshot_of(base, store)
+    return [Need("bases", snapshot.digest)] if snapshot else []
+
+
+def earlier_snapshot_step(base: BaseModel, digest: str) -> SnapshotStep | None:
+    """Returns the request that fetches a snapshot again which the spec no longer asks for."""
+    snapshot = next((each for each in base.status.snapshots if each.digest == digest), None)
+    if snapshot is None:
+        return None
+    then, now = parse_address(snapshot.resolved), parse_address(base.spec.source.uri)
+    # The spec's credentials must not go to a server that only the earlier address names.
+    names_server = then.scheme in ("https", "oci")
+    is_alike = then.scheme == now.scheme and not (names_server and then.root != now.root)
+    earlier = snapshot.source or Source(uri=snapshot.resolved)
+    fetch = Fetch(
+        source=earlier.at(snapshot.resolved).replace(digest=digest),
+        access=_access(base) if is_alike else SourceAccess(),
+    )
+    return SnapshotStep(fetch=fetch, room=FIRST_ROOM + snapshot.size if snapshot.size else None)
 
 
 def _is_outdated(snapshot: Snapshot) -> bool:
@@ -85,6 +114,9 @@ def _snapshots(base: BaseModel, store: StoreSpec) -> list[Snapshot]:
 
 def decide_base(seen: BaseObservation, now: datetime) -> BaseDecision:
     base, lost = seen.base, frozenset(outage_victims(seen.jobs, seen.pool))
+    # A Job that stored what is missing now must run again.
+    digests = {name: job.result.digest for name, job in seen.jobs.items() if job.result}
+    lost |= {n for n, e in digests.items() if e and Need("bases", e).path in (seen.missing or ())}
     seen = replace(seen, jobs={name: job for name, job in seen.jobs.items() if name not in lost})
     if seen.pool is None:
         decision = BaseDecision(base.status, pool_missing(base.spec.pool))
@@ -138,11 +170,22 @@ def _take_snapshot(seen: BaseObservation, pool: PoolView) -> BaseDecision:
     job = seen.jobs.get(name)
     snapshot, pinned = snapshot_of(base, store), _pinned(base, store)
     request, source = _request(base, store), _source(base).recorded()
-    if snapshot is None and pinned and pinned.digest in seen.stored:
-        snapshot = pinned.replace(
-            request=request, source=source, rules=None if pinned.note else pinned.rules
+    if snapshot and seen.missing is not None:
+        snapshot = snapshot.replace(
+            lost=Need("bases", snapshot.digest).path in seen.missing or None
         )
-    if (snapshot is None or _is_outdated(snapshot)) and job and (result := job.result):
+    elif snapshot is None and pinned and (pinned.digest in seen.stored or pinned.lost):
+        snapshot = pinned.replace(
+            request=request,
+            source=source,
+            rules=None if pinned.note else pinned.rules,
+            lost=pinned.digest not in seen.stored or None,
+        )
+    if (
+        (snapshot is None or snapshot.lost or _is_outdated(snapshot))
+        and job
+        and (result := job.result)
+    ):
         if result.digest and (resolved := result.resolved or (pinned.resolved if pinned else None)):
             first = (pinned.completed_from or pinned.digest) if pinned else None
             snapshot = Snapshot(
@@ -157,7 +200,8 @@ def _take_snapshot(seen: BaseObservation, pool: PoolView) -> BaseDecision:
                 note=" ".join(result.notes) or None,
             )
         else:
-            failure = result.failure if snapshot else _explained(result.failure, pinned)
+            is_stored = snapshot and not snapshot.lost
+            failure = result.failure if is_stored else _explained(result.failure, pinned)
             status = status.replace(failure=failure)
 
     stored = None
@@ -166,7 +210,9 @@ def _take_snapshot(seen: BaseObservation, pool: PoolView) -> BaseDecision:
         status = status.replace(snapshots=[snapshot, *others][:SNAPSHOTS_KEPT])
         message = f"{snapshot.resolved} is in the store. {snapshot.note or ''}"
         stored = State("ready", "Stored", message.rstrip())
-        if not _is_outdated(snapshot):
+        if snapshot.lost:
+            stored = None
+        elif not _is_outdated(snapshot):
             return BaseDecision(status.replace(failure=None), stored)
     if status.failure:
         return BaseDecision(status, State.stalled_by(status.failure))
@@ -174,7 +220,10 @@ def _take_snapshot(seen: BaseObservation, pool: PoolView) -> BaseDecision:
         return BaseDecision(status, stored or State.troubled_by(pool.store_problem))
     step = _snapshot_step(base, pinned, _disk_for(status, pinned))
     run = RunJob(name, JobRequest(store=store, step=step), base)
-    return BaseDecision(status, stored or job_state(name, "snapshot", job), (run,))
+    state = stored or job_state(name, "snapshot", job)
+    if snapshot and snapshot.lost:
+        state = State("troubled", FILES_LOST, f"The store has lost its files. {state.message}")
+    return BaseDecision(status, state, (run,))
 
 
 def _snapshot_job(seen: BaseObservation, status: BaseModelStatus) -> tuple[BaseModelStatus, str]:
@@ -195,20 +244,29 @@ def _disk_for(status: BaseModelStatus, pinned: Snapshot | None) -> int:
 
 def _snapshot_step(base: BaseModel, pinned: Snapshot | None, room: int) -> SnapshotStep:
     """Returns the Job's request. It fetches pinned files by commit, or else checks the digest."""
-    source, spec, completes = _source(base), base.spec.source, None
+    source, completes = _source(base), None
     if pinned and _is_outdated(pinned):
         source, completes = source.at(pinned.resolved), pinned.digest
     elif pinned:
         source = source.at(pinned.resolved).replace(digest=pinned.digest)
-    access = SourceAccess(secret_ref=spec.secret_ref, endpoint=spec.endpoint, region=spec.region)
-    return SnapshotStep(fetch=Fetch(source=source, access=access), completes=completes, room=room)
+    fetch = Fetch(source=source, access=_access(base))
+    return SnapshotStep(fetch=fetch, completes=completes, room=room)
+
+
+def _access(base: BaseModel) -> SourceAccess:
+    spec = base.spec.source
+    return SourceAccess(secret_ref=spec.secret_ref, endpoint=spec.endpoint, region=spec.region)
 
 
 def _explained(failure: Failure | None, pinned: Snapshot | None) -> Failure | None:
-    if not (failure and pinned and failure.reason == "DigestMismatch"):
+    if not (failure and pinned):
         return failure
     message = (
-        f"{failure.message} The store lacks the files that this BaseModel was pinned to. To move "
-        "every adapter to the files that are there now, set source.digest to theirs."
+        f"{failure.message} The store lacks the files that this BaseModel was pinned to. Put them "
+        "back at the source, and retry."
     )
+    if failure.reason == "DigestMismatch":
+        message += (
+            " To move every adapter to the files that are there now, set source.digest to theirs."
+        )
     return Failure(reason=failure.reason, message=message)

@@ -4,7 +4,7 @@ A restarted Triton is empty and calls itself ready. So its readiness probe asks 
 model, which is loaded once the replica serves what the others serve.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from datetime import datetime
 
@@ -38,10 +38,18 @@ class PoolFacts:
     cleanup: CleanupStatus | None = None
     unselected: Sequence[str] = ()
     """Pods that the selector no longer matches. They stay until one that it matches can serve."""
+    served: Set[str] = frozenset()
+    """The names of its adapters that have served."""
 
 
 def is_loading(replica: ReplicaView) -> bool:
     return replica.controllable and not replica.admitted
+
+
+def serves_nothing(pool: PoolView, served: Set[str]) -> bool:
+    """Whether there are adapters that have served, and no ready replica answers to any."""
+    ready = (each for each in pool.replicas if each.admitted and each.controllable)
+    return bool(served) and all(served.isdisjoint(each.serves) for each in ready)
 
 
 def needs_adapters(pool: PoolView) -> bool:
@@ -59,6 +67,7 @@ def decide_pool(
     facts = facts or PoolFacts()
     missing = {
         replica.pod: [each for each in adapters if holds_back(each, replica, pool)]
+        or _being_restored(adapters, replica)
         for replica in pool.replicas
         if is_loading(replica)
     }
@@ -85,6 +94,13 @@ def decide_pool(
     )
     admit = tuple(pod for pod, held in missing.items() if not (held or _is_kept_out(pod, pool)))
     return PoolDecision(status, state, () if _lacks_its_store(pool) else admit)
+
+
+def _being_restored(adapters: Sequence[LoraAdapter], replica: ReplicaView) -> list[LoraAdapter]:
+    """Returns the adapters whose lost files are on their way, if the replica has no other."""
+    if any(each.name in replica.serves for each in adapters):
+        return []
+    return [e for e in adapters if e.status.current and e.status.lost and not e.status.lost.stalled]
 
 
 def _is_kept_out(pod: str, pool: PoolView) -> bool:
@@ -159,6 +175,12 @@ def _state(pool: PoolView, facts: PoolFacts, ready: int) -> State:
         return State(problems[0].kind, problems[0].reason, " ".join(p.message for p in problems))
     if not ready:
         return State("progressing", "Filling", "No replica is ready yet: see status.replicas.")
+    if serves_nothing(pool, facts.served):
+        message = (
+            f"No ready replica answers to any adapter, though {some(sorted(facts.served))} served "
+            "before. Each adapter's status has the cause."
+        )
+        return State("troubled", "NothingServed", message)
     message = "The store is reachable and Triton takes our loads."
     if facts.cleanup and facts.cleanup.blocked:
         message += f" Nothing is collected from the store. {facts.cleanup.blocked.message}"

@@ -76,6 +76,7 @@ class HubModel(Model):
 class StackedFetch(Model):
     fetch: Fetch
     pinned: str | None = None
+    pinned_at: Source | None = None
     options: MergeOptions
 
 
@@ -86,6 +87,8 @@ class InspectStep(Model):
     fetch: Fetch
     pinned: str | None = None
     """The digest that this source is already pinned to."""
+    pinned_at: Source | None = None
+    """Where to fetch the pinned files if the store has lost them."""
     completion: Fetch | None = None
     """The source of files pinned under a lower SOURCE_RULES, which may have missed some."""
     rejected: list[str] | None = None
@@ -166,6 +169,8 @@ class JobResult(Model):
     fit: Fit | None = None
     stack: list[str] | None = None
     """The digests of the stack."""
+    pins: dict[str, str] | None = None
+    """The commits that the stack and the samples were fetched from, by digest."""
     packed: bool | None = None
     """An inspect Job has stored an artifact, which names its log."""
     samples_digest: str | None = None

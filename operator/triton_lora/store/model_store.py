@@ -59,8 +59,11 @@ class ModelStore:
 
     def check(self) -> None:
         """Reads the format record, or writes it. Triton refuses to start on an empty prefix."""
-        if self.read(layout.FORMAT_KEY, Record) is None:
+        if not self.has_format():
             self.write_once(layout.FORMAT_KEY, Record().to_bytes())
+
+    def has_format(self) -> bool:
+        return self.read(layout.FORMAT_KEY, Record) is not None
 
     def find(self, kind: BundleKind, identity: str, model: type[B]) -> B | None:
         return self.read(layout.manifest_key(kind, identity), model)

@@ -121,6 +121,8 @@ def encode_result(result: JobResult) -> bytes:
             result = JobResult(failure=Failure(reason=failure.reason, message=shorter))
         elif result.notes:
             result = result.replace(notes=result.notes[:-1])
+        elif result.pins:
+            result = result.replace(pins=dict(list(result.pins.items())[:-1]) or None)
         else:
             result = result.replace(resolved=(result.resolved or "")[:256])
     return data

@@ -90,7 +90,7 @@ def _adapter_files(step: InspectStep, context: JobContext) -> tuple[Path, JobRes
                 result = JobResult(digest=step.pinned, unconfirmed=True, notes=[note])
             return context.download("adapters", step.pinned), result
     else:
-        fetched = context.fetch(step.fetch, "adapter")
+        fetched = context.fetch(_pinned_fetch(step), "adapter")
         rejected = {each: store.find("adapters", each, Bundle) for each in step.rejected or ()}
         earlier = next((d for d, e in rejected.items() if e and _holds_all(fetched, e)), None)
     return fetched.path, JobResult(
@@ -100,11 +100,22 @@ def _adapter_files(step: InspectStep, context: JobContext) -> tuple[Path, JobRes
     )
 
 
-def _stacked_files(number: int, entry: StackedFetch, context: JobContext) -> tuple[str, Path]:
-    """Returns the digest and the folder of an entry of the stack."""
+def _pinned_fetch(asked: InspectStep | StackedFetch) -> Fetch:
+    return asked.fetch.replace(source=asked.pinned_at or asked.fetch.source)
+
+
+def _pin(request: Fetch, fetched: Fetched) -> dict[str, str]:
+    return {fetched.digest: fetched.resolved} if request.source.is_versioned else {}
+
+
+def _stacked_files(
+    number: int, entry: StackedFetch, context: JobContext, pins: dict[str, str]
+) -> tuple[str, Path]:
+    """Returns the digest and the folder of an entry of the stack. Adds its commit to `pins`."""
     if entry.pinned and context.store.find("adapters", entry.pinned, Bundle):
         return entry.pinned, context.download("adapters", entry.pinned)
-    fetched = context.fetch(entry.fetch, "adapter", role=stack_role(number))
+    fetched = context.fetch(_pinned_fetch(entry), "adapter", role=stack_role(number))
+    pins |= _pin(entry.fetch, fetched)
     return fetched.digest, fetched.path
 
 
@@ -114,7 +125,8 @@ def inspect(step: InspectStep, context: JobContext) -> JobResult:
     assert digest
     log.info("Checking %s against the base", digest)
     base = context.base_to_inspect(step.base)
-    stacked = [_stacked_files(number, e, context) for number, e in enumerate(step.stack or ())]
+    pins: dict[str, str] = {}
+    stacked = [_stacked_files(n, each, context, pins) for n, each in enumerate(step.stack or ())]
     further = [
         Entry(path, e.options) for (_, path), e in zip(stacked, step.stack or (), strict=True)
     ]
@@ -139,6 +151,8 @@ def inspect(step: InspectStep, context: JobContext) -> JobResult:
             files = {SAMPLES_FILE: upload.add_bytes(SAMPLES_FILE, data)}
             upload.commit(Bundle(upload=upload.name, files=files))
         result = result.replace(samples_digest=fetched.digest, samples_key=key)
+        pins |= _pin(step.samples, fetched)
+    result = result.replace(pins=pins or None)
     folders = dict([(digest, folder), *stacked])
     for name, path in folders.items():
         if context.store.find("adapters", name, Bundle) is None:

@@ -1,8 +1,9 @@
 """A pool's store for async callers: calls in threads with timeouts, a cache, and a health check."""
 
 import asyncio
+import logging
 from collections import OrderedDict
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import TypeVar
@@ -10,6 +11,7 @@ from urllib.parse import urlsplit
 from weakref import WeakValueDictionary
 
 from triton_lora.api.conditions import Failure
+from triton_lora.controller.pools.store_contents import StoreContents
 from triton_lora.controller.runtime.shared_reads import SharedReads
 from triton_lora.decide.actions import ModelRef
 from triton_lora.decide.observation import Stored
@@ -18,11 +20,15 @@ from triton_lora.decide.state import failure_of
 from triton_lora.errors import Outage, Refusal, StoreError, TritonLoraError
 from triton_lora.identity.manifests import Artifact, Bundle, BundleKind, StoredArtifact
 from triton_lora.identity.model_folder import ModelFolder
+from triton_lora.identity.needs import Need
 from triton_lora.serving.models import StoredModel, find_artifacts, folders_of, read_samples
+from triton_lora.store.audit import Auditor, has
 from triton_lora.store.model_store import ModelStore
 from triton_lora.tasks import spawn
 from triton_lora.verification.probes import Probe, Probes
 from triton_lora.verification.samples import samples_from_bytes
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -32,6 +38,8 @@ _COPY_SECONDS = 1800.0
 _PARALLEL_COPIES = 16
 _WATCH_SECONDS = 10.0
 _RECHECK_SECONDS = 3.0
+# The format record is the store's oldest object, so whatever expires files takes it first.
+_FORMAT_SECONDS = 30.0
 # Probes range from kilobytes, for a classifier, to 25 MB, for a large vocabulary.
 _CACHED_PROBE_BYTES = 128 * 2**20
 _CACHED_MODELS = 2000
@@ -43,11 +51,14 @@ class StoreSession:
     files: ModelStore
     on_change: Callable[[], None]
     acquire: Callable[["StoreSession"], Awaitable[None]] | None = None
-    """Nothing is written until this has returned once."""
+    """Nothing is written until this has returned. It runs again when the store is emptied."""
 
     def __post_init__(self) -> None:
         self.uri = self.uri.rstrip("/")
         self.problem: Failure | None = None
+        self.losses = 0
+        """How often the store was found to have lost files. `on_change` follows each time."""
+        self.contents = StoreContents()
         self.restored_at: dict[str, float] = {}
         """When each model's folder was last repaired, on the monotonic clock."""
         self._models: OrderedDict[str, StoredModel] = OrderedDict()
@@ -56,17 +67,24 @@ class StoreSession:
         self._readings = SharedReads[StoredModel]()
         self._publishings = SharedReads[StoredModel]()
         self._folder_locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
-        self._watcher = spawn(self._watch())
+        self._is_acquired = False
+        self._auditor = Auditor(self.files)
+        self._watchers = [spawn(self._watch()), spawn(self._watch_for_losses())]
 
     def close(self) -> None:
-        self._watcher.cancel()
+        for watcher in self._watchers:
+            watcher.cancel()
 
     async def check(self) -> None:
         try:
-            if self.acquire:
-                await self.acquire(self)
-                self.acquire = None
-            await self._call(self.files.check)
+            if self._is_acquired and not await self._call(self.files.has_format):
+                self.contents.note_loss()
+                self._is_acquired = False
+            if not self._is_acquired:
+                if self.acquire:
+                    await self.acquire(self)
+                await self._call(self.files.check)
+                self._is_acquired = True
         except TritonLoraError as error:
             self._set_problem(error)
             raise
@@ -97,9 +115,19 @@ class StoreSession:
             return failure_of(refusal)
         return Stored.of(bundle) if bundle else None
 
+    async def missing(self, needs: Iterable[Need], afresh: bool) -> frozenset[str] | None:
+        """Returns the paths of the needs that the store lacks, or None if it cannot be asked."""
+        if self.problem is None:
+            with suppress(StoreError):
+                return await self.contents.missing(needs, self._has, afresh)
+        return None
+
+    async def _has(self, need: Need) -> bool:
+        return await self._call(lambda: has(self.files, need))
+
     async def read_anew(self, model: ModelRef) -> StoredModel:
         """Reads a model from the store, bypassing the cache, and caches it."""
-        if self.acquire:
+        if not self._is_acquired:
             await self.check()
         return await self._readings.read(model.name, lambda: self._read_and_cache(model))
 
@@ -179,6 +207,38 @@ class StoreSession:
             if self.problem or not await self._accepts_connections():
                 with suppress(TritonLoraError):
                     await self.check()
+
+    async def _watch_for_losses(self) -> None:
+        await asyncio.sleep(_RECHECK_SECONDS)
+        while True:
+            has_changed = False
+            if self.problem is None:
+                try:
+                    await self.check()
+                    has_changed = self.contents.is_listing_due and await self._audit()
+                except TritonLoraError as error:
+                    log.warning("%s was not checked for lost files: %s", self.uri, error)
+            if self.contents.has_news:
+                self.contents.has_news, has_changed = False, True
+                self.losses += 1
+            if has_changed:
+                self.on_change()
+            await asyncio.sleep(_FORMAT_SECONDS)
+
+    async def _audit(self) -> bool:
+        """Lists the store. Returns whether the resources must look for what they need."""
+        self.contents.begin_listing()
+        try:
+            found = await self.work_on(lambda _: self._auditor.audit())
+        except StoreError:
+            self.contents.suspect()
+            raise
+        if self.acquire and not found.has_owner:
+            self._is_acquired = False
+            self.contents.note_loss()
+        if found.torn:
+            self.contents.note_loss()
+        return self.contents.take_listing(found.paths)
 
     async def _accepts_connections(self) -> bool:
         """Opens a TCP connection, which finds a dead store without a logged or billed request."""

@@ -1,6 +1,6 @@
 """From a revision to a model for each target: found in the store, or exported and built."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from triton_lora.api.adapter import AdapterStatus, Build, Revision
@@ -9,6 +9,7 @@ from triton_lora.api.recipe import ANY_TARGET, Target
 from triton_lora.backends.registry import Defaults, rules_of
 from triton_lora.decide.actions import RunJob
 from triton_lora.decide.build.jobs import job_state
+from triton_lora.decide.build.losses import lacks_samples
 from triton_lora.decide.build.targets import (
     awaits_label,
     build_node,
@@ -67,7 +68,13 @@ def _former_places(
     return {own_part(revision.recipe, each).key: each for each in targets}
 
 
-def provide_builds(seen: AdapterObservation, pool: PoolView, status: AdapterStatus) -> Building:
+def provide_builds(
+    seen: AdapterObservation,
+    pool: PoolView,
+    status: AdapterStatus,
+    refetches: Mapping[str, State] | None = None,
+) -> Building:
+    """`refetches` has what each revision waits for whose own files the store has lost."""
     # How a Job ended under an earlier attempt says nothing about this one.
     current = {
         n: job for n, job in seen.jobs.items() if not job.result or job.attempt == status.attempt
@@ -75,15 +82,25 @@ def provide_builds(seen: AdapterObservation, pool: PoolView, status: AdapterStat
     seen = replace(seen, jobs=current)
     pending, others, jobs = list[State](), list[State](), dict[str, RunJob]()
     for revision, wanted, background in list(_missing(status, pool, seen.defaults)):
-        if seen.adapter.spec.suspend and not (status.current and status.current.id == revision.id):
+        is_current = status.current and status.current.id == revision.id
+        if seen.adapter.spec.suspend and not (is_current or _lost_build(revision, wanted)):
             continue
         places = _former_places(revision, wanted, status, pool)
         stored = (e for key, e in places.items() if isinstance(seen.uploads.get(key), Stored))
         target = next(stored, wanted)
         progress = _progress(seen, pool, revision, target)
+        is_usable = isinstance(progress, Build) and progress.model
+        if (wait := (refetches or {}).get(revision.id)) and (
+            lacks_samples(seen, revision) or not is_usable
+        ):
+            progress = wait
         if isinstance(progress, Build):
+            if lost := _lost_build(revision, wanted):
+                status = with_build(status, revision.id, lost.target, None)
+                if progress.failure:
+                    progress = lost.replace(failure=progress.failure, log=progress.log)
             status = with_build(
-                status, revision.id, target, with_serving_model(progress, revision, status)
+                status, revision.id, progress.target, with_serving_model(progress, revision, status)
             )
             continue
         if isinstance(progress, RunJob):
@@ -95,6 +112,12 @@ def provide_builds(seen: AdapterObservation, pool: PoolView, status: AdapterStat
             progress = job_state(progress.name, doing, seen.jobs.get(progress.name))
         (others if background else pending).append(progress)
     return Building(status, tuple(pending), tuple(others), tuple(jobs.values()))
+
+
+def _lost_build(revision: Revision, target: Target) -> Build | None:
+    """Returns the build that is to be replaced, unless that has failed already."""
+    build = revision.build_for(target)
+    return build if build and build.lost and not build.failure else None
 
 
 def with_serving_model(build: Build, revision: Revision, status: AdapterStatus) -> Build:
@@ -166,7 +189,7 @@ def _missing(
                 if (
                     target
                     and (revision.id, target) not in listed
-                    and not revision.build_for(target)
+                    and (not revision.build_for(target) or _lost_build(revision, target))
                 ):
                     listed.add((revision.id, target))
                     yield revision, target, servers is others

@@ -12,7 +12,7 @@ from triton_lora.api.serving import ServingSettings
 from triton_lora.api.sources import Source, hide_query
 from triton_lora.backends.registry import rules_of
 from triton_lora.decide.actions import RunJob
-from triton_lora.decide.base import is_being_completed, snapshot_of
+from triton_lora.decide.base import is_being_completed, is_lost, snapshot_of
 from triton_lora.decide.build.jobs import job_name, job_state
 from triton_lora.decide.build.targets import engine_settings
 from triton_lora.decide.credentials import has_new_credentials
@@ -150,13 +150,13 @@ def _inspect(
     corrected = status.current if is_resolved and is_correction_due(status) else None
     if is_resolved and not corrected and (due is None or now < due):
         return Resolution(status, wake_at=due)
-    if is_being_completed(base, store):
+    if is_being_completed(base, store) or is_lost(base, store):
         return Resolution(status, None if is_resolved else _base_state(base))
     if corrected:
         step = correction_step(step, corrected)
     elif not is_resolved:
         step = step.replace(pinned=_pinned_digest(seen, status))
-    step = with_completion(step, status)
+    step = _with_pinned_sources(with_completion(step, status), status, is_followed=bool(interval))
 
     checked = status.resolved_at.isoformat() if status.resolved_at else None
     identity = (status.attempt, checked, INSPECTION_RULES, *filter(None, [status.secrets]))
@@ -304,8 +304,24 @@ def _start_attempt(
 
 
 def _without_failures(revision: Revision) -> Revision:
-    builds = [build for build in revision.builds if not build.failure]
-    return revision.replace(builds=builds)
+    builds = (build.retried() if build.failure else build for build in revision.builds)
+    return revision.replace(builds=list(filter(None, builds)))
+
+
+def _with_pinned_sources(
+    step: InspectStep, status: AdapterStatus, is_followed: bool
+) -> InspectStep:
+    """Says where pinned files came from, so that a loss lets no overwritten ones in."""
+
+    def pinned_at(asked: InspectStep | StackedFetch) -> Source | None:
+        for revision in status.history:
+            for each in (revision.recipe, *(revision.recipe.stack or ())):
+                if each.adapter == asked.pinned:
+                    return revision.pin(asked.fetch.source, each.adapter)
+        return None
+
+    stack = [each.replace(pinned_at=pinned_at(each)) for each in step.stack or ()]
+    return step.replace(pinned_at=None if is_followed else pinned_at(step), stack=stack or None)
 
 
 def _pinned_digest(seen: AdapterObservation, status: AdapterStatus) -> str | None:
@@ -351,11 +367,16 @@ def _take_result(
         history = [current, *status.history[1:]]
         return status.replace(failure=None, candidate=None, history=history)
     earlier = (each.resolved for each in status.history if each.recipe.adapter == result.digest)
+    known = {k: v for each in status.history for k, v in (each.pins or {}).items()}
+    pins = {each: known[each] for each in result.stack or () if each in known} | (result.pins or {})
+    if samples and samples.digest in known:
+        pins.setdefault(samples.digest, known[samples.digest])
     candidate = Revision(
         id=id,
         request=desired.request,
         source=step.fetch.source.uri,
         resolved=result.resolved or next(earlier, step.fetch.source.uri),
+        pins=pins or None,
         origin=desired.origin,
         recipe=recipe,
         serving=desired.serving,

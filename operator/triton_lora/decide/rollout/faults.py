@@ -5,7 +5,6 @@ from datetime import datetime, timedelta
 from triton_lora.api.adapter import RESERVED_PREFIX, AdapterStatus, Fault
 from triton_lora.api.conditions import Failure
 from triton_lora.decide.actions import Stage, Switch, model_name
-from triton_lora.decide.build.builds import with_build
 from triton_lora.decide.observation import ActionResult, AdapterObservation, PoolView, ReplicaView
 from triton_lora.identity.names import ENGINE_PREFIX
 
@@ -38,9 +37,7 @@ def record_results(
         if borrower and (status.under_way is None or borrower != status.under_way.id):
             continue
         before = faults.pop((pod, model), None)
-        if result.blame == "stale":
-            status = _forget_model(status, model)
-        elif fault := _fault(result, before, now):
+        if fault := _fault(result, before, now):
             if borrower and is_spent(fault) and not is_for_memory(fault):
                 status = status.replace(failure=result.failure)
             else:
@@ -119,11 +116,3 @@ def _fault(result: ActionResult, before: Fault | None, now: datetime) -> Fault |
         attempts=attempts,
         retry_at=retry_at,
     )
-
-
-def _forget_model(status: AdapterStatus, model: str) -> AdapterStatus:
-    for revision in status.revisions:
-        for build in revision.builds:
-            if build.model == model:
-                status = with_build(status, revision.id, build.target, None)
-    return status
