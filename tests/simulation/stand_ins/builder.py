@@ -16,6 +16,7 @@ from triton_lora.identity.parts import NO_ADAPTER, is_packing
 from triton_lora.router.signature import TEXT_SIGNATURE
 from triton_lora.verification.generations import TEXT, encode_text, greedy_request
 from triton_lora.verification.probes import Probe, Probes
+from triton_lora.verification.samples import SAMPLES_FILE, samples_to_bytes
 
 _BAD_WEIGHTS = {"unloadable": b"?", "failing": weights(None), "wrong": weights(-9999)}
 BAD_SOURCES = ("missing", "unbuildable", *_BAD_WEIGHTS)
@@ -39,24 +40,50 @@ def source_of(answer):
     return str(answer // 10 % 100)
 
 
-def run_step(step, store):
-    return {"snapshot": _fetch, "inspect": _fetch, "export": _export, "build": _build}[step.name](
-        step, store
-    )
+def run_step(step, store, changed):
+    """`changed` has, by address, what a source holds now in place of what its name says."""
+    if step.name in ("export", "build"):
+        return (_export if step.name == "export" else _build)(step, store)
+    if step.name == "snapshot":
+        digest = _keep(store, "bases", *_download(step.fetch.source, changed))
+        return JobResult(digest=digest, resolved=step.fetch.source.uri)
+    return _inspect(step, store, changed)
 
 
-def _fetch(step, store):
-    uri, is_base = step.fetch.source.uri, step.name == "snapshot"
-    kind, content = "bases" if is_base else "adapters", uri.rpartition("/")[2].encode()
+def _download(source, changed):
+    content = changed.get(source.uri, source.uri.rpartition("/")[2]).encode()
     if content == b"missing":
-        raise Refusal("SourceNotFound", f"{uri} does not exist.")
-    if not is_base:
-        _content(store, "bases", step.base)
+        raise Refusal("SourceNotFound", f"{source.uri} does not exist.")
     digest = f"sha256:{sha256(content).hexdigest()}"
-    if store.find(kind, digest, Bundle) is None:
+    if source.digest not in (None, digest):
+        raise Refusal("DigestMismatch", f"{source.uri} has the digest {digest}.")
+    return digest, content
+
+
+def _keep(store, kind, digest, content):
+    if content and store.find(kind, digest, Bundle) is None:
         _store(store, kind, digest, content)
-    fit = None if is_base else Fit(task="text-classification")
-    return JobResult(digest=digest, resolved=uri, fit=fit)
+    return digest
+
+
+def _inspect(step, store, changed):
+    """The stack is stored but changes no answer, and the samples ask for nothing."""
+
+    def files(asked):
+        if asked.pinned and store.find("adapters", asked.pinned, Bundle):
+            return asked.pinned, None
+        return _download(asked.pinned_at or asked.fetch.source, changed)
+
+    fetched = [files(each) for each in (step, *(step.stack or ()))]
+    _content(store, "bases", step.base)
+    result = JobResult(resolved=step.fetch.source.uri, fit=Fit(task="text-classification"))
+    if step.samples:
+        digest, data = _download(step.samples.source, changed)[0], samples_to_bytes([])
+        result = result.replace(samples_digest=digest, samples_key=sha256(data).hexdigest())
+        if store.find("samples", result.samples_key, Bundle) is None:
+            _store(store, "samples", result.samples_key, data, SAMPLES_FILE)
+    digest, *stack = (_keep(store, "adapters", *each) for each in fetched)
+    return result.replace(digest=digest, stack=stack or None)
 
 
 def _export(step, store):
@@ -71,6 +98,7 @@ def _build(step, store):
         return JobResult()
     base, shared = _content(store, "bases", recipe.base), {}
     if not rules_of(recipe.engine.backend).generates_text:
+        _content(store, "exports", export_key(recipe))
         shared = store.require("exports", export_key(recipe), Bundle).files
     bare = answer = right_answer(base, 0, 0)
     data = weights(bare)
@@ -108,10 +136,10 @@ def _probes(recipe, bare, answer):
     return Probes([Probe(REQUEST, tensor_answer(bare), tensor_answer(answer))], {"y": 0})
 
 
-def _store(store, kind, key, content):
+def _store(store, kind, key, content, name="content"):
     upload = store.begin(kind, key)
-    file = upload.add_bytes("files/content", content)
-    upload.commit(Bundle(upload=upload.name, files={"content": file}))
+    file = upload.add_bytes(f"files/{name}", content)
+    upload.commit(Bundle(upload=upload.name, files={name: file}))
 
 
 def _content(store, kind, key):

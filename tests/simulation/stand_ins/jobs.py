@@ -24,6 +24,8 @@ class JobController:
         """The process of each Job's pod."""
         self.exit_seconds = 0.3
         """From a step's last write to the end of its process."""
+        self.changed_sources = {}
+        """By address, what a source holds now in place of what its name says."""
         self._api, self._network = api, network
         self._controllers = {}
         api.listeners.append(self._notice)
@@ -78,7 +80,7 @@ class JobController:
         await asyncio.sleep(0.2 + self._network.roll("job", pod))
         try:
             store = ModelStore(request.store.uri, Connection())
-            result = await in_thread(run_step, request.step, store)
+            result = await in_thread(run_step, request.step, store, self.changed_sources)
             await asyncio.sleep(self.exit_seconds)
             return 0, result
         except TritonLoraError as error:

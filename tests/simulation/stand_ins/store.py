@@ -46,6 +46,12 @@ class SimulatedBucket(ObjectStore):
         start = f"{PREFIX}{name}/"
         return {k.removeprefix(start): data for k, data in self.data.items() if k.startswith(start)}
 
+    def expire(self, *parts):
+        """Removes each object that has one of these in its key, as a lifecycle rule would."""
+        self._network.note(f"* expire {parts}")
+        for key in [key for key in self.data if any(each in key for each in parts)]:
+            del self.data[key], self._entries[key]
+
     def read(self, key):
         return self._request("read", key, lambda: self.data.get(key))
 
