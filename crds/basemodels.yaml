@@ -190,6 +190,9 @@ spec:
                       type: string
                       description: Why the source could not be checked for files that an earlier operator
                         release skipped. A retry checks again.
+                    lost:
+                      type: boolean
+                      description: True if the store has lost the files, until they are fetched again.
                   required:
                   - request
                   - resolved

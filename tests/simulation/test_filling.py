@@ -208,3 +208,17 @@ def test_a_record_too_long_for_one_request_reaches_a_sidecar_in_parts(monkeypatc
         assert not any(answers(world, "other"))
 
     endure(story, sidecars=True)
+
+
+def test_the_record_and_the_histories_come_back_into_an_emptied_store():
+    async def story(world):
+        await serve(world)
+        before = answers(world)
+        world.bucket.data.clear()
+        await asyncio.sleep(150)
+        assert any(each.startswith(PREFIX + layout.HISTORIES) for each in world.bucket.data)
+        world.stop_operator(100)
+        await replace_all(world)
+        assert answers(world) == before
+
+    simulate(story, sidecars=True)

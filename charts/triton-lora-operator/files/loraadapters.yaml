@@ -303,6 +303,28 @@ spec:
                 type: object
                 description: Why work for new pods or for the pool's `prebuildFor` is unfinished or has
                   failed.
+              lost:
+                properties:
+                  reason:
+                    description: The cause as one CamelCase word.
+                    type: string
+                  message:
+                    description: The cause and the fix.
+                    type: string
+                  paths:
+                    description: What was last found missing, relative to the store.
+                    items:
+                      type: string
+                    type: array
+                  stalled:
+                    type: boolean
+                    description: True if it cannot be brought back without a person.
+                required:
+                - reason
+                - message
+                - paths
+                type: object
+                description: Set while files that the store has lost are fetched and built again.
               candidate:
                 properties:
                   id:
@@ -319,6 +341,12 @@ spec:
                   resolved:
                     description: The source address, pinned to a commit if the scheme has commits.
                     type: string
+                  pins:
+                    additionalProperties:
+                      type: string
+                    type: object
+                    description: The addresses of the stack and the samples, pinned to a commit, by the
+                      files' digest.
                   origin:
                     description: The spec fields that produced this revision, kept for rollbacks.
                     properties:
@@ -954,6 +982,10 @@ spec:
                           type: integer
                           description: 'For a language model''s runtime adapter: its id in the engine''s
                             cache, derived from a digest of its packed weights.'
+                        lost:
+                          type: boolean
+                          description: True if the store has lost the model's files. It serves where it
+                            is loaded, until its replacement is built.
                       required: &id030
                       - target
                       type: object
@@ -1214,6 +1246,12 @@ spec:
                     resolved:
                       description: The source address, pinned to a commit if the scheme has commits.
                       type: string
+                    pins:
+                      additionalProperties:
+                        type: string
+                      type: object
+                      description: The addresses of the stack and the samples, pinned to a commit, by
+                        the files' digest.
                     origin:
                       description: The spec fields that produced this revision, kept for rollbacks.
                       properties:
@@ -1779,6 +1817,10 @@ spec:
                             type: integer
                             description: 'For a language model''s runtime adapter: its id in the engine''s
                               cache, derived from a digest of its packed weights.'
+                          lost:
+                            type: boolean
+                            description: True if the store has lost the model's files. It serves where
+                              it is loaded, until its replacement is built.
                         required: *id030
                         type: object
                       type: array

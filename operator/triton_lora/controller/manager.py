@@ -11,7 +11,7 @@ from triton_lora.api.pool import TritonPool
 from triton_lora.controller import metrics
 from triton_lora.controller.jobs.runner import Jobs
 from triton_lora.controller.jobs.slots import Slots
-from triton_lora.controller.pools.pool import Pools
+from triton_lora.controller.pools.registry import Pools
 from triton_lora.controller.reconcilers.adapter import AdapterReconciler
 from triton_lora.controller.reconcilers.base_model import BaseReconciler
 from triton_lora.controller.reconcilers.pool import PoolReconciler

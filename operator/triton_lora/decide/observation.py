@@ -231,6 +231,8 @@ class BaseObservation:
     """The digests of bases that were looked up in the store, and found."""
     secrets: str | None = None
     """Changes with any of the Jobs' Secrets."""
+    missing: frozenset[str] | None = None
+    """The paths of its needs that the store lacks. None if the store was not asked."""
 
 
 @dataclass(frozen=True)
@@ -254,5 +256,7 @@ class AdapterObservation:
     service_problem: Failure | None = None
     base_names: Sequence[str] = ()
     """Those of the namespace. They are looked up only where the adapter's own is missing."""
+    missing: frozenset[str] | None = None
+    """The paths of its needs that the store lacks. None if the store was not asked."""
     secrets: str | None = None
     """Changes with any of the Jobs' Secrets."""

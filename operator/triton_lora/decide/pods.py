@@ -160,7 +160,7 @@ class AdapterPod:
         # must not keep its traffic until that is back.
         is_new = all(each.id != revision.id for each in self.catalog.status.history)
         has_new_samples = is_new and model.name in self.catalog.reused
-        is_trusted = self.catalog.is_store_down and not has_new_samples
+        is_trusted = bool(self.catalog.is_store_down or model.build.lost) and not has_new_samples
         is_probed = (model.name, revision.id) in self.models.verified
         return is_probed or (is_trusted and self.can_go_back_to(revision))
 
@@ -191,9 +191,16 @@ class AdapterPod:
         return any(map(is_for_memory, self.faults))
 
     def may_try(self, revision: Revision | None, now: datetime) -> bool:
+        if revision and self._awaits_rebuild(revision):
+            return False
         fault = self.fault(revision)
         is_due = fault is None or (fault.retry_at is not None and fault.retry_at <= now)
         return is_due and not (revision and self.unloadable(revision))
+
+    def _awaits_rebuild(self, revision: Revision) -> bool:
+        """A model that the store has lost cannot be loaded or probed, only switched back to."""
+        is_lost = (build := self.build(revision)) is not None and build.lost
+        return bool(is_lost) and not (self.can_go_back_to(revision) and self.has_verified(revision))
 
     def unloadable(self, revision: Revision) -> Failure | None:
         recipe, container = revision.recipe, self.replica.container

@@ -47,7 +47,7 @@ def served_of(adapter: LoraAdapter, status: AdapterStatus, before: Served | None
     is_broken = bool(states & {"Failed", "NoRoom"}) and not states & {"Serving", "Draining"}
     return Served(
         revision=revision.replace(
-            builds=builds, origin=None, notes=[], serving_since=None, undone=None
+            builds=builds, origin=None, pins=None, notes=[], serving_since=None, undone=None
         ),
         memory=memory,
         parts=adapter.metadata.annotations.get(PARTS_ANNOTATION),

@@ -66,8 +66,8 @@ def recovered(
         # A backup has brought its own status, which knows nothing of a later abort.
         later = (each for each in earlier.rejections if each not in status.rejections)
         return with_rejections(status, [*later, *status.rejections])
-    kept = _as_far_as_asked(adapter, earlier) if found.unloaded else earlier
-    if kept is None or not has_files:
+    kept = _as_far_as_asked(adapter, earlier) if found.unloaded or not has_files else earlier
+    if kept is None:
         # With the commands that were acted on, or an old retry would lift the rejections.
         stopped = status.replace(acknowledged=earlier.acknowledged)
         return with_rejections(stopped, earlier.rejections) if earlier.rejections else status

@@ -15,6 +15,8 @@ from triton_lora.builder.jobs import steps
 from triton_lora.builder.jobs.context import JobContext
 from triton_lora.errors import Outage
 from triton_lora.identity import jobs
+from triton_lora.identity.layout import manifest_key
+from triton_lora.identity.manifests import Bundle
 
 NEWLY_READ = shutil.ignore_patterns("modules.json", "[0-9]_*", "*sentence*.json")
 
@@ -116,3 +118,12 @@ def test_a_pinned_digest_is_told_the_new_one(run):
 def test_a_lost_copy_is_not_replaced_by_other_files(run):
     with fails("DigestMismatch"):
         complete_base(run, "sha256:" + "0" * 64)
+
+
+def test_lost_files_come_back_only_with_their_digest(run):
+    store, digest = run.context().store, inspect(run, "adapter").digest
+    store.delete([manifest_key("adapters", digest)])
+    with fails("DigestMismatch"):
+        inspect(run, "old/adapter", pinned=digest, pinned_at=fetch("old/adapter", digest).source)
+    inspect(run, "adapter", pinned=digest, pinned_at=fetch("adapter", digest).source)
+    assert store.find("adapters", digest, Bundle)

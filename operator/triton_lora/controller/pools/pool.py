@@ -2,7 +2,6 @@
 
 import asyncio
 import time
-from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -28,17 +27,15 @@ from triton_lora.controller.status import StatusWriter
 from triton_lora.decide.credentials import secrets_of
 from triton_lora.decide.observation import PoolView, ReplicaView
 from triton_lora.decide.ownership import STORE_TAKEN, is_selected, place_of, pod_owner
-from triton_lora.decide.pool import PoolFacts, needs_adapters
+from triton_lora.decide.pool import PoolFacts, needs_adapters, serves_nothing
 from triton_lora.decide.replicas import is_replica, read_pod
 from triton_lora.decide.state import failure_of
 from triton_lora.errors import Outage, Refusal, TritonLoraError
 from triton_lora.kube.client import NODES, PODS, Kind, Kube
 from triton_lora.store.credentials import connection_for
 from triton_lora.store.gc.cleaner import Cleaner
-from triton_lora.store.gc.keep import retention_of
 from triton_lora.store.model_store import ModelStore
 from triton_lora.store.s3 import Connection
-from triton_lora.triton.access import TritonAccess
 
 
 class Pool:
@@ -55,6 +52,8 @@ class Pool:
         self.key = Key(resource.kind, resource.namespace, resource.name)
         self.replicas: dict[str, Replica] = {}
         self.access = Access()
+        self.served: set[str] = set()
+        """The names of the adapters that have served."""
         self.reservations = PoolReservations(self._wake_adapter)
         self.cleaner = Cleaner(
             kube, writer.event, ownership.owner_record, self, lambda: queue.wake(self.key)
@@ -99,17 +98,18 @@ class Pool:
 
     def facts(self) -> PoolFacts:
         store = self._ownership.of(self.resource).store
-        return PoolFacts(self._taken, store, self.cleaner.status, self._unselected)
+        return PoolFacts(self._taken, store, self.cleaner.status, self._unselected, self.served)
 
     async def secret_versions(self, base: BaseModel) -> str:
         return await self._secrets.of(secrets_of(base, self.resource.spec))
 
     def adapter_changed(self) -> None:
         self.cleaner.wake()
-        if needs_adapters(self.view()):
+        if needs_adapters(view := self.view()) or serves_nothing(view, self.served):
             self._queue.wake(self.key)
 
     async def record(self, adapter: LoraAdapter, status: AdapterStatus) -> None:
+        (self.served.add if status.history else self.served.discard)(adapter.name)
         await self.recorder.put(adapter, status)
         await self.histories.put_adapter(adapter, status)
 
@@ -126,7 +126,8 @@ class Pool:
         """Takes up what an earlier process has left in the pool's and its adapters' status."""
         self.reservations.restore(e for e in adapters if e.status.pool == self.key.name)
         notes = self.resource.status.deletions or ()
-        self.deletions.restore(notes, {each.name for each in adapters if each.status.history})
+        self.served = {each.name for each in adapters if each.status.history}
+        self.deletions.restore(notes, self.served)
         await self.keep_record(adapters)
         self._count_loaded()
         for note in (each for each in notes if each.unrecorded):
@@ -154,7 +155,7 @@ class Pool:
             self.recorder.start(installation, adapters)
             self.histories.start(installation)
         self.recorder.follow_pool()
-        state = (store, store.problem)
+        state = (store, store.problem, store.losses)
         if not store.problem and (state != self._audited or time.monotonic() > self._audit_at):
             self.recorder.check_store()
             with suppress(Outage):
@@ -334,97 +335,3 @@ async def adapters_of(kube: Kube, pool: TritonPool) -> list[LoraAdapter]:
         if (status := each.get("status", {})).get("pool") == pool.name
         or status.get("store") == place_of(pool).uri
     ]
-
-
-class Pools:
-    def __init__(
-        self, kube: Kube, queue: WorkQueue, writer: StatusWriter, defaults: Defaults
-    ) -> None:
-        self._kube = kube
-        self._defaults = defaults
-        self._writer = writer
-        self._ownership = PoolOwnership(kube)
-        self._queue = queue
-        self._pools: dict[Key, Pool] = {}
-        self._readable: set[Key] = set()
-        self._heirs: set[Key] = set()
-        """Pools that may take over the pods of a deleted one, and have not read them yet."""
-        self._last_access: dict[Key, TritonAccess] = {}
-        self._closed: list[Pool] = []
-        self._left_behind: list[LoraAdapter] = []
-        self._locks: defaultdict[Key, asyncio.Lock] = defaultdict(asyncio.Lock)
-
-    def in_namespace(self, namespace: str) -> list[Pool]:
-        return [pool for key, pool in self._pools.items() if key.namespace == namespace]
-
-    async def unrecord(self, key: Key) -> None:
-        """Takes a deleted adapter out of the record, also that of a pool deleted just before it."""
-        for pool in (*self.in_namespace(key.namespace), *self._closed_in(key.namespace)):
-            await pool.recorder.remove(key.name)
-
-    async def deleted_without_pool(self, adapter: LoraAdapter) -> None:
-        """Remembers the adapter, so that the next pool on its store records what it retains."""
-        for pool in self._closed_in(adapter.namespace):
-            if pool.key.name == adapter.status.pool:
-                await pool.histories.adapter_deleted(adapter)
-        if retention_of(adapter):
-            self._left_behind.append(adapter)
-
-    def _closed_in(self, namespace: str) -> list[Pool]:
-        """Leaves out those whose store another pool has taken over."""
-        taken = {place_of(each.resource).uri for each in self.in_namespace(namespace)}
-        closed = (each for each in self._closed if each.key.namespace == namespace)
-        return list({p: e for e in closed if (p := place_of(e.resource).uri) not in taken}.values())
-
-    def last_access(self, adapter: LoraAdapter) -> TritonAccess | None:
-        """Returns the keys of the adapter's deleted pool, whose pods may still have to unload
-        it."""
-        key = Key(TritonPool.kind, adapter.namespace, adapter.status.pool or "")
-        return self._last_access.get(key)
-
-    async def get(self, asker: Key, name: str) -> Pool | None:
-        key = Key(TritonPool.kind, asker.namespace, name)
-        self._queue.depend(asker, on=key)
-        is_current = key in self._readable and key not in self._heirs
-        return self._pools[key] if is_current else await self.sync(key)
-
-    async def sync(self, key: Key) -> Pool | None:
-        async with self._locks[key]:
-            found = await self._kube.get(Kind.of(TritonPool), key.namespace, key.name)
-            if found is None:
-                self._readable.discard(key)
-                self._heirs.discard(key)
-                if gone := self._pools.pop(key, None):
-                    # Before any await, or an adapter would find its renamed pool without pods.
-                    self._heirs |= {each.key for each in self.in_namespace(key.namespace)}
-                    self._last_access[key] = gone.access.triton
-                    await gone.close()
-                    self._closed.append(gone)
-                    asyncio.get_running_loop().call_later(RESYNC_SECONDS, self._closed.remove, gone)
-                    self._left_behind += filter(retention_of, gone.cleaner.unsettled())
-                    self._queue.wake_dependents(key)
-                return None
-            resource = TritonPool.model_validate(found)
-            if key not in self._pools:
-                self._last_access.pop(key, None)
-                self._pools[key] = Pool(
-                    resource, self._kube, self._queue, self._writer, self._ownership, self._defaults
-                )
-            pool, is_heir = self._pools[key], key in self._heirs
-            await pool.sync(resource)
-            if is_heir or key not in self._readable:
-                # Wait for a first read, or its adapters would report every replica lost.
-                await asyncio.gather(*(each.first_read() for each in pool.replicas.values()))
-            if is_heir:
-                self._heirs.discard(key)
-            if key not in self._readable:
-                await pool.resume(await adapters_of(self._kube, resource))
-                self._readable.add(key)
-                for adapter in list(self._left_behind):
-                    if adapter.status.store == place_of(resource).uri:
-                        self._left_behind.remove(adapter)
-                        await pool.adapter_deleted(adapter)
-                pool.cleaner.start()
-            else:
-                await pool.keep_record()
-            return pool

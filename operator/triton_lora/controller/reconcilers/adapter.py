@@ -13,7 +13,8 @@ from triton_lora.api.model import Json
 from triton_lora.backends.registry import Defaults
 from triton_lora.controller.jobs.runner import Jobs
 from triton_lora.controller.jobs.slots import Slots
-from triton_lora.controller.pools.pool import Pool, Pools
+from triton_lora.controller.pools.pool import Pool
+from triton_lora.controller.pools.registry import Pools
 from triton_lora.controller.reconcilers.deletion import remove
 from triton_lora.controller.reconcilers.services import Services
 from triton_lora.controller.replicas.actions import Actions
@@ -29,7 +30,8 @@ from triton_lora.controller.status import StatusWriter
 from triton_lora.decide.actions import RunJob
 from triton_lora.decide.adapter import AdapterDecision, decide_adapter
 from triton_lora.decide.build.builds import store_questions
-from triton_lora.decide.observation import AdapterObservation, Stored
+from triton_lora.decide.build.losses import needs_of, suspects_loss
+from triton_lora.decide.observation import AdapterObservation, JobView, Stored
 from triton_lora.decide.ownership import place_of
 from triton_lora.errors import StoreError
 from triton_lora.identity.labels import FINALIZER
@@ -163,6 +165,7 @@ class AdapterReconciler:
             adapter = adapter.replace(status=recovered.replace(pool=pool.key.name, store=place))
         secrets = await pool.secret_versions(base) if base else None
         uploads = await self._look_up(adapter, pool)
+        missing = await self._missing(adapter, pool, jobs)
         return AdapterObservation(
             adapter,
             base,
@@ -180,6 +183,7 @@ class AdapterReconciler:
             service_problem=self._services.problem(key),
             base_names=names,
             secrets=secrets,
+            missing=missing,
         ), pool
 
     async def _base_of(self, key: Key, adapter: LoraAdapter) -> BaseModel | None:
@@ -206,6 +210,17 @@ class AdapterReconciler:
                 for key, kind in store_questions(adapter.status, view, self._defaults).items():
                     uploads[key] = await store.find_upload(kind, key)
         return uploads
+
+    async def _missing(
+        self, adapter: LoraAdapter, pool: Pool, jobs: dict[str, JobView]
+    ) -> frozenset[str] | None:
+        if pool.store is None or pool.view().store_problem:
+            return None
+        results = self._actions.results(key_of(adapter))
+        if is_suspect := suspects_loss(adapter.status, jobs, results):
+            pool.store.contents.suspect()
+        afresh = is_suspect or adapter.status.lost is not None
+        return await pool.store.missing(needs_of(adapter.status), afresh)
 
     async def _finalize(self, key: Key, adapter: LoraAdapter) -> float | None:
         pool = await self._pools.get(key, adapter.status.pool) if adapter.status.pool else None

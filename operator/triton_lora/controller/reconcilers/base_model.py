@@ -6,10 +6,11 @@ from datetime import UTC, datetime
 
 from triton_lora.api.base_model import BaseModel
 from triton_lora.controller.jobs.runner import Jobs
-from triton_lora.controller.pools.pool import Pool, Pools
+from triton_lora.controller.pools.pool import Pool
+from triton_lora.controller.pools.registry import Pools
 from triton_lora.controller.runtime.queue import BUSY_RESYNC_SECONDS, RESYNC_SECONDS, Key, jittered
 from triton_lora.controller.status import StatusWriter
-from triton_lora.decide.base import decide_base, digest_to_confirm
+from triton_lora.decide.base import base_needs, decide_base, digest_to_confirm, is_lost
 from triton_lora.decide.observation import BaseObservation, Stored
 from triton_lora.errors import StoreError
 from triton_lora.kube.client import Kind, Kube
@@ -23,6 +24,13 @@ async def _look_up(base: BaseModel, pool: Pool) -> frozenset[str]:
             if isinstance(await pool.store.find_upload("bases", digest), Stored):
                 return frozenset({digest})
     return frozenset()
+
+
+async def _missing(base: BaseModel, pool: Pool) -> frozenset[str] | None:
+    if pool.store is None or pool.view().store_problem:
+        return None
+    store = pool.resource.spec.store
+    return await pool.store.missing(base_needs(base, store), afresh=is_lost(base, store))
 
 
 @dataclass(eq=False)
@@ -45,7 +53,8 @@ class BaseReconciler:
             base = base.replace(status=recovered)
         stored = await _look_up(base, pool) if pool else frozenset[str]()
         secrets = await pool.secret_versions(base) if pool else None
-        seen = BaseObservation(base, pool.view() if pool else None, jobs, stored, secrets)
+        missing = await _missing(base, pool) if pool else None
+        seen = BaseObservation(base, pool.view() if pool else None, jobs, stored, secrets, missing)
         decision = decide_base(seen, datetime.now(UTC))
         jobs = await self._jobs.discard(base, jobs, decision.discard)
         if pool:

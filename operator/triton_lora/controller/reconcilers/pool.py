@@ -6,7 +6,8 @@ from datetime import UTC, datetime
 
 from triton_lora.api.pool import TritonPool
 from triton_lora.backends.registry import Defaults
-from triton_lora.controller.pools.pool import Pools, adapters_of
+from triton_lora.controller.pools.pool import adapters_of
+from triton_lora.controller.pools.registry import Pools
 from triton_lora.controller.replicas.replica import Replica
 from triton_lora.controller.runtime.queue import Key, jittered
 from triton_lora.controller.status import StatusWriter

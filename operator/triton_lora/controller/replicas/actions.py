@@ -122,7 +122,7 @@ class Actions:
                 return "Verified", f"{model.name} answers its probes on pod {pod}: {finding}."
             case Switch(model=model, has_served=has_served):
                 event = "Switched", f"Pod {pod} answers with {model.name}."
-                if store and not (has_served and store.problem):
+                if store and not (model.build.lost or (has_served and store.problem)):
                     try:
                         async with repaired(store, model):
                             await alias.switch(store, model)

@@ -4,7 +4,8 @@ import asyncio
 from collections.abc import Iterator
 from contextlib import suppress
 
-from triton_lora.controller.pools.pool import Pool, Pools
+from triton_lora.controller.pools.pool import Pool
+from triton_lora.controller.pools.registry import Pools
 from triton_lora.controller.runtime.health import Health
 from triton_lora.controller.runtime.list_watch import ListWatch
 from triton_lora.controller.runtime.queue import Key, WorkQueue

@@ -37,7 +37,10 @@ def assign(pods: Sequence[AdapterPod], status: AdapterStatus, due_pods: Collecti
         is_due = (
             pod.name in due_pods and pod.role == "active" and (cleared or pod.drain or skips_old)
         )
-        if pod.points_at(candidate) or is_due:
+        # A canary stays one when its revision is rebuilt under another model's name.
+        rebuilt = pod.model(candidate)
+        is_canary = rebuilt and pod.models.alias_revision == rebuilt.revision.id
+        if pod.points_at(candidate) or is_canary or is_due:
             return candidate
         # A pod that is leaving loads nothing more, but must not answer with a rejected revision.
         model, models = pod.model(current), pod.models
