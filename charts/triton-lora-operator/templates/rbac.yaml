@@ -15,7 +15,7 @@
   - apiGroups: [""]
     resources: [pods]
     verbs: [get, list, watch]
-  # The Secrets that a TritonPool names. The operator never lists Secrets.
+  # The Secrets that a TritonPool or a BaseModel names. The operator never lists Secrets.
   - apiGroups: [""]
     resources: [secrets]
     verbs: [get]

@@ -31,11 +31,11 @@ class StoredModel:
     probes: Probes
 
 
-Folders = dict[str, tuple[StoredArtifact, ModelFolder]]
+ModelFolders = dict[str, tuple[StoredArtifact, ModelFolder]]
 """By the names of their models, each with the artifact that it is made from."""
 
 
-def folders_of(model: ModelRef, own: StoredArtifact, engine: StoredArtifact) -> Folders:
+def folders_of(model: ModelRef, own: StoredArtifact, engine: StoredArtifact) -> ModelFolders:
     """Returns the folders of a revision on an ONNX backend. Its own is the last."""
     artifact, shared = own.artifact, model.build.engine
     computing = shared.model if shared else model.name

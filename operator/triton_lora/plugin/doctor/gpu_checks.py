@@ -14,11 +14,11 @@ from triton_lora.api.recipe import Backend, PrebuiltEngine, Target
 from triton_lora.backends.checks import Finding, Result, by_kind_of_pod, hidden
 from triton_lora.backends.registry import rules_of
 from triton_lora.backends.releases import llm_release_of, release_of
+from triton_lora.decide.build.resources import GPU
 from triton_lora.decide.build.targets import build_node, present_targets
 from triton_lora.identity.labels import JOB_LABEL
 from triton_lora.plugin.surroundings import Fleet, GpuSurvey
 
-_GPU = "nvidia.com/gpu"
 _DEFAULT_CUDA_POOL = 64 * 2**20
 _DRIVER_LABELS = ("nvidia.com/cuda.driver-version.major", "nvidia.com/cuda.driver.major")
 # The first releases with CUDA 13, which needs the driver R580. CUDA 12 runs from R525 on.
@@ -159,10 +159,10 @@ def _build_gpu(
     if survey.nodes is None or survey.pods is None:
         message = "You may not list the cluster's nodes and pods, so free GPUs cannot be counted."
         return Finding(check, "unknown", message)
-    wanted = gpus_of({"resources": build.resources and build.resources.to_json()}) or {_GPU: 1}
+    wanted = gpus_of({"resources": build.resources and build.resources.to_json()}) or {GPU: 1}
     resource, count = next(iter(wanted.items()))
     template = (build.pod_template or {}).get("spec", {})
-    tolerations = [{"key": _GPU}, *(build.tolerations or ()), *template.get("tolerations", ())]
+    tolerations = [{"key": GPU}, *(build.tolerations or ()), *template.get("tolerations", ())]
     taken = Counter[str]()
     for pod in survey.pods:
         # A build gives its GPU back.

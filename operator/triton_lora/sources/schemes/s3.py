@@ -7,18 +7,17 @@ from pathlib import Path
 
 from triton_lora.api.addresses import Address
 from triton_lora.errors import Outage, Refusal, StoreError
+from triton_lora.identity.layout import PRIVATE
 from triton_lora.lora.extra_files.sentence_modules import MODULES
 from triton_lora.sources.origin import Origin, Transfer, changed_meanwhile
 from triton_lora.sources.selection import module_neighbours, neighbours, stands_for_folder
 from triton_lora.store.objects import AccessDenied, NotFound, StoredObject
 from triton_lora.store.s3 import Bucket, Connection
 
-_PRIVATE_FOLDER = ".triton-lora"
-
 
 class S3Objects(Origin):
     def __init__(self, address: Address, transfer: Transfer) -> None:
-        if _PRIVATE_FOLDER in address.segments:
+        if PRIVATE in address.segments:
             raise Refusal(
                 "SourceNotAllowed",
                 f"{address} is in the private part of a model store: name your own upload.",
@@ -89,7 +88,7 @@ class S3Objects(Origin):
         objects = {}
         for count, entry in enumerate(self._bucket.objects(prefix), start=1):
             self._transfer.limits.check_files(count, self._transfer.place)
-            if _PRIVATE_FOLDER not in entry.key.split("/"):
+            if PRIVATE not in entry.key.split("/"):
                 objects[entry.key.removeprefix(prefix)] = entry
         return objects
 
