@@ -222,3 +222,37 @@ def test_the_record_and_the_histories_come_back_into_an_emptied_store():
         assert answers(world) == before
 
     simulate(story, sidecars=True)
+
+
+def test_the_record_of_a_deleted_pool_is_not_followed_since_nobody_keeps_it_current():
+    async def story(world):
+        await serve(world)
+        world.api.delete("tritonpools", "triton")
+        await asyncio.sleep(5)
+        world.crash_operator()
+        world.delete("support")
+        await asyncio.sleep(30)
+        world.crash_triton(world.pods[0])
+        world.add_pod()
+        await asyncio.sleep(60)
+        assert not any(answers(world))
+
+    simulate(story, sidecars=True)
+
+
+def test_an_adapter_that_fails_on_one_pod_is_still_needed_on_those_that_restart():
+    async def story(world):
+        await serve(world)
+        sick, *others = world.pods
+        for files in sick.folders.values():
+            files["1/weights.json"] = b"damaged"
+        world.crash_triton(sick)
+        await world.until(lambda: world.status("support")["replicas"][0]["state"] == "Failed")
+        for pod in others:
+            world.crash_triton(pod)
+        for _ in range(600):
+            await asyncio.sleep(0.1)
+            assert b'"broken"' not in world.bucket.data[record_key(world)]
+        assert all(answers(world)[1:])
+
+    simulate(story, sidecars=True)

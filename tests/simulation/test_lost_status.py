@@ -221,3 +221,56 @@ def test_a_failed_first_revision_that_is_given_up_is_not_taken_for_a_lost_status
         await serve(world, source=1)
 
     assert not [line for line in endure(story).network.trace if "Recovered" in line]
+
+
+@pytest.mark.parametrize("without", ["pool", "store"])
+def test_a_deleted_revision_does_not_serve_for_a_namesake_though_the_deletion_lacked_the(without):
+    async def story(world):
+        await serve(world)
+        spec = world.api.get("tritonpools", "triton")["spec"]
+        if without == "pool":
+            world.api.delete("tritonpools", "triton")
+            await asyncio.sleep(700)
+        else:
+            world.begin("store down", 60)
+        world.delete("support")
+        await world.until(lambda: not adapter(world))
+        world.apply("support", source="failing")
+        await asyncio.sleep(10)
+        world.crash_operator()
+        if without == "pool":
+            world.api.create("tritonpools", {"metadata": {"name": "triton"}, "spec": spec})
+        await asyncio.sleep(150)
+        assert not any(answers(world))
+
+    simulate(story)
+
+
+def test_a_restore_during_an_outage_of_the_store_reads_no_source():
+    async def story(world):
+        await serve(world)
+        world.apply("support", source=2, has_canary=True, pause="1h")
+        await world.until(lambda: len(set(answers(world))) == 2)
+        await asyncio.sleep(5)
+        mark = len(world.network.trace)
+        world.begin("store down", 40)
+        await restore(world)
+        await asyncio.sleep(150)
+        assert ready_condition(adapter(world))["reason"] == "Pausing"
+        assert jobs_since(world, mark) == []
+
+    simulate(story, sidecars=True)
+
+
+def test_a_pod_that_restarts_after_a_replace_during_an_outage_has_the_adapter():
+    async def story(world):
+        await serve(world)
+        before = answers(world)
+        world.begin("store down", 100)
+        await replace(world)
+        await asyncio.sleep(20)
+        world.crash_triton(world.pods[0])
+        await asyncio.sleep(40)
+        assert answers(world) == before
+
+    simulate(story, sidecars=True)

@@ -30,7 +30,9 @@ def head_of(pool: PoolView, installation: str, defaults: Defaults, before: Head 
     )
 
 
-def served_of(adapter: LoraAdapter, status: AdapterStatus, before: Served | None) -> Served | None:
+def served_of(
+    adapter: LoraAdapter, status: AdapterStatus, before: Served | None, pods: int
+) -> Served | None:
     revision = _revision_to_load(adapter, status)
     if revision is None or adapter.metadata.deletion_timestamp:
         return None
@@ -43,8 +45,11 @@ def served_of(adapter: LoraAdapter, status: AdapterStatus, before: Served | None
         if engine := shared_engine(revision, build):
             memory[engine], estimate = figures.get(engine, estimate), build.size or 0
         memory[build.model] = figures.get(build.model, estimate)
-    states = {each.state for each in status.replicas}
-    is_broken = bool(states & {"Failed", "NoRoom"}) and not states & {"Serving", "Draining"}
+    states = [each.state for each in status.replicas]
+    fails_everywhere = 0 < pods <= sum(each in ("Failed", "NoRoom") for each in states)
+    # A pod that starts again has not failed yet, and that mends nothing.
+    was_broken = before and before.broken and before.revision.id == revision.id
+    is_broken = fails_everywhere or (was_broken and "Serving" not in states)
     return Served(
         revision=revision.replace(
             builds=builds, origin=None, pins=None, notes=[], serving_since=None, undone=None
@@ -53,7 +58,7 @@ def served_of(adapter: LoraAdapter, status: AdapterStatus, before: Served | None
         parts=adapter.metadata.annotations.get(PARTS_ANNOTATION),
         placement=status.placement,
         no_room=[each.pod for each in status.replicas if each.state == "NoRoom"] or None,
-        broken=is_broken or None,
+        broken=True if is_broken else None,
     )
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
+from triton_lora.api.memory import parse_size
 from triton_lora.decide.actions import ModelRef
 from triton_lora.decide.build.targets import engine_target
 from triton_lora.decide.capacity.memory import shared_engine
@@ -51,10 +52,14 @@ def guesses(head: Head, uid: str, node: str | None) -> Sequence[RecordedPod]:
     """Returns what a pod may be, the likeliest first. A new one does not know its own GPU type."""
     if known := [each for each in head.pods if each.uid == uid]:
         return known
-    pods = [each for each in head.pods if node and each.node == node] or head.pods
-    # The smallest budget of each target, since too large a one would crash Triton.
-    by_budget = sorted(pods, key=lambda each: each.budget or float("inf"), reverse=True)
-    return [e.replace(name="", uid=uid) for e in {e.target: e for e in by_budget}.values()]
+    neighbours = [each for each in head.pods if node and each.node == node]
+    pods = neighbours or head.pods
+    # The smallest budget that it could have, since too large a one would crash Triton.
+    stated = [] if neighbours else [parse_size(each.size) for each in head.spec.memory_budgets]
+    budget = min((*stated, *(each.budget for each in pods if each.budget)), default=None)
+    return [
+        e.replace(name="", uid=uid, budget=budget) for e in {e.target: e for e in pods}.values()
+    ]
 
 
 def load_of(served: Served, head: Head, pod: RecordedPod) -> Load | None:

@@ -48,6 +48,8 @@ class Head(Model):
     spec: PoolSpec
     defaults: Defaults
     pods: list[RecordedPod] = []
+    withdrawn: bool | None = None
+    """The pool was deleted, so nobody would take a deleted adapter out of this record."""
 
 
 class PoolRecord(Record):

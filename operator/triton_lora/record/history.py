@@ -56,9 +56,12 @@ def history_in(retention: Retention) -> AdapterHistory:
 
 
 def recovered(
-    adapter: LoraAdapter, found: AdapterHistory, has_files: bool, now: datetime
+    adapter: LoraAdapter, found: AdapterHistory, is_in_use: bool, now: datetime
 ) -> AdapterStatus:
-    """Returns the adapter's status with what it has lost. `has_files`: of what served last."""
+    """Returns the adapter's status with what it has lost.
+
+    `is_in_use`: what served last has clients still. If not, it may have been deleted unrecorded.
+    """
     status, earlier = adapter.status, found.status
     if not is_blank(status):
         if found.uid == adapter.metadata.uid:
@@ -66,7 +69,7 @@ def recovered(
         # A backup has brought its own status, which knows nothing of a later abort.
         later = (each for each in earlier.rejections if each not in status.rejections)
         return with_rejections(status, [*later, *status.rejections])
-    kept = _as_far_as_asked(adapter, earlier) if found.unloaded or not has_files else earlier
+    kept = _as_far_as_asked(adapter, earlier) if found.unloaded or not is_in_use else earlier
     if kept is None:
         # With the commands that were acted on, or an old retry would lift the rejections.
         stopped = status.replace(acknowledged=earlier.acknowledged)

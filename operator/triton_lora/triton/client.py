@@ -16,6 +16,7 @@ import tritonclient.grpc.aio as grpc_client
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
 from triton_lora.api.model import Json
+from triton_lora.identity.names import trial_alias
 from triton_lora.triton.access import Key, Tls, TritonAccess
 from triton_lora.triton.errors import (
     AccessRefused,
@@ -106,6 +107,10 @@ class Triton:
 
     async def unload(self, model: str) -> None:
         await self._call("unload_model", READ_SECONDS, model)
+
+    async def check_control(self) -> None:
+        """No call reports the control mode, but only `explicit` accepts an unload."""
+        await self.unload(trial_alias(""))
 
     async def infer(self, model: str, tensors: Tensors) -> Tensors:
         return _outputs(await self._call("infer", INFER_SECONDS, model, _inputs(tensors)))

@@ -108,6 +108,13 @@ class Pool:
         if needs_adapters(view := self.view()) or serves_nothing(view, self.served):
             self._queue.wake(self.key)
 
+    def has_loaded(self, adapter: str) -> bool:
+        return any(adapter in each.view().serves for each in self.replicas.values())
+
+    def awaits_pins(self, base: BaseModel) -> bool:
+        is_blank = base.spec.pool == self.key.name and not base.status.snapshots
+        return is_blank and self.recorder.is_started and not self.histories.has_compared(base)
+
     async def record(self, adapter: LoraAdapter, status: AdapterStatus) -> None:
         (self.served.add if status.history else self.served.discard)(adapter.name)
         await self.recorder.put(adapter, status)
@@ -133,7 +140,7 @@ class Pool:
         for note in (each for each in notes if each.unrecorded):
             adapter = adapter_in(note, self.key.namespace)
             await self.cleaner.adapter_deleted(adapter)
-            if all(each.name != note.adapter for each in adapters):
+            if not any(each.name == note.adapter and each.status.revisions for each in adapters):
                 await self.histories.adapter_deleted(adapter)
         if notes:
             await asyncio.gather(*(each.refresh() for each in self.replicas.values()))
@@ -181,7 +188,9 @@ class Pool:
             self._queue.wake_dependents(self.key)
             self.cleaner.wake()
 
-    async def close(self) -> None:
+    async def close(self, has_heir: bool) -> None:
+        if not has_heir:
+            await self.recorder.withdraw()
         await self.cleaner.close()
         self.recorder.close()
         self.histories.close()

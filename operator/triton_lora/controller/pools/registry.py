@@ -38,24 +38,21 @@ class Pools:
         return [pool for key, pool in self._pools.items() if key.namespace == namespace]
 
     async def unrecord(self, key: Key) -> None:
-        """Takes a deleted adapter out of the record, also that of a pool deleted just before it."""
-        for pool in (*self.in_namespace(key.namespace), *self._closed_in(key.namespace)):
+        for pool in self.in_namespace(key.namespace):
             pool.served.discard(key.name)
             await pool.recorder.remove(key.name)
 
     async def deleted_without_pool(self, adapter: LoraAdapter) -> None:
         """Remembers the adapter, so that the next pool on its store records what it retains."""
-        for pool in self._closed_in(adapter.namespace):
-            if pool.key.name == adapter.status.pool:
-                await pool.histories.adapter_deleted(adapter)
+        key = Key(TritonPool.kind, adapter.namespace, adapter.status.pool or "")
+        if closed := next((each for each in reversed(self._closed) if each.key == key), None):
+            await closed.histories.adapter_deleted(adapter)
         if retention_of(adapter):
             self._left_behind.append(adapter)
 
-    def _closed_in(self, namespace: str) -> list[Pool]:
-        """Leaves out those whose store another pool has taken over."""
-        taken = {place_of(each.resource).uri for each in self.in_namespace(namespace)}
-        closed = (each for each in self._closed if each.key.namespace == namespace)
-        return list({p: e for e in closed if (p := place_of(e.resource).uri) not in taken}.values())
+    def _has_heir(self, gone: Pool) -> bool:
+        others = self.in_namespace(gone.key.namespace)
+        return any(place_of(each.resource) == place_of(gone.resource) for each in others)
 
     def last_access(self, adapter: LoraAdapter) -> TritonAccess | None:
         """Returns the keys of the adapter's deleted pool, whose pods may still have to unload
@@ -79,7 +76,7 @@ class Pools:
                     # Before any await, or an adapter would find its renamed pool without pods.
                     self._heirs |= {each.key for each in self.in_namespace(key.namespace)}
                     self._last_access[key] = gone.access.triton
-                    await gone.close()
+                    await gone.close(has_heir=self._has_heir(gone))
                     self._closed.append(gone)
                     asyncio.get_running_loop().call_later(RESYNC_SECONDS, self._closed.remove, gone)
                     self._left_behind += filter(retention_of, gone.cleaner.unsettled())

@@ -83,7 +83,7 @@ class AdapterReconciler:
             adapter = await self._set_finalizers(adapter, [*finalizers, FINALIZER])
 
         seen, pool = await self._observe(key, adapter)
-        if seen.adapter is not adapter and seen.base and seen.base.status.observed_generation < 0:
+        if seen.adapter is not adapter and pool and seen.base and pool.awaits_pins(seen.base):
             # The base is about to recover its pins, without which a canary would be given up.
             return 1.0
         now = datetime.now(UTC)
@@ -160,7 +160,9 @@ class AdapterReconciler:
             pool = await self._pools.get(key, base.spec.pool)
         if pool is None:
             return AdapterObservation(adapter, base, None, jobs=jobs, base_names=names), None
-        if recovered := await pool.histories.recover_adapter(adapter):
+        if recovered := await pool.histories.recover_adapter(
+            adapter, partial(pool.has_loaded, key.name)
+        ):
             place = place_of(pool.resource).uri
             adapter = adapter.replace(status=recovered.replace(pool=pool.key.name, store=place))
         secrets = await pool.secret_versions(base) if base else None

@@ -18,7 +18,7 @@ from triton_lora.controller.record.writing import Writer
 from triton_lora.controller.runtime.shared_reads import SharedReads
 from triton_lora.errors import Outage, Refusal, TritonLoraError
 from triton_lora.identity import layout
-from triton_lora.identity.manifests import Bundle, Record, Retention
+from triton_lora.identity.manifests import Record, Retention
 from triton_lora.record import history
 from triton_lora.record.format import text_of
 from triton_lora.record.history import AdapterHistory, BaseHistory
@@ -85,22 +85,28 @@ class Histories:
             kept = kept.replace(unloaded=policy == "Retain" or None)
             await self._change(key, text_of(kept).encode())
 
-    async def recover_adapter(self, adapter: LoraAdapter) -> AdapterStatus | None:
+    def has_compared(self, resource: Resource) -> bool:
+        return (
+            self._compared.get(self._key(resource.plural, resource.name)) == resource.metadata.uid
+        )
+
+    async def recover_adapter(
+        self, adapter: LoraAdapter, is_loaded: Callable[[], bool]
+    ) -> AdapterStatus | None:
         """Returns the status with what it has lost, if anything."""
         key, status = self._key(adapter.plural, adapter.name), adapter.status
-        is_blank = history.is_blank(status)
-        if (is_compared := self._compared.get(key) == adapter.metadata.uid) and not is_blank:
+        is_blank, is_compared = history.is_blank(status), self.has_compared(adapter)
+        if is_compared and not is_blank:
             return None
-        if not await self._is_listed(is_needed=is_blank, is_new=is_blank and not is_compared):
+        is_new = is_blank and not is_compared
+        if key not in self._unwritten and not await self._is_listed(is_blank, is_new):
             return None
         own, recovered = history.history_of(adapter, status), None
         is_same = own and self._digests.get(key) == _digest(text_of(own).encode())
         if not is_same and (found := await self._adapter_history(key)) and found.uid:
-            current = found.status.current
-            has_files = current is None or await self._ask(
-                lambda files: files.find("adapters", current.recipe.adapter, Bundle)
-            )
-            recovered = history.recovered(adapter, found, bool(has_files), datetime.now(UTC))
+            is_restored = key not in self._digests and key not in self._unwritten
+            is_in_use = is_restored or found.uid == adapter.metadata.uid or is_loaded()
+            recovered = history.recovered(adapter, found, is_in_use, datetime.now(UTC))
         if recovered is None or recovered == status:
             self._compared[key] = adapter.metadata.uid
             return None
@@ -113,7 +119,7 @@ class Histories:
 
     async def recover_base(self, base: BaseModel) -> BaseModelStatus | None:
         key = self._key(base.plural, base.name)
-        if base.status.snapshots or self._compared.get(key) == base.metadata.uid:
+        if base.status.snapshots or self.has_compared(base):
             return None
         if not await self._is_listed(is_needed=True, is_new=True):
             return None
@@ -200,7 +206,7 @@ class Histories:
     async def _put(self, resource: Resource, kept: Record) -> None:
         key, data = self._key(resource.plural, resource.name), text_of(kept).encode()
         # Not before it is compared, or a status from a backup would replace a newer history.
-        if isinstance(resource, BaseModel) or self._compared.get(key) == resource.metadata.uid:
+        if isinstance(resource, BaseModel) or self.has_compared(resource):
             await self._is_listed(is_needed=False)
             is_stored = key not in self._unwritten and self._digests.get(key) == _digest(data)
             if not is_stored and self._unwritten.get(key) != data:

@@ -87,7 +87,9 @@ class Recorder:
         for each in adapters:
             # A reconcile knows better than a listing that began before it.
             if each.name not in self._changed:
-                self._set(each.name, served_of(each, each.status, None))
+                self._set(
+                    each.name, served_of(each, each.status, None, len(self._pool.view().replicas))
+                )
         self._head = head_of(self._pool.view(), installation, self._defaults, None)
         self._bump(None)
         self.follow_pool()
@@ -95,6 +97,12 @@ class Recorder:
     def stop(self) -> None:
         self._head, self._served, self._texts, self._changed = None, {}, {}, {}
         self._first, self._stored_version, self._base = self._bump(None), 0, None
+
+    async def withdraw(self) -> None:
+        if self._head:
+            self._head = self._head.replace(withdrawn=True)
+            self._bump(None)
+            await self._publish()
 
     def close(self) -> None:
         self._writer.close()
@@ -113,7 +121,8 @@ class Recorder:
         self._writer.wake()
 
     async def put(self, adapter: LoraAdapter, status: AdapterStatus) -> None:
-        if self._set(adapter.name, served_of(adapter, status, self._served.get(adapter.name))):
+        before, pods = self._served.get(adapter.name), len(self._head.pods) if self._head else 0
+        if self._set(adapter.name, served_of(adapter, status, before, pods)):
             await self._publish()
 
     async def remove(self, name: str) -> None:

@@ -13,7 +13,7 @@ log = logging.getLogger(__name__)
 
 # A store that hangs must not hold up an abort or a deletion.
 _PATIENCE_SECONDS = 3.0
-_RETRY_SECONDS = 3.0
+_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 2.0, 30.0
 
 Work = Coroutine[Any, Any, None]
 
@@ -26,12 +26,14 @@ class Writer:
         self._retry: asyncio.TimerHandle | None = None
         self._beside: dict[Hashable, asyncio.Task[None]] = {}
         self._is_failing = self._is_closed = False
+        self._pause = _FIRST_PAUSE_SECONDS
 
     def wake(self) -> asyncio.Task[None]:
         return spawn(self._runs.read(None, self._attempt))
 
     async def flush(self, *others: Work) -> None:
         """Waits for a write that begins now, and for `others`. All go on if that takes too long."""
+        self._pause = _FIRST_PAUSE_SECONDS
         writing, awaited = self.wake(), list(map(spawn, others))
         if awaited := awaited + ([] if self._is_failing else [writing]):
             await asyncio.wait(awaited, timeout=_PATIENCE_SECONDS)
@@ -58,4 +60,7 @@ class Writer:
         if self._retry:
             self._retry.cancel()
         if not (is_done or self._is_closed):
-            self._retry = asyncio.get_running_loop().call_later(_RETRY_SECONDS, self.wake)
+            self._retry = asyncio.get_running_loop().call_later(self._pause, self.wake)
+        self._pause = (
+            _FIRST_PAUSE_SECONDS if is_done else min(2 * self._pause, _LONGEST_PAUSE_SECONDS)
+        )

@@ -23,7 +23,6 @@ from triton_lora.identity.names import (
     ROUTER,
     adapter_of,
     member_model,
-    trial_alias,
 )
 from triton_lora.serving.engines import SharedEngines
 from triton_lora.serving.server import PARALLEL_LOADS
@@ -258,8 +257,7 @@ class Replica:
             counts = await self.triton.request_counts()
         now = datetime.now(UTC)
         if self._problem:
-            # No call reports the control mode, but only `explicit` accepts an unload.
-            await self.triton.unload(trial_alias(""))
+            await self.triton.check_control()
 
         # Only changes are processed, since a replica can hold hundreds of models.
         arrived, left = counts.keys() - self._loaded, self._loaded - counts.keys()

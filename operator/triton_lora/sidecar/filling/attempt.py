@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 
+from triton_lora.decide.actions import ModelRef
 from triton_lora.decide.deletion import models_to_unload
 from triton_lora.errors import Refusal, StoreError, TritonLoraError
 from triton_lora.identity.names import adapter_of
@@ -80,15 +81,19 @@ class Attempt:
 
     async def run(self) -> dict[str, str]:
         """Returns why each adapter is missing that the pod needs to be ready."""
+        done: dict[str, ModelRef] = {}
         try:
             while True:
                 fill = self._fill()
-                serving = await self._clear(fill)
+                serving = await self._clear(
+                    fill, {n for n, e in fill.loads.items() if done.get(n) == e.model}
+                )
                 waiting = (name for name in fill.loads if name not in serving)
                 await together(self._load_each(waiting, fill, serving) for _ in range(_AT_ONCE))
                 await self._copy.read_store()
                 if self._fill() == fill:
                     return await self._missing(fill, serving)
+                done = {name: each.model for name, each in fill.loads.items() if name in serving}
         finally:
             self.engines.close()
 
@@ -100,10 +105,12 @@ class Attempt:
             self._planned = record, plan_fill(record, next(known, self._guess))
         return self._planned[1]
 
-    async def _clear(self, fill: Fill) -> set[str]:
+    async def _clear(self, fill: Fill, serving: set[str]) -> set[str]:
         """Unloads what should not be there. Returns the adapters that need no load."""
-        loaded, serving = await self.triton.request_counts(), set[str]()
-        for name in sorted(set(map(adapter_of, loaded)) & {*fill.loads, *self._memory.loaded}):
+        loaded = await self.triton.request_counts()
+        serving &= loaded.keys()
+        ours = set(map(adapter_of, loaded)) & {*fill.loads, *self._memory.loaded}
+        for name in sorted(ours - serving):
             config = await self.triton.config(name) if name in loaded else None
             load, target = fill.loads.get(name), alias_target(config) if config else None
             if config and target is None:

@@ -12,13 +12,14 @@ from typing import Literal
 
 from triton_lora.decide.state import some
 from triton_lora.errors import Refusal, TritonLoraError
-from triton_lora.identity.names import READINESS_MODEL, trial_alias
+from triton_lora.identity.names import READINESS_MODEL
 from triton_lora.record.filling import guesses, plan_fill
 from triton_lora.serving.models import StaleModel
 from triton_lora.sidecar.filling.attempt import Attempt, Memory
 from triton_lora.sidecar.filling.models import is_kept, kept_model
 from triton_lora.sidecar.filling.record_copy import RecordCopy
 from triton_lora.sidecar.filling.surroundings import Surroundings
+from triton_lora.sidecar.filling.warnings import Warnings
 from triton_lora.sidecar.protocol import HOLD_SECONDS, RecordUpdate
 from triton_lora.sidecar.repository import is_ours
 from triton_lora.triton.client import Triton
@@ -46,7 +47,7 @@ class Filler:
         self._held_until = 0.0
         self._waiting = 0
         """The operator's requests that wait for the end of an attempt."""
-        self._problem = ""
+        self._report = Warnings(log)
         self._changed, self._all_kept = asyncio.Event(), asyncio.Event()
 
     async def run(self) -> None:
@@ -141,7 +142,7 @@ class Filler:
             READINESS_MODEL, readiness_config(READINESS_MODEL), READINESS_FILES
         )
         notes.drop_note(_EMPTIED)
-        self._problem = ""
+        self._report.clear()
         log.info("Triton has every adapter of the record, and may take traffic.")
         return "ready"
 
@@ -149,8 +150,10 @@ class Filler:
         await self._copy.read_store()
         assert self._copy.record
         pod, record = self._pod, self._copy.record
+        if record.head.withdrawn:
+            return {"any adapter": "its TritonPool was deleted"}
         # A Triton in another control mode, or with another key, fails here and not at each load.
-        await triton.unload(trial_alias(""))
+        await triton.check_control()
         missing = {"any adapter": "the record names no pod, so this pod's GPU type is unknown"}
         for guess in guesses(record.head, pod.uid, pod.node):
             attempt = Attempt(pod, guess, triton, self._copy, self._memory, self._is_awaited)
@@ -198,8 +201,3 @@ class Filler:
                 await asyncio.wait_for(
                     self._changed.wait(), None if is_done else _KEEP_RETRY_SECONDS
                 )
-
-    def _report(self, problem: str) -> None:
-        if problem != self._problem:
-            self._problem = problem
-            log.warning("%s", problem)

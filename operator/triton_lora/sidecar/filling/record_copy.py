@@ -8,6 +8,7 @@ from triton_lora.identity import layout
 from triton_lora.record.filling import newest
 from triton_lora.record.format import PoolRecord, record_bytes, text_of, unsealed
 from triton_lora.sidecar.filling.surroundings import Surroundings
+from triton_lora.sidecar.filling.warnings import Warnings
 from triton_lora.sidecar.protocol import RecordUpdate
 from triton_lora.tasks import to_the_end
 
@@ -25,7 +26,7 @@ class RecordCopy:
         self._texts: dict[str, str] = {}
         self._parts: list[RecordUpdate] = []
         self._changing = asyncio.Lock()
-        self._problem = ""
+        self._report = Warnings(log)
         self._seen: object = None
         try:
             if data := pod.notes.read_note(_NOTE):
@@ -89,8 +90,3 @@ class RecordCopy:
             # An outdated copy could bring back what was deleted.
             self._pod.notes.drop_note(_NOTE)
             self._report(f"Cannot keep the pool's record: {outage}")
-
-    def _report(self, problem: str) -> None:
-        if problem != self._problem:
-            self._problem = problem
-            log.warning("%s", problem)
