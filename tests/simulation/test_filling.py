@@ -10,7 +10,7 @@ from tests.simulation.outcome import endure
 from tests.simulation.stand_ins.store import PREFIX
 from tests.simulation.stories import serve, stop_a_canary
 from tests.simulation.world import simulate
-from triton_lora.controller.record import recorder
+from triton_lora.controller.record import versions
 from triton_lora.identity import layout
 
 
@@ -193,7 +193,7 @@ def test_a_record_that_was_edited_in_the_store_is_not_followed_and_is_written_ag
 
 
 def test_a_record_too_long_for_one_request_reaches_a_sidecar_in_parts(monkeypatch):
-    monkeypatch.setattr(recorder, "_PART_BYTES", 1)
+    monkeypatch.setattr(versions, "_PART_BYTES", 1)
 
     async def story(world):
         for name in ("support", "other", "third"):
@@ -254,5 +254,23 @@ def test_an_adapter_that_fails_on_one_pod_is_still_needed_on_those_that_restart(
             await asyncio.sleep(0.1)
             assert b'"broken"' not in world.bucket.data[record_key(world)]
         assert all(answers(world)[1:])
+
+    simulate(story, sidecars=True)
+
+
+def test_a_new_operator_that_finds_the_record_right_writes_nothing():
+    async def story(world):
+        await serve(world)
+        await asyncio.sleep(60)
+        before = dict(world.bucket.data)
+        world.crash_operator()
+        await asyncio.sleep(700)
+        assert world.bucket.data == before
+        await serve(world, source=2)
+        expected = answers(world)
+        world.stop_operator(100)
+        world.begin("store down", 100)
+        await restart_all(world)
+        assert answers(world) == expected
 
     simulate(story, sidecars=True)

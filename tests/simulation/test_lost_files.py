@@ -296,5 +296,6 @@ def test_the_cost_at_rest_does_not_grow_with_the_adapters(monkeypatch):
         await asyncio.sleep(HOUR + 30)
 
     simulate(story, pods=1)
-    assert requests.count("list") == 1
-    assert len(requests) <= HOUR / 30 + 2
+    # One listing for lost files and two for the histories. The record is read every 10 minutes.
+    assert requests.count("list") == 3
+    assert len(requests) <= HOUR / 30 + 1 + 3 + 6

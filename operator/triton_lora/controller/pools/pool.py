@@ -37,6 +37,9 @@ from triton_lora.store.gc.cleaner import Cleaner
 from triton_lora.store.model_store import ModelStore
 from triton_lora.store.s3 import Connection
 
+# How often the histories are listed, in case one has expired.
+_HISTORIES_SECONDS = 3600.0
+
 
 class Pool:
     def __init__(
@@ -61,7 +64,8 @@ class Pool:
         self.recorder = Recorder(self, defaults)
         self.histories = Histories(resource.namespace, lambda: self.store)
         self.deletions = Deletions(self, lambda: queue.wake(self.key))
-        self._audit_at, self._audited = 0.0, tuple[object, ...]()
+        self._record_due = self._histories_due = 0.0
+        self._audited: object = None
         self._secrets = SecretVersions(kube, resource.namespace)
         self._kube = kube
         self._queue = queue
@@ -162,14 +166,17 @@ class Pool:
             self.recorder.start(installation, adapters)
             self.histories.start(installation)
         self.recorder.follow_pool()
-        state = (store, store.problem, store.losses)
-        if not store.problem and (state != self._audited or time.monotonic() > self._audit_at):
+        state, now = (store, store.problem, store.losses), time.monotonic()
+        is_changed, self._audited = state != self._audited, state
+        if not store.problem and (is_changed or now > self._record_due):
             self.recorder.check_store()
+            self._record_due = now + RESYNC_SECONDS
+        if not store.problem and (is_changed or now > self._histories_due):
+            self._histories_due = 0.0
             with suppress(Outage):
                 if await self.histories.check_store():
                     self._queue.wake_dependents(self.key)
-                self._audit_at = time.monotonic() + RESYNC_SECONDS
-        self._audited = state
+                self._histories_due = now + _HISTORIES_SECONDS
 
     async def sync(self, resource: TritonPool) -> None:
         before = (self.resource.spec, dict(self._pods), self._terminating, self._secret_problem)
