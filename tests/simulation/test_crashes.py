@@ -1,5 +1,6 @@
 """A mishap at a side effect of each story. The soak leaves none out."""
 
+import random
 from typing import get_args
 
 import pytest
@@ -10,6 +11,7 @@ from tests.soak import SOAK
 
 # Prime, so that the share that is taken goes round all mishaps.
 _SHARES = 23
+_MOST_CASES = 8
 
 
 def traps_of(story):
@@ -28,4 +30,7 @@ def spring(story, traps):
 @pytest.mark.parametrize("name", STORIES)
 def test_the_story_ends_well_whichever_side_effect_goes_wrong(name):
     traps = traps_of(STORIES[name])
-    spring(STORIES[name], traps if SOAK > 1 else traps[len(name) :: _SHARES])
+    if SOAK == 1:
+        traps = traps[len(name) :: _SHARES]
+        traps = sorted(random.sample(traps, min(len(traps), _MOST_CASES)))
+    spring(STORIES[name], traps)

@@ -9,6 +9,7 @@ from tests.simulation.outcome import endure, settle
 from tests.simulation.stand_ins.store import PREFIX, SimulatedBucket
 from tests.simulation.stories import serve
 from tests.simulation.world import simulate
+from tests.soak import SOAK
 from triton_lora.identity import layout
 
 BOTH_MODES = pytest.mark.parametrize("is_llm", [False, True])
@@ -125,7 +126,7 @@ def test_a_rule_that_works_through_the_store_slowly_is_followed():
 
 
 @BOTH_MODES
-@pytest.mark.parametrize("moment", range(0, 24, 3))
+@pytest.mark.parametrize("moment", range(0, 24, 3 if SOAK > 1 else 9))
 def test_a_loss_in_the_middle_of_an_update_needs_no_retry(is_llm, moment):
     async def story(world):
         await serve(world)

@@ -10,6 +10,7 @@ from tests.simulation.outcome import settle
 from tests.simulation.stand_ins.kube import SimulatedKube
 from tests.simulation.stories import serve
 from tests.simulation.world import simulate
+from tests.soak import SOAK
 from triton_lora.controller.reconcilers import pool as pool_reconciler
 from triton_lora.controller.reconcilers.adapter import AdapterReconciler
 from triton_lora.controller.runtime.list_watch import ListWatch
@@ -257,7 +258,9 @@ def test_a_waiting_adapter_lists_its_jobs_and_their_pods_only_when_they_change(c
     simulate(story, room=1)
 
 
-@pytest.mark.parametrize(("room", "replicas"), [(7, None), (6, None), (3, 1), (5, 2)])
+@pytest.mark.parametrize(
+    ("room", "replicas"), [(7, None), (3, 1), *([(6, None), (5, 2)] if SOAK > 1 else [])]
+)
 def test_updates_that_compete_for_memory_all_end_without_a_resync(room, replicas):
     names = NAMES[:6]
 
