@@ -1,6 +1,6 @@
 """A thousand adapters, each on 2 of 20 replicas: starts, rest, and one update among them.
 
-    python -m benchmarks.scale [--adapters 100 300 1000] [--rest 30] [--updates 9] [--long-rest 0]
+    python -m benchmarks.scale [--adapters 100 1000] [--rest 30] [--updates 9] [--long-rest 0]
         [--against COMMIT]
 
 Each start is timed from the creation of a new operator process:
@@ -203,7 +203,7 @@ async def measure(session: Session, options: argparse.Namespace) -> Benchmark:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--adapters", type=int, nargs="+", default=[100, 300, 1000])
+    parser.add_argument("--adapters", type=int, nargs="+", default=[100, 1000])
     parser.add_argument("--rest", type=float, default=30, help="seconds")
     parser.add_argument("--updates", type=int, default=9)
     parser.add_argument(

@@ -13,6 +13,7 @@ def kinds(repository):
 
 
 @pytest.mark.slow
+@pytest.mark.release
 def test_a_further_build_leaves_the_engine_alone_and_a_replaced_one_leaves_nothing(
     builds,  # noqa: F811
     tmp_path,

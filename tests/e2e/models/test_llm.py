@@ -90,6 +90,7 @@ class Llm:
 
 
 @pytest.mark.slow
+@pytest.mark.release
 def test_runtime_adapters_answer_by_name_after_an_update_an_eviction_and_a_restart(cluster):
     llm = Llm(cluster, "llama", replicas=2)
     llm.apply_base(engine=ENGINE, serving=TINY_CACHE)
