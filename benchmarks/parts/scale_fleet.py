@@ -28,7 +28,7 @@ from triton_lora.decide.adapter import decide_adapter
 from triton_lora.decide.observation import AdapterObservation, JobView, PoolView
 from triton_lora.identity.jobs import REQUEST_VARIABLE, JobResult
 from triton_lora.identity.keys import artifact_key
-from triton_lora.identity.manifests import Artifact
+from triton_lora.identity.manifests import Artifact, Bundle, BundleKind
 from triton_lora.identity.names import READINESS_MODEL
 from triton_lora.kube.client import PODS, Kind, Kube
 from triton_lora.sandbox import workloads
@@ -95,6 +95,7 @@ class Fleet:
         job = {"name": "job", "command": ["sh", "-c", _JOB, "/dev/termination-log"]}
         build = {"podTemplate": {"spec": {"containers": [job]}}}
         base = manifest("BaseModel", "base", pool=_POOL, source=source_of(0), build=build)
+        await asyncio.to_thread(self._store_source, "bases", 0)
         await asyncio.to_thread(self._session.kubectl.apply, deployment, pool, base)
         for pod in await self.running_pods():
             await self._serve(pod)
@@ -183,7 +184,14 @@ class Fleet:
         self.answers[adapter.name] = number
         return status
 
+    def _store_source(self, kind: BundleKind, number: int) -> None:
+        """Stores what the Job that stands in would have fetched."""
+        upload = self._store.begin(kind, f"sha256:{_digest(number)}")
+        files = {WEIGHTS: upload.add_bytes(f"files/{WEIGHTS}", weights(number))}
+        upload.commit(Bundle(upload=upload.name, files=files))
+
     def _store_artifact(self, revision: Revision, number: int) -> None:
+        self._store_source("adapters", number)
         upload = self._store.begin("artifacts", artifact_key(revision.recipe, _TARGET))
         # As many requests as the builder makes.
         probes = Probes(2 * [Probe(REQUEST, tensor_answer(0), tensor_answer(number))], {"y": 0.0})

@@ -55,6 +55,16 @@ class Auditor:
                 paths |= {need.path, need._replace(upload=None).path}
         return Contents(paths, torn, any(key.startswith(layout.OWNERS) for key in keys))
 
+    def glance(self) -> Contents:
+        """Goes by the listing alone, so it finds a lost bundle but not a lost file of one."""
+        keys = {each.key for each in self._store.objects(f"{layout.PRIVATE}/")}
+        manifests = {key for key in keys if key == layout.manifest_of(key)}
+        paths = {
+            layout.upload_of(k).rstrip("/") for k in keys if layout.manifest_of(k) in manifests
+        }
+        paths |= {key.rpartition("/")[0] for key in manifests}
+        return Contents(paths - manifests, 0, any(key.startswith(layout.OWNERS) for key in keys))
+
     def _read(self, entry: StoredObject) -> _Manifest | None:
         if known := self._manifests.get(entry):
             return known

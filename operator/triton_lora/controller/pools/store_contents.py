@@ -8,6 +8,8 @@ from triton_lora.identity.needs import Need
 # A lifecycle rule takes its time, so after a loss the listings begin here and grow apart.
 _SHORTEST_PAUSE_SECONDS = 30.0
 _LONGEST_PAUSE_SECONDS = 3600.0
+# Reading every manifest waits this long after a start, when the adapters need the CPU.
+_FIRST_PAUSE_SECONDS = 300.0
 
 
 class StoreContents:
@@ -17,7 +19,7 @@ class StoreContents:
         self._present: set[str] = set()
         self._missing: set[str] = set()
         self._listed_at: float | None = None
-        self._pause = _LONGEST_PAUSE_SECONDS
+        self._pause = _FIRST_PAUSE_SECONDS / 2
 
     async def missing(
         self, needs: Iterable[Need], has: Callable[[Need], Awaitable[bool]], afresh: bool
@@ -50,10 +52,12 @@ class StoreContents:
     def is_listing_due(self) -> bool:
         return self._listed_at is None or time.monotonic() >= self._listed_at + self._pause
 
-    def begin_listing(self) -> None:
-        """Comes before the listing, so that a loss during it still brings the next one forward."""
+    def begin_listing(self) -> bool:
+        """Returns whether it is the first. A loss during it still brings the next one forward."""
+        is_first = self._listed_at is None
         self._listed_at = time.monotonic()
         self._pause = min(2 * self._pause, _LONGEST_PAUSE_SECONDS)
+        return is_first
 
     def take_listing(self, paths: set[str]) -> bool:
         """Returns whether anything has gone, if only through the clean-up."""

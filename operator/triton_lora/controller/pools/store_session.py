@@ -227,9 +227,9 @@ class StoreSession:
 
     async def _audit(self) -> bool:
         """Lists the store. Returns whether the resources must look for what they need."""
-        self.contents.begin_listing()
+        look = self._auditor.glance if self.contents.begin_listing() else self._auditor.audit
         try:
-            found = await self.work_on(lambda _: self._auditor.audit())
+            found = await self.work_on(lambda _: look())
         except StoreError:
             self.contents.suspect()
             raise
