@@ -5,11 +5,14 @@ import time
 from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager
 
+from tritonclient.utils import InferenceServerException
+
 from tests.e2e.cluster import Cluster, Version, eventually
 from triton_lora.api.adapter import LoraAdapter
 from triton_lora.api.model import Json
 from triton_lora.kube.client import Kind, Kube
 from triton_lora.sandbox.session import condition, has_settled, holds
+from triton_lora.triton.errors import answered, shows
 
 _ADAPTERS = Kind.of(LoraAdapter)
 _LONGEST_SECONDS = 240
@@ -81,7 +84,17 @@ def introduce(
 
 def await_unload(cluster: Cluster, hosts: list[str], name: str) -> None:
     """Waits until each replica has only the alias and its target, so that a change must load."""
-    eventually(lambda: all(len(cluster.loaded(host, name)) == 2 for host in hosts))
+
+    def is_unloaded(host: str) -> bool:
+        try:
+            return len(cluster.loaded(host, name)) == 2
+        except InferenceServerException as error:
+            # Triton fails the statistics if another adapter's model leaves during the call.
+            if shows(answered(error.message()), "model in transit"):
+                return False
+            raise
+
+    eventually(lambda: all(map(is_unloaded, hosts)))
 
 
 def loads_of(cluster: Cluster, names: Iterable[str]) -> int:

@@ -26,6 +26,7 @@ from triton_lora.triton.errors import (
     TritonError,
     answered,
     error_of,
+    shows,
 )
 from triton_lora.verification.probes import Tensors
 
@@ -35,6 +36,7 @@ INFER_SECONDS = 120.0
 LOAD_SECONDS = 1800.0
 # A switch takes under a second, but waits for a free load thread, and 26 s if the store is down.
 SWITCH_SECONDS = 60.0
+_STATISTICS_TRIES = 5
 _OPTIONS: list[tuple[str, int | str]] = [
     ("grpc.max_send_message_length", -1),
     ("grpc.max_receive_message_length", -1),
@@ -79,7 +81,14 @@ class Triton:
 
     async def request_counts(self) -> dict[str, Counts]:
         """Returns the counts of every loaded model. Unlike the index, this spares the store."""
-        answer = await self._call("get_inference_statistics", READ_SECONDS)
+        for tries_left in reversed(range(_STATISTICS_TRIES)):
+            try:
+                answer = await self._call("get_inference_statistics", READ_SECONDS)
+                break
+            except TritonError as error:
+                # Triton fails the whole call if a model leaves while it goes through them.
+                if not (tries_left and shows(error, "model in transit")):
+                    raise
         stats = ((model.name, model.inference_stats) for model in answer.model_stats)
         return {name: Counts(e.success.count, e.fail.count, e.success.ns) for name, e in stats}
 

@@ -16,6 +16,7 @@ Symptom = Literal[
     "unreadable config",
     "unreadable model",
     "dead process",
+    "model in transit",
     "TLS",
 ]
 _WORDING: dict[Symptom, str] = {
@@ -31,6 +32,7 @@ _WORDING: dict[Symptom, str] = {
     "unreadable config": "failed to poll",
     "unreadable model": "load failed for model",
     "dead process": "not healthy",
+    "model in transit": "Request for unknown model",
     "TLS": "(?i)ssl|tls|certificate|peer name|verification|security handshaker",
 }
 _RESTRICTED = re.compile(r"protocol is restricted, expecting header '([^']{0,100})'")
