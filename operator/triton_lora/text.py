@@ -18,7 +18,7 @@ def secret_text(data: bytes) -> str:
 
 
 def mounted(path: Path) -> bytes:
-    """Returns a value of a mounted Secret, which is empty if the Secret lacks it."""
+    """Returns a value of a mounted Secret or ConfigMap. A missing one is empty."""
     try:
         return path.read_bytes()
     except OSError:

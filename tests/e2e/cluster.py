@@ -242,7 +242,7 @@ class Cluster(Session):
                 process.resume()
 
     @contextmanager
-    def store_down(self):
+    def store_down(self, until_ready=True):
         self.kubectl("scale", "deployment/minio", "--replicas=0")
         self.kubectl("wait", "pod", "--selector=app=minio", "--for=delete", "--timeout=60s")
         try:
@@ -250,7 +250,8 @@ class Cluster(Session):
         finally:
             self.kubectl("scale", "deployment/minio", "--replicas=1")
             eventually(self._store_answers)
-            self.until("tritonpool/triton", lambda pool: holds(pool, "Ready"))
+            if until_ready:
+                self.until("tritonpool/triton", lambda pool: holds(pool, "Ready"))
 
     def _store_answers(self):
         try:

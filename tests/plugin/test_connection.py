@@ -196,7 +196,8 @@ def test_a_watch_outlasts_every_way_of_being_dropped(server, world, monkeypatch)
 
     assert (done.code, watches) == (0, [])
     assert [line.split()[2] for line in done.out.splitlines()] == ["Progressing", "RolledOut"]
-    assert done.err.count("Lost the watch") == 1
+    # Once for the cut line, and once for the restart with the failed listing after it.
+    assert done.err.count("Lost the watch") == 2
 
 
 def test_a_watch_ends_when_the_adapter_is_deleted(server, world, monkeypatch):

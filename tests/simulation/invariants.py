@@ -120,9 +120,7 @@ class Invariants:
             self._fail("stopped", f"{pod.name} switched to {alias.target}, of an aborted source")
 
     def _check_filled_rightly(self, pod, name, alias):
-        # A sidecar that can reach neither the operator nor a current record cannot know.
-        has_had_store = not self._world.network.has_had("store down", "store flaky", "store slow")
-        if has_had_store and self._barred.get(alias.target, seconds()) < pod.started_at:
+        if self._barred.get(alias.target, seconds()) < pod.started_at:
             self._fail("stopped", f"{pod.name} has brought {alias.target} back")
         adapter = self._world.api.get("loraadapters", name) or {}
         status = adapter.get("status", {})

@@ -87,6 +87,12 @@ async def delete(world):
     world.delete("support")
 
 
+async def delete_without_the_store(world):
+    """The store comes back with an outdated record once the operator has stopped."""
+    world.begin("store down", 20)
+    world.delete("support")
+
+
 _ONE, _TWO, _SIDECARS = {"source": 1}, {"source": 2}, {"sidecars": True}
 STORIES = {
     "create": Story((), applying(source=1)),
@@ -107,4 +113,5 @@ STORIES = {
     "filling-after-an-abort": Story((_ONE,), unattended(stop_a_canary), _SIDECARS),
     "filling-after-a-rollback": Story((_ONE, _TWO), unattended(applying(source=1)), _SIDECARS),
     "filling-after-a-deletion": Story((_ONE,), unattended(delete), _SIDECARS),
+    "filling-after-an-outage": Story((_ONE,), unattended(delete_without_the_store), _SIDECARS),
 }

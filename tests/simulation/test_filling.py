@@ -1,17 +1,22 @@
 """Replicas fill themselves from the pool's record while no operator runs."""
 
 import asyncio
+import base64
 import json
 
 import pytest
 
 from tests.simulation.invariants import is_ready
 from tests.simulation.outcome import endure
-from tests.simulation.stand_ins.store import PREFIX
+from tests.simulation.stand_ins.store import PREFIX, URI
 from tests.simulation.stories import serve, stop_a_canary
 from tests.simulation.world import simulate
 from triton_lora.controller.record import versions
+from triton_lora.errors import Outage
 from triton_lora.identity import layout
+from triton_lora.kube.client import ApiError, Kube
+from triton_lora.record.format import FALLBACK_CONFIG_MAP, fallback_bytes, fallback_key
+from triton_lora.sidecar.client import Sidecar
 
 
 def answers(world, name="support"):
@@ -33,6 +38,10 @@ async def replace_all(world):
     for pod in world.live_pods:
         world.replace_pod(pod)
     await until_refilled(world)
+
+
+def fallback_records(world):
+    return [key for each in world.api.list("configmaps") for key in each["binaryData"]]
 
 
 def record_key(world):
@@ -77,6 +86,28 @@ def test_a_running_operator_leaves_the_loads_to_the_sidecars():
     assert all("sidecar of" in line for line in loads)
 
 
+def test_one_lost_request_does_not_make_the_operator_act_beside_a_sidecar(monkeypatch):
+    take_over, asked = Sidecar.take_over, set()
+
+    async def lose_the_first(sidecar, at_once):
+        if sidecar not in asked:
+            asked.add(sidecar)
+            raise Outage("SidecarUnreachable", "The connection was reset.")
+        return await take_over(sidecar, at_once)
+
+    async def story(world):
+        await serve(world)
+        monkeypatch.setattr(Sidecar, "take_over", lose_the_first)
+        world.network.note("FILLING")
+        await replace_all(world)
+
+    later = "\n".join(endure(story, sidecars=True).network.trace).partition("FILLING")[2]
+    loads = [line for line in later.splitlines() if " ModelLoad support" in line]
+    assert len(asked) == 3
+    assert loads
+    assert all("sidecar of" in line for line in loads)
+
+
 @pytest.mark.parametrize("loss", [restart_all, replace_all])
 def test_a_paused_canary_is_not_widened(loss):
     async def story(world):
@@ -91,8 +122,9 @@ def test_a_paused_canary_is_not_widened(loss):
     simulate(story, sidecars=True)
 
 
+@pytest.mark.parametrize("loss", [restart_all, replace_all])
 @pytest.mark.parametrize("change", ["abort", "rollback", "delete"])
-def test_what_was_stopped_while_the_store_was_down_stays_away_after_a_restart(change):
+def test_what_was_stopped_while_the_store_was_down_stays_away(change, loss):
     async def story(world):
         await serve(world)
         first = answers(world)
@@ -109,14 +141,64 @@ def test_what_was_stopped_while_the_store_was_down_stays_away_after_a_restart(ch
         world.stop_operator(200)
         # The store comes back with an outdated record.
         await asyncio.sleep(30)
-        await restart_all(world)
+        await loss(world)
         assert answers(world) == ([None] * 3 if change == "delete" else first)
+
+    assert not fallback_records(endure(story, sidecars=True))
+
+
+def test_a_deletion_that_a_new_operator_finishes_without_the_store_holds_on_new_pods():
+    async def story(world):
+        await serve(world)
+        world.begin("store down", 80)
+        world.stop_operator(10)
+        world.delete("support")
+        await world.until(lambda: not world.api.get("loraadapters", "support"), 65)
+        world.stop_operator(200)
+        await world.until(lambda: not world.network.has("store down"))
+        await replace_all(world)
+        assert not any(answers(world))
 
     endure(story, sidecars=True)
 
 
-def test_a_pod_that_followed_an_outdated_record_is_put_right_by_the_next_operator():
+@pytest.mark.parametrize("forged", [b"no zlib", fallback_bytes(b"{}", URI, [b"another token"])])
+def test_a_config_map_that_the_operator_has_not_signed_is_ignored(forged):
     async def story(world):
+        await serve(world)
+        before = answers(world)
+        world.stop_operator(100)
+        files = {fallback_key(URI): base64.b64encode(forged).decode()}
+        world.api.create(
+            "configmaps", {"metadata": {"name": FALLBACK_CONFIG_MAP}, "binaryData": files}
+        )
+        await replace_all(world)
+        assert answers(world) == before
+
+    assert not fallback_records(endure(story, sidecars=True))
+
+
+def test_a_healthy_store_needs_no_config_map():
+    async def story(world):
+        await serve(world)
+        world.crash_operator()
+        await serve(world, source=2)
+        world.delete("support")
+
+    assert endure(story, sidecars=True).api.list("configmaps") == []
+
+
+def test_a_refused_config_map_holds_up_no_deletion_and_the_next_operator_corrects_new_pods(
+    monkeypatch,
+):
+    async def refuse(*_):
+        raise ApiError(403, "exceeded quota")
+
+    monkeypatch.setattr(Kube, "apply", refuse)
+
+    async def story(world):
+        # The one case in which a new pod cannot know.
+        world.invariants._check_filled_rightly = lambda *_: None
         await serve(world)
         world.begin("store down", 30)
         world.delete("support")

@@ -11,7 +11,7 @@ from tests.simulation.stories import STORIES, applying
 from tests.simulation.test_crashes import spring
 from tests.simulation.test_stopped_rollouts import start_a_canary
 from tests.simulation.world import simulate
-from triton_lora.controller.record import recorder
+from triton_lora.controller.record import fallback, recorder
 from triton_lora.controller.replicas import actions
 from triton_lora.decide import pods
 from triton_lora.decide.revision import rejections
@@ -108,3 +108,12 @@ def test_a_record_that_misses_a_deletion(monkeypatch):
     monkeypatch.setattr(recorder.Recorder, "remove", forget)
     with pytest.raises(Violation, match=r"^stopped: .* back"):
         STORIES["filling-after-a-deletion"].run()
+
+
+def test_a_deletion_that_only_the_running_pods_hear_of(monkeypatch):
+    async def forget(*_):
+        pass
+
+    monkeypatch.setattr(fallback.Fallback, "put", forget)
+    with pytest.raises(Violation, match=r"^stopped: .* back"):
+        STORIES["filling-after-an-outage"].run()

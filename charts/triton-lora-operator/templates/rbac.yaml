@@ -19,6 +19,11 @@
   - apiGroups: [""]
     resources: [secrets]
     verbs: [get]
+  # A pool's record, while its store is down.
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: [triton-lora-records]
+    verbs: [get, create, patch]
   # Each adapter's own Service.
   - apiGroups: [""]
     resources: [services]

@@ -124,6 +124,7 @@ args:
   {{- include "pool.storeFlags" . | nindent 2 }}
   - --repository=/models
   - --token-file=/secrets/sidecar/token
+  - --records=/records
   - --port={{ int .Values.sidecar.port }}
   {{- with .Values.sidecar.repositorySize }}
   - --size-limit={{ . }}
@@ -167,6 +168,7 @@ terminationMessagePolicy: FallbackToLogsOnError
 volumeMounts:
   - {name: repository, mountPath: /models}
   - {name: sidecar-token, mountPath: /secrets/sidecar, readOnly: true}
+  - {name: records, mountPath: /records, readOnly: true}
   {{- if $keys }}
   - {name: store-keys, mountPath: /secrets/store, readOnly: true}
   {{- end }}

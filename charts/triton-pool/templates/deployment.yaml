@@ -47,6 +47,8 @@ spec:
           emptyDir: { {{- with .Values.sidecar.repositorySize }}sizeLimit: {{ . }}{{ end -}} }
         - name: sidecar-token
           secret: {secretName: {{ include "pool.sidecarSecret" . | quote }}}
+        - name: records
+          configMap: {name: triton-lora-records, optional: true}
         {{- with include "pool.readerSecret" . }}
         - name: store-keys
           secret: {secretName: {{ quote . }}}

@@ -57,6 +57,9 @@ def sidecar(
     ] = None,
     tls_ca: TlsCa = None,
     tls_client: TlsClient = None,
+    records: Annotated[
+        Path | None, typer.Option(help="The optional ConfigMap triton-lora-records, mounted.")
+    ] = None,
 ) -> None:
     """Pull models for Triton, and fill it when it starts empty. A Triton pod runs this."""
     from triton_lora.sidecar.server import run_sidecar
@@ -70,6 +73,7 @@ def sidecar(
         triton_keys=triton_keys,
         tls_ca=tls_ca,
         tls_client=tls_client,
+        records=records,
     )
     run_sidecar(settings, address, port)
 

@@ -1,7 +1,6 @@
 """Which adapters the pool has, and which replicas serve each, from the adapters' status."""
 
 import asyncio
-import json
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -13,14 +12,12 @@ from triton_lora.api.adapter import AdapterStatus, LoraAdapter, Revision
 from triton_lora.api.model import Json, Metadata
 from triton_lora.errors import Outage
 from triton_lora.identity.signature import Signature
-from triton_lora.kube.client import SLICES, Kind, Kube
+from triton_lora.kube.client import SLICES, Kind, Kube, Selection
 
 log = logging.getLogger(__name__)
 
 _WATCH_SECONDS = 600
 _RETRY_SECONDS = 1.0
-_PAGE = 100
-_ADAPTERS = Kind.of(LoraAdapter)
 
 
 class Alias(NamedTuple):
@@ -74,36 +71,32 @@ class Directory:
 
     async def follow(self, kube: Kube, namespace: str) -> None:
         """Runs for ever. While the API server is away, what was last known stays in use."""
+        selection = Selection(Kind.of(LoraAdapter), namespace)
         while True:
             try:
-                await self._watch(kube, namespace, await self._list(kube, namespace))
+                await self._watch(kube, selection, await self._list(kube, selection))
             except Outage as error:
                 log.warning("Cannot watch the LoraAdapters: %s", error)
                 await asyncio.sleep(_RETRY_SECONDS)
 
-    async def _list(self, kube: Kube, namespace: str) -> str:
-        query, listed = {"limit": str(_PAGE)}, set()
-        while True:
-            page = await kube.call("GET", _ADAPTERS.path(namespace), query=query)
+    async def _list(self, kube: Kube, selection: Selection) -> str:
+        listed, version = set[str](), ""
+        async for page in kube.listing(selection):
             listed |= {await self._note(kube, each) for each in page["items"]}
-            if not (token := page["metadata"].get("continue")):
-                break
-            query["continue"] = token
+            version = page["metadata"]["resourceVersion"]
         self.adapters = {name: each for name, each in self.adapters.items() if name in listed}
         self.is_loaded.set()
         self._changed()
-        return str(page["metadata"]["resourceVersion"])
+        return version
 
-    async def _watch(self, kube: Kube, namespace: str, version: str) -> None:
-        query = {"watch": "true", "resourceVersion": version, "timeoutSeconds": str(_WATCH_SECONDS)}
-        async for line in kube.stream(_ADAPTERS.path(namespace), query, _WATCH_SECONDS + 5):
-            event = json.loads(line)
-            if event["type"] == "ERROR":
-                raise Outage("ApiError", str(event["object"].get("message")))
-            name = await self._note(kube, event["object"])
-            if event["type"] == "DELETED":
-                self.adapters.pop(name, None)
-            self._changed()
+    async def _watch(self, kube: Kube, selection: Selection, version: str) -> None:
+        async with kube.changes(selection, version, _WATCH_SECONDS) as events:
+            async for event in events:
+                if event["type"] != "BOOKMARK":
+                    name = await self._note(kube, event["object"])
+                    if event["type"] == "DELETED":
+                        self.adapters.pop(name, None)
+                    self._changed()
 
     async def _note(self, kube: Kube, resource: Json) -> str:
         """Takes in one LoraAdapter, and returns its name."""

@@ -1,7 +1,9 @@
 """The store's records. A bundle exists only once its manifest does, which is written last."""
 
+import hashlib
 import json
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal, Self
 
 from pydantic import ValidationError
@@ -36,6 +38,11 @@ class Record(Model):
             raise Refusal(
                 "StoreCorrupt", f"{place} is damaged: delete it, so that it is made again."
             ) from error
+
+
+def file_sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 class StoredFile(Model):

@@ -32,7 +32,7 @@ class ApiError(Outage):
     @property
     def is_rejection(self) -> bool:
         """Whether a quota, a policy or the schema refused the request, so a retry is no use."""
-        return self.status in (400, 403, 422)
+        return self.status in (400, 403, 413, 422)
 
 
 class Conflict(ApiError):
@@ -85,6 +85,7 @@ class Selection:
         return f"{self.path} ({selectors})" if selectors else self.path
 
 
+CONFIG_MAPS = Kind("v1", "configmaps")
 DEPLOYMENTS = Kind("apps/v1", "deployments")
 EVENTS = Kind("v1", "events")
 JOBS = Kind("batch/v1", "jobs")
@@ -157,6 +158,12 @@ class Kube:
     async def patch(self, kind: Kind, namespace: str | None, name: str, body: Json) -> Json:
         path = kind.path(namespace, name)
         return await self.call("PATCH", path, body, content_type="application/merge-patch+json")
+
+    async def apply(self, kind: Kind, namespace: str, body: Json, manager: str) -> Json:
+        """Server-side apply: it removes the fields that this manager set before and now omits."""
+        path = kind.path(namespace, body["metadata"]["name"])
+        query = {"fieldManager": manager, "force": "true"}
+        return await self.call("PATCH", path, body, query, "application/apply-patch+yaml")
 
     async def replace_status(self, kind: Kind, namespace: str, name: str, body: Json) -> Json:
         return await self.call("PUT", kind.path(namespace, name, "status"), body)

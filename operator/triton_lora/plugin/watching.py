@@ -1,54 +1,54 @@
 """Follows adapters across dropped watches and restarts of the API server."""
 
 import asyncio
-import json
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 
 from triton_lora.api.adapter import LoraAdapter
 from triton_lora.api.model import Json
 from triton_lora.errors import Refusal
-from triton_lora.kube.client import ApiError, Kind
+from triton_lora.kube.client import ApiError, Kind, Selection
 from triton_lora.plugin.cluster import Cluster, explained, parsed
 from triton_lora.plugin.text import tell
 
 # A connection that has silently died is noticed after this long.
 _WATCH_SECONDS = 60
 _PAUSE_SECONDS = 1.0
-_TRANSIENT = (0, 408, 410, 429, 500, 502, 503, 504)
+_EXPIRED = 410
+_TRANSIENT = (0, 408, _EXPIRED, 429, 500, 502, 503, 504)
 
 
 async def versions(
     cluster: Cluster, name: str | None, all_namespaces: bool = False
 ) -> AsyncGenerator[list[LoraAdapter], None]:
     """Yields the named adapter, or all adapters, now and again after each change."""
-    path = Kind.of(LoraAdapter).path(None if all_namespaces else cluster.namespace)
-    query = {"fieldSelector": f"metadata.name={name}"} if name else {}
+    namespace = None if all_namespaces else cluster.namespace
+    selection = Selection(
+        Kind.of(LoraAdapter), namespace, fields=f"metadata.name={name}" if name else ""
+    )
     is_lost = False
     while True:
         try:
             # Each watch starts from a fresh list, so nothing that happened in a gap is missed.
-            listing = await cluster.kube.call("GET", path, query=query)
+            known, version = dict[tuple[str, str], LoraAdapter](), ""
+            async for page in cluster.kube.listing(selection):
+                known |= {_key(each): parsed(LoraAdapter, each) for each in page["items"]}
+                version = page["metadata"]["resourceVersion"]
             is_lost = False
-            known = {_key(each): parsed(LoraAdapter, each) for each in listing["items"]}
             yield _current(known, name)
-            watch = {
-                "watch": "true",
-                "resourceVersion": listing["metadata"]["resourceVersion"],
-                "timeoutSeconds": str(_WATCH_SECONDS),
-            }
-            lines = cluster.kube.stream(path, query | watch, _WATCH_SECONDS + 5)
-            async with aclosing(lines):
-                async for line in lines:
-                    if not _take(line, known):
-                        break
+            async with cluster.kube.changes(selection, version, _WATCH_SECONDS) as events:
+                async for event in events:
+                    if event["type"] == "DELETED":
+                        known.pop(_key(event["object"]), None)
+                    elif event["type"] != "BOOKMARK":
+                        known[_key(event["object"])] = parsed(LoraAdapter, event["object"])
                     yield _current(known, name)
         except ApiError as error:
             if not is_transient(error):
                 raise
-            if not is_lost:
+            if not is_lost and error.status != _EXPIRED:
                 tell(f"Lost the watch, and trying again. {explained(error, cluster.server)}")
-            is_lost = True
+                is_lost = True
         await asyncio.sleep(_PAUSE_SECONDS)
 
 
@@ -62,19 +62,6 @@ async def until(cluster: Cluster, name: str, check: Callable[[LoraAdapter], bool
 
 def is_transient(error: ApiError) -> bool:
     return error.status in _TRANSIENT
-
-
-def _take(line: bytes, known: dict[tuple[str, str], LoraAdapter]) -> bool:
-    """Applies one event. Returns False if the watch has expired, or was cut within a line."""
-    try:
-        event = json.loads(line)
-    except ValueError:
-        return False
-    if event["type"] == "DELETED":
-        known.pop(_key(event["object"]), None)
-    elif event["type"] in ("ADDED", "MODIFIED"):
-        known[_key(event["object"])] = parsed(LoraAdapter, event["object"])
-    return bool(event["type"] != "ERROR")
 
 
 def _key(found: Json) -> tuple[str, str]:

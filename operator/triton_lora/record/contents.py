@@ -2,7 +2,7 @@
 
 from triton_lora.api.adapter import PARTS_ANNOTATION, AdapterStatus, LoraAdapter, Revision
 from triton_lora.backends.registry import Defaults
-from triton_lora.decide.capacity.memory import memory_of, shared_engine
+from triton_lora.decide.capacity.memory import memory_of, runtime_adapter_bytes, shared_engine
 from triton_lora.decide.observation import PoolView
 from triton_lora.record.format import Head, RecordedPod, Served
 
@@ -43,7 +43,8 @@ def served_of(
         assert build.model
         estimate = memory_of(revision, build, None)
         if engine := shared_engine(revision, build):
-            memory[engine], estimate = figures.get(engine, estimate), build.size or 0
+            memory[engine] = figures.get(engine, estimate)
+            estimate = runtime_adapter_bytes(revision, build)
         memory[build.model] = figures.get(build.model, estimate)
     states = [each.state for each in status.replicas]
     fails_everywhere = 0 < pods <= sum(each in ("Failed", "NoRoom") for each in states)

@@ -4,8 +4,10 @@ In the store it has two lines: the signatures, and the record that they cover. T
 whoever can write to the store from choosing what a pod loads.
 """
 
+import hashlib
 import hmac
 import json
+import zlib
 from collections.abc import Iterable, Mapping
 
 from triton_lora.api.adapter import Revision
@@ -15,6 +17,9 @@ from triton_lora.api.recipe import Target
 from triton_lora.backends.registry import Defaults
 from triton_lora.errors import Refusal
 from triton_lora.identity.manifests import Record
+
+FALLBACK_CONFIG_MAP = "triton-lora-records"
+"""Has a pool's record, compressed, while the one in its store is out of date."""
 
 
 class Served(Model):
@@ -86,6 +91,23 @@ def unsealed(data: bytes, store: str, token: bytes, place: str) -> PoolRecord:
     if not any(hmac.compare_digest(each.encode(), expected) for each in given):
         raise Refusal("RecordRejected", f"{place} is not signed for this store with this token.")
     return PoolRecord.from_bytes(body, place)
+
+
+def fallback_key(store: str) -> str:
+    """Returns the record's key in the ConfigMap, which the pools of a namespace share."""
+    return hashlib.sha256(store.rstrip("/").encode()).hexdigest()[:16]
+
+
+def fallback_bytes(body: bytes, store: str, tokens: Iterable[bytes]) -> bytes:
+    return zlib.compress(sealed(body, store, tokens))
+
+
+def record_in_fallback(data: bytes, store: str, token: bytes) -> PoolRecord:
+    place = f"The record in the ConfigMap {FALLBACK_CONFIG_MAP}"
+    try:
+        return unsealed(zlib.decompress(data), store, token, place)
+    except zlib.error as error:
+        raise Refusal("RecordRejected", f"{place} is damaged: {error}.") from error
 
 
 def _signature(token: bytes, store: str, body: bytes) -> str:

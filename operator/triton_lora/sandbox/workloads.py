@@ -2,6 +2,7 @@
 
 from triton_lora.api.model import API_VERSION, GROUP, Json
 from triton_lora.identity.names import READINESS_MODEL
+from triton_lora.record.format import FALLBACK_CONFIG_MAP
 from triton_lora.sandbox.state import REGION, TRITON_PORTS, SandboxState
 from triton_lora.sidecar.protocol import HEALTH, TOKEN_KEY
 
@@ -172,6 +173,7 @@ def _add_sidecar(state: SandboxState, pod: Json, store: str) -> None:
             f"--repository={_REPOSITORY}",
             f"--store-keys=/secrets/{SECRET}",
             f"--token-file=/secrets/{SIDECAR_SECRET}/{TOKEN_KEY}",
+            "--records=/records",
         ],
         "env": [
             {"name": name, "valueFrom": {"fieldRef": {"fieldPath": field}}}
@@ -182,13 +184,18 @@ def _add_sidecar(state: SandboxState, pod: Json, store: str) -> None:
             "periodSeconds": 1,
             "failureThreshold": 120,
         },
-        "volumeMounts": [repository, *({"name": e, "mountPath": f"/secrets/{e}"} for e in secrets)],
+        "volumeMounts": [
+            repository,
+            {"name": "records", "mountPath": "/records"},
+            *({"name": e, "mountPath": f"/secrets/{e}"} for e in secrets),
+        ],
     }
     pod["initContainers"] = [container]
     del pod["containers"][0]["envFrom"]
     pod["containers"][0]["volumeMounts"] = [repository | {"readOnly": True}]
     pod["volumes"] = [
         {"name": "repository", "emptyDir": {}},
+        {"name": "records", "configMap": {"name": FALLBACK_CONFIG_MAP, "optional": True}},
         *({"name": each, "secret": {"secretName": each}} for each in secrets),
     ]
 

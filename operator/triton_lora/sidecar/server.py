@@ -40,6 +40,7 @@ def application(settings: Settings, patience: float = protocol.PATIENCE_SECONDS)
             host=settings.host,
             store_uri=settings.store,
             store=delivery.store,
+            fallback=settings.fallback,
             token=settings.token,
             access=settings.access,
             folders=OwnFolders(delivery),

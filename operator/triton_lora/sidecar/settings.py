@@ -8,6 +8,7 @@ from pathlib import Path
 from triton_lora.api.memory import SIZE_PATTERN, parse_size
 from triton_lora.api.pool import PoolSpec
 from triton_lora.errors import Refusal
+from triton_lora.record.format import fallback_key
 from triton_lora.sidecar.protocol import token_from
 from triton_lora.store.s3 import Connection
 from triton_lora.text import mounted, secret_text
@@ -32,6 +33,10 @@ class Settings:
     """A mounted Secret with `key`, and during a rotation with `previousKey`."""
     tls_ca: Path | None = None
     tls_client: Path | None = None
+    records: Path | None = None
+
+    def fallback(self) -> bytes:
+        return mounted(self.records / fallback_key(self.store)) if self.records else b""
 
     def token(self) -> bytes:
         if self.token_file is None:

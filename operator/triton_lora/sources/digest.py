@@ -8,6 +8,8 @@ import hashlib
 from collections.abc import Mapping
 from pathlib import Path
 
+from triton_lora.identity.manifests import file_sha256
+
 
 def digest_folder(folder: Path) -> str:
     """Digests every file. For a fetched folder, this equals `Fetched.digest`."""
@@ -18,8 +20,3 @@ def digest_folder(folder: Path) -> str:
 def digest_files(files: Mapping[str, Path]) -> str:
     lines = "".join(f"{file_sha256(files[name])}  {name}\n" for name in sorted(files))
     return f"sha256:{hashlib.sha256(lines.encode()).hexdigest()}"
-
-
-def file_sha256(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -24,6 +24,7 @@ from triton_lora.identity.manifests import (
     Publication,
     Record,
     StoredFile,
+    file_sha256,
 )
 from triton_lora.identity.model_folder import ModelFolder
 from triton_lora.store.objects import NotFound, ObjectStore, OpenUpload, StoredObject
@@ -117,7 +118,7 @@ class ModelStore:
                 self.bucket.download(self._key(file.key), folder / name, partial(count, name))
             except NotFound as error:
                 raise self._damaged(file) from error
-            if _sha256(folder / name) != file.sha256:
+            if file_sha256(folder / name) != file.sha256:
                 raise self._damaged(file)
 
         for name, file in bundle.files.items():
@@ -232,7 +233,7 @@ class Upload:
         def add(name: str) -> StoredFile:
             key, path = f"{self._folder}/files/{name}", files[name]
             self._store.upload(path, key)
-            return StoredFile(key=key, size=path.stat().st_size, sha256=_sha256(path))
+            return StoredFile(key=key, size=path.stat().st_size, sha256=file_sha256(path))
 
         return dict(zip(files, in_parallel(add, files), strict=True))
 
@@ -252,7 +253,7 @@ class Upload:
 
 def is_intact(bundle: Bundle, folder: Path) -> bool:
     def matches(name: str) -> bool:
-        return (folder / name).is_file() and _sha256(folder / name) == bundle.files[name].sha256
+        return (folder / name).is_file() and file_sha256(folder / name) == bundle.files[name].sha256
 
     return all(in_parallel(matches, bundle.files))
 
@@ -261,7 +262,7 @@ def _is_copied(source: Path | None, target: Path, file: StoredFile) -> bool:
     with suppress(FileNotFoundError):
         if source and source.stat().st_size == file.size:
             target.parent.mkdir(parents=True, exist_ok=True)
-            if _sha256(Path(shutil.copyfile(source, target))) == file.sha256:
+            if file_sha256(Path(shutil.copyfile(source, target))) == file.sha256:
                 return True
             target.unlink()
     return False
@@ -274,11 +275,6 @@ def _stays_inside(path: str) -> bool:
 def _prefix_of(uri: str) -> str:
     path = parse_address(uri).path
     return f"{path}/" if path else ""
-
-
-def _sha256(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def in_parallel(function: Callable[[T], U], items: Iterable[T]) -> list[U]:

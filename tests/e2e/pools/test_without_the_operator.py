@@ -1,6 +1,7 @@
 """Real Tritons fill themselves while no operator runs, and lost status comes from the store."""
 
 import json
+from contextlib import ExitStack
 
 import pytest
 
@@ -45,20 +46,23 @@ def test_restarted_and_new_pods_serve_what_served_and_the_operator_loads_nothing
         cluster.serve(name, old.uri)
     cluster.serve("runtime", new.uri, mode="Runtime")
     abort(cluster, "stopped", pause_a_canary(cluster, "stopped", new))
-    cluster.kubectl("delete", "lora/deleted")
 
     def check():
         assert cluster.answers_as("stopped", old)
         assert cluster.answers_as("runtime", new)
         assert not any(cluster.loaded(host, "deleted") for host in cluster.hosts())
 
-    with cluster.store_down(), cluster.no_operator():
-        kill_every_triton(cluster)
-        check()
-    with cluster.no_operator():
+    with ExitStack() as operator_away:
+        with cluster.store_down(until_ready=False):
+            cluster.kubectl("delete", "lora/deleted")
+            operator_away.enter_context(cluster.no_operator())
+            kill_every_triton(cluster)
+            check()
+        # The store is back, and its record still has the deleted adapter.
         cluster.kubectl("delete", "pod", "--selector=app=triton")
         check()
         loads = cluster.triton_logs().count('"loading: ')
+    cluster.until("configmap/triton-lora-records", lambda each: not each.get("binaryData"))
     pods = cluster.ready_replicas().keys()
     for name in ("stopped", "runtime"):
         cluster.until(

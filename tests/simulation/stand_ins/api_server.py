@@ -12,6 +12,7 @@ from triton_lora.api.crds import KINDS
 from triton_lora.kube.client import Conflict, Gone
 
 _KINDS = {kind.plural: kind.kind for kind in KINDS} | {
+    "configmaps": "ConfigMap",
     "jobs": "Job",
     "namespaces": "Namespace",
     "nodes": "Node",

@@ -36,6 +36,11 @@ class SimulatedKube(ScopedKube):
                 return self._get(plural, name) if name else self._list(plural, query)
             if method == "POST":
                 return self.api.create(plural, body)
+            if "fieldManager" in query:
+                # A server-side apply, by the one manager that a simulated ConfigMap has.
+                if not self.api.get(plural, name):
+                    return self.api.create(plural, body)
+                return self.api.replace(plural, name, "binaryData", body["binaryData"])
             if method == "PATCH":
                 return self.api.patch(plural, name, body)
             if method == "DELETE":

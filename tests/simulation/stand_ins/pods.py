@@ -1,21 +1,24 @@
 """Triton's pods: the server, the sidecar's local repository, and what the kubelet reports."""
 
 import asyncio
+import base64
 from contextvars import Context
 
 from tests.simulation.stand_ins.clock import seconds, start
 from tests.simulation.stand_ins.network import Process
 from tests.simulation.stand_ins.sidecar import SimulatedSidecar
-from tests.simulation.stand_ins.store import PREFIX
+from tests.simulation.stand_ins.store import PREFIX, URI
 from tests.simulation.stand_ins.triton import SimulatedTriton
 from tests.simulation.stand_ins.triton_service import TritonService
 from triton_lora.errors import Outage, StoreError
 from triton_lora.identity import layout
 from triton_lora.identity.manifests import Artifact
 from triton_lora.identity.names import READINESS_MODEL
+from triton_lora.record.format import FALLBACK_CONFIG_MAP, fallback_key
 
 _PROBE_SECONDS = 1
 _PRE_STOP_SECONDS = 20
+_MOUNT_SECONDS = 60
 
 
 class Pod:
@@ -27,7 +30,7 @@ class Pod:
         self.folders = {}
         """The local repository, where the pool has sidecars."""
         self._world = world
-        self._restarts = 0
+        self._restarts, self._created_at = 0, seconds()
         container = {"name": "triton", "image": "tritonserver:1"}
         metadata = {"name": self.name, "labels": {"app": "triton"}, "finalizers": ["kubelet"]}
         self.node = f"node-{number}"
@@ -65,6 +68,12 @@ class Pod:
                 raise Outage("ArtifactMissing", f"The artifact of {model} is missing.")
             files |= {f"1/{name}": data[PREFIX + e.key] for name, e in artifact.files.items()}
         self.folders[model] = files | {"config.pbtxt": order.config.encode()}
+
+    def mounted_record(self):
+        """The kubelet reads a ConfigMap when the pod starts, and follows it with a delay."""
+        time = max(self._created_at, seconds() - _MOUNT_SECONDS)
+        found = self._world.api.as_of(time, "configmaps", FALLBACK_CONFIG_MAP) or {}
+        return base64.b64decode(found.get("binaryData", {}).get(fallback_key(URI), ""))
 
     def keep_only(self, models):
         self.folders = {name: files for name, files in self.folders.items() if name in models}

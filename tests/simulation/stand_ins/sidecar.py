@@ -50,6 +50,7 @@ class SimulatedSidecar:
         surroundings = Surroundings(
             *(pod.uid, pod.node, pod.ip, URI),
             store=lambda: ModelStore(URI, None),
+            fallback=pod.mounted_record,
             token=lambda: TOKEN,
             access=lambda _: TritonAccess(),
             folders=self,

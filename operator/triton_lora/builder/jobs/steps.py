@@ -28,11 +28,10 @@ from triton_lora.identity.jobs import (
 )
 from triton_lora.identity.keys import export_key, timing_cache_key
 from triton_lora.identity.layout import PROBES_FILE
-from triton_lora.identity.manifests import Artifact, BaseBundle, Bundle
+from triton_lora.identity.manifests import Artifact, BaseBundle, Bundle, file_sha256
 from triton_lora.identity.parts import Part, own_part
 from triton_lora.lora.stack import Entry
 from triton_lora.sources import Fetched, Kind
-from triton_lora.sources.digest import file_sha256
 from triton_lora.sources.fetching import stable_names
 from triton_lora.sources.origin import NeedsRoom
 from triton_lora.sources.selection import SAMPLES

@@ -19,6 +19,7 @@ from triton_lora.controller.pools.ownership import PoolOwnership
 from triton_lora.controller.pools.reservations import PoolReservations
 from triton_lora.controller.pools.secrets import SecretVersions
 from triton_lora.controller.pools.store_session import StoreSession
+from triton_lora.controller.record.fallback import Fallback
 from triton_lora.controller.record.histories import Histories
 from triton_lora.controller.record.recorder import Recorder
 from triton_lora.controller.replicas.replica import Replica
@@ -61,7 +62,7 @@ class Pool:
         self.cleaner = Cleaner(
             kube, writer.event, ownership.owner_record, self, lambda: queue.wake(self.key)
         )
-        self.recorder = Recorder(self, defaults)
+        self.recorder = Recorder(self, defaults, Fallback(kube, resource.namespace))
         self.histories = Histories(resource.namespace, lambda: self.store)
         self.deletions = Deletions(self, lambda: queue.wake(self.key))
         self._record_due = self._histories_due = 0.0

@@ -1,7 +1,8 @@
 """Writes a pool's record to the store, and hands its changes to each sidecar.
 
 A change is written before status reports it, so that the operator may die at any moment. It goes
-to the sidecars directly too, since a deletion or a rollback does not wait for the store.
+to the sidecars directly too, since a deletion or a rollback does not wait for the store. What the
+store has not taken by then goes to the fallback.
 """
 
 import logging
@@ -17,6 +18,7 @@ from triton_lora.api.pool import TritonPool
 from triton_lora.backends.registry import Defaults
 from triton_lora.controller.pools.access import Access
 from triton_lora.controller.pools.store_session import StoreSession
+from triton_lora.controller.record.fallback import Fallback
 from triton_lora.controller.record.versions import Versions
 from triton_lora.controller.record.writing import Writer
 from triton_lora.controller.replicas.replica import Replica
@@ -24,9 +26,10 @@ from triton_lora.controller.runtime.shared_reads import SharedReads
 from triton_lora.decide.observation import PoolView, Reservation
 from triton_lora.errors import Refusal, TritonLoraError
 from triton_lora.identity import layout
+from triton_lora.kube.client import ApiError
 from triton_lora.record.contents import head_of, served_of
 from triton_lora.record.filling import load_of
-from triton_lora.record.format import sealed, unsealed
+from triton_lora.record.format import Served, fallback_bytes, sealed, unsealed
 
 log = logging.getLogger(__name__)
 
@@ -51,15 +54,20 @@ class _Copy:
 
 
 class Recorder:
-    def __init__(self, pool: RecordedPool, defaults: Defaults) -> None:
-        self._pool, self._defaults = pool, defaults
+    def __init__(self, pool: RecordedPool, defaults: Defaults, fallback: Fallback) -> None:
+        self._pool, self._defaults, self._fallback = pool, defaults, fallback
         self._record = Versions()
         """It has no head unless the pool owns its store."""
         self._copies: WeakKeyDictionary[Replica, _Copy] = WeakKeyDictionary()
         self._written: object = None
         self._stored_version = 0
         self._is_checked = False
-        self._writer = Writer(self._write)
+        self._writer = Writer(self._catch_up)
+        self._unpublished: set[str] = set()
+        """The adapters whose change is to be published again, because that failed."""
+        self._promised = 0
+        """The last version that status may have reported."""
+        self._fallback_writes = SharedReads[None]()
 
     @property
     def is_started(self) -> bool:
@@ -79,12 +87,13 @@ class Recorder:
         record.set_head(head_of(view, installation, self._defaults, None))
 
     def stop(self) -> None:
-        self._record, self._stored_version = Versions(), 0
+        self._record, self._stored_version, self._promised = Versions(), 0, 0
 
     async def withdraw(self) -> None:
         if head := self._record.head:
             self._record.set_head(head.replace(withdrawn=True))
-            await self._publish()
+            with suppress(ApiError):
+                await self._publish()
 
     def close(self) -> None:
         self._writer.close()
@@ -105,12 +114,13 @@ class Recorder:
     async def put(self, adapter: LoraAdapter, status: AdapterStatus) -> None:
         record = self._record
         before, pods = record.served.get(adapter.name), len(record.head.pods) if record.head else 0
-        if record.put(adapter.name, served_of(adapter, status, before, pods)):
-            await self._publish()
+        await self._change(adapter.name, served_of(adapter, status, before, pods))
 
     async def remove(self, name: str) -> None:
-        if self._record.put(name, None):
-            await self._publish()
+        # After a start, the store may have an adapter that this process has never recorded.
+        if not self.is_written(name):
+            self._unpublished.add(name)
+        await self._change(name, None)
 
     def loaded_on(self, replica: Replica) -> Iterator[tuple[str, Reservation]]:
         """Yields the memory of each adapter that the pod's sidecar may have loaded."""
@@ -124,11 +134,38 @@ class Recorder:
                 if load := load_of(served[name], head, pod):
                     yield name, load.reservation
 
+    async def _change(self, name: str, served: Served | None) -> None:
+        if self._record.put(name, served) or name in self._unpublished:
+            self._unpublished.add(name)
+            await self._publish()
+            self._unpublished.discard(name)
+
     async def _publish(self) -> None:
         """Waits a moment for the store and for the sidecars, but not for those that fail."""
         if self.is_started and self._pool.access.sidecar:
             pushes = (self._push(e) for e in self._behind() if not self._copies[e].is_failing)
+            version = self._record.latest
             await self._writer.flush(*pushes)
+            if self._stored_version < min(version, self._record.latest):
+                self._promised = max(self._promised, version)
+                await self._fallback_writes.read(None, self._update_fallback)
+
+    async def _update_fallback(self) -> None:
+        store, link, record = self._pool.store, self._pool.access.sidecar, self._record
+        if not (store and link and link.tokens and record.head):
+            return
+        # A new process can go back to the stored record's version, if nothing has changed.
+        if self._stored_version < min(self._promised, record.latest):
+            if not self._fallback.has(store.uri, record.latest):
+                data = fallback_bytes(record.to_bytes(), store.uri, link.tokens)
+                await self._fallback.put(store.uri, record.latest, data)
+        elif self._stored_version:
+            await self._fallback.clear(store.uri)
+
+    async def _catch_up(self) -> bool:
+        is_done = await self._write()
+        await self._fallback_writes.read(None, self._update_fallback)
+        return is_done
 
     def _state(self) -> tuple[object, ...]:
         link = self._pool.access.sidecar

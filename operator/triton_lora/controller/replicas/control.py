@@ -10,6 +10,7 @@ from triton_lora.sidecar.protocol import HOLD_SECONDS
 from triton_lora.tasks import spawn
 
 _RENEWAL_SECONDS = HOLD_SECONDS / 10
+_TRIES, _PAUSE_SECONDS = 4, 0.25
 
 
 class Controlled(Protocol):
@@ -41,10 +42,17 @@ class Control:
         self._holding, self.is_granted, self.is_taken = None, False, False
 
     async def _hold(self, sidecar: Sidecar) -> None:
-        # A sidecar that does not answer, or is of an earlier release, fills nothing.
-        with suppress(TritonLoraError):
-            while not await sidecar.take_over(at_once=False):
-                pass
+        # One lost request says little. A sidecar that stays silent, or is of an earlier release,
+        # fills nothing, and the operator's own attempt is what reports it.
+        failures = 0
+        while failures < _TRIES:
+            try:
+                if await sidecar.take_over(at_once=False):
+                    break
+                failures = 0
+            except TritonLoraError:
+                failures += 1
+                await asyncio.sleep(_PAUSE_SECONDS)
         self.is_granted = True
         spawn(self._replica.refresh())
         while True:

@@ -25,6 +25,12 @@ def memory_of(revision: Revision, build: Build, base: BaseModel | None) -> int:
     return loaded_bytes(build.size or 0, build.device_memory, revision.serving.instances)
 
 
+def runtime_adapter_bytes(revision: Revision, build: Build) -> int:
+    """Returns what it takes beside its engine. A language model's lies in the engine's cache."""
+    takes_factors = revision.recipe.takes_factors
+    return loaded_bytes(build.size or 0, build.device_memory, 1) if takes_factors else 0
+
+
 def loaded_bytes(size: int, measured: DeviceMemory | None, instances: int) -> int:
     """Estimates the memory of an ONNX or TensorRT model whose files have this size."""
     if measured:
@@ -52,9 +58,7 @@ def memory_by_model(
         for build in revision.builds:
             shared = shared_engine(revision, build)
             if build.model and shared:
-                # A language model's adapters lie in a cache that counts as the engine's.
-                own = loaded_bytes(build.size or 0, build.device_memory, 1)
-                memory[build.model] = own if revision.recipe.takes_factors else 0
+                memory[build.model] = runtime_adapter_bytes(revision, build)
             name = shared or build.model
             if name and (name not in memory or is_described(revision)):
                 memory[name] = memory_of(revision, build, base)

@@ -11,6 +11,7 @@ from triton_lora.api.model import Json
 from triton_lora.api.pool import PoolSpec, SidecarSpec, StoreSpec
 from triton_lora.backends.checks import Finding, hidden
 from triton_lora.identity.names import READINESS_MODEL
+from triton_lora.record.format import FALLBACK_CONFIG_MAP
 
 _PROBE_PATH = f"/v2/models/{READINESS_MODEL}/ready"
 _REPOSITORY = re.compile(r"s3://((?:https?://)?(?P<server>[0-9A-Za-z.-]+:[0-9]+)/)?(?P<path>.*)")
@@ -252,6 +253,10 @@ def _self_filling(pod: Json, pool: PoolSpec) -> Finding | None:
             "The sidecar cannot call Triton, so a restarted pod stays empty without the operator."
         )
         return Finding(check, "warning", message, f"Give it {' and '.join(lacking)}.")
+    if not line.given("--records"):
+        message = "After an outage of the store, a new pod may load what was deleted during it."
+        fix = f"Mount the optional ConfigMap {FALLBACK_CONFIG_MAP}, and name it in --records."
+        return Finding(check, "warning", message, fix)
     return Finding(
         check, "pass", "The sidecar has what it needs to fill Triton without the operator."
     )

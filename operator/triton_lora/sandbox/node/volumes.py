@@ -7,10 +7,9 @@ from pathlib import Path
 
 from triton_lora.api.model import Json
 from triton_lora.errors import Refusal
-from triton_lora.kube.client import SECRETS, ApiError, Kind, Kube
+from triton_lora.kube.client import CONFIG_MAPS, SECRETS, ApiError, Kind, Kube
 
 _CLAIMS = Kind("v1", "persistentvolumeclaims")
-_CONFIG_MAPS = Kind("v1", "configmaps")
 _VOLUMES = Kind("v1", "persistentvolumes")
 _REFRESH_SECONDS = 2.0
 
@@ -19,12 +18,13 @@ async def read_data(
     kube: Kube, namespace: str, name: str, secret: bool, optional: bool
 ) -> dict[str, bytes]:
     """Returns the data of a Secret or a ConfigMap."""
-    kind = SECRETS if secret else _CONFIG_MAPS
+    kind = SECRETS if secret else CONFIG_MAPS
     found = await kube.get(kind, namespace, name)
     if found is None and not optional:
         raise Refusal("CreateContainerConfigError", f'{kind.plural[:-1]} "{name}" not found')
-    data = (found or {}).get("data", {})
-    return {key: base64.b64decode(v) if secret else v.encode() for key, v in data.items()}
+    data, binary = ((found or {}).get(each, {}) for each in ("data", "binaryData"))
+    files = {key: base64.b64decode(v) if secret else v.encode() for key, v in data.items()}
+    return files | {key: base64.b64decode(value) for key, value in binary.items()}
 
 
 class Volumes:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from triton_lora.decide.actions import ModelRef
 from triton_lora.decide.deletion import models_to_unload
 from triton_lora.errors import Refusal, StoreError, TritonLoraError
-from triton_lora.identity.names import adapter_of
+from triton_lora.identity.names import READINESS_MODEL, adapter_of
 from triton_lora.record.filling import Fill, Load, plan_fill
 from triton_lora.record.format import PoolRecord, RecordedPod
 from triton_lora.serving.alias import Alias
@@ -30,6 +30,10 @@ log = logging.getLogger(__name__)
 # While some load, others download or are probed. Each holds its probes, of up to 25 MB.
 _AT_ONCE = 2 * PARALLEL_LOADS
 _LONGEST_PAUSE_SECONDS = 60
+
+
+class TakenOver(Exception):
+    """The operator could not reach the sidecar, and has made Triton ready. It has traffic now."""
 
 
 @dataclass
@@ -108,6 +112,8 @@ class Attempt:
     async def _clear(self, fill: Fill, serving: set[str]) -> set[str]:
         """Unloads what should not be there. Returns the adapters that need no load."""
         loaded = await self.triton.request_counts()
+        if READINESS_MODEL in loaded:
+            raise TakenOver
         serving &= loaded.keys()
         ours = set(map(adapter_of, loaded)) & {*fill.loads, *self._memory.loaded}
         for name in sorted(ours - serving):

@@ -15,7 +15,7 @@ from triton_lora.errors import Refusal, TritonLoraError
 from triton_lora.identity.names import READINESS_MODEL
 from triton_lora.record.filling import guesses, plan_fill
 from triton_lora.serving.models import StaleModel
-from triton_lora.sidecar.filling.attempt import Attempt, Memory
+from triton_lora.sidecar.filling.attempt import Attempt, Memory, TakenOver
 from triton_lora.sidecar.filling.models import is_kept, kept_model
 from triton_lora.sidecar.filling.record_copy import RecordCopy
 from triton_lora.sidecar.filling.surroundings import Surroundings
@@ -106,6 +106,8 @@ class Filler:
     async def _look_safely(self) -> _Finding:
         try:
             return await self._look_at_triton()
+        except TakenOver:
+            return "ready"
         except TritonLoraError as error:
             if is_disconnection(error):
                 self._memory.triton_restarted()

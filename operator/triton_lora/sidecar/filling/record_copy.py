@@ -6,7 +6,13 @@ import logging
 from triton_lora.errors import Outage, Refusal, TritonLoraError
 from triton_lora.identity import layout
 from triton_lora.record.filling import newest
-from triton_lora.record.format import PoolRecord, record_bytes, text_of, unsealed
+from triton_lora.record.format import (
+    PoolRecord,
+    record_bytes,
+    record_in_fallback,
+    text_of,
+    unsealed,
+)
 from triton_lora.sidecar.filling.surroundings import Surroundings
 from triton_lora.sidecar.filling.warnings import Warnings
 from triton_lora.sidecar.protocol import RecordUpdate
@@ -26,7 +32,7 @@ class RecordCopy:
         self._texts: dict[str, str] = {}
         self._parts: list[RecordUpdate] = []
         self._changing = asyncio.Lock()
-        self._report = Warnings(log)
+        self._report, self._report_fallback = Warnings(log), Warnings(log)
         self._seen: object = None
         try:
             if data := pod.notes.read_note(_NOTE):
@@ -35,15 +41,17 @@ class RecordCopy:
             log.warning("%s", refusal)
 
     async def read_store(self) -> None:
-        """Takes the store's record if it is newer. If that cannot be read, the copy stands."""
+        """Takes the store's record, or its fallback, if that is newer than the copy."""
+        # The fallback first, because it is emptied once the store has caught up.
+        found = self._read_fallback()
         try:
             reading = asyncio.to_thread(self._read_if_changed)
-            self._seen, found = await asyncio.wait_for(reading, _READ_SECONDS)
+            self._seen, stored = await asyncio.wait_for(reading, _READ_SECONDS)
+            found += stored
         except (TritonLoraError, TimeoutError) as error:
             self._report(
                 f"Cannot read the pool's record: {str(error) or 'the store does not answer'}"
             )
-            return
         async with self._changing:
             if (record := newest(found, self.record, self._pod.uid)) and record is not self.record:
                 await self._keep(record, {})
@@ -66,6 +74,15 @@ class RecordCopy:
             adapters = {n: e for n, e in kept.items() if n not in update.removed} | changed
             record = PoolRecord(version=update.version, head=update.head, adapters=adapters)
             await self._keep(record, {n: e for n, e in self._texts.items() if n not in changed})
+
+    def _read_fallback(self) -> list[PoolRecord]:
+        pod = self._pod
+        try:
+            data = pod.fallback()
+            return [record_in_fallback(data, pod.store_uri, pod.token())] if data else []
+        except TritonLoraError as error:
+            self._report_fallback(f"{error} It is ignored.")
+            return []
 
     def _read_if_changed(self) -> tuple[object, list[PoolRecord]]:
         store, token, records = self._pod.store(), self._pod.token(), []

@@ -28,6 +28,8 @@ class Surroundings:
     """Where Triton listens."""
     store_uri: str
     store: Callable[[], ModelStore]
+    fallback: Callable[[], bytes]
+    """Returns the record from the pod's ConfigMap, which is empty while the store's is current."""
     token: Callable[[], bytes]
     access: Callable[[PoolSpec], TritonAccess]
     folders: Folders

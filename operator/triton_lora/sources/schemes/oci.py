@@ -14,8 +14,8 @@ from urllib3 import BaseHTTPResponse
 
 from triton_lora.api.addresses import Address
 from triton_lora.errors import Outage, Refusal
+from triton_lora.identity.manifests import file_sha256
 from triton_lora.sources.archives import Unpacker
-from triton_lora.sources.digest import file_sha256
 from triton_lora.sources.origin import MIB, Origin, Transfer
 from triton_lora.sources.schemes import web
 
