@@ -101,6 +101,16 @@ rules:
 - apiGroups:
   - ''
   resources:
+  - configmaps
+  resourceNames:
+  - triton-lora-records
+  verbs:
+  - get
+  - create
+  - patch
+- apiGroups:
+  - ''
+  resources:
   - services
   verbs:
   - get

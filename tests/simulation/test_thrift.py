@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 
@@ -11,9 +12,12 @@ from tests.simulation.stand_ins.kube import SimulatedKube
 from tests.simulation.stories import serve
 from tests.simulation.world import simulate
 from tests.soak import SOAK
+from triton_lora.controller.reconcilers import adapter as adapter_reconciler
 from triton_lora.controller.reconcilers import pool as pool_reconciler
 from triton_lora.controller.reconcilers.adapter import AdapterReconciler
 from triton_lora.controller.runtime.list_watch import ListWatch
+from triton_lora.decide.adapter import decide_adapter
+from triton_lora.decide.rollout import plan
 from triton_lora.identity.labels import JOB_LABEL
 from triton_lora.kube.client import JOBS, ApiError
 
@@ -70,6 +74,54 @@ def test_a_cold_start_goes_by_the_listings_and_reports_no_switch(calls, reconcil
     assert sum(count for path, count in reads.items() if path.endswith("/jobs")) < len(NAMES) / 4
     # Each has three objects, and the listings have them all.
     assert sum(count for path, count in reads.items() if "adapter-" in path) < len(NAMES) / 4
+
+
+def test_a_pod_that_restarts_costs_no_reconcile_of_the_adapters_placed_elsewhere(reconciles):
+    async def story(world):
+        for name in NAMES[:8]:
+            world.apply(name, replicas=1)
+        await settle(world)
+        pod = world.pods[0]
+        elsewhere = {e for e in NAMES[:8] if pod.name not in world.status(e)["placement"]}
+        reconciles.clear()
+        world.crash_triton(pod)
+        await settle(world)
+        return elsewhere
+
+    elsewhere = simulate(story, sidecars=True)
+    assert elsewhere
+    assert reconciles.keys() == set(NAMES[:8]) - elsewhere
+
+
+@pytest.mark.parametrize("sidecars", [False, True])
+def test_the_short_cuts_for_settled_adapters_change_no_decision(sidecars, monkeypatch):
+    taken = Counter()
+
+    def checked(seen, now):
+        decision = decide_adapter(seen, now)
+        if decision.own_pods is not None:
+            taken["few pods"] += 1
+            with monkeypatch.context() as patch:
+                patch.setattr(plan, "_pods_if_staying", lambda *_: None)
+                assert decide_adapter(seen, now) == replace(decision, own_pods=None)
+        if decision.status != seen.adapter.status and decision.is_final_for(seen.adapter.status):
+            taken["final"] += 1
+            written = replace(seen, adapter=seen.adapter.replace(status=decision.status))
+            assert seen.results or decide_adapter(written, now) == decision
+        return decision
+
+    async def story(world):
+        for name, replicas in zip(NAMES, (1, 2, None), strict=False):
+            world.apply(name, replicas=replicas)
+        await settle(world)
+        for change in (world.crash_triton, world.evacuate, world.replace_pod):
+            change(world.pods[0])
+            world.crash_operator()
+            await settle(world)
+
+    monkeypatch.setattr(adapter_reconciler, "decide_adapter", checked)
+    simulate(story, pods=4, room=3, sidecars=sidecars)
+    assert taken.keys() == {"few pods", "final"}
 
 
 def test_a_new_operator_takes_a_jobs_result_before_its_watch_has_told_of_it(monkeypatch):

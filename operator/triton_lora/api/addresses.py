@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass, field
+from functools import lru_cache
 from urllib.parse import quote, unquote
 
 from triton_lora.errors import Refusal
@@ -103,6 +104,7 @@ def hub_address_of(address: Address) -> str | None:
     return str(Address("hf", page["repo"], unquote(page["path"] or ""), revision))
 
 
+@lru_cache(maxsize=256)
 def _parse(uri: str) -> Address:
     scheme, _, rest = uri.partition("://")
     if not uri.isprintable() or "\\" in uri:

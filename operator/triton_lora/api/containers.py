@@ -3,6 +3,7 @@
 import re
 import shlex
 from dataclasses import dataclass
+from functools import lru_cache
 
 from triton_lora.api.model import Json
 
@@ -47,15 +48,10 @@ class CommandLine:
     @classmethod
     def of(cls, container: Json) -> "CommandLine":
         variables = {e["name"]: e["value"] for e in container.get("env", []) if "value" in e}
-        words = []
+        words: list[str] = []
         for part in (*container.get("command", []), *container.get("args", [])):
             text = re.sub(r"\$[({]?(\w+)[)}]?", lambda m: variables.get(m[1], m[0]), part)
-            lexer = shlex.shlex(text.replace("\\\n", " "), posix=True, punctuation_chars=";&|")
-            lexer.whitespace_split = True
-            try:
-                words += list(lexer)
-            except ValueError:
-                words += text.split()
+            words += _words_in(text)
         return cls(words)
 
     def given(self, *flags: str) -> list[str]:
@@ -83,3 +79,13 @@ class CommandLine:
         """Whether the spec shows every flag, because it starts `tritonserver` directly."""
         is_direct = any(word.rpartition("/")[2] == "tritonserver" for word in self.words)
         return is_direct and not any(word.startswith("$") for word in self.words)
+
+
+@lru_cache(maxsize=256)
+def _words_in(text: str) -> tuple[str, ...]:
+    lexer = shlex.shlex(text.replace("\\\n", " "), posix=True, punctuation_chars=";&|")
+    lexer.whitespace_split = True
+    try:
+        return tuple(lexer)
+    except ValueError:
+        return tuple(text.split())

@@ -2,6 +2,7 @@
 
 import re
 from datetime import UTC, datetime, timedelta
+from functools import lru_cache
 from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, PlainSerializer
@@ -47,8 +48,9 @@ def checked_by(rule: str, message: str) -> ConfigDict:
     return ConfigDict(json_schema_extra=cel((rule, message)))
 
 
+@lru_cache(maxsize=256)
 def _format_time(time: datetime) -> str:
-    return time.astimezone(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+    return time.astimezone(UTC).isoformat(timespec="seconds").replace("+00:00", "Z")
 
 
 Time = Annotated[datetime, PlainSerializer(_format_time, when_used="json")]

@@ -47,7 +47,7 @@ class Source(Model):
     """The digest that the files must have, as status and `triton-lora inspect` show it."""
 
     def recorded(self) -> Self:
-        return self.replace(uri=hide_query(self.uri))
+        return self if (uri := hide_query(self.uri)) == self.uri else self.replace(uri=uri)
 
     @property
     def is_versioned(self) -> bool:

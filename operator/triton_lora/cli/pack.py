@@ -6,7 +6,6 @@ from typing import Annotated
 
 import typer
 
-from triton_lora.builder.llm.precision import llm_precision
 from triton_lora.cli.merge import (
     Adapters,
     AllowOtherBase,
@@ -43,6 +42,7 @@ def pack(
     from triton_lora.backends.tensorrt_llm.packing.pack import RuntimeLimits, pack_adapter
     from triton_lora.backends.tensorrt_llm.precision import require_16_bits
     from triton_lora.builder.bases import open_base
+    from triton_lora.builder.llm.precision import llm_precision
     from triton_lora.lora.merge import require_free, staged
     from triton_lora.lora.stack import plan_stack
 

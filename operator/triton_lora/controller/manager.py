@@ -4,6 +4,8 @@ import asyncio
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 
+import uvloop
+
 from triton_lora import tasks
 from triton_lora.api.adapter import LoraAdapter
 from triton_lora.api.base_model import BaseModel
@@ -38,7 +40,7 @@ class Manager:
     def run(self) -> None:
         """Runs the operator. Returns only when all its tasks and threads have ended."""
         with ThreadPoolExecutor(_THREADS) as threads:
-            asyncio.run(self._run(threads))
+            uvloop.run(self._run(threads))
 
     def stop(self) -> None:
         """Asks `run` to return. Safe to call from any thread."""

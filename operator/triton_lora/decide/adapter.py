@@ -53,6 +53,23 @@ class AdapterDecision:
     """Jobs that are not wanted any more, and are left to end by themselves."""
     discard: frozenset[str] = frozenset()
     """Ended Jobs to delete, so that they can run again."""
+    own_pods: frozenset[str] | None = None
+    """While the pool keeps its pods and targets, only these matter. None stands for all."""
+
+    def is_final_for(self, before: AdapterStatus) -> bool:
+        """Whether writing the status gives the next decision nothing new to act on."""
+        status = self.status
+        if self.state.kind != "ready" or self.actions or self.jobs or self.discard:
+            return False
+        # A new pod loads only after status has reserved its memory.
+        if any((e.state, e.revision) != ("Serving", status.serving) for e in status.replicas):
+            return False
+        return status == before.replace(
+            replicas=status.replicas,
+            pods=status.pods,
+            ready_replicas=status.ready_replicas,
+            conditions=status.conditions,
+        )
 
 
 def decide_adapter(seen: AdapterObservation, now: datetime) -> AdapterDecision:
@@ -112,6 +129,7 @@ def _decide(seen: AdapterObservation, now: datetime) -> AdapterDecision:
         routes=plan.routes,
         ignored=commands.ignored,
         exiting=exiting_jobs(seen, pool, building.status),
+        own_pods=plan.own_pods if resolved and not (repairs or loss) else None,
     )
     return _reported(seen, decision, availability(seen.adapter, plan, now), resolved, now)
 

@@ -98,6 +98,8 @@ def _pinned(base: BaseModel, store: StoreSpec) -> Snapshot | None:
 
 def _snapshots(base: BaseModel, store: StoreSpec) -> list[Snapshot]:
     """Returns the snapshots. Those of 0.2 lack their source, which is filled in if known."""
+    if all(each.source for each in base.status.snapshots):
+        return base.status.snapshots
     source, ready = _source(base), base.status.condition(READY)
     is_unedited = ready and (ready.status, ready.observed_generation) == (
         "True",

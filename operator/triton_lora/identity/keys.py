@@ -10,11 +10,12 @@ from triton_lora.api.serving import ServingSettings
 
 # Raise this only when the same inputs must give other bytes: it rebuilds everything.
 BUILD_FORMAT = 1
+_CANONICAL = json.JSONEncoder(sort_keys=True, separators=(",", ":"))
 
 
 def fingerprint(*parts: Model | str | int | None) -> str:
     plain = [part.to_json() if isinstance(part, Model) else part for part in parts]
-    text = json.dumps(plain, sort_keys=True, separators=(",", ":"))
+    text = _CANONICAL.encode(plain)
     return hashlib.sha256(text.encode()).hexdigest()
 
 

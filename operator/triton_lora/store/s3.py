@@ -7,6 +7,7 @@ import random
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from datetime import datetime
 from pathlib import Path
 from typing import Any, Self
 
@@ -17,6 +18,7 @@ from boto3.s3.transfer import TransferConfig
 from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
 from botocore.loaders import create_loader
+from botocore.utils import parse_timestamp
 
 from triton_lora.errors import Refusal, StoreError
 from triton_lora.store.objects import AccessDenied, NotFound, ObjectStore, OpenUpload, StoredObject
@@ -91,6 +93,7 @@ class Bucket(ObjectStore):
         self._copies_parts = True
         core = botocore.session.get_session()
         core.register_component("data_loader", _DESCRIPTIONS)
+        core.get_component("response_parser_factory").set_parser_defaults(timestamp_parser=_time_in)
         self._s3 = boto3.Session(
             botocore_session=core,
             aws_access_key_id=connection.access_key_id,
@@ -239,6 +242,11 @@ def _store_error(error: Exception, place: str) -> StoreError:
     if code in ("404", "NoSuchKey", "NoSuchBucket"):
         return NotFound("StoreUnreachable", f"{place} does not exist ({code}).")
     return StoreError("StoreUnreachable", f"Cannot reach {place}: {error}")
+
+
+def _time_in(text: str) -> datetime:
+    """Parses a listing's times itself, since botocore spends most of a listing's CPU on them."""
+    return datetime.fromisoformat(text) if text.endswith("Z") else parse_timestamp(text)
 
 
 def _add_md5(params: dict[str, Any], **_: Any) -> None:

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import grpc
 import tritonclient.grpc.aio as grpc_client
+from google.protobuf.json_format import MessageToDict
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
 from triton_lora.api.model import Json
@@ -98,7 +99,7 @@ class Triton:
     async def config(self, model: str) -> Json | None:
         """Returns a model's config, or None if Triton says that the model is not loaded."""
         try:
-            answer = await self._call("get_model_config", READ_SECONDS, model, as_json=True)
+            answer = await self._call("get_model_config", READ_SECONDS, model)
         except NotFound:
             return None
         except NoAnswer:
@@ -106,7 +107,7 @@ class Triton:
             if await self.is_loaded(model):
                 raise
             return None
-        return dict(answer["config"])
+        return MessageToDict(answer.config, preserving_proto_field_name=True)
 
     async def load(self, model: str) -> None:
         await self._call("load_model", LOAD_SECONDS, model)

@@ -31,7 +31,7 @@ def test_a_switch_counts_by_what_is_read_back_and_a_wrong_one_is_undone(cluster,
 
     async def story():
         access = TritonAccess(keys=(Key(*admin_headers(cluster.state).popitem()),))
-        replica = Replica(ReplicaView("pod", "pod/0", f"{host}:8001"), lambda _: None, access)
+        replica = Replica(ReplicaView("pod", "pod/0", f"{host}:8001"), lambda *_: None, access)
         store, triton = StoreSession(STORE_URI, models, lambda: None), replica.triton
         infer, load_inline = triton.infer, triton.load_inline
         alias = Alias(replica, NAME, asyncio.Lock())

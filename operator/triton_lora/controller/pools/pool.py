@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -25,6 +25,7 @@ from triton_lora.controller.record.recorder import Recorder
 from triton_lora.controller.replicas.replica import Replica
 from triton_lora.controller.runtime.queue import RESYNC_SECONDS, Key, WorkQueue
 from triton_lora.controller.status import StatusWriter
+from triton_lora.decide.build.targets import present_targets, urgent_targets
 from triton_lora.decide.credentials import secrets_of
 from triton_lora.decide.observation import PoolView, ReplicaView
 from triton_lora.decide.ownership import STORE_TAKEN, is_selected, place_of, pod_owner
@@ -58,6 +59,9 @@ class Pool:
         self.access = Access()
         self.served: set[str] = set()
         """The names of the adapters that have served."""
+        self.own_pods: dict[Key, frozenset[str]] = {}
+        """For each adapter that only a few pods concern, those pods."""
+        self._targets: object = None
         self.reservations = PoolReservations(self._wake_adapter)
         self.cleaner = Cleaner(
             kube, writer.event, ownership.owner_record, self, lambda: queue.wake(self.key)
@@ -141,7 +145,7 @@ class Pool:
         self.served = {each.name for each in adapters if each.status.history}
         self.deletions.restore(notes, self.served)
         await self.keep_record(adapters)
-        self._count_loaded()
+        self._count_loaded(self.replicas.values())
         for note in (each for each in notes if each.unrecorded):
             adapter = adapter_in(note, self.key.namespace)
             await self.cleaner.adapter_deleted(adapter)
@@ -180,7 +184,8 @@ class Pool:
                 self._histories_due = now + _HISTORIES_SECONDS
 
     async def sync(self, resource: TritonPool) -> None:
-        before = (self.resource.spec, dict(self._pods), self._terminating, self._secret_problem)
+        pods = self._pods
+        before = (self.resource.spec, pods.keys(), self._terminating, self._secret_problem)
         access = await read_access(self._kube, resource, self.access)
         retried = resource.retry_token != self.resource.retry_token
         # The store first, so that no reconcile uses a new address before this pool owns it.
@@ -192,9 +197,10 @@ class Pool:
         if retried:
             self.cleaner.look_again()
         await self._sync_replicas()
-        if before != (resource.spec, self._pods, self._terminating, self._secret_problem):
-            self._queue.wake_dependents(self.key)
-            self.cleaner.wake()
+        if before != (resource.spec, self._pods.keys(), self._terminating, self._secret_problem):
+            self._wake_for(None)
+        elif changed := {name for name, pod in pods.items() if pod != self._pods[name]}:
+            self._wake_for(changed)
 
     async def close(self, has_heir: bool) -> None:
         if not has_heir:
@@ -211,21 +217,34 @@ class Pool:
         is_settled = all(each.metadata.uid != uid for each in self.cleaner.unsettled())
         return is_settled and self.histories.is_written(name) and self.recorder.is_written(name)
 
-    def _count_loaded(self) -> None:
+    def _count_loaded(self, replicas: Iterable[Replica]) -> None:
         """Reserves what sidecars have loaded, before any other adapter can take that memory."""
-        for replica in self.replicas.values():
+        for replica in replicas:
             if not replica.view().filling:
                 for name, reservation in self.recorder.loaded_on(replica):
                     self.reservations.include(name, replica.name, reservation)
 
-    def _changed(self, adapters: set[str] | None = None) -> None:
-        if adapters is None:
-            self._count_loaded()
+    def _wake_for(self, pods: set[str] | None) -> None:
+        """Wakes what a change of these pods concerns. None stands for a change of the pool."""
+        view = self.view()
+        before, self._targets = self._targets, (present_targets(view), urgent_targets(view))
+        unconcerned = set[Key]()
+        if pods and before == self._targets:
+            unconcerned = {key for key, own in self.own_pods.items() if own.isdisjoint(pods)}
+        self._queue.wake_dependents(self.key, but=unconcerned)
+        self.cleaner.wake()
+
+    def _store_changed(self) -> None:
+        self._queue.wake(self.key)
+        self._wake_for(None)
+
+    def _replica_changed(self, adapters: set[str], pod: str | None) -> None:
+        if pod:
+            self._count_loaded(each for each in self.replicas.values() if each.name == pod)
             self._queue.wake(self.key)
-            self._queue.wake_dependents(self.key)
-            self.cleaner.wake()
-            return
-        self.adapter_changed()
+            self._wake_for({pod})
+        else:
+            self.adapter_changed()
         for name in adapters:
             # A trial alias comes and goes with every switch, and is no adapter.
             if not name.startswith(RESERVED_PREFIX):
@@ -264,7 +283,7 @@ class Pool:
                 known.follow(view)
                 self.replicas[view.pod] = former.pop(view.pod)
             elif view.address:
-                self.replicas[view.pod] = Replica(view, self._changed, self.access.triton)
+                self.replicas[view.pod] = Replica(view, self._replica_changed, self.access.triton)
                 self.deletions.remind([self.replicas[view.pod]])
         for pod in pods:
             if replica := self.replicas.get(pod["metadata"]["name"]):
@@ -276,7 +295,7 @@ class Pool:
         names = {pod["metadata"]["name"] for pod in selected}
         held = sorted(self._ownership.of(self.resource).pods - names)
         known = (self.replicas.get(pod["metadata"]["name"]) for pod in filter(is_replica, selected))
-        if ready := [each for each in known if each and each.view().admitted]:
+        if held and (ready := [each for each in known if each and each.view().admitted]):
             # A placed adapter has to move first.
             covered = set[str]().union(*(each.aliases for each in ready))
             held = [e for e in held if e in self.replicas and self.replicas[e].aliases - covered]
@@ -328,7 +347,7 @@ class Pool:
             self._close_session()
             store = await asyncio.to_thread(ModelStore, spec.uri, connection)
             acquire = partial(self._ownership.acquire_store, resource)
-            session = StoreSession(spec.uri, store, self._changed, acquire)
+            session = StoreSession(spec.uri, store, self._store_changed, acquire)
             with suppress(TritonLoraError):
                 await session.check()
             self._session, self._opened_with = session, opening

@@ -40,6 +40,7 @@ class Pools:
     async def unrecord(self, key: Key) -> None:
         for pool in self.in_namespace(key.namespace):
             pool.served.discard(key.name)
+            pool.own_pods.pop(key, None)
             await pool.recorder.remove(key.name)
 
     async def deleted_without_pool(self, adapter: LoraAdapter) -> None:
@@ -63,6 +64,8 @@ class Pools:
     async def get(self, asker: Key, name: str) -> Pool | None:
         key = Key(TritonPool.kind, asker.namespace, name)
         self._queue.depend(asker, on=key)
+        if pool := self._pools.get(key):
+            pool.own_pods.pop(asker, None)
         is_current = key in self._readable and key not in self._heirs
         return self._pools[key] if is_current else await self.sync(key)
 

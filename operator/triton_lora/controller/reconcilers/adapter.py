@@ -111,6 +111,8 @@ class AdapterReconciler:
         # No await between observing the replicas and starting the actions, or the view goes stale.
         if pool:
             pool.reservations.record(key.name, decision.reservations)
+            if decision.own_pods is not None:
+                pool.own_pods[key] = decision.own_pods
             # The name has clients again, so what a deleted namesake left is replaced, not unloaded.
             if decision.status.history:
                 pool.deletions.name_returned(key.name)
@@ -134,7 +136,10 @@ class AdapterReconciler:
             await pool.record(adapter, decision.status)
         # Before the Jobs, so that status shows the attempt even if a Job is rejected.
         on_change = pool.adapter_changed if pool else None
-        await self._writer.write(stored, decision.status, decision.state, on_change)
+        is_written = await self._writer.write(stored, decision.status, decision.state, on_change)
+        # Our own status is an input of the next decision.
+        if is_written and (seen.results or not decision.is_final_for(stored.status)):
+            self._queue.nudge(key)
         if pool and adapter is not stored:
             self._writer.event(adapter, "Recovered", "Its history is taken from the store.")
             await pool.histories.recovered(adapter, decision.status)

@@ -74,10 +74,10 @@ class Replica:
     def __init__(
         self,
         pod: ReplicaView,
-        on_change: Callable[[set[str] | None], None],
+        on_change: Callable[[set[str], str | None], None],
         access: TritonAccess | None = None,
     ) -> None:
-        """`on_change` gets the adapters concerned, or None for all."""
+        """`on_change` gets the adapters concerned, and the pod if its own state has changed."""
         assert pod.address
         self.triton = Triton(pod.address, access)
         self.sidecar: Sidecar | None = None
@@ -182,7 +182,7 @@ class Replica:
         return adapter in self._aliases or adapter in self._revisions or adapter in self.activity
 
     def loaded_models(self, adapter: str) -> LoadedModels:
-        activity = self.activity.get(adapter, Activity())
+        activity = self.activity.get(adapter) or Activity()
         route, switch = self._aliases.get(adapter, _Route()), activity.switch
         state = "withdrawing" if isinstance(switch, Withdraw) else activity.alias_state
         return LoadedModels(
@@ -228,9 +228,9 @@ class Replica:
         self._was_read.set()
         lost_engine = any(name.startswith(ENGINE_PREFIX) for name in loaded - self._loaded)
         if _summary(earlier) != _summary(self._view) or lost_engine:
-            self._on_change(None)
+            self._on_change(changed, self.name)
         elif changed:
-            self._on_change(changed)
+            self._on_change(changed, None)
 
     def _note_problem(self, error: TritonError) -> None:
         failure = failure_of(error)

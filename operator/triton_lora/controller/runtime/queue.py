@@ -5,7 +5,7 @@ import logging
 import random
 import time
 from collections import defaultdict
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Container
 from typing import NamedTuple
 
 from triton_lora.api.resource import Resource
@@ -98,10 +98,11 @@ class WorkQueue:
         self._dependents[on].add(key)
         self._dependencies[key].add(on)
 
-    def wake_dependents(self, of: Key) -> None:
+    def wake_dependents(self, of: Key, but: Container[Key] = ()) -> None:
         # Sorted, since a set's order differs from one process to the next.
         for key in sorted(self._dependents.get(of, ())):
-            self.wake(key)
+            if key not in but:
+                self.wake(key)
 
     async def run(self, reconcile: Reconcile) -> None:
         metrics.QUEUE_DEPTH.set_function(lambda: len(self._pending))

@@ -68,8 +68,9 @@ class Watches:
     def _on_resource(self, kind: str, change: Change, found: Json) -> None:
         key = Key(kind, found["metadata"]["namespace"], found["metadata"]["name"])
         self._cache.note_event(key, _version(change, found), partial(self._queue.wake, key))
-        # Our own status is an input of the next decision.
-        self._queue.nudge(key)
+        # Our own status is an input of the next decision. An adapter's reconcile sees to that.
+        if kind != LoraAdapter.kind or change == "LISTED":
+            self._queue.nudge(key)
         if change == "LISTED":
             self._cache.note_listed(key, found)
         # A pool wakes its dependents itself, once it has read what changed.

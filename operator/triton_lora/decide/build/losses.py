@@ -87,10 +87,10 @@ def _is_news(seen: AdapterObservation) -> bool:
 
 def _explains_builds(seen: AdapterObservation) -> bool:
     """Whether a build's failure may be due to the loss. Otherwise it would be retried for ever."""
+    if not seen.missing:
+        return False
     inputs = (each for each in needs_of(seen.adapter.status) if each.kind != "artifacts")
-    return bool(seen.missing) and (
-        _is_news(seen) or any(each.path in missing_paths(seen) for each in inputs)
-    )
+    return _is_news(seen) or any(each.path in missing_paths(seen) for each in inputs)
 
 
 def _explains_inspections(seen: AdapterObservation) -> bool:

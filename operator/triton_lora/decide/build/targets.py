@@ -1,11 +1,13 @@
 """What each engine is built for, and which builder can make it."""
 
+from collections.abc import Iterable
+
 from triton_lora.api.base_model import BaseModel
 from triton_lora.api.pool import PoolSpec
 from triton_lora.api.recipe import Backend, EngineSettings, Recipe, Target
 from triton_lora.backends.registry import Defaults, rules_of
 from triton_lora.decide.actions import BuildNode
-from triton_lora.decide.observation import PoolView
+from triton_lora.decide.observation import PoolView, ReplicaView
 from triton_lora.identity.jobs import BuildStep, ExportStep
 from triton_lora.identity.parts import is_packing
 
@@ -21,19 +23,25 @@ def engine_target(
 
 
 def present_targets(pool: PoolView) -> list[Target]:
-    return list(dict.fromkeys(each.target for each in pool.replicas if each.target))
+    return _targets_of(pool.replicas)
 
 
 def urgent_targets(pool: PoolView) -> list[Target]:
     """Returns the targets that a rollout waits for: those of the pods that get traffic."""
-    serving = [each.target for each in pool.replicas if each.target and each.in_service]
-    return list(dict.fromkeys(serving)) or present_targets(pool)
+    return _targets_of(each for each in pool.replicas if each.in_service) or present_targets(pool)
+
+
+def _targets_of(replicas: Iterable[ReplicaView]) -> list[Target]:
+    # Pods mostly share one object, and hashing a model is slow.
+    objects = {id(each.target): each.target for each in replicas if each.target}
+    return list(dict.fromkeys(objects.values()))
 
 
 def coming_targets(pool: PoolView) -> list[Target]:
     """Each image of `prebuildFor`, on each type of GPU that the pool has."""
+    if not (images := dict.fromkeys(pool.resource.spec.prebuild_for)):
+        return []
     gpus = dict.fromkeys(e.gpu for e in present_targets(pool) if not awaits_label(e, pool))
-    images = dict.fromkeys(pool.resource.spec.prebuild_for)
     return [Target(image=image, gpu=gpu) for image in images for gpu in gpus]
 
 

@@ -21,18 +21,14 @@ def place(
         held = [pod.name for pod in pods if pod.models.alias]
     nodes = Counter[str | None]()
 
-    def flaws(pod: AdapterPod) -> tuple[bool, ...]:
-        lacks_room = (room_for(pod, each) == "never" for each in (first, status.under_way))
-        return not _is_sound(pod, status), *lacks_room
-
     # No other pod can rank above these.
     kept = [pod for pod in pods if pod.name in held]
-    if len(kept) == count and not any(any(flaws(pod)) for pod in kept):
+    if len(kept) == count and all(is_flawless(pod, status) for pod in kept):
         return sorted(pod.name for pod in kept)
 
     def rank(pod: AdapterPod) -> tuple[object, ...]:
         return (
-            flaws(pod),
+            _flaws(pod, status),
             pod.name not in held,
             pod.models.alias is None,
             # Prefer pods without the candidate, or scaling down could leave only canaries.
@@ -69,6 +65,15 @@ def shortfall(count: int | None, pods: Sequence[AdapterPod], status: AdapterStat
         return State("stalled", cause.reason, f"{summary} {cause.message}")
     message = f"{summary} Add a ready pod to the pool, or lower spec.replicas."
     return State("troubled", "NotEnoughReplicas", message)
+
+
+def is_flawless(pod: AdapterPod, status: AdapterStatus) -> bool:
+    return not any(_flaws(pod, status))
+
+
+def _flaws(pod: AdapterPod, status: AdapterStatus) -> tuple[bool, ...]:
+    revisions = (status.current or status.under_way, status.under_way)
+    return not _is_sound(pod, status), *(room_for(pod, each) == "never" for each in revisions)
 
 
 def _is_sound(pod: AdapterPod, status: AdapterStatus) -> bool:

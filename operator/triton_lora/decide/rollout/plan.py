@@ -1,13 +1,13 @@
 """Plans a rollout on the replicas: place, advance the steps, drain, switch and route."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 
 from triton_lora.api.adapter import AdapterStatus, Revision
 from triton_lora.backends.registry import rules_of
 from triton_lora.decide.actions import ReplicaAction
-from triton_lora.decide.capacity.placement import place, shortfall
+from triton_lora.decide.capacity.placement import is_flawless, place, shortfall
 from triton_lora.decide.capacity.reservations import (
     exhaustion,
     figures,
@@ -41,6 +41,8 @@ class Plan:
     """The gate, pause or analysis that the candidate is at."""
     shortfall: State | None
     new_pod_shortage: State | None
+    own_pods: frozenset[str] | None
+    """The only pods whose state can change the plan, or None if any can."""
 
 
 def roll_out(
@@ -51,7 +53,8 @@ def roll_out(
     now: datetime,
 ) -> Plan:
     adapter, policy = seen.adapter, policy_of(seen.adapter, seen.base)
-    pods = adapter_pods(seen, pool, status)
+    staying = _pods_if_staying(seen, pool, status)
+    pods = staying or adapter_pods(seen, pool, status)
     if (placement := place(adapter, pods, status)) != status.placement:
         status = status.replace(placement=placement)
         pods = adapter_pods(seen, pool, status)
@@ -88,7 +91,27 @@ def roll_out(
         waiting=advanced.waiting or (gate if status.under_way else None),
         shortfall=lacking,
         new_pod_shortage=shortage(new_pods, status.current) if status.current else None,
+        own_pods=frozenset({*placement, *seen.loaded_models}) if staying and placement else None,
     )
+
+
+def _pods_if_staying(
+    seen: AdapterObservation, pool: PoolView, status: AdapterStatus
+) -> list[AdapterPod] | None:
+    """Returns the few pods that matter to a placed adapter which has no cause to move."""
+    placement = status.placement
+    is_calm = status.current and not (status.candidate or status.faults or status.drains)
+    if not (placement and is_calm and len(placement) == seen.adapter.spec.replicas):
+        return None
+    # One pod of each target too, since status keeps the memory of every target's model.
+    samples = {id(each.target): each.pod for each in pool.replicas}.values()
+    names = {*placement, *seen.loaded_models, *samples}
+    pods = adapter_pods(
+        seen, replace(pool, replicas=[e for e in pool.replicas if e.pod in names]), status
+    )
+    chosen = (pod for pod in pods if pod.name in placement)
+    staying = sum(is_flawless(e, status) and room_for(e, status.current) == "now" for e in chosen)
+    return pods if staying == len(placement) else None
 
 
 def closed_gate(
