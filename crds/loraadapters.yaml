@@ -2259,7 +2259,7 @@ spec:
                     minLength: 2
                     type: string
                     description: How long a step may overrun its own duration before all replicas are
-                      rolled back. Builds and pauses do not count. The default is 1h.
+                      rolled back. Builds and manual pauses do not count. The default is 1h.
                     x-kubernetes-validations:
                     - rule: self.matches(r'^([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?$')
                       message: write a duration in whole hours, minutes and seconds, such as 5m or 1h30m

@@ -11,8 +11,9 @@ from tests.simulation.outcome import endure
 from tests.simulation.stand_ins.store import PREFIX, URI
 from tests.simulation.stories import serve, stop_a_canary
 from tests.simulation.world import simulate
+from triton_lora.controller.pools import pool as pool_module
 from triton_lora.controller.record import versions
-from triton_lora.errors import Outage
+from triton_lora.errors import Outage, Refusal
 from triton_lora.identity import layout
 from triton_lora.kube.client import ApiError, Kube
 from triton_lora.record.format import FALLBACK_CONFIG_MAP, fallback_bytes, fallback_key
@@ -168,7 +169,7 @@ def test_a_config_map_that_the_operator_has_not_signed_is_ignored(forged):
         await serve(world)
         before = answers(world)
         world.stop_operator(100)
-        files = {fallback_key(URI): base64.b64encode(forged).decode()}
+        files = {fallback_key(URI, None): base64.b64encode(forged).decode()}
         world.api.create(
             "configmaps", {"metadata": {"name": FALLBACK_CONFIG_MAP}, "binaryData": files}
         )
@@ -176,6 +177,43 @@ def test_a_config_map_that_the_operator_has_not_signed_is_ignored(forged):
         assert answers(world) == before
 
     assert not fallback_records(endure(story, sidecars=True))
+
+
+def test_a_deletion_holds_on_new_pods_though_the_operator_started_without_the_stores_secret(
+    monkeypatch,
+):
+    async def missing(*_):
+        raise Refusal("CredentialsMissing", "The Secret is missing.")
+
+    async def story(world):
+        await serve(world)
+        monkeypatch.setattr(pool_module, "connection_for", missing)
+        world.crash_operator()
+        await asyncio.sleep(20)
+        world.delete("support")
+        await world.until(lambda: not world.api.get("loraadapters", "support"))
+        world.stop_operator(200)
+        await replace_all(world)
+        assert not any(answers(world))
+
+    simulate(story, sidecars=True)
+
+
+def test_a_pool_that_is_replaced_while_the_store_is_down_still_fills_new_pods():
+    async def story(world):
+        await serve(world)
+        before, pool = answers(world), world.api.get("tritonpools", "triton")
+        world.begin("store down", 40)
+        world.api.delete("tritonpools", "triton")
+        await asyncio.sleep(10)
+        world.api.create("tritonpools", {"metadata": {"name": "triton"}, "spec": pool["spec"]})
+        await asyncio.sleep(20)
+        world.stop_operator(200)
+        await asyncio.sleep(15)
+        await replace_all(world)
+        assert answers(world) == before
+
+    simulate(story, sidecars=True)
 
 
 def test_a_healthy_store_needs_no_config_map():
@@ -188,11 +226,12 @@ def test_a_healthy_store_needs_no_config_map():
     assert endure(story, sidecars=True).api.list("configmaps") == []
 
 
+@pytest.mark.parametrize("status", [403, 500])
 def test_a_refused_config_map_holds_up_no_deletion_and_the_next_operator_corrects_new_pods(
-    monkeypatch,
+    status, monkeypatch
 ):
     async def refuse(*_):
-        raise ApiError(403, "exceeded quota")
+        raise ApiError(status, "a quota or a webhook")
 
     monkeypatch.setattr(Kube, "apply", refuse)
 

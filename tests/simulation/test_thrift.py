@@ -8,6 +8,7 @@ import pytest
 
 from tests.simulation.invariants import ready_condition
 from tests.simulation.outcome import settle
+from tests.simulation.stand_ins.api_server import ApiServer
 from tests.simulation.stand_ins.kube import SimulatedKube
 from tests.simulation.stories import serve
 from tests.simulation.world import simulate
@@ -122,6 +123,24 @@ def test_the_short_cuts_for_settled_adapters_change_no_decision(sidecars, monkey
     monkeypatch.setattr(adapter_reconciler, "decide_adapter", checked)
     simulate(story, pods=4, room=3, sidecars=sidecars)
     assert taken.keys() == {"few pods", "final"}
+
+
+def test_a_status_field_that_an_older_crd_drops_causes_no_endless_writes(reconciles, monkeypatch):
+    replace_part = ApiServer.replace
+
+    def pruning(api, plural, name, part, value, guard=None):
+        kept = {key: each for key, each in value.items() if key != "service"}
+        return replace_part(api, plural, name, part, kept, guard)
+
+    async def story(world):
+        await serve(world)
+        await asyncio.sleep(20)
+        reconciles.clear()
+        await asyncio.sleep(5)
+
+    monkeypatch.setattr(ApiServer, "replace", pruning)
+    simulate(story)
+    assert not reconciles
 
 
 def test_a_new_operator_takes_a_jobs_result_before_its_watch_has_told_of_it(monkeypatch):

@@ -99,9 +99,10 @@ def test_a_site(get, site, assert_trained, path):
     assert_trained(get(f"{site.url}/{path}"))
 
 
-def test_a_site_keeps_its_digest_beside_a_config_without_rope_settings(get, site):
-    site.routes |= under("", LORA | {"config.json": b'{"model_type": "bert"}'})
-    assert read(get(f"{site.url}/{PEFT}").path) == LORA
+def test_a_site_gives_the_labels_and_the_tokenizer_as_a_folder_does(get, site):
+    files = LORA | {"config.json": b'{"id2label": {"0": "spam"}}', "tokenizer.json": b"{}"}
+    site.routes |= under("", files)
+    assert read(get(f"{site.url}/{PEFT}").path) == files
 
 
 def test_nothing_outside_the_allowed_prefixes_is_brought(get, bucket):

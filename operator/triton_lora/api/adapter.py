@@ -92,6 +92,12 @@ class AdapterSpec(MergeOptions):
     files after the grace period. `Retain` unloads it and keeps the files. `Orphan` keeps the files
     and leaves the model loaded."""
 
+    @property
+    def sources(self) -> list[Source]:
+        """Of the adapter, its samples and its stack."""
+        stacked = (each.source for each in self.stack or ())
+        return [each for each in (self.source, self.samples, *stacked) if each]
+
     def options_of(self, entry: MergeOptions) -> MergeOptions:
         """Returns the options of this spec itself, or of an entry of its stack."""
         skipped = self.skip_components if entry.skip_components is None else entry.skip_components

@@ -151,3 +151,7 @@ def _invalid(uri: str, fix: str) -> Refusal:
     has_login = scheme != "hf" and _LOGIN.match(rest)
     shown = f"{scheme}://...@..." if has_login else re.split(r"[?#]", uri)[0]
     return Refusal("InvalidSource", f"{shown!r} is not a valid source address: {fix}.")
+
+
+def host_port(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"

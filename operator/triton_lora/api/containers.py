@@ -16,6 +16,10 @@ def command_line(container: Json) -> str:
     return " ".join((*container.get("command", []), *container.get("args", [])))
 
 
+def containers_of(pod: Json) -> list[Json]:
+    return [*pod["spec"].get("initContainers", []), *pod["spec"]["containers"]]
+
+
 def gpus_of(container: Json) -> dict[str, int]:
     """Returns the GPUs that a container asks for, by resource: whole, shared or MIG slices."""
     resources = container.get("resources") or {}

@@ -208,6 +208,11 @@ class Recipe(Model):
     """True if the model takes the input `lora_scale`."""
 
     @property
+    def adapters(self) -> list[str]:
+        """The digests of the adapter and of its stack."""
+        return [self.adapter, *(each.adapter for each in self.stack or ())]
+
+    @property
     def takes_factors(self) -> bool:
         """Whether it is served by an ONNX or TensorRT engine that takes factors as an input."""
         return self.mode is not None and self.engine.backend in ONNX_BACKENDS

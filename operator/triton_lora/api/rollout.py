@@ -56,7 +56,7 @@ class RolloutSpec(Model):
     are none. A first revision and a rollback skip the steps."""
     deadline: Duration | None = None
     """How long a step may overrun its own duration before all replicas are rolled back. Builds and
-    pauses do not count. The default is 1h."""
+    manual pauses do not count. The default is 1h."""
     rollback_window: Duration | None = None
     """How long the previous revision stays loaded, so that a rollback need not load it. The default
     is 5m."""

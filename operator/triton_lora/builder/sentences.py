@@ -14,7 +14,7 @@ from pydantic import BaseModel, TypeAdapter, ValidationError
 from triton_lora.api.model import Json
 from triton_lora.api.recipe import Activation, Pooling, SentenceLayer, SentenceModules
 from triton_lora.errors import Refusal
-from triton_lora.lora.extra_files.sentence_modules import MODULES, module_folders
+from triton_lora.lora.extra_files.sentence_modules import MODULE_WEIGHTS, MODULES, module_folders
 from triton_lora.lora.formats.files import open_weights, read_json
 from triton_lora.lora.formats.tensors import Shape, StoredTensor
 from triton_lora.lora.updates import WeightUpdate
@@ -22,7 +22,6 @@ from triton_lora.lora.updates import WeightUpdate
 # Where the exported torch model keeps the layers.
 ATTRIBUTE = "sentence_head"
 
-_WEIGHTS_FILES = ("model.safetensors", "pytorch_model.bin")
 _MOST_MODULES = 32
 _EMBEDDING = "sentence_embedding"
 _LENGTH_SETTINGS = (
@@ -191,7 +190,7 @@ def _layer(model: SentenceModel, entry: _Entry) -> SentenceLayer:
         }
     if entry.path not in model.trained_weights():
         if not (model.sides[-1].folder / entry.path / "config.json").is_file():
-            raise _missing(model, entry, _WEIGHTS_FILES[0])
+            raise _missing(model, entry, MODULE_WEIGHTS[0])
         fields["base_folder"] = entry.path
     try:
         return SentenceLayer.model_validate({"kind": entry.kind, **fields})
@@ -260,7 +259,7 @@ def _shapes(layer: SentenceLayer) -> dict[str, Shape]:
 
 
 def _weights_file(folder: Path) -> Path | None:
-    return next((folder / name for name in _WEIGHTS_FILES if (folder / name).is_file()), None)
+    return next((folder / name for name in MODULE_WEIGHTS if (folder / name).is_file()), None)
 
 
 def _missing(model: SentenceModel, entry: _Entry, file: str) -> Refusal:

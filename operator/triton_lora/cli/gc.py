@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from triton_lora.api.model import DURATION_PATTERN
 from triton_lora.cli import kubectl_flags as flags
 from triton_lora.errors import Refusal
 
@@ -13,7 +14,6 @@ if TYPE_CHECKING:
     from triton_lora.api.pool import TritonPool
     from triton_lora.plugin.cluster import Cluster
 
-_DURATION = r"(?=.)([0-9]{1,5}h)?([0-9]{1,5}m)?([0-9]{1,5}s)?"
 _ENDPOINT = r"https?://[-A-Za-z0-9._]+(:[0-9]{1,5})?/?|https?://\[[0-9A-Fa-f:]+\](:[0-9]{1,5})?/?"
 
 
@@ -39,7 +39,7 @@ def gc(
     output: flags.Output = None,
 ) -> None:
     """Remove from a pool's store what has been unused for the grace period."""
-    if grace is not None and not re.fullmatch(_DURATION, grace):
+    if grace is not None and not (grace and re.fullmatch(DURATION_PATTERN, grace)):
         raise typer.BadParameter("write a duration such as 24h, 90m or 0s.", param_hint="--grace")
     if endpoint is not None and not re.fullmatch(_ENDPOINT, endpoint):
         message = "write an address such as http://localhost:9000."

@@ -23,6 +23,7 @@ from triton_lora.api.model import Json
 from triton_lora.api.pool import PoolStatus
 from triton_lora.decide.actions import MakeUnready, ReplicaAction, Stage, Switch, Unload, Withdraw
 from triton_lora.identity.labels import JOB_LABEL
+from triton_lora.identity.layout import job_of_log
 
 ObjectKey = tuple[str, str, str]
 """A kind, a namespace and a name."""
@@ -192,8 +193,7 @@ def _count_artifacts(before: AdapterStatus, after: AdapterStatus, awaited_jobs: 
     known = logs_by_model(before)
     for model, log in logs_by_model(after).items():
         if model not in known:
-            # The log's folder is named after the Job that made the artifact.
-            was_awaited = log.rstrip("/").rpartition("/")[2] in awaited_jobs
+            was_awaited = job_of_log(log) in awaited_jobs
             _ARTIFACTS.labels("job" if was_awaited else "store").inc()
 
 

@@ -25,7 +25,7 @@ BURST, PER_SECOND = 500, 10
 class StatusWriter:
     def __init__(self, kube: Kube) -> None:
         self.cache = Cache()
-        """The resources as last written, by key."""
+        """The resources as last listed or written, by key."""
         self._kube = kube
         self._events = Events(kube)
 
@@ -36,7 +36,7 @@ class StatusWriter:
         state: State,
         on_change: Callable[[], None] | None = None,
     ) -> bool:
-        """Writes status if it has changed. Raises Conflict if the object has changed meanwhile."""
+        """Returns whether the stored status has changed. Raises Conflict if the object is newer."""
         # Compared as stored, which has whole seconds only.
         if status == resource.status or (stored := status.to_json()) == resource.status.to_json():
             metrics.OBJECTS.record(key_of(resource), status, status)
@@ -53,7 +53,7 @@ class StatusWriter:
         kind = Kind.of(type(resource))
         replacing = self._kube.replace_status(kind, resource.namespace, resource.name, body)
         try:
-            await self.cache.record(key_of(resource), replacing)
+            written = await self.cache.record(key_of(resource), replacing)
         finally:
             # A write can land and lose its answer. The next reconcile would then see no change.
             if on_change:
@@ -65,7 +65,9 @@ class StatusWriter:
         ):
             warning = state.kind in ("troubled", "stalled")
             self.event(resource, after.reason, after.message, warning=warning)
-        return True
+        # An older CRD drops the fields that it does not know, so a write may change nothing.
+        assert written
+        return bool(written["metadata"]["resourceVersion"] != resource.metadata.resource_version)
 
     def event(self, resource: Resource, reason: str, message: str, warning: bool = False) -> None:
         level = logging.WARNING if warning else logging.INFO

@@ -7,7 +7,7 @@ from triton_lora.api.addresses import parse_address, parse_prefix
 from triton_lora.api.base_model import BaseModel, BaseModelStatus, Snapshot
 from triton_lora.api.conditions import READY, Failure
 from triton_lora.api.pool import StoreSpec
-from triton_lora.api.sources import Source, SourceAccess
+from triton_lora.api.sources import Source, SourceAccess, has_hidden_query, hide_query
 from triton_lora.decide.actions import RunJob
 from triton_lora.decide.build.jobs import job_name, job_state, outage_victims
 from triton_lora.decide.build.resources import FIRST_ROOM
@@ -67,6 +67,11 @@ def earlier_snapshot_step(base: BaseModel, digest: str) -> SnapshotStep | None:
     names_server = then.scheme in ("https", "oci")
     is_alike = then.scheme == now.scheme and not (names_server and then.root != now.root)
     earlier = snapshot.source or Source(uri=snapshot.resolved)
+    # Status hides the query of an address, so only the spec can supply it.
+    if hide_query(base.spec.source.uri) == earlier.uri:
+        earlier = earlier.replace(uri=base.spec.source.uri)
+    if has_hidden_query(earlier.uri):
+        return None
     fetch = Fetch(
         source=earlier.at(snapshot.resolved).replace(digest=digest),
         access=_access(base) if is_alike else SourceAccess(),

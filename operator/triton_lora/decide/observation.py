@@ -46,7 +46,6 @@ class ReplicaView:
     target: Target | None = None
     """None until the pod is on a node."""
     pod_ready: bool = False
-    node_has_gpu_label: bool = False
     problem: Failure | None = None
     """Why its Triton cannot be read or controlled."""
     admitted: bool = False

@@ -3,9 +3,10 @@
 import re
 from collections.abc import Mapping
 
+from triton_lora.api.addresses import host_port
 from triton_lora.api.containers import (
     CommandLine,
-    command_line,
+    containers_of,
     gpus_of,
     is_sidecar,
     triton_container,
@@ -25,7 +26,6 @@ _EVACUATE_ANNOTATION = f"{GROUP}/evacuate"
 _USABLE_SHARE = 0.9
 _TRITONS_HTTP_PORT = 8000
 _POOL_IN_SHARE = 2**29
-_CUDA_POOL = re.compile(r"--cuda-memory-pool-byte-size[= ][0-9]+:([0-9]{1,15})")
 
 
 def is_replica(pod: Json) -> bool:
@@ -52,10 +52,9 @@ def read_pod(pod: Json, pool: PoolSpec, node_labels: Mapping[str, str]) -> Repli
     return ReplicaView(
         pod=pod["metadata"]["name"],
         incarnation=f"{pod['metadata']['uid']}/{state.get('restartCount', 0)}",
-        address=ip and (f"[{ip}]:{port}" if ":" in ip else f"{ip}:{port}"),
+        address=ip and host_port(ip, port),
         target=target if pod["spec"].get("nodeName") else None,
         pod_ready=any(ready),
-        node_has_gpu_label=node_gpu is not None,
         node=pod["spec"].get("nodeName"),
         budget=_budget(pool, target.gpu, gpu_memory(node_labels, container), container),
         runtime_class=pod["spec"].get("runtimeClassName"),
@@ -69,7 +68,7 @@ def read_pod(pod: Json, pool: PoolSpec, node_labels: Mapping[str, str]) -> Repli
 
 def _other_http_port(pod: Json, triton: Json, stated: int) -> int | None:
     """Reads the pod's spec, since a NetworkPolicy may keep the operator from the port itself."""
-    containers = (*pod["spec"].get("initContainers", []), *pod["spec"]["containers"])
+    containers = containers_of(pod)
     # Another container may be a proxy in front of Triton.
     proxies = (each for each in containers if each is not triton and not is_sidecar(each))
     if any(port["containerPort"] == stated for each in proxies for port in each.get("ports", [])):
@@ -87,6 +86,8 @@ def _budget(pool: PoolSpec, gpu: str | None, memory: int | None, container: Json
     sizes = {each.gpu: each.size for each in pool.memory_budgets}
     if size := sizes.get(gpu) or sizes.get(None):
         return parse_size(size)
-    pools = (int(each) for each in _CUDA_POOL.findall(command_line(container)))
+    given = CommandLine.of(container).given("--cuda-memory-pool-byte-size")
+    sizes_given = (each.partition(":")[2] for each in given)
+    pools = (int(each) for each in sizes_given if re.fullmatch("[0-9]{1,15}", each))
     beyond_share = max(max(pools, default=0) - _POOL_IN_SHARE, 0)
     return int(memory * _USABLE_SHARE) - beyond_share if memory else None

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from pydantic import ValidationError
 
 from triton_lora.api.adapter import AdapterStatus, LoraAdapter, Revision
+from triton_lora.api.addresses import host_port
 from triton_lora.api.model import Json, Metadata
 from triton_lora.errors import Outage
 from triton_lora.identity.signature import Signature
@@ -135,4 +136,4 @@ async def _stopping(kube: Kube, namespace: str, service: str) -> list[str]:
         return []
     ports = [each["port"] for each in found.get("ports") or () if each["name"] == "grpc"]
     hosts = (each["addresses"][0] for each in found.get("endpoints") or ())
-    return [f"[{e}]:{port}" if ":" in e else f"{e}:{port}" for e in hosts for port in ports]
+    return [host_port(e, port) for e in hosts for port in ports]

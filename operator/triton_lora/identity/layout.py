@@ -97,3 +97,8 @@ def model_file_key(model: str, name: str) -> str:
 
 def _bundle_folder(kind: BundleKind, identity: str) -> str:
     return f"{PRIVATE}/{kind}/{identity.removeprefix('sha256:')}"
+
+
+def job_of_log(uri: str) -> str:
+    """Returns the name of the Job, after which its log's folder is named."""
+    return uri.rstrip("/").rpartition("/")[2]

@@ -1,9 +1,7 @@
 """The store's records. A bundle exists only once its manifest does, which is written last."""
 
-import hashlib
 import json
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Literal, Self
 
 from pydantic import ValidationError
@@ -38,11 +36,6 @@ class Record(Model):
             raise Refusal(
                 "StoreCorrupt", f"{place} is damaged: delete it, so that it is made again."
             ) from error
-
-
-def file_sha256(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 class StoredFile(Model):
@@ -89,6 +82,8 @@ class EngineFacts(Model):
     largest_lora_bytes: int | None = None
     """The size of an adapter with that rank on every module that is enabled."""
     llmapi: bool = False
+    max_num_tokens: int | None = None
+    """The tokens in one step of llmapi. A build of release 0.2 has none."""
     vllm: VllmFacts | None = None
 
 

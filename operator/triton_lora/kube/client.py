@@ -1,5 +1,6 @@
 """A Kubernetes client on plain dicts, since the library's typed models take 140 MB to import."""
 
+import json
 import os
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import asynccontextmanager
@@ -10,7 +11,6 @@ from urllib.parse import quote
 import aiohttp
 from kubernetes.aio import client, config
 from kubernetes.aio.client.rest import RESTClientObject
-from pydantic_core import from_json
 
 from triton_lora.api.model import API_VERSION, Json
 from triton_lora.api.resource import Resource
@@ -177,7 +177,7 @@ class Kube:
         query = {"watch": "true", "resourceVersion": "0", "timeoutSeconds": str(_WATCH_SECONDS)}
         async with self._request("GET", kind.path(None), query, _WATCH_SECONDS + 5) as response:
             async for line in response.content:
-                yield from_json(line)
+                yield json.loads(line)
 
     @asynccontextmanager
     async def changes(
@@ -208,7 +208,7 @@ class Kube:
     ) -> Json:
         request = self._request(method, path, query, _TIMEOUT_SECONDS, body, content_type)
         async with request as response:
-            answer: Json = from_json(await response.read())
+            answer: Json = json.loads(await response.read())
         return answer
 
     async def stream(
@@ -252,7 +252,7 @@ class Kube:
 
 
 def _event(line: bytes) -> Json:
-    event: Json = from_json(line)
+    event: Json = json.loads(line)
     if event["type"] == "ERROR":
         raise ApiError(event["object"].get("code", 500), event["object"].get("message", ""))
     return event
@@ -260,7 +260,7 @@ def _event(line: bytes) -> Json:
 
 def _refused(status: int, data: bytes, path: str) -> ApiError:
     try:
-        answer = from_json(data)
+        answer = json.loads(data)
         message = str(answer.get("message", answer))
     except (ValueError, AttributeError):
         # A path that no API serves is answered in plain text, and so is a proxy's own fault.

@@ -49,6 +49,11 @@ class MergePlan:
     records: list[tuple[str, float]]
     """Each adapter's fingerprint and scale, for the record in the merged config."""
 
+    @property
+    def trained_modules(self) -> list[str]:
+        """The weight files of the sentence-transformers modules that the adapter brings."""
+        return list(trained_modules(self.folder)) if self.owns_folder else []
+
     def companion(self, name: str) -> Path | None:
         """Returns a file of the adapter's folder, if it exists and belongs to the adapter."""
         path = self.folder / name
@@ -82,7 +87,7 @@ def require_nothing_kept(plan: MergePlan) -> None:
             f"{path.name} beside the adapter has a trained value head, which the served model "
             "would not run. To serve the language model without it, move it out of the folder.",
         )
-    for name in trained_modules(plan.folder) if plan.owns_folder else ():
+    for name in plan.trained_modules:
         raise Refusal(
             "UpdateNotServed",
             f"The adapter comes with the trained module {name}, which a language model's engine "

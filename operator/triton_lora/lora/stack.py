@@ -14,7 +14,6 @@ from triton_lora.errors import Refusal
 from triton_lora.lora.adapter import read_adapter
 from triton_lora.lora.base.checkpoint import BaseIndex
 from triton_lora.lora.deltas import Delta, LowRank, Sum
-from triton_lora.lora.extra_files.sentence_modules import trained_modules
 from triton_lora.lora.formats.tensors import computed
 from triton_lora.lora.plan import MergePlan, plan_merge, plan_pipeline_merge
 from triton_lora.lora.updates import WeightUpdate
@@ -73,13 +72,13 @@ def _both(first: MergePlan, second: MergePlan) -> MergePlan:
     for key in first.config_changes.keys() & second.config_changes.keys():
         if first.config_changes[key] != second.config_changes[key]:
             raise _conflict(f"They need different values of {key}")
-    if _trained_modules(first) and _trained_modules(second):
+    if first.trained_modules and second.trained_modules:
         raise _conflict("Two of them bring trained sentence-transformers modules")
     updates = {update.name: update for update in first.updates}
     for each in second.updates:
         updates[each.name] = _added(updates[each.name], each) if each.name in updates else each
     # Labels, a tokenizer and modules are read from one folder: that of the adapter that needs them.
-    lead = max(first, second, key=lambda e: (bool(_trained_modules(e)), bool(e.config_changes)))
+    lead = max(first, second, key=lambda e: (bool(e.trained_modules), bool(e.config_changes)))
     return replace(
         lead,
         updates=list(updates.values()),
@@ -94,10 +93,6 @@ def _both(first: MergePlan, second: MergePlan) -> MergePlan:
         new_tokens=first.new_tokens + second.new_tokens,
         records=first.records + second.records,
     )
-
-
-def _trained_modules(plan: MergePlan) -> list[str]:
-    return list(trained_modules(plan.folder)) if plan.owns_folder else []
 
 
 def _added(first: WeightUpdate, second: WeightUpdate) -> WeightUpdate:

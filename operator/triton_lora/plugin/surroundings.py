@@ -63,6 +63,10 @@ class Fleet:
     operator_reads_nodes: bool = True
     gpus: GpuSurvey | None = None
 
+    @property
+    def asks_for_gpus(self) -> bool:
+        return any(gpus_of(each) for pod in self.pods or () for each in pod["spec"]["containers"])
+
     def view(self) -> PoolView:
         if self.pods is None:
             reported = (each for each in self.pool.status.replicas if each.target)
@@ -109,7 +113,7 @@ async def read_fleet(cluster: Cluster, pool: TritonPool, operator: Installation 
 
 async def with_gpu_survey(cluster: Cluster, fleet: Fleet) -> Fleet:
     """Adds the survey only for a pool that asks for GPUs, because it lists every pod there is."""
-    if not any(gpus_of(each) for pod in fleet.pods or () for each in pod["spec"]["containers"]):
+    if not fleet.asks_for_gpus:
         return fleet
     live = "status.phase!=Succeeded,status.phase!=Failed"
     nodes, pods, classes = await asyncio.gather(

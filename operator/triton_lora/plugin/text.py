@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.text import Text
 
 from triton_lora.api.model import Json
-from triton_lora.api.recipe import Target
+from triton_lora.api.recipe import ANY_TARGET, Target
 from triton_lora.api.rollout import RolloutStep
 
 Cell = str | Text | None
@@ -86,7 +86,7 @@ def public_address(uri: str) -> str:
 
 
 def target_name(target: Target) -> str:
-    if target.image == "any":
+    if target.image == ANY_TARGET.image:
         return "any image and GPU"
     return f"{target.image} on {target.gpu}" if target.gpu else target.image
 

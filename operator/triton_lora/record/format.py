@@ -93,9 +93,10 @@ def unsealed(data: bytes, store: str, token: bytes, place: str) -> PoolRecord:
     return PoolRecord.from_bytes(body, place)
 
 
-def fallback_key(store: str) -> str:
+def fallback_key(store: str, endpoint: str | None) -> str:
     """Returns the record's key in the ConfigMap, which the pools of a namespace share."""
-    return hashlib.sha256(store.rstrip("/").encode()).hexdigest()[:16]
+    place = f"{store.rstrip('/')}\n{(endpoint or '').rstrip('/').lower()}"
+    return hashlib.sha256(place.encode()).hexdigest()[:16]
 
 
 def fallback_bytes(body: bytes, store: str, tokens: Iterable[bytes]) -> bytes:

@@ -13,7 +13,6 @@ from triton_lora.api.model import Json
 from triton_lora.errors import TritonLoraError
 from triton_lora.kube.client import SECRETS, Kube
 
-_APPLY = "application/apply-patch+yaml"
 # The chart of release 0.2 rendered these Secrets, so Helm, Argo CD or Flux would now prune them.
 _KEEP = {
     "helm.sh/resource-policy": "keep",
@@ -34,8 +33,7 @@ async def ensure_secret(kube: Kube, namespace: str, name: str, key: str) -> bool
     else:
         # A POST has no name in its path, so it would need the right to create any Secret.
         body |= {"apiVersion": "v1", "kind": "Secret"}
-        path, query = SECRETS.path(namespace, name), {"fieldManager": "triton-lora"}
-        await kube.call("PATCH", path, body, query, _APPLY)
+        await kube.apply(SECRETS, namespace, body, "triton-lora")
     return is_missing
 
 

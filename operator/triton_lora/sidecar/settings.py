@@ -36,7 +36,9 @@ class Settings:
     records: Path | None = None
 
     def fallback(self) -> bytes:
-        return mounted(self.records / fallback_key(self.store)) if self.records else b""
+        return (
+            mounted(self.records / fallback_key(self.store, self.endpoint)) if self.records else b""
+        )
 
     def token(self) -> bytes:
         if self.token_file is None:

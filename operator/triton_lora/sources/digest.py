@@ -8,7 +8,7 @@ import hashlib
 from collections.abc import Mapping
 from pathlib import Path
 
-from triton_lora.identity.manifests import file_sha256
+from triton_lora.store.hashing import file_sha256
 
 
 def digest_folder(folder: Path) -> str:

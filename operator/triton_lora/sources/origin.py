@@ -19,8 +19,6 @@ Content = Literal["model", "engine", "repository"]
 
 MIB = 2**20
 GIB = 2**30
-# The shard index of the largest public models is about 15 MiB.
-MAX_JSON_BYTES = 64 * MIB
 
 
 @dataclass(frozen=True)

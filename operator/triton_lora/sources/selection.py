@@ -57,7 +57,7 @@ _TOKENIZER_FILES = (
     "vocab.txt",
 )
 # config.json has the names of a new head's labels.
-_WITH_ADAPTER = (PEFT_CONFIG, "config.json", *_TOKENIZER_FILES)
+WITH_ADAPTER = (PEFT_CONFIG, "config.json", *_TOKENIZER_FILES)
 _MODEL_FILES = (
     "config.json",
     "generation_config.json",
@@ -81,7 +81,7 @@ def stands_for_folder(name: str, kind: Kind) -> bool:
 def neighbours(name: str, kind: Kind) -> tuple[str, ...]:
     """Returns the files to request along with a named one, if its folder cannot be listed."""
     if stands_for_folder(name, kind):
-        return (*_WITH_ADAPTER, *TRAINED_STATE, MODULES, *SETTINGS, *twins_of(name))
+        return (*WITH_ADAPTER, *TRAINED_STATE, MODULES, *SETTINGS, *twins_of(name))
     return tuple(twins_of(name)) if kind == "adapter" else ()
 
 
@@ -92,7 +92,7 @@ def module_neighbours(modules: Path, transfer: Transfer) -> list[str]:
     return [f"{folder}/{name}" for folder in folders for name in MODULE_FILES]
 
 
-def sole_archive(names: Iterable[str], kind: Kind = "adapter") -> str | None:
+def sole_archive(names: Iterable[str], kind: Kind) -> str | None:
     """Returns a listing's only archive, unless some other file could be what is meant."""
     suffixes = (*_ARCHIVE_SUFFIXES, *{"base": [".engine"], "samples": [".json"]}.get(kind, []))
     found = [
@@ -200,7 +200,7 @@ def _find_adapter(tree: Tree) -> Choice:
 
 def _adapter(tree: Tree, weights: str, *, is_named: bool = False) -> Choice:
     stable = PEFT_WEIGHTS[weights.lower().endswith(WEIGHTS_SUFFIXES[1:])]
-    choice = {name: name for name in _WITH_ADAPTER if name in tree.sizes and name != weights}
+    choice = {name: name for name in WITH_ADAPTER if name in tree.sizes and name != weights}
     modules = _sentence_files(tree)
     folders = {name.partition("/")[0] for name in modules}
     # A twin is found by the adapter's name, so it is renamed with it.

@@ -7,8 +7,8 @@ from pathlib import Path
 from triton_lora.api.model import Json
 from triton_lora.errors import Refusal
 from triton_lora.lora.base.checkpoint import PIPELINE_INDEX
-from triton_lora.lora.formats.files import parse_json
-from triton_lora.sources.origin import MAX_JSON_BYTES, MIB
+from triton_lora.lora.formats.files import MAX_JSON_BYTES, parse_json
+from triton_lora.sources.origin import MIB
 
 Choice = dict[str, str]
 """Maps the stable name of each chosen file to its name in the source."""

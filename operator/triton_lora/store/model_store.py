@@ -24,9 +24,9 @@ from triton_lora.identity.manifests import (
     Publication,
     Record,
     StoredFile,
-    file_sha256,
 )
 from triton_lora.identity.model_folder import ModelFolder
+from triton_lora.store.hashing import file_sha256
 from triton_lora.store.objects import NotFound, ObjectStore, OpenUpload, StoredObject
 from triton_lora.store.s3 import QUICK_ATTEMPTS, Bucket, Connection
 

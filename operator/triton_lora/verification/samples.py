@@ -74,3 +74,7 @@ def judge_sample(
 
 def _invalid(number: int, problem: str) -> Refusal:
     return Refusal("InvalidSamples", f"sample {number} {problem}. Correct the samples")
+
+
+def invalid_samples(problem: str) -> Refusal:
+    return Refusal("InvalidSamples", f"The samples {problem}.")

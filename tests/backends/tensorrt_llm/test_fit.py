@@ -10,10 +10,13 @@ from tokenizers import Tokenizer
 from tests.llm.tiny import write_adapter
 from tests.sources.samples import fails
 from triton_lora.api.recipe import EngineSettings, Fit, MergeOptions
-from triton_lora.backends.tensorrt_llm.engine.limits import plan_engine
+from triton_lora.api.serving import ServingSettings
+from triton_lora.backends.tensorrt_llm import serve
+from triton_lora.backends.tensorrt_llm.engine.limits import llmapi_facts, plan_engine
 from triton_lora.builder import pipeline
 from triton_lora.builder.bases import open_base
 from triton_lora.builder.interface import Candidate
+from triton_lora.builder.llm.forward import read_architecture
 from triton_lora.builder.llm.samples import read_text_samples
 from triton_lora.builder.llm.tokens import Vocabulary
 from triton_lora.verification.generations import TEXT, decode_text
@@ -84,6 +87,15 @@ def test_the_precision_is_that_of_most_of_the_weights(llm, matrices, stated, exp
     plan = plan_engine(index.replace(tensors=tensors), engine, with_lora=False)
 
     assert plan.precision == expected
+
+
+@pytest.mark.parametrize("tokens", [256, 16384])
+def test_llmapi_is_started_with_the_stated_tokens_of_a_step(folders, tokens):
+    base = open_base(folders[0]).index
+    plan = plan_engine(base, EngineSettings(max_num_tokens=tokens), with_lora=False)
+    facts = llmapi_facts(plan, read_architecture(base)[0], [2])
+    folder = serve._llmapi_folder("engine", facts, ServingSettings(), "/models/engine/1")
+    assert json.loads(folder.texts["model.yaml"])["max_num_tokens"] == tokens
 
 
 def test_defaults_follow_the_model(folders):

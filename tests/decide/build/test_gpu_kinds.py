@@ -42,7 +42,7 @@ def test_an_engine_from_before_gkes_label_serves_until_its_type_is_built(world):
     world.serve("v1")
     typed = {"target": Target(image="t:1", gpu="nvidia-l4"), "gpu_label": GKE_LABEL}
     for pod in "ab":
-        world.change(pod, node_has_gpu_label=True, **typed)
+        world.change(pod, **typed)
     world.loaded_models.pop("b")
     world.decide()
     assert [e.node.node_selector for e in world.decision.jobs] == [{GKE_LABEL: "nvidia-l4"}]

@@ -50,3 +50,16 @@ def test_an_earlier_base_gets_no_secret_that_is_meant_for_another_server(then, n
     fetch = earlier_snapshot_step(base, snapshot.digest).fetch
     assert (fetch.source.uri, fetch.source.digest) == (then, snapshot.digest)
     assert bool(fetch.access.secret_ref) == has_secret
+
+
+@pytest.mark.parametrize(("signature", "is_known"), [("one", True), ("another", False)])
+def test_an_earlier_base_is_never_fetched_from_an_address_with_a_hidden_query(signature, is_known):
+    base, then = stored_base(), "https://a.example/1.zip?signature=one"
+    recorded = Source(uri=then).recorded()
+    snapshot = base.status.snapshots[0].replace(source=recorded, resolved=recorded.uri)
+    source = base.spec.source.replace(uri=f"https://a.example/1.zip?signature={signature}")
+    base = base.replace(
+        spec=base.spec.replace(source=source), status=base.status.replace(snapshots=[snapshot])
+    )
+    step = earlier_snapshot_step(base, snapshot.digest)
+    assert (step and step.fetch.source.uri) == (then if is_known else None)

@@ -32,7 +32,7 @@ def test_the_release_is_read_from_the_tag(image, release):
 def mixed(world):
     for pod, gpu in zip("ab", ("L4", "A100"), strict=True):
         target = Target(image="t:25.10", gpu=gpu)
-        world.replicas[pod] = replica(pod, target=target, node_has_gpu_label=True)
+        world.replicas[pod] = replica(pod, target=target, gpu_label="nvidia.com/gpu.product")
     world.serve("v1")
     return world
 

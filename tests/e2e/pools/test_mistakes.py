@@ -146,3 +146,14 @@ def test_status_says_that_it_is_stale_while_no_operator_runs(cluster):
     assert all("Stale: The operator default/triton-lora-operator" in each for each in (one, every))
     assert ["Available:", "unknown"] in map(str.split, one.splitlines())
     assert (summary["available"], bool(summary["stale"])) == (False, True)
+
+
+def test_an_endpoint_that_no_client_takes_is_named_in_status(cluster):
+    pool = workloads.pool(cluster.state, "mistyped", "s3://models/mistyped")
+    pool["spec"]["store"]["endpoint"] = "http://not_a_host.invalid:9000"
+    cluster.kubectl.apply(pool)
+
+    found = cluster.until("tritonpool/mistyped", reason)
+
+    assert reason(found) == "InvalidEndpoint"
+    assert "spec.store.endpoint" in message(found)

@@ -73,7 +73,7 @@ class Pod:
         """The kubelet reads a ConfigMap when the pod starts, and follows it with a delay."""
         time = max(self._created_at, seconds() - _MOUNT_SECONDS)
         found = self._world.api.as_of(time, "configmaps", FALLBACK_CONFIG_MAP) or {}
-        return base64.b64decode(found.get("binaryData", {}).get(fallback_key(URI), ""))
+        return base64.b64decode(found.get("binaryData", {}).get(fallback_key(URI, None), ""))
 
     def keep_only(self, models):
         self.folders = {name: files for name, files in self.folders.items() if name in models}

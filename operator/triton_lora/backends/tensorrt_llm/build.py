@@ -123,7 +123,7 @@ def _share(inputs: BuildInputs, out: Path) -> Built:
     vocabulary = Vocabulary(base.settings())
     if engine := base.engine:
         engine.require_lora()
-        files, versions = {TOKENIZER_FILE: vocabulary.write(out)}, {"tensorrt_llm": engine.version}
+        files, versions = {TOKENIZER_FILE: vocabulary.write(out)}, {"tensorrt-llm": engine.version}
         facts = engine_facts(engine, vocabulary.end_ids())
         return Built(files, TEXT_SIGNATURE, _NO_PROBES, versions, ENGINE_FOLDER, llm=facts)
     toolchain.programs()

@@ -1,4 +1,4 @@
-"""The configs of a language model: its revision, the router and the engine, in calling order."""
+"""The folder of the engine model: a TensorRT-LLM engine, or NVIDIA's llmapi model."""
 
 import json
 
@@ -11,9 +11,9 @@ from triton_lora.backends.text import kv_cache_tokens
 from triton_lora.identity.manifests import EngineFacts
 from triton_lora.identity.model_folder import ModelFolder
 from triton_lora.identity.signature import Signature, TensorSpec
+from triton_lora.lora.formats.dtypes import DTYPE_NAMES
 from triton_lora.triton.config import as_text, optional_inputs, streaming_config
 
-_TORCH_TYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 _PENALTIES = ("presence_penalty", "frequency_penalty")
 
 
@@ -113,11 +113,11 @@ def _llmapi_folder(
     )
     settings = {
         "model": f"{folder}/{CHECKPOINT_FOLDER}",
-        "dtype": _TORCH_TYPES[facts.precision],
+        "dtype": DTYPE_NAMES[facts.precision],
         "tensor_parallel_size": facts.tensor_parallelism,
         "max_batch_size": facts.max_batch_size,
         "max_seq_len": facts.max_sequence_length,
-        "max_num_tokens": max(facts.max_input_length, 8192),
+        "max_num_tokens": facts.max_num_tokens or max(facts.max_input_length, 8192),
         "kv_cache_config": {"max_tokens": kv_cache_tokens(facts, serving)},
         "triton_config": {"max_batch_size": 0, "decoupled": True},
     }

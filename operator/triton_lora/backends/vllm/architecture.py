@@ -11,15 +11,18 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers.pytorch_utils import Conv1D
 
 from triton_lora.api.recipe import ALL_MODULES, EngineSettings, LoraSupport, Precision
+from triton_lora.builder.llm.limits import (
+    LONGEST_DEFAULT,
+    TOKENS_PER_STEP,
+    invalid_settings,
+    require_room_for_probes,
+)
 from triton_lora.builder.llm.precision import llm_precision
-from triton_lora.builder.llm.probing import PROBE_TOKENS
 from triton_lora.errors import Refusal
 from triton_lora.identity.manifests import EngineFacts, VllmFacts
 from triton_lora.lora.base.checkpoint import BaseIndex
 from triton_lora.lora.formats.dtypes import DTYPE_NAMES, STORAGE, STORED_AS
 
-_LONGEST_DEFAULT = 4096
-_TOKENS_PER_STEP = 8192
 # vLLM has kernels for these.
 _RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
 # vLLM refuses to run these in fp16, in which they overflow.
@@ -93,7 +96,9 @@ class Architecture:
         known = sorted(set(map(last_part, self.linear_layers)))
         names = (settings.lora or LoraSupport()).target_modules or [ALL_MODULES]
         if unknown := set(names) - {ALL_MODULES, *known}:
-            raise _invalid(f"lora.targetModules has {min(unknown)}. Choose from {', '.join(known)}")
+            raise invalid_settings(
+                f"lora.targetModules has {min(unknown)}. Choose from {', '.join(known)}"
+            )
         return known if ALL_MODULES in names else sorted(set(names))
 
     def facts(
@@ -105,9 +110,9 @@ class Architecture:
         """
         precision = vllm_precision(self.index, settings.stated_precision)
         size, length = STORAGE[STORED_AS[precision]].itemsize, self._length(settings)
-        step = settings.max_num_tokens or _TOKENS_PER_STEP
+        step = settings.max_num_tokens or TOKENS_PER_STEP
         if step < settings.max_batch_size:
-            raise _invalid(f"maxNumTokens is {step}, which is below maxBatchSize. Raise it")
+            raise invalid_settings(f"maxNumTokens is {step}, which is below maxBatchSize. Raise it")
         gpus, rank, modules, per_rank = settings.tensor_parallelism or 1, None, None, 0
         if settings.lora:
             rank, modules = _engine_rank(settings.lora), self.lora_modules(settings)
@@ -138,17 +143,14 @@ class Architecture:
         if reach and rope.get("rope_type") in ("linear", "dynamic", "yarn"):
             trained = rope.get("original_max_position_embeddings") or reach
             reach = int(trained * (rope.get("factor") or 1))
-        length = settings.max_sequence_length or min(reach or _LONGEST_DEFAULT, _LONGEST_DEFAULT)
+        length = settings.max_sequence_length or min(reach or LONGEST_DEFAULT, LONGEST_DEFAULT)
         if reach and length > reach:
             raise Refusal(
                 "SequenceTooLong",
                 f"maxSequenceLength is {length}, but the base has positions for only {reach} "
                 "tokens. Lower it, or leave it out.",
             )
-        if length < PROBE_TOKENS:
-            raise _invalid(
-                f"maxSequenceLength is {length}, and probes need {PROBE_TOKENS}. Raise it"
-            )
+        require_room_for_probes(length)
         return length
 
     def _kv_values(self, gpus: int) -> int:
@@ -166,7 +168,7 @@ class Architecture:
             n for n in range(1, 17) if heads % n == 0 and (kv_heads % n == 0 or n % kv_heads == 0)
         ]
         if gpus not in possible:
-            raise _invalid(
+            raise invalid_settings(
                 f"tensorParallelism is {gpus}, which does not divide the base's {heads} attention "
                 f"heads and {kv_heads} key-value heads. Use one of: {', '.join(map(str, possible))}"
             )
@@ -183,9 +185,7 @@ def last_part(module: str) -> str:
 
 def _engine_rank(lora: LoraSupport) -> int:
     if lora.max_rank > _RANKS[-1]:
-        raise _invalid(f"lora.maxRank is {lora.max_rank}, and vLLM takes {_RANKS[-1]}. Lower it")
+        raise invalid_settings(
+            f"lora.maxRank is {lora.max_rank}, and vLLM takes {_RANKS[-1]}. Lower it"
+        )
     return next(each for each in _RANKS if each >= lora.max_rank)
-
-
-def _invalid(problem: str) -> Refusal:
-    return Refusal("InvalidEngineSettings", f"{problem}.")

@@ -22,8 +22,7 @@ from triton_lora.builder.factors.graphs import (
 from triton_lora.builder.factors.layout import Layout, hidden_name
 from triton_lora.builder.factors.limits import FACTORS, SCALE
 from triton_lora.builder.onnx.description import Weight
-
-_TYPES = {"F32": TensorProto.FLOAT, "F16": TensorProto.FLOAT16, "BF16": TensorProto.BFLOAT16}
+from triton_lora.builder.onnx.patch import ONNX_TYPES
 
 
 def load_trunk(path: Path, weights: Collection[str], layout: Layout) -> onnx.ModelProto:
@@ -83,7 +82,7 @@ class _Branches(Nodes):
         self._rows = self.op("Shape", strength, end=1)
         self._rank = self.op("Shape", FACTORS, start=2)
         strength = self.reshape(strength, 0, 1, 1)
-        self._strength = cache(lambda dtype: self.op("Cast", strength, to=_TYPES[dtype]))
+        self._strength = cache(lambda dtype: self.op("Cast", strength, to=ONNX_TYPES[dtype]))
         self._by_row = cache(
             lambda width: self.op("Concat", self._rows, self.constant([-1, width]), axis=0)
         )
@@ -91,7 +90,9 @@ class _Branches(Nodes):
     def update(self, product: Product, node: onnx.NodeProto) -> str:
         weight = self._weights[product.weight]
         left, right = (
-            each if weight.dtype == self._stored else self.op("Cast", each, to=_TYPES[weight.dtype])
+            each
+            if weight.dtype == self._stored
+            else self.op("Cast", each, to=ONNX_TYPES[weight.dtype])
             for each in self._factors[product.weight]
         )
         strength, x = self._strength(weight.dtype), node.input[0]
@@ -119,7 +120,9 @@ class _Branches(Nodes):
 
         def picking(value: str, *channels: int) -> str:
             ones = self.constant(np.eye(taps).reshape(*channels, *kernel), np.float32)
-            return self.op("Conv", value, self.op("Cast", ones, to=_TYPES[weight.dtype]), **given)
+            return self.op(
+                "Conv", value, self.op("Cast", ones, to=ONNX_TYPES[weight.dtype]), **given
+            )
 
         if is_strided:
             # Lays the pixels under each place of the kernel side by side. They are few here.

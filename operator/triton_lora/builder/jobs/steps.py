@@ -28,13 +28,14 @@ from triton_lora.identity.jobs import (
 )
 from triton_lora.identity.keys import export_key, timing_cache_key
 from triton_lora.identity.layout import PROBES_FILE
-from triton_lora.identity.manifests import Artifact, BaseBundle, Bundle, file_sha256
+from triton_lora.identity.manifests import Artifact, BaseBundle, Bundle
 from triton_lora.identity.parts import Part, own_part
 from triton_lora.lora.stack import Entry
 from triton_lora.sources import Fetched, Kind
 from triton_lora.sources.fetching import stable_names
 from triton_lora.sources.origin import NeedsRoom
 from triton_lora.sources.selection import SAMPLES
+from triton_lora.store.hashing import file_sha256
 from triton_lora.verification.samples import SAMPLES_FILE, samples_to_bytes
 
 log = logging.getLogger(__name__)

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from triton_lora.builder.llm.tokens import Vocabulary
-from triton_lora.errors import Refusal
 from triton_lora.verification.generations import TEXT, encode_text, greedy_request
 from triton_lora.verification.probes import Probe
+from triton_lora.verification.samples import invalid_samples
 
 # Every replica generates them all before it gets traffic.
 MAX_SAMPLES = 256
@@ -30,20 +30,20 @@ def read_text_samples(
         prompt, count, completion = _fields(entry, number)
         total += count
         if number > MAX_SAMPLES or total > MAX_TOKENS:
-            raise _invalid(
+            raise invalid_samples(
                 f"are too many: give at most {MAX_SAMPLES}, with {MAX_TOKENS} max_tokens in all"
             )
         # What goes on beyond this is too long anyway, and tokenising megabytes takes gigabytes.
         length = len(vocabulary.encode(prompt[: longest_token * (max_input_length + 1)]))
         if length > max_input_length or length + count > max_sequence_length:
-            raise _invalid(
+            raise invalid_samples(
                 f"do not fit the engine: number {number} has at least {length} tokens and asks for "
                 f"{count}, and it takes {max_input_length} in a prompt and "
                 f"{max_sequence_length} in all"
             )
         samples.append(Probe(greedy_request(prompt, count), {}, {TEXT: encode_text(completion)}))
     if not samples:
-        raise _invalid(f"are empty: give at least one {_FORM}")
+        raise invalid_samples(f"are empty: give at least one {_FORM}")
     return samples
 
 
@@ -63,7 +63,9 @@ def _entries(path: Path) -> Iterator[Any]:
     try:
         yield from json.loads(path.read_bytes(), cls=_JsonLines)
     except (ValueError, RecursionError) as error:
-        raise _invalid(f"are not JSON ({error}): for a language model, each is {_FORM}") from error
+        raise invalid_samples(
+            f"are not JSON ({error}): for a language model, each is {_FORM}"
+        ) from error
 
 
 def _fields(entry: Any, number: int) -> tuple[str, int, str]:
@@ -78,7 +80,7 @@ def _fields(entry: Any, number: int) -> tuple[str, int, str]:
         while isinstance(value, list) and len(value) == 1:
             (value,) = value
         if not (_is_count(value) if name == "max_tokens" else _is_text(value)):
-            raise _invalid(f"must each be {_FORM}, and number {number} has no usable {name}")
+            raise invalid_samples(f"must each be {_FORM}, and number {number} has no usable {name}")
         values.append(value)
     prompt, count, completion = values
     return str(prompt), int(count or 0), str(completion)
@@ -93,7 +95,3 @@ def _is_text(value: Any) -> bool:
     return (
         isinstance(value, str) and value != "" and value.encode(errors="ignore").decode() == value
     )
-
-
-def _invalid(problem: str) -> Refusal:
-    return Refusal("InvalidSamples", f"The samples {problem}.")

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import onnx
+from onnx import TensorProto
 
 from triton_lora.builder.detection import dropped_update, is_idle, missing_head
 from triton_lora.builder.onnx.description import (
@@ -25,7 +26,7 @@ from triton_lora.lora.updates import WeightUpdate
 
 _SIDE_FILE = "adapter.data"
 _WHOLE_FILE = "model.data"
-_ONNX_TYPES = {"F32": "FLOAT", "F16": "FLOAT16", "BF16": "BFLOAT16"}
+ONNX_TYPES = {"F32": TensorProto.FLOAT, "F16": TensorProto.FLOAT16, "BF16": TensorProto.BFLOAT16}
 # A replica downloads the side file and the base's whole data. Past this share of the base, one
 # patched file is the smaller burden.
 _LARGEST_SIDE_SHARE = 0.5
@@ -89,7 +90,7 @@ def write_model(
     """Writes a skeleton with each weight pointing into a data file. Returns the model's files."""
     for name, stored in weights.items():
         tensor = model.graph.initializer.add(name=name, dims=stored.shape, data_location="EXTERNAL")
-        tensor.data_type = onnx.TensorProto.DataType.Value(_ONNX_TYPES[stored.dtype])
+        tensor.data_type = ONNX_TYPES[stored.dtype]
         place = {"location": stored.path.name, "offset": stored.offset, "length": stored.nbytes}
         for key, value in place.items():
             tensor.external_data.add(key=key, value=str(value))

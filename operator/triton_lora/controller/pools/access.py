@@ -8,7 +8,7 @@ from functools import partial
 from typing import TypeVar
 
 from triton_lora.api.conditions import Failure
-from triton_lora.api.containers import command_line, is_sidecar
+from triton_lora.api.containers import CommandLine, containers_of, is_sidecar
 from triton_lora.api.model import Json
 from triton_lora.api.pool import RestrictedApiSpec, SidecarSpec, TlsSpec, TritonPool
 from triton_lora.decide.state import failure_of
@@ -20,7 +20,6 @@ from triton_lora.store.credentials import read_secret
 from triton_lora.text import secret_bytes, secret_text
 from triton_lora.triton.access import Key, Tls, TritonAccess
 
-_S3_READER = re.compile(r"--model-(repository|store)[= ]s3://")
 _KEY = re.compile(r"[!-~]([ -~]{0,4094}[!-~])?")
 _PRIVATE_KEY = re.compile(rb"-----BEGIN (RSA |EC )?PRIVATE KEY-----\n(?!Proc-Type)")
 
@@ -40,8 +39,10 @@ class Access:
 
         A rolling update that adds the sidecar can wait long for a GPU, and the old pods serve on.
         """
-        containers = (*pod["spec"].get("initContainers", []), *pod["spec"]["containers"])
-        reads_store = any(_S3_READER.search(command_line(each)) for each in containers)
+        containers = containers_of(pod)
+        flags = ("--model-repository", "--model-store")
+        places = (e for each in containers for e in CommandLine.of(each).given(*flags))
+        reads_store = any(each.startswith("s3://") for each in places)
         is_earlier = reads_store and not any(map(is_sidecar, containers))
         return replace(self, sidecar=None) if is_earlier else self
 

@@ -59,6 +59,8 @@ class Pool:
         self.access = Access()
         self.served: set[str] = set()
         """The names of the adapters that have served."""
+        self.has_rival = False
+        """Another pool of the namespace holds its store. This is known while the store is down."""
         self.own_pods: dict[Key, frozenset[str]] = {}
         """For each adapter that only a few pods concern, those pods."""
         self._targets: object = None
@@ -82,7 +84,7 @@ class Pool:
         self._terminating: list[ReplicaView] = []
         self._node_labels: dict[str, dict[str, str]] = {}
         self._opened_with: tuple[str, StoreSpec, Connection] | None = None
-        self._secret_problem: Failure | None = None
+        self._opening_problem: Failure | None = None
         self._selector_problem: Failure | None = None
 
     @property
@@ -91,6 +93,10 @@ class Pool:
         problem = self._session and self._session.problem
         return None if problem and problem.reason == STORE_TAKEN else self._session
 
+    @property
+    def usable_store(self) -> StoreSession | None:
+        return None if self.view().store_problem else self.store
+
     def view(self) -> PoolView:
         return PoolView(
             self.resource,
@@ -98,7 +104,7 @@ class Pool:
                 self.replicas[name].view() if name in self.replicas else pod
                 for name, pod in sorted(self._pods.items())
             ],
-            self._secret_problem
+            self._opening_problem
             or (self._session.problem if self._session else None)
             or self.access.problem,
             self._selector_problem,
@@ -156,7 +162,8 @@ class Pool:
 
     async def keep_record(self, adapters: Sequence[LoraAdapter] | None = None) -> None:
         """Starts or stops the record, which only the owner of a store may write, and checks it."""
-        if (store := self.store) is None:
+        # Without the store's Secret, the sidecars and the fallback still hear of a deletion.
+        if (store := self.store) is None and (self._session or self.has_rival):
             if self._session and self.recorder.is_started:
                 self.recorder.stop()
             return
@@ -171,6 +178,8 @@ class Pool:
             self.recorder.start(installation, adapters)
             self.histories.start(installation)
         self.recorder.follow_pool()
+        if store is None:
+            return
         state, now = (store, store.problem, store.losses), time.monotonic()
         is_changed, self._audited = state != self._audited, state
         if not store.problem and (is_changed or now > self._record_due):
@@ -185,7 +194,7 @@ class Pool:
 
     async def sync(self, resource: TritonPool) -> None:
         pods = self._pods
-        before = (self.resource.spec, pods.keys(), self._terminating, self._secret_problem)
+        before = (self.resource.spec, pods.keys(), self._terminating, self._opening_problem)
         access = await read_access(self._kube, resource, self.access)
         retried = resource.retry_token != self.resource.retry_token
         # The store first, so that no reconcile uses a new address before this pool owns it.
@@ -197,7 +206,7 @@ class Pool:
         if retried:
             self.cleaner.look_again()
         await self._sync_replicas()
-        if before != (resource.spec, self._pods.keys(), self._terminating, self._secret_problem):
+        if before != (resource.spec, self._pods.keys(), self._terminating, self._opening_problem):
             self._wake_for(None)
         elif changed := {name for name, pod in pods.items() if pod != self._pods[name]}:
             self._wake_for(changed)
@@ -305,6 +314,7 @@ class Pool:
     async def _own_pods(self, found: Sequence[Json], left_out: Sequence[Json]) -> list[Json]:
         """Returns the pods that no other pool owns. The operator leaves the rest alone."""
         neighbours = await self._ownership.others(self.resource, self.key.namespace)
+        self.has_rival = any(each.store == place_of(self.resource) for each in neighbours)
         kept = [e for e in left_out if not is_selected(e["metadata"].get("labels", {}), neighbours)]
         self._unselected = [pod["metadata"]["name"] for pod in filter(is_replica, kept)]
         me, taken = self._ownership.of(self.resource), {}
@@ -340,12 +350,17 @@ class Pool:
         try:
             connection = await connection_for(self._kube, resource.namespace, spec)
         except Refusal as refusal:
-            self._secret_problem = failure_of(refusal)
+            self._opening_problem = failure_of(refusal)
             self._close_session()
             return
         if (opening := (resource.metadata.uid, spec, connection)) != self._opened_with:
             self._close_session()
-            store = await asyncio.to_thread(ModelStore, spec.uri, connection)
+            try:
+                store = await asyncio.to_thread(ModelStore, spec.uri, connection)
+            except ValueError as error:
+                message = f"{error}. Correct spec.store.endpoint, or its region."
+                self._opening_problem = Failure(reason="InvalidEndpoint", message=message)
+                return
             acquire = partial(self._ownership.acquire_store, resource)
             session = StoreSession(spec.uri, store, self._store_changed, acquire)
             with suppress(TritonLoraError):
@@ -353,7 +368,7 @@ class Pool:
             self._session, self._opened_with = session, opening
             self._queue.wake_dependents(self.key)
             self.cleaner.look_again()
-        self._secret_problem = None
+        self._opening_problem = None
 
     def _close_session(self) -> None:
         """Stops the session's health checks. It stays in use until the next one is open."""

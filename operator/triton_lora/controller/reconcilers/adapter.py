@@ -211,7 +211,7 @@ class AdapterReconciler:
         self, adapter: LoraAdapter, pool: Pool
     ) -> dict[str, Stored | Failure | None]:
         view, uploads = pool.view(), {}
-        if (store := pool.store) and not view.store_problem:
+        if store := pool.usable_store:
             # The pool's view reports the outage.
             with suppress(StoreError):
                 for key, kind in store_questions(adapter.status, view, self._defaults).items():
@@ -221,13 +221,13 @@ class AdapterReconciler:
     async def _missing(
         self, adapter: LoraAdapter, pool: Pool, jobs: dict[str, JobView]
     ) -> frozenset[str] | None:
-        if pool.store is None or pool.view().store_problem:
+        if (store := pool.usable_store) is None:
             return None
         results = self._actions.results(key_of(adapter))
         if is_suspect := suspects_loss(adapter.status, jobs, results):
-            pool.store.contents.suspect()
+            store.contents.suspect()
         afresh = is_suspect or adapter.status.lost is not None
-        return await pool.store.missing(needs_of(adapter.status), afresh)
+        return await store.missing(needs_of(adapter.status), afresh)
 
     async def _finalize(self, key: Key, adapter: LoraAdapter) -> float | None:
         pool = await self._pools.get(key, adapter.status.pool) if adapter.status.pool else None

@@ -18,19 +18,19 @@ from triton_lora.kube.client import Kind, Kube
 
 async def _look_up(base: BaseModel, pool: Pool) -> frozenset[str]:
     digest = digest_to_confirm(base, pool.resource.spec.store)
-    if digest and pool.store and not pool.view().store_problem:
+    if digest and (store := pool.usable_store):
         # The pool's view reports the outage.
         with suppress(StoreError):
-            if isinstance(await pool.store.find_upload("bases", digest), Stored):
+            if isinstance(await store.find_upload("bases", digest), Stored):
                 return frozenset({digest})
     return frozenset()
 
 
 async def _missing(base: BaseModel, pool: Pool) -> frozenset[str] | None:
-    if pool.store is None or pool.view().store_problem:
+    if (store := pool.usable_store) is None:
         return None
-    store = pool.resource.spec.store
-    return await pool.store.missing(base_needs(base, store), afresh=is_lost(base, store))
+    spec = pool.resource.spec.store
+    return await store.missing(base_needs(base, spec), afresh=is_lost(base, spec))
 
 
 @dataclass(eq=False)

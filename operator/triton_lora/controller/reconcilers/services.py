@@ -31,13 +31,9 @@ class Services:
     def problem(self, key: Key) -> Failure | None:
         return self._problems.get(key)
 
-    def invalidate(self, key: Key) -> None:
-        """Makes the next reconcile read the Service and the EndpointSlice again."""
+    def forget(self, key: Key) -> None:
         for kind in (SERVICES, SLICES):
             self.cache.invalidate((key, kind))
-
-    def forget(self, key: Key) -> None:
-        self.invalidate(key)
         self._problems.pop(key, None)
 
     async def apply(

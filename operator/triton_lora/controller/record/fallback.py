@@ -6,49 +6,63 @@ follow the store's outdated record. The kubelet hands it this newer one, with no
 
 import base64
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from triton_lora.kube.client import CONFIG_MAPS, ApiError, Kube
-from triton_lora.record.format import FALLBACK_CONFIG_MAP, fallback_key
+from triton_lora.record.format import FALLBACK_CONFIG_MAP
 
 log = logging.getLogger(__name__)
 
+_UNKNOWN_VERSION = 0
+
 
 class Fallback:
+    """Each method takes the record's key in the ConfigMap."""
+
     def __init__(self, kube: Kube, namespace: str) -> None:
         self._kube, self._namespace = kube, namespace
         self._held: dict[str, int | None] = {}
-        """By store, the version in the ConfigMap. Without an entry, that is unknown."""
+        """The version in the ConfigMap, or None if it has no record. Without an entry, we ask."""
 
-    def has(self, store: str, version: int) -> bool:
-        return self._held.get(store) == version
+    async def is_used(self, key: str) -> bool:
+        if key not in self._held:
+            with self._unless_refused(key, then=None):
+                found = await self._kube.get(CONFIG_MAPS, self._namespace, FALLBACK_CONFIG_MAP)
+                is_there = key in (found or {}).get("binaryData", {})
+                self._held[key] = _UNKNOWN_VERSION if is_there else None
+        return self._held.get(key) is not None
 
-    async def put(self, store: str, version: int, data: bytes) -> None:
-        self._held.pop(store, None)
-        try:
-            await self._apply(store, {fallback_key(store): base64.b64encode(data).decode()})
-        except ApiError as error:
-            # A quota or a missing right must not hold up a rollback.
-            if not error.is_rejection:
-                raise
-            log.warning("A new pod may follow the store's outdated record: %s", error)
-        self._held[store] = version
+    def has(self, key: str, version: int) -> bool:
+        return self._held.get(key) == version
 
-    async def clear(self, store: str) -> None:
-        if store in self._held and self._held[store] is None:
-            return
-        try:
-            found = await self._kube.get(CONFIG_MAPS, self._namespace, FALLBACK_CONFIG_MAP) or {}
-            if fallback_key(store) in found.get("binaryData", {}):
-                await self._apply(store, {})
-        except ApiError as error:
-            if not error.is_rejection:
-                raise
-            log.warning("Cannot use the ConfigMap %s: %s", FALLBACK_CONFIG_MAP, error)
-        self._held[store] = None
+    async def put(self, key: str, version: int, data: bytes) -> None:
+        await self._apply(key, version, {key: base64.b64encode(data).decode()})
 
-    async def _apply(self, store: str, files: dict[str, str]) -> None:
+    async def clear(self, key: str) -> None:
+        if await self.is_used(key):
+            await self._apply(key, None, {})
+
+    async def _apply(self, key: str, version: int | None, files: dict[str, str]) -> None:
         metadata = {"name": FALLBACK_CONFIG_MAP}
         body = {"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "binaryData": files}
-        # A manager for each store, so that no pool removes another's key.
-        manager = f"triton-lora-{fallback_key(store)}"
-        await self._kube.apply(CONFIG_MAPS, self._namespace, body, manager)
+        self._held.pop(key, None)
+        with self._unless_refused(key, then=version):
+            # A manager for each key, so that no pool removes another's.
+            await self._kube.apply(CONFIG_MAPS, self._namespace, body, f"triton-lora-{key}")
+            self._held[key] = version
+
+    @contextmanager
+    def _unless_refused(self, key: str, then: int | None) -> Iterator[None]:
+        """A quota, a missing right or a webhook that is down must not hold up a rollback."""
+        try:
+            yield
+        except ApiError as error:
+            if not (error.is_rejection or error.status == 500):
+                raise
+            log.warning(
+                "While the store is down, a new pod may follow an outdated record: %s", error
+            )
+            # A webhook may come back, so that is tried again.
+            if error.is_rejection:
+                self._held[key] = then

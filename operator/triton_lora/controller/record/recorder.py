@@ -29,7 +29,7 @@ from triton_lora.identity import layout
 from triton_lora.kube.client import ApiError
 from triton_lora.record.contents import head_of, served_of
 from triton_lora.record.filling import load_of
-from triton_lora.record.format import Served, fallback_bytes, sealed, unsealed
+from triton_lora.record.format import Served, fallback_bytes, fallback_key, sealed, unsealed
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +38,7 @@ class RecordedPool(Protocol):
     replicas: dict[str, Replica]
     access: Access
     resource: TritonPool
+    has_rival: bool
 
     @property
     def store(self) -> StoreSession | None: ...
@@ -151,16 +152,21 @@ class Recorder:
                 await self._fallback_writes.read(None, self._update_fallback)
 
     async def _update_fallback(self) -> None:
-        store, link, record = self._pool.store, self._pool.access.sidecar, self._record
-        if not (store and link and link.tokens and record.head):
+        pool, link, record = self._pool, self._pool.access.sidecar, self._record
+        if pool.has_rival or not (link and link.tokens and record.head):
             return
+        store = pool.resource.spec.store
+        key, is_down = fallback_key(store.uri, store.endpoint), pool.view().store_problem
+        if is_down and not self._stored_version and await self._fallback.is_used(key):
+            # An earlier process, or a deleted pool, has left one.
+            self._promised = record.latest
         # A new process can go back to the stored record's version, if nothing has changed.
         if self._stored_version < min(self._promised, record.latest):
-            if not self._fallback.has(store.uri, record.latest):
+            if not self._fallback.has(key, record.latest):
                 data = fallback_bytes(record.to_bytes(), store.uri, link.tokens)
-                await self._fallback.put(store.uri, record.latest, data)
+                await self._fallback.put(key, record.latest, data)
         elif self._stored_version:
-            await self._fallback.clear(store.uri)
+            await self._fallback.clear(key)
 
     async def _catch_up(self) -> bool:
         is_done = await self._write()

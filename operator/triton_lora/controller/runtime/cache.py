@@ -1,10 +1,9 @@
 """Caches objects for up to 5 minutes. A watch event with another version invalidates one."""
 
 import asyncio
+import json
 from collections.abc import Awaitable, Callable, Hashable
 from dataclasses import dataclass
-
-from pydantic_core import from_json, to_json
 
 from triton_lora.api.model import Json
 
@@ -15,7 +14,7 @@ _TTL_SECONDS = 300.0
 @dataclass
 class _Entry:
     expiry: asyncio.TimerHandle
-    text: bytes = b""
+    text: str = ""
     """The object as JSON, which takes a tenth of the memory of the parsed form."""
     version: str | None = None
     watched: str | None = None
@@ -32,7 +31,7 @@ class _Entry:
 
     def fill(self, found: Json) -> None:
         found["metadata"].pop("managedFields", None)
-        self.text, self.version = to_json(found), found["metadata"]["resourceVersion"]
+        self.text, self.version = json.dumps(found), found["metadata"]["resourceVersion"]
 
 
 class Cache:
@@ -41,7 +40,7 @@ class Cache:
 
     def current(self, key: Hashable) -> Json | None:
         entry = self._entries.get(key)
-        return from_json(entry.text) if entry and entry.is_current else None
+        return json.loads(entry.text) if entry and entry.is_current else None
 
     async def record(self, key: Hashable, call: Awaitable[Json | None]) -> Json | None:
         """Caches the answer of a read or write. A call that fails leaves no entry."""

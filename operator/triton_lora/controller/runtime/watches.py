@@ -1,4 +1,4 @@
-"""The watches of our resources, Jobs and Services. They only wake keys and invalidate caches."""
+"""The watches of our resources, Jobs and Services. They wake keys and keep the caches current."""
 
 import asyncio
 from collections.abc import Sequence

@@ -20,7 +20,7 @@ _SIGNS_OF_LOSS = ("StoreIncomplete", "StoreCorrupt")
 def sources_of(revision: Revision) -> list[Need]:
     """Returns the bundles that came from outside, so that no build can make them again."""
     recipe = revision.recipe
-    adapters = [Need("adapters", each.adapter) for each in (recipe, *(recipe.stack or ()))]
+    adapters = [Need("adapters", each) for each in recipe.adapters]
     return [Need("bases", recipe.base), *adapters, *_samples_of(revision)]
 
 

@@ -108,9 +108,8 @@ def _inspect_step(
 ) -> InspectStep:
     """Returns the revision's inspection again, with every source held to its digest."""
     recipe, origin, spec = revision.recipe, revision.origin, seen.adapter.spec
-    named = (spec.source, spec.samples, *(each.source for each in spec.stack or ()))
     # Status hides the query of an address, so only the spec can supply it.
-    full = {hide_query(each.uri): each.uri for each in named if each}
+    full = {hide_query(each.uri): each.uri for each in spec.sources}
 
     def pinned(uri: str, digest: str) -> Fetch:
         fetch = fetch_of(Source(uri=full.get(uri, uri)), base, pool.resource)
@@ -120,8 +119,9 @@ def _inspect_step(
             raise Refusal(_UNKNOWN_SOURCE, message)
         return fetch.replace(source=revision.pin(fetch.source, digest))
 
-    digests = (each.adapter for each in (recipe, *(recipe.stack or ())))
-    stored = {each for each in digests if Need("adapters", each).path not in missing_paths(seen)}
+    stored = {
+        each for each in recipe.adapters if Need("adapters", each).path not in missing_paths(seen)
+    }
     samples, asked = None, origin.samples if origin else spec.samples
     if revision.samples and asked and lacks_samples(seen, revision):
         samples = pinned(asked.uri, revision.samples.digest)

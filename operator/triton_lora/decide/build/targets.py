@@ -62,7 +62,7 @@ def build_node(target: Target, pool: PoolView, backend: Backend | None) -> Build
     builder, on_gpu = spec.builder_for(target.image), rules.builds_on_gpu(target)
     # If no node has the label and all pods are alike, a GPU type set by hand selects nothing.
     is_mixed = len({each.gpu for each in present_targets(pool)}) > 1
-    selects = on_gpu and (is_mixed or any(each.node_has_gpu_label for each in pool.replicas))
+    selects = on_gpu and (is_mixed or any(each.gpu_label for each in pool.replicas))
     alike = [each for each in pool.replicas if each.target and each.target.gpu == target.gpu]
     label = next((each.gpu_label for each in alike if each.gpu_label), spec.targets.gpu_label)
     runtime_class = min((each.runtime_class for each in alike if each.runtime_class), default=None)

@@ -204,11 +204,8 @@ def _withheld_credentials(
     seen: AdapterObservation, base: BaseModel, pool: PoolView
 ) -> Refusal | None:
     """Returns why no Job may read the adapter's sources. Stored files need no credentials."""
-    spec = seen.adapter.spec
     try:
-        for source in filter(
-            None, (spec.source, spec.samples, *(e.source for e in spec.stack or ()))
-        ):
+        for source in seen.adapter.spec.sources:
             permitted_fetch(source, base, pool.resource)
     except CredentialsWithheld as refusal:
         return refusal
@@ -315,9 +312,8 @@ def _with_pinned_sources(
 
     def pinned_at(asked: InspectStep | StackedFetch) -> Source | None:
         for revision in status.history:
-            for each in (revision.recipe, *(revision.recipe.stack or ())):
-                if each.adapter == asked.pinned:
-                    return revision.pin(asked.fetch.source, each.adapter)
+            if asked.pinned and asked.pinned in revision.recipe.adapters:
+                return revision.pin(asked.fetch.source, asked.pinned)
         return None
 
     stack = [each.replace(pinned_at=pinned_at(each)) for each in step.stack or ()]

@@ -100,7 +100,7 @@ def open_checkpoint(folder: Path) -> Checkpoint:
     _require_component(folder)
     config = read_json(folder / "config.json", "CorruptBase")
     method = config.get("quantization_config")
-    if method and not is_four_bit(method):
+    if method and not _is_four_bit(method):
         raise quantised_refusal("its config has a quantization_config")
     tensors = dequantised(read_tensors(folder))
     if any(isinstance(tensor, FourBitTensor) for tensor in tensors.values()):
@@ -160,7 +160,7 @@ def _require_component(folder: Path) -> None:
     raise Refusal("UnsupportedBase", problem)
 
 
-def is_four_bit(method: object) -> bool:
+def _is_four_bit(method: object) -> bool:
     return (
         isinstance(method, dict)
         and method.get("quant_method", "bitsandbytes") == "bitsandbytes"

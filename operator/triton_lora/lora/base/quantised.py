@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from triton_lora.errors import Refusal
-from triton_lora.lora.base.checkpoint import BaseIndex, TensorInfo, is_four_bit, read_tensors
+from triton_lora.lora.base.checkpoint import BaseIndex, TensorInfo, read_tensors
 from triton_lora.lora.formats.files import read_json
 from triton_lora.lora.formats.tensors import Shape, StoredTensor
 
@@ -20,9 +20,7 @@ def read_quantised_index(folder: Path) -> BaseIndex | None:
     path = folder / "config.json"
     config = read_json(path, "CorruptBase") if path.is_file() else {}
     settings = config.get("quantization_config")
-    if not isinstance(settings, dict) or is_four_bit(settings):
-        return None
-    if settings.get("quant_method") not in _METHODS:
+    if not isinstance(settings, dict) or settings.get("quant_method") not in _METHODS:
         return None
     stored, tensors = read_tensors(folder), {}
     for name, tensor in stored.items():

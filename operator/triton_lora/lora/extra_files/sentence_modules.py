@@ -14,8 +14,8 @@ MODULES = "modules.json"
 SETTINGS = ("config_sentence_transformers.json", "sentence_bert_config.json")
 
 # In the order in which sentence-transformers looks for them.
-_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
-MODULE_FILES = ("config.json", *_WEIGHTS)
+MODULE_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
+MODULE_FILES = ("config.json", *MODULE_WEIGHTS)
 """A module's usual files, to request by name if its folder cannot be listed."""
 _CONFIG = re.compile(r"(\w+_)?config\.json")
 _FOLDER = re.compile(r"\w[\w.-]{0,200}", re.ASCII)
@@ -46,7 +46,7 @@ def module_files(folders: Collection[str], names: Collection[str]) -> list[str]:
     files = []
     for name in sorted(name for name in names if name.partition("/")[0] in folders):
         folder, _, file = name.rpartition("/")
-        weights = next((each for each in _WEIGHTS if f"{folder}/{each}" in names), None)
+        weights = next((each for each in MODULE_WEIGHTS if f"{folder}/{each}" in names), None)
         if file == weights or _CONFIG.fullmatch(file):
             files.append(name)
     return files
@@ -54,7 +54,7 @@ def module_files(folders: Collection[str], names: Collection[str]) -> list[str]:
 
 def trained_modules(folder: Path) -> list[str]:
     """Returns the weight files of the modules in an adapter's folder."""
-    return [name for name in files_of(folder, "CorruptAdapter") if name.endswith(_WEIGHTS)]
+    return [name for name in files_of(folder, "CorruptAdapter") if name.endswith(MODULE_WEIGHTS)]
 
 
 def files_of(folder: Path, reason: str) -> list[str]:
@@ -77,8 +77,8 @@ def files_from_base(adapter: Path, base: Path) -> list[str]:
         files = [name for name in own if name.startswith(f"{module}/")]
         if not _is_complete(module, files):
             more = [name for name in in_base if name.startswith(f"{module}/") and name not in files]
-            if any(name.endswith(_WEIGHTS) for name in files):
-                more = [name for name in more if not name.endswith(_WEIGHTS)]
+            if any(name.endswith(MODULE_WEIGHTS) for name in files):
+                more = [name for name in more if not name.endswith(MODULE_WEIGHTS)]
             if not _is_complete(module, files + more):
                 raise Refusal(
                     "CorruptAdapter",
@@ -91,6 +91,8 @@ def files_from_base(adapter: Path, base: Path) -> list[str]:
 
 def _is_complete(module: str, files: list[str]) -> bool:
     if module.endswith(("Dense", "LayerNorm")):
-        return f"{module}/config.json" in files and any(name.endswith(_WEIGHTS) for name in files)
+        return f"{module}/config.json" in files and any(
+            name.endswith(MODULE_WEIGHTS) for name in files
+        )
     # Normalize has no settings, and neither Git nor a bucket keeps an empty folder.
     return bool(files) or module.endswith("Normalize")

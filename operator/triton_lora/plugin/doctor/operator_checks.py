@@ -9,6 +9,7 @@ from triton_lora.backends.checks import Finding
 from triton_lora.kube.client import Kind
 from triton_lora.plugin.cluster import Cluster, if_allowed
 from triton_lora.plugin.installation import OPERATOR_LABEL, Installation
+from triton_lora.record.format import FALLBACK_CONFIG_MAP
 
 _REVIEWS = Kind("authorization.k8s.io/v1", "subjectaccessreviews")
 _START_IT = "Scale it up, or see why its pod does not start with `kubectl describe`."
@@ -21,6 +22,7 @@ _RULES = (
     ("", "pods", "get list watch"),
     ("", "nodes secrets", "get"),
     ("", "namespaces", "get"),
+    ("", "configmaps", "get create patch"),
     ("", "services", "get list watch create patch"),
     ("discovery.k8s.io", "endpointslices", "get list watch create patch delete"),
     ("discovery.k8s.io", "endpointslices/restricted", "create"),
@@ -106,6 +108,7 @@ async def check_rights(
         resource, _, subresource = path.partition("/")
         attributes = {"group": group, "resource": resource, "subresource": subresource}
         names = {"namespaces": namespace or "kube-system", "leases": operator.lease}
+        names["configmaps"] = FALLBACK_CONFIG_MAP
         attributes |= {"name": names.get(resource, ""), "verb": verb, "namespace": namespace}
         spec = {**identity, "resourceAttributes": attributes}
         review = {"apiVersion": _REVIEWS.api_version, "kind": "SubjectAccessReview", "spec": spec}

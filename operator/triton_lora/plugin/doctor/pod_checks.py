@@ -6,7 +6,7 @@ from pathlib import PurePosixPath
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
-from triton_lora.api.containers import CommandLine, is_sidecar, triton_container
+from triton_lora.api.containers import CommandLine, containers_of, is_sidecar, triton_container
 from triton_lora.api.model import Json
 from triton_lora.api.pool import PoolSpec, SidecarSpec, StoreSpec
 from triton_lora.backends.checks import Finding, hidden
@@ -276,7 +276,7 @@ def _token_secret(pod: Json, sidecar: Json, line: CommandLine) -> str | None:
 
 
 def _sidecar_of(pod: Json) -> Json | None:
-    containers = (*pod["spec"].get("initContainers", []), *pod["spec"]["containers"])
+    containers = containers_of(pod)
     return next(filter(is_sidecar, containers), None)
 
 

@@ -6,7 +6,6 @@ from triton_lora.api.adapter import LoraAdapter
 from triton_lora.api.base_model import BaseModel
 from triton_lora.api.conditions import READY, Condition
 from triton_lora.api.memory import format_size
-from triton_lora.api.model import Json
 from triton_lora.api.pool import PoolReplica, PoolSpec, TritonPool
 from triton_lora.api.recipe import Backend
 from triton_lora.backends.checks import BackendPool, Finding, Result, by_kind_of_pod, check_backend
@@ -177,7 +176,7 @@ def _is_about_the_store(ready: Condition, pool: PoolSpec) -> bool:
 def _gpus(fleet: Fleet, builds_engines: bool) -> list[Finding]:
     view = fleet.view()
     replicas = [each for each in view.replicas if each.target]
-    needs_gpu = builds_engines or any(map(_asks_for_gpu, fleet.pods or ()))
+    needs_gpu = builds_engines or fleet.asks_for_gpus
     if not replicas:
         return [Finding("GPU labels", "unknown", "No pod is on a node.")]
     if not needs_gpu and not any(each.target and each.target.gpu for each in replicas):
@@ -187,11 +186,6 @@ def _gpus(fleet: Fleet, builds_engines: bool) -> list[Finding]:
         *by_kind_of_pod((e.pod, _gpu_label(e, view, fleet, builds_engines)) for e in replicas),
         *by_kind_of_pod((e.pod, _budget(e, fleet)) for e in replicas),
     ]
-
-
-def _asks_for_gpu(pod: Json) -> bool:
-    limits = (each.get("resources", {}).get("limits", {}) for each in pod["spec"]["containers"])
-    return any(name.startswith("nvidia.com/") for each in limits for name in each)
 
 
 def _gpu_label(replica: ReplicaView, pool: PoolView, fleet: Fleet, builds_engines: bool) -> Finding:

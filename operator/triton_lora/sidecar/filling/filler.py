@@ -10,6 +10,7 @@ import time
 from contextlib import suppress
 from typing import Literal
 
+from triton_lora.api.addresses import host_port
 from triton_lora.decide.state import some
 from triton_lora.errors import Refusal, TritonLoraError
 from triton_lora.identity.names import READINESS_MODEL
@@ -169,8 +170,8 @@ class Filler:
     async def _connect(self) -> Triton | None:
         if (record := self._copy.record) is None:
             return None
-        spec, host = record.head.spec, self._pod.host
-        address = f"{f'[{host}]' if ':' in host else host}:{spec.grpc_port}"
+        spec = record.head.spec
+        address = host_port(self._pod.host, spec.grpc_port)
         access, former = self._pod.access(spec), self._triton
         if former and former.address == address:
             former.use(access)

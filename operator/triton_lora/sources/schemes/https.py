@@ -8,15 +8,13 @@ from urllib.parse import unquote
 from triton_lora.api.addresses import Address, hub_address_of
 from triton_lora.errors import Refusal
 from triton_lora.lora.extra_files.sentence_modules import MODULES, SETTINGS
-from triton_lora.lora.extra_files.settings import ROPE_KEYS
 from triton_lora.lora.layouts.folders import PEFT_CONFIG, TRAINED_STATE
 from triton_lora.sources.filetypes import file_type
 from triton_lora.sources.folders import Scratch
-from triton_lora.sources.origin import MAX_JSON_BYTES, MIB, Origin, Transfer
+from triton_lora.sources.origin import MIB, Origin, Transfer
 from triton_lora.sources.schemes import web
-from triton_lora.sources.selection import module_neighbours, stands_for_folder
+from triton_lora.sources.selection import WITH_ADAPTER, module_neighbours, stands_for_folder
 
-_CONFIG = "config.json"
 _HUB_DOWNLOAD = re.compile(r"([^/]+/){1,2}resolve/[^/]+/.+")
 
 
@@ -47,19 +45,10 @@ def download_file(address: Address, transfer: Transfer) -> Origin:
     if is_peft_file:
         ask_for(PEFT_CONFIG)
     if PEFT_CONFIG in files:
-        ask_for(*TRAINED_STATE, MODULES, _CONFIG)
-    if _CONFIG in files and not _has_rope_settings(files[_CONFIG]):
-        del files[_CONFIG]
+        ask_for(*(each for each in WITH_ADAPTER if each not in files), *TRAINED_STATE, MODULES)
     if MODULES in files:
         ask_for(*SETTINGS, *module_neighbours(files[MODULES], transfer))
     return Scratch(files, named=name)
-
-
-def _has_rope_settings(config: Path) -> bool:
-    """Whether a config has RoPE settings. Fetching any other would only change pinned digests."""
-    with config.open("rb") as file:
-        text = file.read(MAX_JSON_BYTES)
-    return any(f'"{key}"'.encode() in text for key in ROPE_KEYS)
 
 
 def _download(address: Address, transfer: Transfer) -> Path:

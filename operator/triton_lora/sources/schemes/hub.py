@@ -41,7 +41,7 @@ class HubFiles(Origin):
             raise Refusal(
                 "SourceNotAllowed",
                 f"{address} leads to hf://{info.id}, which is outside the allowed prefixes: "
-                "allow that repository on the BaseModel.",
+                "add that repository to allowedSources.",
             )
         self._commit = info.sha
         self.pinned = str(replace(address, revision=info.sha))

@@ -14,10 +14,10 @@ from urllib3 import BaseHTTPResponse
 
 from triton_lora.api.addresses import Address
 from triton_lora.errors import Outage, Refusal
-from triton_lora.identity.manifests import file_sha256
 from triton_lora.sources.archives import Unpacker
 from triton_lora.sources.origin import MIB, Origin, Transfer
 from triton_lora.sources.schemes import web
+from triton_lora.store.hashing import file_sha256
 
 _TITLE = "org.opencontainers.image.title"
 _PACKED_FOLDER = "io.deis.oras.content.unpack"

@@ -102,7 +102,7 @@ def _next_hop(
         raise Refusal(
             "SourceNotAllowed",
             f"{place} redirects to {target}, which is outside the allowed prefixes: "
-            "allow that address on the BaseModel, or keep the file elsewhere.",
+            "add that address to allowedSources, or keep the file elsewhere.",
         )
     return url, target
 

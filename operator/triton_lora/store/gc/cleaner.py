@@ -105,8 +105,8 @@ class Cleaner:
             except TritonLoraError as error:
                 log.warning("%s: retained files were not noted: %s", session.uri, error)
 
-    async def adapter_deleted(self, adapter: LoraAdapter) -> bool:
-        """Records its deletion policy in the store. Returns False if that is left for later."""
+    async def adapter_deleted(self, adapter: LoraAdapter) -> None:
+        """Records its deletion policy in the store, now or at the next collection."""
         uid, settled = adapter.metadata.uid, False
         if session := self._session():
             with suppress(TritonLoraError):
@@ -116,7 +116,6 @@ class Cleaner:
         if not settled:
             self._unsettled[uid] = adapter
         self.look_again()
-        return settled
 
     def unsettled(self) -> list[LoraAdapter]:
         return list(self._unsettled.values())

@@ -13,6 +13,7 @@ from triton_lora.decide.ownership import place_of
 from triton_lora.decide.state import some
 from triton_lora.identity.jobs import BuildStep, ExportStep, InspectStep, JobRequest
 from triton_lora.identity.keys import artifact_key, export_key, fingerprint, timing_cache_key
+from triton_lora.identity.layout import job_of_log
 from triton_lora.identity.manifests import Retention
 from triton_lora.identity.parts import engine_part, own_part
 from triton_lora.store.gc.inventory import ItemKind
@@ -82,14 +83,14 @@ class Keep:
             for build in revision.builds:
                 self.add("models", build.model)
                 self.add("timing", timing_cache_key(revision.recipe, build.target))
-                self.add("logs", build.log and build.log.rstrip("/").rpartition("/")[2])
+                self.add("logs", build.log and job_of_log(build.log))
 
     def add_recipe(self, recipe: Recipe) -> None:
         parts = (own_part(recipe, ANY_TARGET), engine_part(recipe, ANY_TARGET))
         self.recipes.update(fingerprint(part.recipe) for part in parts)
         self.add("bases", recipe.base)
-        for each in (recipe, *(recipe.stack or ())):
-            self.add("adapters", each.adapter)
+        for each in recipe.adapters:
+            self.add("adapters", each)
         self.add("exports", export_key(recipe))
 
     def add(self, kind: ItemKind, name: str | None) -> None:

@@ -10,6 +10,7 @@ from typing import Literal
 import aiohttp
 
 from triton_lora.api.adapter import LoraAdapter
+from triton_lora.api.addresses import host_port
 from triton_lora.api.conditions import Failure
 from triton_lora.api.model import RETRY_ANNOTATION, Json, Model, Time, parse_duration
 from triton_lora.api.pool import TritonPool
@@ -190,8 +191,7 @@ async def _models_on(kube: Kube, pool: TritonPool, pod: Json) -> list[str] | Non
         )
 
     async def directly() -> Json:
-        ip = pod["status"]["podIP"]
-        url = f"http://{f'[{ip}]' if ':' in ip else ip}:{port}/{_STATISTICS}"
+        url = f"http://{host_port(pod['status']['podIP'], port)}/{_STATISTICS}"
         async with aiohttp.request("GET", url, raise_for_status=True) as response:
             return dict(await response.json())
 

@@ -6,6 +6,12 @@ from triton_lora.backends.tensorrt_llm.engine.toolchain import EnginePlan
 from triton_lora.backends.tensorrt_llm.packing.pack import MODULES, RuntimeLimits, engine_modules
 from triton_lora.builder.llm.decoder import Decoder
 from triton_lora.builder.llm.forward import read_architecture
+from triton_lora.builder.llm.limits import (
+    LONGEST_DEFAULT,
+    TOKENS_PER_STEP,
+    invalid_settings,
+    require_room_for_probes,
+)
 from triton_lora.builder.llm.precision import llm_precision
 from triton_lora.builder.llm.probing import PROBE_TOKENS
 from triton_lora.errors import Refusal
@@ -13,8 +19,6 @@ from triton_lora.identity.manifests import EngineFacts
 from triton_lora.lora.base.checkpoint import BaseIndex
 from triton_lora.lora.formats.dtypes import STORAGE, STORED_AS
 
-_LONGEST_DEFAULT = 4096
-_TOKENS_PER_STEP = 8192
 _LORA_MODULES = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
 
 
@@ -22,7 +26,7 @@ def plan_engine(base: BaseIndex, settings: EngineSettings, *, with_lora: bool) -
     decoder, rope = read_architecture(base)
     # An engine attends to all that came before, which beyond the window is another model.
     reach = min(rope.reach(decoder), decoder.window or rope.reach(decoder))
-    length = settings.max_sequence_length or min(reach, _LONGEST_DEFAULT)
+    length = settings.max_sequence_length or min(reach, LONGEST_DEFAULT)
     if length > reach:
         limit = "a sliding window of" if reach == decoder.window else "positions for only"
         raise Refusal(
@@ -30,11 +34,10 @@ def plan_engine(base: BaseIndex, settings: EngineSettings, *, with_lora: bool) -
             f"maxSequenceLength is {length}, but the base has {limit} {reach} tokens. "
             "Lower it, or leave it out.",
         )
-    if length < PROBE_TOKENS:
-        raise _invalid(f"maxSequenceLength is {length}, and probes need {PROBE_TOKENS}. Raise it")
-    step = settings.max_num_tokens or max(_TOKENS_PER_STEP, length)
+    require_room_for_probes(length)
+    step = settings.max_num_tokens or max(TOKENS_PER_STEP, length)
     if step < (least := max(settings.max_batch_size, PROBE_TOKENS)):
-        raise _invalid(
+        raise invalid_settings(
             f"maxNumTokens is {step}, and a step must hold a probe's prompt, and a token for each "
             f"of maxBatchSize requests. Raise it to {least}, or leave it out"
         )
@@ -56,7 +59,7 @@ def lora_limits(settings: EngineSettings) -> RuntimeLimits:
     lora = settings.lora or LoraSupport()
     names = lora.target_modules or [ALL_MODULES]
     if unknown := set(names) - {ALL_MODULES, *_LORA_MODULES}:
-        raise _invalid(
+        raise invalid_settings(
             f"lora.targetModules has {min(unknown)}. Choose from {', '.join(_LORA_MODULES)}"
         )
     modules = engine_modules(_LORA_MODULES if ALL_MODULES in names else names)
@@ -91,6 +94,7 @@ def llmapi_facts(plan: EnginePlan, decoder: Decoder, end_ids: list[int]) -> Engi
         end_ids=end_ids,
         kv_bytes_per_token=_kv_values(decoder, plan.tensor_parallelism) * _bytes_of(plan.precision),
         llmapi=True,
+        max_num_tokens=plan.max_num_tokens,
     )
 
 
@@ -107,7 +111,7 @@ def _require_divisible(decoder: Decoder, gpus: int) -> None:
 
     if not splits(gpus):
         possible = ", ".join(str(count) for count in range(1, 17) if splits(count))
-        raise _invalid(
+        raise invalid_settings(
             f"tensorParallelism is {gpus}, which does not divide the base's "
             f"{decoder.num_attention_heads} attention heads, {decoder.kv_heads} key-value heads "
             f"and {decoder.intermediate_size} inner values. Use one of: {possible}"
@@ -129,7 +133,3 @@ def _lora_values(decoder: Decoder, lora: RuntimeLimits) -> int:
 
 def _bytes_of(precision: Precision) -> int:
     return STORAGE[STORED_AS[precision]].itemsize
-
-
-def _invalid(problem: str) -> Refusal:
-    return Refusal("InvalidEngineSettings", f"{problem}.")

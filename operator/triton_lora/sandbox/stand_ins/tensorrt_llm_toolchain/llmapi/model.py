@@ -114,8 +114,6 @@ class TritonPythonModel:
             texts = {"text_output": self._tokenizer.decode(tokens)}
             if given.get("return_finish_reason"):
                 texts["finish_reason"] = str(generation.ending)
-            if given.get("return_stop_reason"):
-                texts["stop_reason"] = "None"
             tensors = [triton.Tensor(n, np.array([t.encode()], object)) for n, t in texts.items()]
             sender.send(triton.InferenceResponse(tensors), _FINAL if generation.ending else 0)
 

@@ -1,0 +1,9 @@
+"""The SHA-256 of a local file, as manifests and a source's digest have it."""
+
+import hashlib
+from pathlib import Path
+
+
+def file_sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
