@@ -38,7 +38,7 @@ def test_a_merged_engine_and_the_checkpoint_for_llmapi(run):
 
     served, probes = run.build(own_part(recipe, TARGET.replace(llmapi=True)))
     assert {"model.py", "checkpoint/model.safetensors"} < set(served.files)
-    assert served.llm == artifact.llm.replace(llmapi=True)
+    assert served.llm == artifact.llm.replace(llmapi=True, max_num_tokens=8192)
     assert (set(probes.requests[0].expected), served.inconclusive) == ({TEXT}, False)
 
 
