@@ -270,8 +270,8 @@ spec:
                 - diffusion-unet
                 - diffusion-transformer
                 type: string
-                description: The task to build the model for, which sets its inputs and outputs. It is
-                  detected if the base and the adapter allow only one.
+                description: The task to build the model for, which sets its inputs and outputs. By default
+                  it is detected from the base and the adapter.
               engine:
                 properties:
                   backend:

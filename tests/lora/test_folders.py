@@ -23,6 +23,7 @@ def create(folder, names):
         ("pytorch_lora_weights.bin", ["optimizer.bin", "random_states_0.pkl"]),
         ("style.safetensors", ["style.ckpt", "._style.safetensors", "sample/1.png"]),
         ("style.safetensors", ["style-000001.safetensors", "style-step00000500.safetensors"]),
+        (f"step_10/{PEFT}", [f"checkpoint-2/{PEFT}", "epoch_2/optimizer.pt"]),
         (f"download/support/{PEFT}", [f"__MACOSX/support/{PEFT}"]),
     ],
 )
@@ -38,6 +39,9 @@ def test_one_adapter_among_other_files(chosen, others, tmp_path):
         (["cats.safetensors", "dogs.safetensors"], "AmbiguousAdapter"),
         (["style-000001.safetensors", "style-000002.safetensors"], "AmbiguousAdapter"),
         ([f"cats/{PEFT}", f"dogs/{PEFT}"], "AmbiguousAdapter"),
+        ([f"epoch_2/{PEFT}", f"step_2/{PEFT}"], "AmbiguousAdapter"),
+        ([f"checkpoint-2/{PEFT}", f"other/checkpoint-1/{PEFT}"], "AmbiguousAdapter"),
+        ([f"unet/cats/{PEFT}", f"unet/dogs/{PEFT}", f"text_encoder/{PEFT}"], "AmbiguousAdapter"),
         ([PEFT, f"text_encoder/{PEFT}"], "AmbiguousAdapter"),
         (["adapter_config.json", "optimizer.pt"], "AdapterNotFound"),
     ],

@@ -1,11 +1,17 @@
+from contextlib import suppress
 from typing import get_args
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from tests.sources.samples import ADAPTER, BASE, CLUTTER, as_json, fails, read, under, write, zipped
 from triton_lora.api.recipe import Component
+from triton_lora.errors import Refusal
 from triton_lora.lora.layouts.folders import find_adapter
 from triton_lora.sources import local_copy
+from triton_lora.sources.selection import choose
+from triton_lora.sources.tree import Tree
 
 
 @pytest.fixture
@@ -54,6 +60,36 @@ def test_an_adapter_keeps_the_folder_of_each_component(chosen, components):
     names = [f"{component}/{name}" for component in components for name in ADAPTER]
     files = chosen("adapter", [f"out/checkpoint-{n}/{name}" for n in (1, 2) for name in names])
     assert files == {name: f"out/checkpoint-2/{name}" for name in names}
+
+
+@pytest.mark.parametrize("save", ["checkpoint-5", "style"])
+def test_each_component_may_have_saves_of_its_own(chosen, save):
+    parts = [(component, name) for component in ("text_encoder", "unet") for name in ADAPTER]
+    wanted = {f"{component}/{name}": f"{component}/{save}/{name}" for component, name in parts}
+    assert chosen("adapter", [*wanted.values(), *under("unet/checkpoint-1", ADAPTER)]) == wanted
+
+
+FOLDERS = ["run", "checkpoint-1", "checkpoint-2", "epoch_2", "unet", "text_encoder", "__MACOSX"]
+FILES = ["adapter_model.safetensors", "style.safetensors", "optimizer.pt"]
+PATHS = st.builds(
+    lambda folders, name: "/".join([*folders, name]),
+    st.lists(st.sampled_from(FOLDERS), max_size=3),
+    st.sampled_from(FILES),
+)
+
+
+@settings(max_examples=300, derandomize=True, database=None, deadline=None)
+@given(st.sets(PATHS, min_size=1, max_size=4))
+def test_a_job_and_a_local_command_read_the_same_weights_or_both_refuse(tmp_path_factory, names):
+    top = write(tmp_path_factory.mktemp("source"), dict.fromkeys(names, b"1"))
+    in_a_job = locally = None
+    with suppress(Refusal):
+        choice = choose(Tree(dict.fromkeys(names, 1), top.joinpath, "source"), None, "adapter")
+        weights = (stable for stable in choice if stable.endswith(FILES[0]))
+        in_a_job = {(top / choice[each], each.rpartition("/")[0] or None) for each in weights}
+    with suppress(Refusal):
+        locally = set(find_adapter(top))
+    assert locally == in_a_job
 
 
 def test_a_checkpoint_without_weights_is_passed_over(chosen):

@@ -35,8 +35,8 @@ class BaseModelSpec(Model):
     source: BaseSource
     """Where the base model's files are."""
     task: Task | None = None
-    """The task to build the model for, which sets its inputs and outputs. It is detected if the
-    base and the adapter allow only one."""
+    """The task to build the model for, which sets its inputs and outputs. By default it is
+    detected from the base and the adapter."""
     engine: Annotated[EngineSettings, Field(json_schema_extra=cel(*_RANGE_RULES))] = (
         EngineSettings()
     )

@@ -17,7 +17,6 @@ from triton_lora.errors import Refusal
 from triton_lora.lora.adapter import read_adapter
 from triton_lora.lora.extra_files.side_files import with_side_weights
 from triton_lora.lora.layouts.folders import (
-    CHECKPOINT_FOLDER,
     TRAINED_STATE,
     TWIN_ENDINGS,
     USUAL_WEIGHTS,
@@ -26,6 +25,7 @@ from triton_lora.lora.layouts.folders import (
     is_weights,
     stem_of,
 )
+from triton_lora.lora.layouts.saves import CHECKPOINT_FOLDER
 from triton_lora.lora.plan import notes_without_base
 from triton_lora.sources.local import list_folder, local_copy
 

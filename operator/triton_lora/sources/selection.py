@@ -5,10 +5,9 @@ The digest covers exactly these, so a change here gives existing sources a new i
 
 import re
 from collections.abc import Iterable, Mapping
+from functools import partial
 from pathlib import Path, PurePosixPath
-from typing import get_args
 
-from triton_lora.api.recipe import Component
 from triton_lora.errors import Refusal
 from triton_lora.lora.base.checkpoint import PIPELINE_INDEX
 from triton_lora.lora.extra_files.sentence_modules import (
@@ -20,7 +19,7 @@ from triton_lora.lora.extra_files.sentence_modules import (
 )
 from triton_lora.lora.extra_files.side_files import inversions_above, side_files, twins_of
 from triton_lora.lora.layouts.folders import (
-    CHECKPOINT_FOLDER,
+    COMPONENT_WEIGHTS,
     EMBEDDING,
     PEFT_CONFIG,
     PEFT_WEIGHTS,
@@ -32,6 +31,7 @@ from triton_lora.lora.layouts.folders import (
     is_weights,
     stem_of,
 )
+from triton_lora.lora.layouts.saves import choose_saves
 from triton_lora.sources.engines import choose_engine
 from triton_lora.sources.filetypes import file_type
 from triton_lora.sources.origin import Kind, Transfer
@@ -67,9 +67,6 @@ _MODEL_FILES = (
     *_TOKENIZER_FILES,
 )
 _ARCHIVE_SUFFIXES = (".zip", ".tar.gz", ".tgz", ".tar")
-_CHECKPOINT = re.compile(rf"(?P<run>(.*/)?){CHECKPOINT_FOLDER}/")
-# PEFT saves the adapter of a pipeline as one folder for each of these.
-_COMPONENTS = get_args(Component)
 _PLAIN_NAME = re.compile(r"\w[\w.-]{0,200}", re.ASCII)
 
 
@@ -153,34 +150,13 @@ def _model_folders(tree: Tree, kind: Kind) -> list[str]:
     return outermost(folders)
 
 
-def _newest(folders: list[str]) -> list[str]:
-    """Keeps each training run's final save, or else its last checkpoint."""
-    saves = {folder: match for folder in folders if (match := _CHECKPOINT.match(folder))}
-    finished = [folder for folder in folders if folder not in saves]
-    last: dict[str, int] = {}
-    for save in saves.values():
-        last[save["run"]] = max(int(save["step"]), last.get(save["run"], 0))
-    return finished + [
-        folder
-        for folder, save in saves.items()
-        if int(save["step"]) == last[save["run"]]
-        and not any(other.startswith(save["run"]) for other in finished)
-    ]
-
-
 def _find_adapter(tree: Tree) -> Choice:
-    folders = _newest(_model_folders(tree, "adapter"))
-    split = {folder: folder.removesuffix("/").rpartition("/") for folder in folders}
-    parents = {parent for parent, _, _ in split.values()}
-    by_component = len(parents) == 1 and all(tail in _COMPONENTS for *_, tail in split.values())
-    if len(folders) > 1 and not by_component:
-        raise tree.ambiguous("adapters", folders)
+    saves = choose_saves(_model_folders(tree, "adapter"), partial(tree.ambiguous, "adapters"))
     choice: Choice = {}
-    for folder, (*_, tail) in split.items():
+    for folder, component in saves.items():
         inside = tree.within(folder)
-        prefix = f"{tail}/" if by_component else ""
-        nested = (f"{part}/{name}" for part in _COMPONENTS for name in PEFT_WEIGHTS)
-        if below := [folder + name for name in nested if name in inside.sizes]:
+        prefix = f"{component}/" if component else ""
+        if below := [folder + name for name in COMPONENT_WEIGHTS if name in inside.sizes]:
             raise Refusal(
                 "SourceAmbiguous",
                 f"{tree.place} holds weights both in a component's folder ({below[0]!r}) and "
@@ -192,7 +168,8 @@ def _find_adapter(tree: Tree) -> Choice:
         files = _adapter(inside, weights[0])
         choice |= {prefix + stable: folder + name for stable, name in files.items()}
     if not any(map(EMBEDDING.search, choice)):
-        for above in (f"{each}/".removeprefix("./") for each in PurePosixPath(folders[0]).parents):
+        first = PurePosixPath(next(iter(saves)))
+        for above in (f"{each}/".removeprefix("./") for each in first.parents):
             if inversions := inversions_above(tree.within(above).sizes):
                 return choice | {name: above + name for name in inversions}
     return choice

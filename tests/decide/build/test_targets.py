@@ -142,6 +142,13 @@ def test_an_engine_for_something_else_is_named(error, reason, words):
     assert words in rules_of("tensorrt").mismatch(error, artifact).message
 
 
+@pytest.mark.parametrize(("backend", "is_read"), [("tensorrt", True), ("tensorrt-llm", False)])
+def test_a_mismatch_names_tensorrt_version_only_where_it_is_read(backend, is_read):
+    artifact = Artifact.model_construct(target=Target(image="t:1"), toolchain={})
+    failure = rules_of(backend).mismatch("Version tag does not match", artifact)
+    assert ("tensorrtVersion" in failure.message) == is_read
+
+
 def test_a_build_gets_the_runtime_class_of_the_pods_that_it_is_for(mixed):
     settings = Settings(builder_image="builder", tensorrt_image="tensorrt")
     mixed.change("a", runtime_class="nvidia")

@@ -13,6 +13,8 @@ _OTHER_VERSION = re.compile("not compatible with this version of TensorRT|Versio
 
 
 class TensorRtRules(Rules):
+    matching_builder = "a builder and its tensorrtVersion"
+
     def target(self, server: Target, pool: PoolSpec) -> Target:
         builder = pool.builder_for(server.image)
         return server.replace(tensorrt=builder.tensorrt_version if builder else None)
@@ -28,7 +30,7 @@ class TensorRtRules(Rules):
         if _OTHER_VERSION.search(load_error):
             message = (
                 f"The builder has TensorRT {version}, and {target.image} has another. In the "
-                "TritonPool's builders, give this image a builder and its tensorrtVersion."
+                f"TritonPool's builders, give this image {self.matching_builder}."
             )
             return Failure(reason="TensorRtMismatch", message=message)
         if "generated on an incompatible device" in load_error:

@@ -33,6 +33,8 @@ _WORLD_SIZE = re.compile(r"--world_size[\s=]+(\S+)")
 
 
 class TensorRtLlmRules(TextRules, TensorRtRules):
+    matching_builder = "a builder of the same release"
+
     def require_safe(self, engine: EngineSettings, serving: Revision) -> None:
         if engine.stated_precision == "fp32" and not serving.recipe.fit.prebuilt:
             raise Refusal(

@@ -5,7 +5,7 @@ names gives existing sources a new identity.
 """
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple, get_args
 
@@ -17,15 +17,16 @@ from triton_lora.lora.formats.tensors import NEMO_CONFIG, TensorFile
 from triton_lora.lora.layouts.factors import corrupt
 from triton_lora.lora.layouts.keys import parse_key
 from triton_lora.lora.layouts.peft_config import PeftConfig, parse_peft_config
+from triton_lora.lora.layouts.saves import choose_saves
 
 WEIGHTS_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".nemo")
 PEFT_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+COMPONENT_WEIGHTS = tuple(f"{part}/{name}" for part in get_args(Component) for name in PEFT_WEIGHTS)
 USUAL_WEIGHTS = (*PEFT_WEIGHTS, "pytorch_lora_weights.safetensors", "pytorch_lora_weights.bin")
 TEXT_ENCODER_ENDING = ".text_encoder.pt"
 """cloneofsimo's trainer saves the text encoder's part under the UNet's name, with this ending."""
 TWIN_ENDINGS = (TEXT_ENCODER_ENDING, ".ti.pt", "_emb.safetensors")
 """A twin has an adapter's stem and one of these endings, and belongs to that adapter."""
-CHECKPOINT_FOLDER = r"(?:checkpoint|epoch|step)[-_](?P<step>[0-9]{1,18})"
 EMBEDDING = re.compile(
     r"(_emb|\.ti|(?P<certain>learned_embeds[-\w]*))\.(safetensors|bin|pt)$|embeddings\.pti$"
 )
@@ -54,7 +55,6 @@ _TRAINER_STATE = re.compile(
 _SAVE_NUMBER = re.compile(r"(-[0-9]{6}|-step[0-9]{8}|_[0-9]{9}|_e[0-9]+_s[0-9]+)$")
 _MLX_CHECKPOINT = re.compile(r"^[0-9]{7,}_(?=adapters$)")
 PEFT_CONFIG = "adapter_config.json"
-_CHECKPOINT = re.compile(CHECKPOINT_FOLDER)
 _MAX_DEPTH = 4
 _HEADER_CONFIG = "lora_adapter_metadata"
 _LAYOUTS_WITH_CONFIG = ("peft", "mlx", "torchtune")
@@ -112,8 +112,10 @@ def find_adapter(path: Path) -> list[AdapterFile]:
         raise Refusal("AdapterNotFound", f"{path} does not exist. Name a file or a folder.")
     if not path.is_dir() and path.name != PEFT_CONFIG:
         return [AdapterFile(path)]
-    if found := _search(path if path.is_dir() else path.parent, _MAX_DEPTH):
-        return found
+    top = path if path.is_dir() else path.parent
+    found = dict(_outermost_weights(top, "", _MAX_DEPTH))
+    if saves := choose_saves(list(found), _several):
+        return [AdapterFile(_only(top / name, found[name]), part) for name, part in saves.items()]
     raise Refusal(
         "AdapterNotFound",
         f"The adapter's folder has no weights. It needs {USUAL_WEIGHTS[0]}, {USUAL_WEIGHTS[2]}, "
@@ -121,46 +123,33 @@ def find_adapter(path: Path) -> list[AdapterFile]:
     )
 
 
-def _search(folder: Path, depth: int) -> list[AdapterFile]:
-    # Hidden files and __MACOSX hold what macOS adds to an archive, under the weights' own names.
-    # Only root may list the lost+found of an ext4 volume.
-    skipped = (".", "__MACOSX", "lost+found")
+def _outermost_weights(top: Path, name: str, depth: int) -> Iterator[tuple[str, list[str]]]:
+    """Yields each outermost folder that holds weights, with its `adapter_weights`."""
+    folder = top / name
     try:
-        entries = sorted(p for p in folder.iterdir() if not p.name.startswith(skipped))
+        # Only root may list the lost+found of an ext4 volume.
+        entries = [p for p in folder.iterdir() if not is_clutter(p.name) and p.name != "lost+found"]
     except OSError as error:
         raise Refusal(
             "AdapterNotFound", f"{folder} cannot be listed ({error.strerror}). Give read access."
         ) from error
-    if weights := _weights_among(entries):
-        for component in get_args(Component):
-            if any((folder / component / name).exists() for name in PEFT_WEIGHTS):
-                raise Refusal(
-                    "AmbiguousAdapter",
-                    f"The folder holds {weights.name}, and more weights in {component}/. "
-                    "Give each component a folder of its own, such as unet/.",
-                )
-        return [AdapterFile(weights)]
-    subfolders = [entry for entry in entries if entry.is_dir()] if depth else []
-    steps = {int(m[1]): p for p in subfolders if (m := _CHECKPOINT.fullmatch(p.name))}
-    found = {p.name: _search(p, depth - 1) for p in subfolders if p not in steps.values()}
-    found = {name: files for name, files in found.items() if files}
-    if found and set(found) <= set(get_args(Component)):
-        return [AdapterFile(file.weights, name) for name, files in found.items() for file in files]
-    if len(found) > 1:
-        raise _several(list(found))
-    if found:
-        return found.popitem()[1]
-    # A run that was killed leaves a last checkpoint without weights.
-    newest_first = (_search(steps[step], depth - 1) for step in sorted(steps, reverse=True))
-    return next(filter(None, newest_first), [])
+    if weights := adapter_weights(entry.name for entry in entries if not entry.is_dir()):
+        yield name, weights
+    elif depth:
+        for entry in sorted(filter(Path.is_dir, entries)):
+            yield from _outermost_weights(top, f"{name}{entry.name}/", depth - 1)
 
 
-def _weights_among(entries: list[Path]) -> Path | None:
-    files = {entry.name: entry for entry in entries if not entry.is_dir()}
-    found = adapter_weights(files)
-    if len(found) > 1:
-        raise _several(found)
-    return files[found[0]] if found else None
+def _only(folder: Path, weights: list[str]) -> Path:
+    if len(weights) > 1:
+        raise _several(weights)
+    if nested := next((name for name in COMPONENT_WEIGHTS if (folder / name).exists()), None):
+        raise Refusal(
+            "AmbiguousAdapter",
+            f"The folder holds {weights[0]}, and more weights in {nested}. "
+            "Give each component a folder of its own, such as unet/.",
+        )
+    return folder / weights[0]
 
 
 def _several(names: list[str]) -> Refusal:
