@@ -128,9 +128,11 @@ def test_garbage_goes_and_a_rollback_and_a_new_replica_still_work(cluster, tidy)
 
     leftovers = (gone, artifact["upload"], artifact["recipe"]["adapter"][7:], abandoned)
     eventually(lambda: not any(part in key for key in tidy.listed() for part in leftovers))
+    # A sweep aborts open uploads last, after the files are gone.
+    eventually(lambda: not any(abandoned in each.key for each in bucket.open_uploads(store.prefix)))
+    cluster.until(TARGET, lambda each: each["status"].get("cleanup", {}).get("last"))
     assert [each.key for each in bucket.open_uploads(store.prefix)] == [f"{NAME}/theirs/1/big"]
     assert foreign <= tidy.listed()
-    cluster.until(TARGET, lambda each: each["status"].get("cleanup", {}).get("last"))
 
     jobs = cluster.jobs_created()
     cluster.kubectl("delete", "pod", f"--selector=app={NAME}")
