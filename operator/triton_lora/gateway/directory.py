@@ -27,6 +27,8 @@ class Alias(NamedTuple):
     model: str
     revision: str | None
     signature: Signature
+    digest: bytes
+    """Of the config that it was read from."""
 
 
 @dataclass(frozen=True)
@@ -38,8 +40,8 @@ class Adapter:
     revisions: list[Revision]
     bases: dict[str, str]
     """By address, the bare base that the adapter's engine there can also answer for."""
-    aliases: dict[str, tuple[float, asyncio.Task[Alias]]] = field(default_factory=dict)
-    """The latest read of each replica, with its time. Any change of the adapter drops them."""
+    aliases: dict[str, Alias] = field(default_factory=dict)
+    """The latest read of each replica. Any change of the adapter drops them."""
 
     def revision_at(self, alias: Alias) -> Revision | None:
         """Revisions that differ only in their samples share a model, so the id comes first."""

@@ -130,7 +130,7 @@ class Encoding:
             head = {"model": request.model, "revision": route.label, "usage": usage}
             return Encoded(rows, route, files, head)
 
-        return await self.routes.call(request.model, work)
+        return await self.routes.call(request.model, work, eager=True)
 
     async def _encoder(self, route: Route, output: str) -> tuple[TextFiles, Encoder]:
         try:

@@ -1,6 +1,7 @@
 """Inference on one Triton replica, over gRPC. The gateway has no other call, and no admin key."""
 
 import asyncio
+import hashlib
 import secrets
 import struct
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
@@ -58,16 +59,20 @@ class Replica:
         """Lets the calls that are under way finish."""
         spawn(self._channel.close(_GENERATE_SECONDS))
 
-    async def alias(self, adapter: str) -> Alias:
+    async def alias(self, adapter: str, known: Alias | None) -> Alias:
+        """Returns `known` if it still holds, which saves parsing a config for every request."""
         request = messages.ModelConfigRequest(name=adapter)
         try:
             answer = await self._stub.ModelConfig(request, timeout=_READ_SECONDS)
         except (grpc.aio.AioRpcError, grpc.aio.UsageError) as error:
             raise Unavailable(self._translated(error).message) from None
+        digest = hashlib.sha256(answer.SerializeToString(deterministic=True)).digest()
+        if known and known.digest == digest:
+            return known
         config = MessageToDict(answer.config, preserving_proto_field_name=True)
         if (model := alias_target(config)) is None:
             raise Unavailable("Another model has its name.")
-        return Alias(model, alias_revision(config), signature_of(config))
+        return Alias(model, alias_revision(config), signature_of(config), digest)
 
     async def infer(self, model: str, inputs: Inputs, output: str) -> NDArray[np.float32]:
         request = _request(model, inputs)

@@ -2,6 +2,7 @@
 
 The gateway asks where the adapter's name leads, and then calls that model by its own name. So the
 tokenizer and the weights of an answer are of one revision, whenever the name is switched.
+Each request asks anew. Status would tell of a switch too, but a client may hear of it first.
 """
 
 import asyncio
@@ -20,9 +21,6 @@ from triton_lora.identity.signature import Signature
 
 T = TypeVar("T")
 
-# A change of status shows a switch at once. This bounds the delay while the API server is away,
-# and is well below the five seconds for which a replaced revision stays loaded.
-_ALIAS_SECONDS = 1.0
 _SHUNNED_SECONDS = 2.0
 # Status may trail Triton by a moment, so every replica is tried again after each of these.
 _PAUSES = (0.05, 0.25, 0.7)
@@ -62,15 +60,21 @@ class Routes:
         message = f"This pool has no LoraAdapter {name!r:.100}. {hint}"
         raise RequestError(404, "model_not_found", message, "model")
 
-    async def call(self, name: str, work: Callable[[Route], Awaitable[T]]) -> T:
-        """Runs `work`, and runs it again elsewhere for as long as it raises Unavailable."""
+    async def call(
+        self, name: str, work: Callable[[Route], Awaitable[T]], *, eager: bool = False
+    ) -> T:
+        """Runs `work`, and runs it again elsewhere for as long as it raises Unavailable.
+
+        If `eager`, it starts on the last known revision while the alias is read, and is cancelled
+        and started again if that has changed.
+        """
         cause = f"See `kubectl triton-lora status {name}`."
         for pause in (0, *_PAUSES):
             if pause:
                 await asyncio.sleep(pause)
             for adapter, address in self._choices(name):
                 try:
-                    return await work(await self._route(name, adapter, address))
+                    return await self._call_at(name, adapter, address, work, eager)
                 except Unavailable as error:
                     cause = error.message
                     adapter.aliases.pop(address, None)
@@ -87,17 +91,32 @@ class Routes:
             choices.sort(key=lambda each: (name, each[1]) in self._shunned)
         return choices
 
-    async def _route(self, name: str, adapter: Adapter, address: str) -> Route:
+    async def _call_at(
+        self,
+        name: str,
+        adapter: Adapter,
+        address: str,
+        work: Callable[[Route], Awaitable[T]],
+        eager: bool,
+    ) -> T:
         if address not in self._replicas:
             self._replicas[address] = self._connect(address)
         replica = self._replicas[address]
-        alias = await _alias(adapter, address, replica)
-        revision, is_bare = adapter.revision_at(alias), name != adapter.name
-        if revision is None or (is_bare and bare_base(revision) != name):
-            raise Unavailable(
-                "A replica serves a revision that the adapter's status does not have."
-            )
-        return Route(replica, alias.model, revision, alias.signature, is_bare)
+
+        async def work_on(alias: Alias) -> T:
+            return await work(_route(name, adapter, replica, alias))
+
+        known = adapter.aliases.get(address)
+        started = asyncio.create_task(work_on(known)) if known and eager else None
+        try:
+            alias = adapter.aliases[address] = await replica.alias(adapter.name, known)
+            if started and alias == known:
+                return await started
+        finally:
+            if started:
+                # It also keeps an error of the abandoned work out of the log.
+                started.cancel()
+        return await work_on(alias)
 
     def _close_unused(self) -> None:
         used = {address for each in self._directory.adapters.values() for address in each.addresses}
@@ -105,9 +124,8 @@ class Routes:
             self._replicas.pop(address).close()
 
 
-async def _alias(adapter: Adapter, address: str, replica: Replica) -> Alias:
-    """Reads the alias, unless another request has just done so or is doing so."""
-    now, known = time.monotonic(), adapter.aliases.get(address)
-    if known is None or (known[1].done() and now > known[0] + _ALIAS_SECONDS):
-        known = adapter.aliases[address] = now, asyncio.create_task(replica.alias(adapter.name))
-    return known[1].result() if known[1].done() else await asyncio.shield(known[1])
+def _route(name: str, adapter: Adapter, replica: Replica, alias: Alias) -> Route:
+    revision, is_bare = adapter.revision_at(alias), name != adapter.name
+    if revision is None or (is_bare and bare_base(revision) != name):
+        raise Unavailable("A replica serves a revision that the adapter's status does not have.")
+    return Route(replica, alias.model, revision, alias.signature, is_bare)

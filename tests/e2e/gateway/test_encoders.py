@@ -10,10 +10,11 @@ import pytest
 import transformers as hf
 import urllib3
 
-from tests.e2e.cluster import CLASSIFIER, eventually, message, reason
+from tests.e2e.cluster import CLASSIFIER, admin_headers, eventually, message, reason, triton_at
 from tests.gateway.clients import calling, client_of, metric, post
 from triton_lora.sandbox import workloads
 from triton_lora.sandbox.session import has_settled, holds
+from triton_lora.triton.config import ALIAS_FILES, reloadable
 
 SPECIAL = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
 PIECES = [*string.ascii_lowercase, *(f"##{each}" for each in string.ascii_lowercase)]
@@ -172,6 +173,24 @@ def test_tokenizer_labels_and_weights_change_together_and_scaling_fails_no_reque
     eventually(lambda: not metric(cluster.state, "requests_total", adapter="moving"))
     with pytest.raises(openai.NotFoundError):
         ask()
+
+
+@pytest.mark.slow
+def test_a_switch_shows_in_the_next_answer_although_status_has_not_told_of_it(served, cluster):
+    first, _, client = served
+    second = Classifier(cluster, "moods", 102, PIECES[::-1], "multi_label_classification")
+    spec, configs = {"replicas": 1, "rollout": {"allowInterfaceChange": True}}, {}
+    for version in (first, second):
+        (replica,) = cluster.serve("prompt", version.uri, **spec)["status"]["replicas"]
+        triton = triton_at(replica["address"].rpartition(":")[0])
+        configs[version] = reloadable(triton.get_model_config("prompt", as_json=True)["config"])
+
+    with cluster.no_operator():
+        for version in (first, second) * 3:
+            given = {"config": configs[version], "files": ALIAS_FILES}
+            triton.load_model("prompt", admin_headers(cluster.state), **given)
+            assert version.gave(classify(client, "prompt"))
+    cluster.kubectl("delete", "lora/prompt")
 
 
 @pytest.mark.slow
