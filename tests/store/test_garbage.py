@@ -11,6 +11,7 @@ from triton_lora.api.adapter import LoraAdapter
 from triton_lora.api.base_model import BaseModel
 from triton_lora.api.pool import TritonPool
 from triton_lora.api.sources import Source, SourceAccess
+from triton_lora.decide.revision.resolve import next_inspect_job
 from triton_lora.errors import Refusal
 from triton_lora.identity import layout
 from triton_lora.identity.jobs import BuildStep, Fetch, InspectStep, JobRequest, SnapshotStep
@@ -84,8 +85,8 @@ def with_status(resource, **changes):
     return resource.replace(status=resource.status.replace(**changes))
 
 
-def job(step, **more):
-    return JobUse("a-job", JobRequest(store=POOL.spec.store, step=step), START, **more)
+def job(step, name="a-job", **more):
+    return JobUse(name, JobRequest(store=POOL.spec.store, step=step), START, **more)
 
 
 @pytest.mark.parametrize(
@@ -188,11 +189,14 @@ def test_a_job_that_fetches_holds_all_that_it_could_find_without_renewing_the_gr
     assert (held.is_due(START), held.since) == (False, START - DAY)
 
 
-def test_a_job_that_has_ended_holds_until_its_result_is_in_status(store):
-    ended = job(INSPECT, ended=True, claims={ADAPTER.metadata.uid: ADAPTER.status.attempt})
-    waiting = with_status(ADAPTER, history=[], resolved_at=None)
+@pytest.mark.parametrize("checked_before", [None, START - DAY, START + timedelta(seconds=3)])
+@pytest.mark.parametrize("seconds", [1, 0, -30], ids=["later", "same second", "clock behind"])
+def test_a_job_that_has_ended_holds_until_its_result_is_in_status(store, checked_before, seconds):
+    waiting = with_status(ADAPTER, history=[], resolved_at=checked_before)
+    name = next_inspect_job(ADAPTER.name, waiting.status)
+    ended = job(INSPECT, name, ended=True, claims={ADAPTER.metadata.uid: ADAPTER.status.attempt})
     assert "adapters" not in kinds(store.due(adapters=[waiting], jobs=[ended]))
-    told = with_status(waiting, resolved_at=START + timedelta(seconds=1))
+    told = with_status(waiting, resolved_at=START + timedelta(seconds=seconds))
     assert "adapters" in kinds(store.due(adapters=[told], jobs=[ended]))
 
 

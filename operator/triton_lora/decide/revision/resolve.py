@@ -158,9 +158,7 @@ def _inspect(
         step = step.replace(pinned=_pinned_digest(seen, status))
     step = _with_pinned_sources(with_completion(step, status), status, is_followed=bool(interval))
 
-    checked = status.resolved_at.isoformat() if status.resolved_at else None
-    identity = (status.attempt, checked, INSPECTION_RULES, *filter(None, [status.secrets]))
-    name = job_name(adapter.name, "inspect", *identity)
+    name = next_inspect_job(adapter.name, status)
     job = seen.jobs.get(name)
     if job and job.result:
         # If a followed source is unreachable, what it gave last time goes on serving.
@@ -177,6 +175,13 @@ def _inspect(
         resolution = Resolution(status, job_state(name, "inspect", job), (run,))
     # Checking a followed source again leaves the adapter Ready, unless the bytes differ.
     return replace(resolution, pending=None) if is_resolved else resolution
+
+
+def next_inspect_job(adapter: str, status: AdapterStatus) -> str:
+    """Returns the name of the one inspect Job whose result this status would still take."""
+    checked = status.resolved_at.isoformat() if status.resolved_at else None
+    identity = (status.attempt, checked, INSPECTION_RULES, *filter(None, [status.secrets]))
+    return job_name(adapter, "inspect", *identity)
 
 
 def _attempt(seen: AdapterObservation, *more: str | int) -> str:

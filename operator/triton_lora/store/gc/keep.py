@@ -10,6 +10,7 @@ from triton_lora.api.pool import TritonPool
 from triton_lora.api.recipe import ANY_TARGET, Recipe
 from triton_lora.decide.base import is_being_completed, snapshot_of
 from triton_lora.decide.ownership import place_of
+from triton_lora.decide.revision.resolve import next_inspect_job
 from triton_lora.decide.state import some
 from triton_lora.identity.jobs import BuildStep, ExportStep, InspectStep, JobRequest
 from triton_lora.identity.keys import artifact_key, export_key, fingerprint, timing_cache_key
@@ -168,5 +169,5 @@ def _awaits_result(owner: LoraAdapter | BaseModel, job: JobUse) -> bool:
         store = job.request.store
         is_taken = owner.status.failure or snapshot_of(owner, store)
         return not is_taken or is_being_completed(owner, store)
-    resolved = owner.status.resolved_at
-    return isinstance(job.request.step, InspectStep) and not (resolved and resolved > job.created)
+    # Not by their times, which come from two clocks and have whole seconds.
+    return job.name == next_inspect_job(owner.name, owner.status)
