@@ -19,6 +19,7 @@ import tritonclient.grpc as grpc_client
 import urllib3
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
+from triton_lora.identity.names import ENGINE_PREFIX
 from triton_lora.sandbox import processes
 from triton_lora.sandbox.install import install_toolchain, install_vllm, vllm_variables
 from triton_lora.sandbox.stand_ins.backends import write_backends
@@ -100,6 +101,20 @@ def as_input(name, value) -> grpc_client.InferInput:
     array = np.asarray(value)
     tensor = grpc_client.InferInput(name, array.shape, np_to_triton_dtype(array.dtype))
     return tensor.set_data_from_numpy(array)
+
+
+@contextmanager
+def slow_engines(*repositories: Path) -> Iterator[None]:
+    """Keeps a long answer of the stand-ins from ending by itself before it is cancelled."""
+    files = [model / "slow" for each in repositories for model in each.glob(f"{ENGINE_PREFIX}*")]
+    assert files
+    for file in files:
+        file.touch()
+    try:
+        yield
+    finally:
+        for file in files:
+            file.unlink()
 
 
 @contextmanager

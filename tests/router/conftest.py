@@ -2,6 +2,7 @@
 
 import shutil
 from dataclasses import dataclass
+from pathlib import Path
 
 import pytest
 from tokenizers import Tokenizer
@@ -30,6 +31,7 @@ class Served:
     references: dict
     task_ids: dict
     tokenizer: Tokenizer
+    repository: Path
 
     def text(self, name, prompt=tiny.PROMPTS[0], tokens=tiny.TOKENS):
         return self.references[name].answer(prompt, tokens).text
@@ -85,4 +87,4 @@ def served(tmp_path_factory):
     flags.append("--grpc-header-forward-pattern=X-.*")
     tokenizer = Tokenizer.from_file(str(base_folder / "tokenizer.json"))
     with triton_server(repository, flags) as server:
-        yield Served(server, references, task_ids, tokenizer)
+        yield Served(server, references, task_ids, tokenizer, repository)

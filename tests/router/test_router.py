@@ -11,7 +11,7 @@ import urllib3
 
 from tests.e2e.cluster import eventually
 from tests.llm import tiny
-from tests.llm.server import as_input
+from tests.llm.server import as_input, slow_engines
 from tests.router.conftest import RUNTIME
 from tests.soak import SOAK
 from triton_lora.identity.names import ROUTER
@@ -91,12 +91,13 @@ def test_a_call_through_the_router_is_overtaken_by_others_and_can_be_cancelled(s
     request, server = endless(served, name), served.server
     before = server.log().count("cancelled request")
 
-    with closing(server.stream(ROUTER, request)) as long:
-        next(long)
-        short = server.generate(ROUTER, PROMPT, 2, adapter=name)
+    with slow_engines(served.repository):
+        with closing(server.stream(ROUTER, request)) as long:
+            next(long)
+            short = server.generate(ROUTER, PROMPT, 2, adapter=name)
+        eventually(lambda: server.log().count("cancelled request") == before + 1, seconds=20)
 
     assert short["text_output"] == served.text(name, tokens=2)
-    eventually(lambda: server.log().count("cancelled request") == before + 1, seconds=20)
 
 
 def test_closing_an_http_stream_to_the_router_cancels_it(served):
@@ -104,10 +105,10 @@ def test_closing_an_http_stream_to_the_router_cancels_it(served):
     url = f"http://{served.server.http}/v2/models/{ROUTER}/generate_stream"
     before = served.server.log().count("cancelled request")
 
-    with closing(urllib3.request("POST", url, json=body, preload_content=False)) as response:
-        next(response.read_chunked())
-
-    eventually(lambda: served.server.log().count("cancelled request") == before + 1, seconds=20)
+    with slow_engines(served.repository):
+        with closing(urllib3.request("POST", url, json=body, preload_content=False)) as response:
+            next(response.read_chunked())
+        eventually(lambda: served.server.log().count("cancelled request") == before + 1, seconds=20)
 
 
 def test_more_streams_than_triton_has_threads_start_end_and_are_cancelled_at_once(served):

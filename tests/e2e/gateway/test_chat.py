@@ -9,6 +9,7 @@ from tests.e2e.cluster import eventually, message, reason, triton_at
 from tests.gateway.chats import MESSAGES, OTHER_TEMPLATE, Chats, chat
 from tests.gateway.clients import calling, client_of, metric
 from tests.llm import tiny
+from tests.llm.server import slow_engines
 from triton_lora.sandbox.session import has_settled
 
 ENGINE = {"backend": "tensorrt-llm", "precision": "bf16", "lora": {"maxRank": 4}}
@@ -98,10 +99,11 @@ def test_a_client_that_leaves_stops_the_engine_and_is_no_failure(served, sandbox
         "presence_penalty": -2,
         "frequency_penalty": -2,
     }
-    with client.chat.completions.create(model="talk", stream=True, **asked) as chunks:
-        next(chunks)
+    with slow_engines(*sandbox.state.data.glob("pods/*/repository")):
+        with client.chat.completions.create(model="talk", stream=True, **asked) as chunks:
+            next(chunks)
+        eventually(lambda: sandbox.triton_logs().count("cancelled request") > stopped)
 
-    eventually(lambda: sandbox.triton_logs().count("cancelled request") > stopped)
     eventually(lambda: counts() == (succeeded + 1, failed))
     assert metric(sandbox.state, "requests_total", adapter="talk", code="499") == 1
 

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from queue import SimpleQueue
 from threading import Thread
 from typing import Literal
@@ -14,6 +15,7 @@ from .sampling import Choice, Sampler
 
 _CANCELLATION_CHECK_SECONDS = 0.1
 _HOLD_SECONDS = 0.1
+_SLOW_STEP_SECONDS = 0.1
 
 
 @dataclass(eq=False)
@@ -48,15 +50,13 @@ class _Stop:
 
 
 class Executor:
+    """For tests, a file `hold` in the model's folder stops it, and `slow` has it take its time."""
+
     def __init__(
-        self,
-        engine: Engine,
-        lora_cache: LoraCache | None,
-        log: Callable[[str], None],
-        is_held: Callable[[], bool] = lambda: False,
+        self, engine: Engine, lora_cache: LoraCache | None, log: Callable[[str], None], folder: Path
     ) -> None:
         self._engine, self._lora_cache, self._log = engine, lora_cache, log
-        self._is_held = is_held
+        self._hold, self._slow = folder / "hold", folder / "slow"
         self._inbox: SimpleQueue[Generation | _Stop | None] = SimpleQueue()
         self._active: list[Generation] = []
         self._checked = 0.0
@@ -76,11 +76,13 @@ class Executor:
 
     def _run(self) -> None:
         while self._read_inbox() or self._active:
-            if self._is_held():
+            if self._hold.exists():
                 self._log(f"holding {len(self._active)} requests")
                 time.sleep(_HOLD_SECONDS)
             else:
                 self._step()
+                if self._slow.exists():
+                    time.sleep(_SLOW_STEP_SECONDS)
 
     def _read_inbox(self) -> bool:
         """Takes in new requests and cancellations. Returns False once it is closed."""

@@ -87,9 +87,7 @@ class TritonPythonModel:
         self._excludes_input = _BOOLEANS.get(given.get("exclude_input_in_output", ""), False)
         self._normalizes = _BOOLEANS.get(given.get("normalize_log_probs", ""), True)
         self._numbers = itertools.count(1)
-        self._executor = Executor(
-            engine, cache, log, Path(arguments["model_repository"], "hold").exists
-        )
+        self._executor = Executor(engine, cache, log, Path(arguments["model_repository"]))
 
     def execute(self, requests: list[Any]) -> None:
         for request in requests:

@@ -55,7 +55,8 @@ class TritonPythonModel:
             ends = json.loads(path.read_bytes()).get("eos_token_id") if path.exists() else None
             self._end_ids += ends if isinstance(ends, list) else [ends]
         limits = (settings.get("max_batch_size"), settings.get("max_seq_len"))
-        self._executor = executor.Executor(engine.open_checkpoint(folder, *limits), None, log)
+        opened = engine.open_checkpoint(folder, *limits)
+        self._executor = executor.Executor(opened, None, log, Path(arguments["model_repository"]))
 
     def execute(self, requests: list[Any]) -> None:
         for request in requests:
