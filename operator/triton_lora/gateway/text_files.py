@@ -111,8 +111,8 @@ class Library:
             raise
 
     def _load(self, recipe: Recipe, is_bare: bool) -> TextFiles:
-        store, stack = self._store(), () if is_bare else (recipe, *(recipe.stack or ()))
-        sides = [store.require("adapters", each.adapter, Bundle).files for each in stack]
+        store, stack = self._store(), [] if is_bare else recipe.adapters
+        sides = [store.require("adapters", each, Bundle).files for each in stack]
         sides.append(store.require("bases", recipe.base, Bundle).files)
 
         def read(file: StoredFile) -> bytes:

@@ -118,7 +118,7 @@ class TaskDefinition:
     forward: Callable[..., Mapping[str, Any]]
     """Takes the torch model and the inputs by name, and returns the outputs by name."""
     architectures: tuple[str, ...] = ()
-    """Endings of the class names of bases made for this task. With none, modules.json tells."""
+    """Endings of the class names of bases made for this task. With none, modules.json decides."""
     peft_task_types: tuple[str, ...] = ()
     """The `task_type`s of the PEFT adapters that fit."""
     parts: tuple[Part, ...] = ()

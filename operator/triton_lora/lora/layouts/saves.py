@@ -43,9 +43,9 @@ def _newest(folders: list[str]) -> list[str]:
 
 
 def _components(folders: list[str]) -> list[str]:
-    """Returns the names at which the folders part, if each is that of another component."""
+    """Returns the first name in which the paths differ, if each is a different component's."""
     paths = [folder.removesuffix("/").split("/") for folder in folders]
     levels = [list(level) for level in zip(*paths, strict=False)]
-    # A single folder parts from nothing, so its own name counts.
+    # For a single folder, its own name counts.
     names = next((level for level in levels if len(set(level)) > 1), levels[-1] if levels else [])
     return names if len(set(names) & set(get_args(Component))) == len(names) else []

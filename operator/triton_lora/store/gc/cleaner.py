@@ -56,7 +56,7 @@ class CleanedPool(Protocol):
     resource: TritonPool
 
     @property
-    def store(self) -> Session | None: ...
+    def usable_store(self) -> Session | None: ...
 
     def view(self) -> PoolView: ...
 
@@ -97,7 +97,7 @@ class Cleaner:
         if self._task:
             self._task.cancel()
         # Adapters that are deleted after their pool can no longer reach its store.
-        if session := self._session():
+        if session := self.pool.usable_store:
             pool = self.pool.resource
             try:
                 usage = await read_usage(self.kube, pool, [pool.namespace], Loaded())
@@ -108,7 +108,7 @@ class Cleaner:
     async def adapter_deleted(self, adapter: LoraAdapter) -> None:
         """Records its deletion policy in the store, now or at the next collection."""
         uid, settled = adapter.metadata.uid, False
-        if session := self._session():
+        if session := self.pool.usable_store:
             with suppress(TritonLoraError):
                 await session.ask(lambda store: _settle(store, adapter))
                 settled = True
@@ -120,14 +120,11 @@ class Cleaner:
     def unsettled(self) -> list[LoraAdapter]:
         return list(self._unsettled.values())
 
-    def _session(self) -> Session | None:
-        return None if self.pool.view().store_problem else self.pool.store
-
     async def _run(self) -> None:
         look_at, retry = None, _FIRST_RETRY
         while True:
             await self._wait(look_at)
-            if (session := self._session()) is None:
+            if (session := self.pool.usable_store) is None:
                 look_at = None  # the end of the problem wakes us
                 continue
             try:
@@ -137,7 +134,7 @@ class Cleaner:
                 # An outage of the store has its own place in the pool's conditions.
                 with suppress(TritonLoraError):
                     await session.check()
-                if self._session() is session:
+                if self.pool.usable_store is session:
                     self._report(blocked=failure_of(error))
             except Exception:
                 log.exception("%s: the collection failed", session.uri)
